@@ -1,0 +1,19 @@
+"""Tune vLLM on your own GPUs. The names in `__all__` are the public API; every submodule is private."""
+
+from typing import TYPE_CHECKING, Any
+
+from autotune.errors import InputError, StudyError
+
+if TYPE_CHECKING:
+    from autotune.api import BestLaunch, Study, StudySpec, open_study, run_study
+
+__all__ = ["BestLaunch", "InputError", "Study", "StudyError", "StudySpec", "open_study", "run_study"]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that `autotune --help` does not wait for Optuna.
+    if name not in __all__:
+        raise AttributeError(f"module 'autotune' has no attribute {name!r}")
+    from autotune import api
+
+    return getattr(api, name)

@@ -1,0 +1,83 @@
+"""The Python API. docs/api.md has an example."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import optuna
+
+from autotune.launch.flags import render_flags
+from autotune.report.export import write_best
+from autotune.report.result import Result
+from autotune.report.tables import as_frame
+from autotune.study import run
+from autotune.study.ledger import Watcher
+from autotune.study.spec import StudySpec as StudySpec
+from autotune.study.store import Store
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, kw_only=True)
+class BestLaunch:
+    model: str
+    args: dict[str, Any]
+    """Every flag, by its long name."""
+    env: dict[str, str]
+    argv: list[str]
+    """The words after `vllm serve`."""
+    trial: int
+    score: float
+
+
+class Study:
+    """A study as it was when it was opened. Get one from `run_study` or `open_study`."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._store = Store.open(Path(folder))
+        self._result = Result(self._store.load())
+
+    @property
+    def folder(self) -> Path:
+        assert self._store.folder
+        return self._store.folder
+
+    @property
+    def best(self) -> BestLaunch | None:
+        """The confirmed winner. None while the study is unfinished, or if nothing could be proved."""
+        result = self._result
+        if result.verdict is None or result.best is None:
+            return None
+        launch, score = result.launch(result.best), result.figures(result.best).score
+        argv = [launch.model, *render_flags(launch.args)]
+        return BestLaunch(
+            model=launch.model,
+            args=launch.args,
+            env=launch.env,
+            argv=argv,
+            trial=result.best.number,
+            score=score,
+        )
+
+    @property
+    def trials(self) -> "pd.DataFrame":
+        return as_frame(self._result)
+
+    @property
+    def optuna(self) -> optuna.Study:
+        """For reading. Its values are those of screening, and it knows nothing of confirmation."""
+        return self._store.optuna
+
+
+def run_study(spec: StudySpec) -> Study:
+    """Run the study to its end, or resume it if its folder exists. Prints nothing."""
+    store = run.run_study(spec, Watcher())
+    assert store.folder
+    write_best(Result(store.load()), store.folder)
+    return Study(store.folder)
+
+
+def open_study(folder: str | os.PathLike[str]) -> Study:
+    return Study(folder)

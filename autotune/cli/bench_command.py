@@ -1,0 +1,62 @@
+"""`autotune bench`: the study's load client, pointed at a server that is already up."""
+
+import contextlib
+import json
+import secrets
+from typing import Any
+
+from autotune.cli.screen import print_json, print_table, say, warn
+from autotune.engine.endpoint import Endpoint, EndpointError
+from autotune.errors import InputError, StudyError
+from autotune.measure.load import ClientLostError, LoadClient
+from autotune.measure.measurement import Measurement
+from autotune.measure.sizing import size_workload
+from autotune.measure.workload import Workload
+from autotune.report.doubts import measurement_doubts
+from autotune.study.definition import workload_of
+from autotune.study.spec import build_spec
+
+
+def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool) -> bool:
+    """True if every request succeeded."""
+    workload = workload_of(build_spec(options))
+    endpoint = Endpoint(url if "://" in url else f"http://{url}", api_key)
+    try:
+        context = json.loads(endpoint.get("/v1/models"))["data"][0].get("max_model_len") or 2**30
+    except (EndpointError, ValueError, LookupError, TypeError) as error:
+        raise InputError(
+            f"--url {url} is not a server that lists its model ({error}). Check it, and --api-key."
+        ) from None
+    with contextlib.closing(LoadClient()) as client:
+
+        def run(load: Workload) -> Measurement:
+            try:
+                return client.measure(endpoint, load, seed=secrets.randbits(32))
+            except ClientLostError as error:
+                raise StudyError(str(error)) from None
+
+        workload = size_workload(workload, context, 1, lambda pilot: run(pilot).seconds)
+        run(workload.warm_up())
+        measurement = run(workload)
+    for doubt in measurement_doubts([measurement], workload):
+        warn(f"Warning: {doubt}")
+    if measurement.failed_requests or measurement.stalled:
+        warn(
+            f"{measurement.failed_requests} requests failed. {measurement.error or 'The server stopped sending.'}"
+        )
+    if as_json:
+        print_json(measurement.model_dump() | {"workload": str(workload)})
+    else:
+        say(
+            f"{measurement.output_tokens_per_second:,.1f} output tokens a second, over {measurement.seconds:.1f} s",
+            bold=True,
+        )
+        say(str(workload))
+        latencies = {
+            "first token": measurement.ttft_ms,
+            "each token": measurement.tpot_ms,
+            "whole request": measurement.e2e_ms,
+        }
+        rows = [(name, *(f"{ms:,.1f}" for ms in (of.p50, of.p95, of.p99))) for name, of in latencies.items()]
+        print_table([("ms", "p50", "p95", "p99"), *rows], right=(1, 2, 3))
+    return not (measurement.failed_requests or measurement.stalled)

@@ -1,0 +1,60 @@
+"""The commands that read a user's launch file or log."""
+
+import shlex
+from pathlib import Path
+from typing import TextIO
+
+from autotune.cli.screen import print_json, print_table, say
+from autotune.engine.advice import advise
+from autotune.engine.causes import Cause
+from autotune.engine.log import SERVING, read_log
+from autotune.engine.removed import dead_settings
+from autotune.launch.flags import render_flag
+from autotune.launch.read import read_launch
+from autotune.launch.secrets import HIDDEN, redact, withhold_secrets
+
+
+def show_launch(file: Path, service: str | None, as_json: bool) -> None:
+    launch, notices = read_launch(file, service)
+    notices += dead_settings(launch)
+    container = launch.container
+    if as_json:
+        # For programs, so with every value as the file states it.
+        reading = {
+            "model": launch.model,
+            "args": launch.args,
+            "env": launch.env,
+            "image": container and container.image,
+        }
+        return print_json(reading | {"command": launch.command or ["vllm"], "notices": notices})
+    launch = withhold_secrets(launch)[0]
+    rows = [("model", launch.model), ("command", shlex.join(launch.command or ["vllm"]))]
+    if container:
+        rows += [("image", container.image), *(("mount", mount) for mount in container.mounts)]
+        rows += [("first", step) for step in container.prelude.splitlines()]
+    rows += [("flag", shlex.join(render_flag(name, value))) for name, value in launch.args.items()]
+    rows += [
+        ("env", f"{name}={value}")
+        for name, value in (launch.env | dict.fromkeys(launch.withheld, HIDDEN)).items()
+    ]
+    print_table(rows)
+    for notice in notices:
+        say(f"Note: {notice}")
+
+
+def explain_log(log: TextIO, as_json: bool) -> None:
+    reading = read_log(log)
+    failure, advice = reading.failure, advise(reading.failure, reading.facts)
+    if failure is None and reading.phase != SERVING:
+        advice = f"The log shows no failure, and no server either: it ends while {reading.phase}. Give the whole of it."
+    cause, evidence = (failure.cause, redact(failure.evidence, {})) if failure else (Cause.NONE, "")
+    facts = reading.facts.model_dump(exclude_defaults=True)
+    if as_json:
+        return print_json({"cause": cause.value, "evidence": evidence, "facts": facts, "advice": advice})
+    say(f"Cause: {cause}", bold=True)
+    if evidence:
+        say(f"Line:  {evidence}")
+    say(f"Fix:   {advice}")
+    if facts:
+        say()
+        print_table((name, str(value)) for name, value in facts.items())

@@ -1,0 +1,124 @@
+"""The options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+_DEFAULT_STUDY_FILE = Path("autotune.yaml")
+
+
+def _group(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _switch(name: str, help: str) -> Callable[[Command], Command]:
+    # Unset is None, so that a study file's value stands unless the option is given.
+    return click.option(name, is_flag=True, default=None, help=help)
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
+service = click.option("--service", metavar="NAME|LINE", help="Which server, if the launch file has several.")
+study_folder = click.argument("study", type=click.Path(path_type=Path))
+
+workload = _group(
+    click.option(
+        "--workload",
+        metavar="NAME|FILE",
+        help="default, interactive, chat, documents, agents, batch, or your requests.",
+    ),
+    click.option("--prompt-tokens", metavar="N|MIN-MAX", help="Length of each prompt."),
+    click.option("--output-tokens", metavar="N|MIN-MAX", help="Length of each answer."),
+    click.option(
+        "--concurrency",
+        type=int,
+        metavar="N",
+        help="Requests in flight. Default: your max-num-seqs, else 64.",
+    ),
+    click.option("--requests", type=int, metavar="N", help="Requests in one measurement."),
+    click.option("--rate", type=float, metavar="N", help="Requests a second, arriving at random."),
+)
+
+allowance = _group(
+    click.option(
+        "--budget", metavar="TIME", help="For the whole study, as in 45m or 8h. Default: 1h, or 10m on a CPU."
+    ),
+    click.option("--trials", type=int, metavar="N", help="The most trials, the baseline among them."),
+    click.option("--patience", metavar="TIME", help="How long a server may show no progress. Default: 5m."),
+    click.option("--gpu", metavar="LIST", help="0 or 0,1 as in nvidia-smi, UUIDs, all, or none for the CPU."),
+    click.option("--ray-address", metavar="ADDRESS", help="Run on an existing Ray cluster."),
+)
+
+study = _group(
+    click.argument("model", required=False),
+    click.option(
+        "--objective",
+        type=click.Choice(["throughput", "context", "latency"], case_sensitive=False),
+        help="Default: throughput.",
+    ),
+    click.option(
+        "--from",
+        "from_file",
+        type=click.Path(),
+        help="Your launch: a script, compose file, unit or manifest.",
+    ),
+    service,
+    click.option(
+        "--config", type=click.Path(path_type=Path), help="These options as YAML. Default: ./autotune.yaml."
+    ),
+    click.option("--space", metavar="NAME|FILE", help="What to search: default, speculative, or a file."),
+    click.option("--tune", multiple=True, metavar="FLAG=A,B,C", help="Search these knobs alone. Repeatable."),
+    click.option("--pin", multiple=True, metavar="FLAG", help="Keep this knob as given. Repeatable."),
+    _switch("--lossless", "Try nothing that lowers precision."),
+    _switch("--text-only", "Allow dropping a multimodal model's encoder."),
+    click.option("--min-context", metavar="N", help="Context to keep. Default: the baseline's."),
+    click.option(
+        "--min-speed",
+        type=float,
+        metavar="SHARE",
+        help="For context: single-stream speed to keep. Default: 0.5.",
+    ),
+    click.option("--headroom", metavar="SIZE", help="GPU memory to leave free, as in 1GiB."),
+    click.option(
+        "--slo", multiple=True, metavar="LIMIT", help="A latency limit, as in 'ttft_p95<=2s'. Repeatable."
+    ),
+    _switch("--per-gpu", "Rank by throughput per GPU."),
+    workload,
+    allowance,
+    click.option("--seed", type=int, metavar="N", help="For the search and the prompts."),
+    _switch("--boot-each", "Give every trial a plain boot of its own."),
+    click.option("--vllm", metavar="COMMAND", help="The vLLM to run. Default: vllm on PATH."),
+    click.option("--image", metavar="IMAGE", help="Run vLLM in this docker or podman image."),
+    click.option("--out", type=click.Path(), help="The study's folder. Default: studies/NAME."),
+)
+
+
+class WithVllmFlags(click.Command):
+    """Whatever follows `--` is vLLM's, and arrives as `args`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        try:
+            rest = super().parse_args(ctx, args[:split])
+        except click.NoSuchOption as error:
+            raise click.UsageError(f"{error.format_message()} vLLM's own flags go after --.", ctx) from None
+        ctx.params["args"] = tuple(args[split + 1 :])
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- VLLM FLAGS]"]
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None and value != ()}
+
+
+def study_file(config: Path | None) -> Path | None:
+    return config or (_DEFAULT_STUDY_FILE if _DEFAULT_STUDY_FILE.exists() else None)

@@ -1,0 +1,54 @@
+"""Printing. Nothing is read as markup, since names and log lines may hold anything."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from autotune.report.summary import Summary
+
+
+def inert(text: str) -> str:
+    """Without the control characters that would steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", " ", text)
+
+
+def say(text: str = "", bold: bool = False) -> None:
+    click.secho(inert(text), bold=bold or None)
+
+
+def warn(text: str) -> None:
+    click.echo(inert(text), file=sys.stderr)
+
+
+def print_json(data: Any) -> None:
+    click.echo(json.dumps(data, indent=2))
+
+
+def print_table(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> None:
+    """Columns in `right` are aligned as numbers."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row))
+        say("  " + "  ".join(cells).rstrip())
+
+
+def print_summary(summary: "Summary") -> None:
+    say()
+    say(summary.headline, bold=True)
+    if summary.figures:
+        say()
+        print_table([("", "baseline", "best"), *summary.changes, *summary.figures], right=(1, 2))
+    say()
+    for remark in summary.remarks:
+        say(remark)
+    for warning in summary.warnings:
+        say(f"Warning: {warning}")
+    if summary.command:
+        say()
+        say(f"Run it with: {summary.command}", bold=True)

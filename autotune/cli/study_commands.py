@@ -1,0 +1,116 @@
+"""The commands that read a stored study."""
+
+import difflib
+import os
+from pathlib import Path
+
+import click
+
+from autotune.cli.screen import print_json, print_summary, print_table, say, warn
+from autotune.errors import InputError
+from autotune.files import read_text
+from autotune.launch.secrets import redact_source
+from autotune.report import tables
+from autotune.report.export import caution, chosen_trial, export
+from autotune.report.page import render_page
+from autotune.report.result import Result
+from autotune.report.summary import score_text, summarize
+from autotune.search.history import Trial
+from autotune.search.space import describe_settings
+from autotune.study.store import Store
+
+_TRIALS_SHOWN = 40
+
+
+def show_study(path: Path, as_json: bool, as_csv: bool) -> None:
+    if as_json and as_csv:
+        raise InputError("--json and --csv are two forms of one answer. Give one.")
+    result, folder = _open(path)
+    if as_json:
+        return print_json(tables.as_json(result, folder))
+    if as_csv:
+        return click.echo(tables.as_csv(result), nl=False)
+    trials = result.history.trials
+    shown = [
+        t
+        for t in trials
+        if t.number in result.confirmed or t.number >= len(trials) - _TRIALS_SHOWN or not t.number
+    ]
+    print_table(
+        [("trial", "score", "status", "changes"), *(_trial_row(result, t) for t in shown)], right=(0, 1)
+    )
+    if len(shown) < len(trials):
+        say(f"  {len(trials) - len(shown)} earlier trials are not shown; --csv has them all.")
+    return print_summary(summarize(result, folder))
+
+
+def export_trial(path: Path, form: str, number: int | None, output: Path | None, force: bool) -> None:
+    result, _ = _open(path)
+    trial, source = chosen_trial(result, number), result.state.definition.source
+    if (
+        output
+        and source
+        and output.exists()
+        and os.path.exists(source)
+        and output.samefile(source)
+        and not force
+    ):
+        raise InputError(
+            f"-o {output} is your own launch file. Add --force to overwrite it, or choose another name."
+        )
+    text = export(result, trial, form)
+    if form == "source":
+        before, after = (
+            redact_source(side).splitlines() for side in (read_text(Path(source)), text.lstrip("\ufeff"))
+        )
+        warn(
+            "\n".join(difflib.unified_diff(before, after, source, "tuned", lineterm="", n=1))
+            or "Nothing changes."
+        )
+    if warning := caution(result, trial):
+        warn(f"Warning: {warning}")
+    if output is None:
+        return click.echo(text.encode(), nl=False)
+    # The user's file may hold secrets, so its copy is no more open than it is.
+    _write(
+        output,
+        text,
+        os.stat(source).st_mode if form == "source" else 0o777 if text.startswith("#!") else 0o666,
+    )
+
+
+def write_report(path: Path, output: Path | None) -> None:
+    result, folder = _open(path)
+    _write(output := output or folder / "report.html", render_page(result, folder), 0o666)
+    say(f"Wrote {output}")
+
+
+def _open(path: Path) -> tuple[Result, Path]:
+    store = Store.open(path)
+    assert store.folder
+    return Result(store.load()), store.folder
+
+
+def _trial_row(result: Result, trial: Trial) -> tuple[str, ...]:
+    status = (
+        trial.failure.cause
+        if trial.failure
+        else "confirmed"
+        if trial.number in result.confirmed
+        else trial.status
+    )
+    score = "" if trial.score is None else score_text(result.objective, result.figures(trial).score)
+    return (
+        str(trial.number),
+        score,
+        status + ", lossy" * result.lossy(trial),
+        describe_settings(trial.settings),
+    )
+
+
+def _write(path: Path, text: str, mode: int) -> None:
+    try:
+        path.touch(mode & 0o777)
+        path.write_bytes(text.encode())
+    except OSError as error:
+        raise InputError(f"-o {path} cannot be written: {error.strerror}.") from None

@@ -1,0 +1,165 @@
+"""A running study on the screen: a live panel in a terminal, and plain lines anywhere else."""
+
+import contextlib
+import os
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from autotune.cli.plan_view import setup_rows
+from autotune.cli.screen import inert, print_summary, warn
+from autotune.errors import StudyError
+from autotune.report.export import write_best
+from autotune.report.result import Result
+from autotune.report.summary import score_text, summarize
+from autotune.search.history import Boot, Trial
+from autotune.search.space import describe_settings
+from autotune.study.ledger import Ledger, Watcher
+from autotune.study.store import Store
+from autotune.units import format_seconds
+
+_PLAIN_STATUS_SECONDS = 30
+
+
+def watch(conduct: Callable[[Watcher], Store]) -> int:
+    """Run a study in view, and return the exit code."""
+    # A study outlives its terminal. Ray's processes inherit this too.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    view = _View()
+    try:
+        with contextlib.closing(view):
+            store = conduct(view)
+    except (KeyboardInterrupt, StudyError):
+        if view.folder:
+            with _terminal_may_be_gone():
+                warn(
+                    f"Stopped. Every finished trial is kept. To go on: autotune resume {shlex.quote(view.folder)}"
+                )
+        raise
+    assert store.folder
+    result = Result(store.load())
+    write_best(result, store.folder)
+    with _terminal_may_be_gone():
+        print_summary(summarize(result, store.folder))
+    return 0 if result.best else 1
+
+
+@contextlib.contextmanager
+def _terminal_may_be_gone() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+
+
+class _View(Watcher):
+    def __init__(self) -> None:
+        self.folder = ""
+        self._console = _Console(highlight=False, soft_wrap=True)
+        self._ledger: Ledger | None = None
+        self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stderr=False)
+        self._closed = threading.Event()
+        self._ticker = threading.Thread(target=self._tick, daemon=True)
+
+    def begin(self, ledger: Ledger) -> None:
+        self._ledger, self.folder = ledger, str(ledger.store.folder)
+        knobs = ", ".join(ledger.problem.space.knobs) or "nothing"
+        for label, text in [*setup_rows(ledger.state), ("Searching", knobs), ("Study", self.folder)]:
+            self.say(f"{label:<10}{text}")
+        if ledger.history.trials:
+            self.say(
+                f"Resuming after {len(ledger.history.trials)} trials, with {format_seconds(ledger.remaining())} left."
+            )
+        if self._console.is_terminal:
+            self._live.start()
+        self._ticker.start()
+
+    def say(self, text: str) -> None:
+        with _terminal_may_be_gone():
+            self._console.print(Text(inert(text)))
+
+    def boot_began(self, boot: Boot) -> None:
+        reason = f" ({boot.proposal.reason})" if boot.proposal.reason else ""
+        self._event(f"boot {boot.number} on {boot.where}{reason}: {describe_settings(boot.proposal.booted)}")
+
+    def boot_ended(self, boot: Boot) -> None:
+        assert self._ledger
+        trials = [trial for trial in self._ledger.history.trials[-100:] if trial.boot == boot.number]
+        if boot.failure and (boot.confirms is not None or not trials or len(trials) > 1):
+            self._event(f"boot {boot.number} failed ({boot.failure.cause}): {boot.failure.evidence}")
+        elif boot.confirms is not None and boot.measurements:
+            score = self._ledger.problem.objective.score(boot, boot.gpus) or 0
+            self._event(
+                f"trial {boot.confirms} on a plain boot: {self._score(score)}{', misses a limit' * bool(boot.miss)}"
+            )
+        elif not trials and boot.confirms is None:
+            self._event(f"boot {boot.number} was stopped before it gave a result")
+
+    def trial_ended(self, trial: Trial) -> None:
+        if trial.failure:
+            outcome = f"failed ({trial.failure.cause}): {trial.failure.evidence[:200]}"
+        else:
+            outcome = "abandoned, clearly slower" if trial.score is None else self._score(trial.score)
+            outcome += f"{', misses a limit' * bool(trial.miss)}: {describe_settings(trial.settings)}"
+        self._event(f"trial {trial.number} {outcome}")
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._ticker.is_alive():
+            self._ticker.join()
+        with _terminal_may_be_gone():
+            self._live.stop()
+
+    def _event(self, text: str) -> None:
+        assert self._ledger
+        self.say(f"[{format_seconds(self._ledger.elapsed()):>6}] {text}")
+
+    def _score(self, score: float) -> str:
+        assert self._ledger
+        return score_text(self._ledger.problem.objective, score)
+
+    def _tick(self) -> None:
+        live = self._live.is_started
+        while not self._closed.wait(1 if live else _PLAIN_STATUS_SECONDS):
+            if live:
+                with _terminal_may_be_gone():
+                    self._live.update(self._panel(), refresh=True)
+            else:
+                self._event("; ".join(self._status()))
+
+    def _panel(self) -> RenderableType:
+        return Text(inert("\n" + "\n".join(self._status())), style="bold")
+
+    def _status(self) -> list[str]:
+        ledger = self._ledger
+        assert ledger
+        lines = []
+        for number, activity in list(ledger.active.items()):
+            step = (
+                (activity.lease.bench.phase() or "starting") if activity.step == "booting" else activity.step
+            )
+            lines.append(
+                f"boot {number} on {activity.lease}: {step}, {format_seconds(ledger.elapsed() - activity.started)}"
+            )
+        leader = ledger.problem.objective.best(ledger.history.trials)
+        leading = (
+            f"trial {leader.number} leads with {self._score(leader.score or 0)}"
+            if leader
+            else "no leader yet"
+        )
+        return [
+            *lines,
+            f"{len(ledger.history.trials)} trials, {leading}, {format_seconds(ledger.remaining())} left",
+        ]

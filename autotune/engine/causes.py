@@ -1,0 +1,221 @@
+"""Why a trial fails, and the log text that shows each cause."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from autotune.record import Record
+
+
+class Cause(StrEnum):
+    NONE = "none"
+    WEIGHTS_OOM = "weights_oom"
+    KV_CACHE_TOO_SMALL = "kv_cache_too_small"
+    GPU_BUSY = "gpu_busy"
+    GRAPH_CAPTURE_OOM = "graph_capture_oom"
+    WARMUP_OOM = "warmup_oom"
+    RUNTIME_OOM = "runtime_oom"
+    INVALID_CONFIG = "invalid_config"
+    UNSUPPORTED_BACKEND = "unsupported_backend"
+    TOOLCHAIN = "toolchain"
+    MULTI_GPU_COMM = "multi_gpu_comm"
+    UNKNOWN_FLAG = "unknown_flag"
+    MODEL_ACCESS = "model_access"
+    MODEL_UNSUPPORTED = "model_unsupported"
+    PORT_IN_USE = "port_in_use"
+    CUDA_FAULT = "cuda_fault"
+    HOST_OOM = "host_oom"
+    DRIVER = "driver"
+    DISK_FULL = "disk_full"
+    TIMEOUT = "timeout"
+    WRONG_OUTPUT = "wrong_output"
+    REQUEST_FAILED = "request_failed"
+    WORKER_LOST = "worker_lost"
+    UNKNOWN = "unknown"
+
+
+OUT_OF_MEMORY = frozenset({Cause.GRAPH_CAPTURE_OOM, Cause.WARMUP_OOM, Cause.RUNTIME_OOM})
+INCURABLE = frozenset({Cause.MODEL_ACCESS, Cause.MODEL_UNSUPPORTED, Cause.DRIVER, Cause.DISK_FULL})
+"""No setting helps with these."""
+
+
+class Failure(Record):
+    cause: Cause
+    evidence: str = ""
+    """The line that shows it."""
+    suspects: tuple[str, ...] = ()
+    """The flags that the evidence points at."""
+
+
+class Sign(NamedTuple):
+    pattern: str
+    cause: Cause
+    suspects: tuple[str, ...] = ()
+
+
+def _signs(cause: Cause, *patterns: str, suspects: tuple[str, ...] = ()) -> list[Sign]:
+    return [Sign(pattern, cause, suspects) for pattern in patterns]
+
+
+# Patterns start with literal text, for speed. The reader turns RUNTIME_OOM into the cause that fits the phase.
+SIGNS = [
+    *_signs(Cause.UNKNOWN_FLAG, "error: unrecognized arguments:", "error: ambiguous option:"),
+    *_signs(
+        Cause.GPU_BUSY, "on startup is less than desired", "Error in memory profiling", "busy or unavailable"
+    ),
+    *_signs(Cause.WEIGHTS_OOM, "Failed to load model - not enough GPU memory"),
+    *_signs(
+        Cause.KV_CACHE_TOO_SMALL,
+        "No available memory for the cache blocks",
+        "Cannot auto-fit max_model_len",
+        "To serve at least one request with the model",
+        "is larger than the maximum number of tokens that can be stored",
+    ),
+    *_signs(
+        Cause.RUNTIME_OOM,
+        "CUDA (?:driver )?(?:[Ee]rror: )?out of memory",
+        "OutOfMemoryError",
+        "CUBLAS_STATUS_ALLOC_FAILED",
+        r"Cuda failure \d* ?'out of memory'",
+        r"\[CUDA\]: out of memory",
+    ),
+    *_signs(Cause.INVALID_CONFIG, "exceeds available Mamba cache blocks", suspects=("max-num-seqs",)),
+    *_signs(Cause.INVALID_CONFIG, "assert num_cache_lines >= batch", suspects=("max-num-seqs",)),
+    *_signs(
+        Cause.INVALID_CONFIG,
+        "must be <= max_num_batched_tokens",
+        "must be greater than or equal to max_num_seqs",
+        "is smaller than max_model_len",
+        suspects=("max-num-batched-tokens",),
+    ),
+    *_signs(Cause.INVALID_CONFIG, "is greater than the derived max_model_len", suspects=("max-model-len",)),
+    *_signs(
+        Cause.INVALID_CONFIG,
+        "must be divisible by tensor parallel size",
+        "is larger than the number of available GPUs",
+        "is not divisible by (?:group_size|weight quantization)",
+        suspects=("tensor-parallel-size",),
+    ),
+    *_signs(Cause.INVALID_CONFIG, "Bfloat16 is only supported on GPUs", suspects=("dtype",)),
+    *_signs(Cause.INVALID_CONFIG, "Quantization method specified in the model", suspects=("quantization",)),
+    *_signs(
+        Cause.INVALID_CONFIG,
+        "error: argument -",
+        "are mutually exclusive",
+        "should be consistent with",
+        "can only be set with --",
+    ),
+    *_signs(
+        Cause.UNSUPPORTED_BACKEND,
+        "is not valid for this configuration",
+        "No valid attention backend found",
+        suspects=("attention-backend", "kv-cache-dtype"),
+    ),
+    *_signs(
+        Cause.UNSUPPORTED_BACKEND,
+        "kv-cache is not supported",
+        "KV cache (?:is not supported|on \\w+ requires|requires)",
+        "type fp8e4nv not supported",
+        suspects=("kv-cache-dtype", "attention-backend"),
+    ),
+    *_signs(
+        Cause.UNSUPPORTED_BACKEND,
+        "does not support the deployment configuration",
+        "MoE backend supports the deployment configuration",
+        r"moe_backend='\w+' is not supported",
+        suspects=("moe-backend",),
+    ),
+    *_signs(
+        Cause.UNSUPPORTED_BACKEND,
+        "was requested but no '",
+        "Failed to find a kernel that can implement",
+        "Forced NVFP4 kernel",
+        suspects=("linear-backend",),
+    ),
+    *_signs(
+        Cause.UNSUPPORTED_BACKEND,
+        "is not supported for the current GPU",
+        "no kernel image is available",
+        "out of resource: shared memory",
+    ),
+    *_signs(
+        Cause.TOOLCHAIN,
+        "Could not find nvcc",
+        "nvcc(?: fatal|: not found)",
+        "No supported CUDA architectures found",
+        "FlashInfer requires GPUs with sm75",
+        "Ninja build failed",
+        "Failed to find C compiler",
+        "InvalidCxxCompiler",
+        "CppCompileError",
+        r"fatal error: \S+: No such file",
+        "No such file or directory: '(?:ninja|nvcc|gcc)'",
+        "ptxas fatal",
+    ),
+    *_signs(
+        Cause.MULTI_GPU_COMM,
+        "NCCL (?:error|WARN Error)",
+        "Watchdog caught collective operation timeout",
+        "DistBackendError",
+        "DistNetworkError(?!.*(?i:address already in use))",
+        "peer access is not supported",
+    ),
+    *_signs(
+        Cause.MODEL_ACCESS,
+        "GatedRepoError",
+        "RepositoryNotFoundError",
+        "RevisionNotFoundError",
+        "LocalEntryNotFoundError",
+        "HFValidationError",
+        "Invalid repository ID or local directory",
+        "You are trying to access a gated repo",
+        "is not a local folder and is not a valid model",
+        "We couldn't connect to",
+        "Cannot find any model weights",
+    ),
+    *_signs(
+        Cause.MODEL_UNSUPPORTED,
+        "Transformers does not recognize this architecture",
+        "are not supported for now",
+        "There is no module or parameter named",
+        "Unknown quantization method",
+        "contains custom code which must be executed",
+    ),
+    *_signs(Cause.PORT_IN_USE, "ddress already in use", "port is already allocated"),
+    *_signs(
+        Cause.CUDA_FAULT,
+        "an illegal (?:memory access|instruction)",
+        "device-side assert triggered",
+        "misaligned address",
+        "unspecified launch failure",
+        "CUBLAS_STATUS_(?:EXECUTION_FAILED|INTERNAL_ERROR)",
+    ),
+    *_signs(
+        Cause.HOST_OOM,
+        r"Failed core proc\(s\): \{'\w+': -9",
+        r"FAILED: \[code=137\]",
+        "exited with code 137",
+        "Killed(?: signal terminated program|\n)",
+        "Cannot allocate memory",
+        "DefaultCPUAllocator: (?:can't|not enough)",
+        "std::bad_alloc",
+        "OOMKilled",
+    ),
+    *_signs(
+        Cause.DRIVER,
+        "PTX was compiled with an unsupported toolchain",
+        "CUDA driver version is insufficient",
+        "The NVIDIA driver on your system is too old",
+        "Found no NVIDIA driver",
+        "No CUDA GPUs are available",
+        "Failed to infer device type",
+        "Driver/library version mismatch",
+        "unsupported display driver",
+        "forward compatibility was attempted",
+        "unsatisfied condition: cuda",
+        "could not select device driver",
+        "uncorrectable ECC error",
+        "GPU is lost",
+    ),
+    *_signs(Cause.DISK_FULL, r"\[Errno 28\] No space left on device"),
+    *_signs(Cause.TIMEOUT, "Timed out waiting for engine core", r"RPC call to \S+ timed out"),
+]

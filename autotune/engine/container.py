@@ -1,0 +1,123 @@
+"""Trials in docker or podman."""
+
+import json
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from autotune.engine.environment import HOOKS, NOT_FOR_TRIALS, cache_folder, trial_env
+from autotune.errors import InputError
+from autotune.hardware.gpus import Gpu
+from autotune.launch.container_command import entry_words
+from autotune.launch.launch import Container, Launch
+
+HOOKS_INSIDE = "/autotune/hooks"
+CONTROL_INSIDE = "/autotune/control"
+LABEL = "autotune.trial"
+# What the official image fills as it compiles and downloads.
+_CACHES = ("/root/.cache/vllm", "/root/.cache/flashinfer", "/root/.cache/huggingface", "/root/.triton")
+
+
+def runtime(container: Container) -> str:
+    for name in [container.runtime] if container.runtime else ["docker", "podman"]:
+        if shutil.which(name):
+            return name
+    wanted = container.runtime or "docker or podman"
+    raise InputError(f"The image {container.image} needs {wanted}, which is not on PATH. Install it.")
+
+
+def image_id(container: Container) -> str:
+    """The digest of the image, which a study keeps to because tags such as `latest` move."""
+    inspect = [runtime(container), "image", "inspect", "--format", "{{.Id}}", container.image]
+    if (answer := _run(inspect)).returncode:
+        pulled = _run([runtime(container), "pull", container.image])
+        if (answer := _run(inspect)).returncode:
+            raise InputError(
+                f"The image {container.image} cannot be found or pulled: {pulled.stderr.strip()}"
+            )
+    return answer.stdout.strip()
+
+
+def on_host_network(container: Container) -> bool:
+    return any(option in (("--network", "host"), ("--net", "host")) for option in container.options)
+
+
+def run_command(
+    launch: Launch,
+    words: list[str],
+    gpus: Sequence[Gpu],
+    secrets: dict[str, str],
+    image: str,
+    extra: Sequence[str] = (),
+) -> list[str]:
+    """The command that runs `vllm WORDS` in a container that removes itself."""
+    container = launch.container
+    assert container
+    program = runtime(container)
+    argv = [program, "run", "--rm", "--label", LABEL, *extra, *_devices(program, gpus)]
+    argv += [word for option in container.options for word in option]
+    if not any(option[0] in ("--ipc", "--shm-size") for option in container.options):
+        argv += ["--shm-size", "8g"]
+    for mount in (*container.mounts, *_cache_mounts(container)):
+        argv += ["--volume", mount]
+    # A secret is named only, so that the process list does not show it.
+    for name, value in trial_env(launch, secrets).items():
+        argv += ["--env", name if name in secrets else f"{name}={value}"]
+    for name in {*container.passed_env, *launch.withheld}.difference(NOT_FOR_TRIALS):
+        argv += ["--env", name]
+    entry, *rest = entry_words(launch, explicit=True)
+    return [*argv, "--entrypoint", entry, image, *rest, *words]
+
+
+def trial_options(container: Container, name: str, port: int, control: Path) -> list[str]:
+    options = [
+        "--name",
+        name,
+        "--volume",
+        f"{HOOKS}:{HOOKS_INSIDE}:ro,z",
+        "--volume",
+        f"{control}:{CONTROL_INSIDE}:z",
+    ]
+    return options if on_host_network(container) else [*options, "--publish", f"127.0.0.1:{port}:{port}"]
+
+
+def removal_command(container: Container, name: str) -> list[str]:
+    program = runtime(container)
+    return [program, "rm", "--force", *(["--time", "0"] if program == "podman" else []), name]
+
+
+def container_of(pid: int) -> tuple[str, str] | None:
+    """The runtime and name of the container that a process is in, if it is in one."""
+    try:
+        groups = Path(f"/proc/{pid}/cgroup").read_text()
+    except OSError:
+        return None
+    for program in filter(shutil.which, ("docker", "podman")):
+        listing = _run([program, "ps", "--no-trunc", "--format", "{{.ID}} {{.Names}}"]).stdout
+        for identifier, _, name in (line.partition(" ") for line in listing.splitlines()):
+            if identifier in groups:
+                return program, name
+    return None
+
+
+def _devices(program: str, gpus: Sequence[Gpu]) -> list[str]:
+    if program == "podman":
+        return [word for gpu in gpus for word in ("--device", f"nvidia.com/gpu={gpu.index}")]
+    return ["--gpus", json.dumps("device=" + ",".join(gpu.uuid for gpu in gpus))] if gpus else []
+
+
+def _cache_mounts(container: Container) -> list[str]:
+    """Keep the caches that the user does not mount, or every trial would download and compile anew."""
+    mounted = [Path(mount.split(":")[1]) for mount in container.mounts if ":" in mount]
+    mounts = []
+    for target in map(Path, _CACHES):
+        if not any(target.is_relative_to(path) or path.is_relative_to(target) for path in mounted):
+            source = cache_folder() / "containers" / target.name.lstrip(".")
+            source.mkdir(parents=True, exist_ok=True)
+            mounts.append(f"{source}:{target}:z")
+    return mounts
+
+
+def _run(argv: list[str]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL)

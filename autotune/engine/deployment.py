@@ -1,0 +1,171 @@
+"""A launch on a machine, and what any settings on top of it would mean there."""
+
+import functools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.engine.install import Install
+from autotune.engine.kernels import is_quantized_kv
+from autotune.hardware.checkpoint import Checkpoint
+from autotune.hardware.gpus import Gpu
+from autotune.launch.flags import get_nested
+from autotune.launch.launch import Launch
+from autotune.record import Record
+from autotune.units import GIB, parse_count
+
+Settings = dict[str, Any]
+"""Changes to the user's launch, by knob: a long flag name, `flag.key` or `env.NAME`. None removes one."""
+
+SEQS, TOKENS, LENGTH = "max-num-seqs", "max-num-batched-tokens", "max-model-len"
+EAGER, GRAPH_SIZE, GRAPH_MODE = (
+    "enforce-eager",
+    "max-cudagraph-capture-size",
+    "compilation-config.cudagraph_mode",
+)
+SHARE, KV_BYTES, KV_DTYPE = "gpu-memory-utilization", "kv-cache-memory-bytes", "kv-cache-dtype"
+TENSOR_PARALLEL, SPECULATION = "tensor-parallel-size", "speculative-config"
+LINEAR, MOE, ATTENTION = "linear-backend", "moe-backend", "attention-backend"
+AUTO = "auto"
+
+GRAPH_SIZE_SPELLINGS = (
+    "cudagraph-capture-sizes",
+    "compilation-config.cudagraph_capture_sizes",
+    "compilation-config.max_cudagraph_capture_size",
+)
+_DEFAULTS = {
+    EAGER: False,
+    GRAPH_MODE: "FULL_AND_PIECEWISE",
+    KV_DTYPE: AUTO,
+    TENSOR_PARALLEL: 1,
+    LINEAR: AUTO,
+    MOE: AUTO,
+    ATTENTION: AUTO,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """The sizes that settings come to, with vLLM's defaults filled in."""
+
+    seqs: int
+    tokens: int
+    length: int
+    """Zero for `auto`."""
+    compiled: bool
+    decode_graphs: int
+    """The largest step of decoding alone that has a CUDA graph, in tokens."""
+    prefill_graphs: int
+    """The same for steps that read a prompt."""
+    share: float
+    kv_bytes: int
+    """Zero unless the cache has a fixed size."""
+    kv_dtype: str
+    tensor_parallel: int
+    model_shards: int
+    gpus: int
+
+
+class Deployment(Record):
+    launch: Launch
+    install: Install
+    gpus: tuple[Gpu, ...]
+    """All of one model; none on the CPU."""
+    widest: int
+    """The most GPUs that one trial can have."""
+    checkpoint: Checkpoint
+
+    def given(self, knob: str) -> Any:
+        """The launch's own value, or None."""
+        if knob.startswith("env."):
+            return self.launch.env.get(knob[4:])
+        value = get_nested(self.launch.args, knob)
+        if value is None and knob == ATTENTION:
+            return get_nested(self.launch.args, "attention-config.backend")
+        if value is None and knob == GRAPH_SIZE:
+            sizes = next(
+                filter(None, (get_nested(self.launch.args, name) for name in GRAPH_SIZE_SPELLINGS)), None
+            )
+            return max(sizes) if isinstance(sizes, list) else sizes
+        return value
+
+    def value(self, settings: Settings, knob: str) -> Any:
+        """The value in force: the setting, else the launch's, else the default where it is a constant."""
+        if knob not in settings and knob not in self._given:
+            self._given[knob] = self.given(knob)
+        value = settings[knob] if knob in settings else self._given[knob]
+        return _DEFAULTS.get(knob) if value is None else value
+
+    def shape(self, settings: Settings) -> Shape:
+        value = functools.partial(self.value, settings)
+        length = value(LENGTH) or self.checkpoint.max_length
+        seqs, tokens = self._batch_limits(value(SEQS), value(TOKENS))
+        compiled = not value(EAGER) and value("optimization-level") != 0
+        graphs = min(_count(value(GRAPH_SIZE)) or self.default_graph_size(settings, seqs), tokens)
+        mode = str(value(GRAPH_MODE)).upper() if compiled and self.gpus else "NONE"
+        shards = value(TENSOR_PARALLEL) * (value("pipeline-parallel-size") or 1)
+        return Shape(
+            seqs=seqs,
+            tokens=tokens,
+            length=0 if length in (AUTO, -1) else _count(length),
+            compiled=compiled,
+            decode_graphs=0 if mode == "NONE" else graphs,
+            prefill_graphs=0 if mode in ("NONE", "FULL_DECODE_ONLY") else graphs,
+            share=value(SHARE) or self._default_share,
+            kv_bytes=_count(value(KV_BYTES)),
+            kv_dtype="fp8" if value(KV_DTYPE) == AUTO and self.checkpoint.quantized_kv else value(KV_DTYPE),
+            tensor_parallel=value(TENSOR_PARALLEL),
+            model_shards=shards,
+            gpus=shards * (value("data-parallel-size") or 1),
+        )
+
+    def default_graph_size(self, settings: Settings, seqs: int) -> int:
+        speculation = self.value(settings, SPECULATION)
+        drafts = speculation.get("num_speculative_tokens", 0) if isinstance(speculation, dict) else 0
+        return int(min(2 * seqs * (1 + drafts), 512))
+
+    def coarsens_kv(self, settings: Settings) -> bool:
+        before, after = self.shape({}).kv_dtype, self.shape(settings).kv_dtype
+        return is_quantized_kv(after) and after.removesuffix("_e4m3") != before.removesuffix("_e4m3")
+
+    def compile_key(self, settings: Settings) -> str:
+        """Equal for boots that share vLLM's compile cache; empty for one that compiles nothing."""
+        shape = self.shape(settings)
+        if not shape.compiled:
+            return ""
+        outside = (SEQS, TOKENS, LENGTH, SHARE, GRAPH_SIZE, EAGER)
+        seqs = shape.seqs if (self.install.minor or 35) >= 35 else 0
+        rest = {knob: value for knob, value in settings.items() if knob not in outside}
+        length = shape.length or self.checkpoint.max_length
+        return json.dumps([rest, seqs, shape.tokens, length, shape.decode_graphs], sort_keys=True)
+
+    @functools.cached_property
+    def _given(self) -> Settings:
+        return {}
+
+    @functools.cached_property
+    def _default_share(self) -> float:
+        if "enable-extensible-kv-cache" in self.install.flags:
+            return 1.0
+        return 0.92 if LINEAR in self.install.flags else 0.9
+
+    @functools.cached_property
+    def _default_limits(self) -> tuple[int, int]:
+        seqs, tokens = 128, 2048
+        if self.gpus:
+            gpu = self.gpus[0]
+            large = gpu.total_bytes >= 70 * GIB and "a100" not in gpu.name.lower()
+            seqs, tokens = (1024, 8192) if large else (256, 2048)
+            if gpu.total_bytes >= 160 * GIB and (self.install.minor or 35) >= 35:
+                tokens = 16384
+        factor = 2 if self.given("performance-mode") == "throughput" else 1
+        return seqs * factor, tokens * factor
+
+    def _batch_limits(self, seqs: Any, tokens: Any) -> tuple[int, int]:
+        default_seqs, default_tokens = self._default_limits
+        budget = _count(tokens) or default_tokens
+        return _count(seqs) or min(default_seqs, budget), budget
+
+
+def _count(value: Any) -> int:
+    return value if isinstance(value, int) else parse_count(value) if value else 0

@@ -1,0 +1,89 @@
+"""A running server's HTTP interface, for everything but the load itself."""
+
+import contextlib
+import functools
+import http.client
+import json
+import urllib.error
+import urllib.request
+from collections import Counter
+from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from autotune.record import Record
+
+
+class EndpointError(Exception):
+    pass
+
+
+class Counters(Record):
+    preemptions: float = 0
+    prefix_queries: float = 0
+    prefix_hits: float = 0
+    running: float = 0
+    waiting: float = 0
+    cache_use: float = 0
+
+
+_METRICS = {
+    "vllm:num_preemptions_total": "preemptions",
+    "vllm:prefix_cache_queries_total": "prefix_queries",
+    "vllm:prefix_cache_hits_total": "prefix_hits",
+    "vllm:num_requests_running": "running",
+    "vllm:num_requests_waiting": "waiting",
+    "vllm:kv_cache_usage_perc": "cache_use",
+}
+
+
+class Endpoint:
+    def __init__(self, url: str, api_key: str = "") -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.api_key = api_key
+        # HTTP_PROXY would apply to loopback too.
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    @functools.cached_property
+    def model(self) -> str:
+        """The name to send in requests."""
+        try:
+            return str(json.loads(self.get("/v1/models"))["data"][0]["id"])
+        except (ValueError, LookupError, TypeError):
+            raise EndpointError("/v1/models names no model") from None
+
+    def get(self, path: str, timeout: float = 30) -> str:
+        return self._send(path, None, timeout)
+
+    def post(self, path: str, body: dict[str, Any], timeout: float = 300) -> Any:
+        return json.loads(self._send(path, json.dumps({"model": self.model, **body}).encode(), timeout))
+
+    def tokenize(self, text: str) -> list[int]:
+        return list(self.post("/tokenize", {"prompt": text})["tokens"])
+
+    def counters(self) -> Counters:
+        """Summed over engines; zero where the server has no metrics."""
+        totals: Counter[str] = Counter()
+        with contextlib.suppress(EndpointError, ValueError):
+            lines = [
+                line for line in self.get("/metrics", 2).splitlines() if line.startswith(tuple(_METRICS))
+            ]
+            for family in text_string_to_metric_families("\n".join(lines)):
+                totals.update({_METRICS[s.name]: s.value for s in family.samples if s.name in _METRICS})
+        return Counters(**totals)
+
+    def _send(self, path: str, body: bytes | None, timeout: float) -> str:
+        headers = {"Content-Type": "application/json"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
+        try:
+            with self._opener.open(
+                urllib.request.Request(self.url + path, body, headers), timeout=timeout
+            ) as reply:
+                return str(reply.read().decode(errors="replace"))
+        except urllib.error.HTTPError as error:
+            raise EndpointError(
+                f"{path} answered {error.code}: {error.read(300).decode(errors='replace')}"
+            ) from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise EndpointError(f"{path}: {getattr(error, 'reason', error)}") from None

@@ -1,0 +1,133 @@
+"""What a boot's log says about memory, limits and the kernels that took effect."""
+
+from pydantic import Field
+
+from autotune.record import Record
+
+
+class Facts(Record):
+    """None stands for what the log did not say. Memory is per GPU."""
+
+    version: str | None = None
+    max_model_len: int | None = None
+    estimated_max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_seqs_limit: int | None = None
+    max_num_batched_tokens: int | None = None
+    min_max_num_batched_tokens: int | None = None
+    block_size: int | None = None
+    kv_cache_dtype: str | None = None
+    tensor_parallel_size: int | None = None
+    num_speculative_tokens: int | None = None
+
+    gpu_total_gib: float | None = None
+    free_gib: float | None = None
+    requested_gib: float | None = None
+    gpu_memory_utilization: float | None = None
+    max_gpu_memory_utilization: float | None = None
+    weights_gib: float | None = None
+    activation_gib: float | None = None
+    graph_gib: float | None = None
+    graph_reserved_gib: float | None = None
+    """The part of the memory share that vLLM set aside for graphs before it sized the cache."""
+    kv_available_gib: float | None = None
+    kv_needed_gib: float | None = None
+    kv_cache_tokens: int | None = None
+    kv_concurrency: float | None = None
+    tried_to_allocate_mib: float | None = None
+
+    kernels: dict[str, str] = Field(default_factory=dict)
+    """By layer: `attention`, `linear` and `moe`."""
+    compile_seconds: float | None = None
+    compile_cache_hit: bool | None = None
+
+    backend: str | None = None
+    flags: list[str] | None = None
+    port: int | None = None
+    path: str | None = None
+    model_type: str | None = None
+    http_status: int | None = None
+    exit_code: int | None = None
+    running_reqs: int | None = None
+    min_cuda_toolkit: str | None = None
+    shm_segment_bytes: int | None = None
+
+    @property
+    def capacity(self) -> int | None:
+        """The tokens that the cache holds. Version 0.19 understates its own figure for hybrid models."""
+        if self.kv_cache_tokens and self.kv_concurrency and self.max_model_len:
+            implied = int(self.kv_concurrency * self.max_model_len)
+            return implied if implied > self.kv_cache_tokens * 1.05 else self.kv_cache_tokens
+        return self.kv_cache_tokens
+
+
+_N = r"[\d,]*\d"
+_X = r"-?\d+(?:\.\d+)?"
+
+# A group fills the field of its name, and the last line wins. Each pattern starts with literal text,
+# which is what lets a regular expression skip through a gigabyte.
+FACT_PATTERNS = [
+    r"Initializing a V1 LLM engine \(v(?P<version>[^)]+)\)",
+    rf"'port': (?P<port>{_N})",
+    rf"'max_num_seqs': (?P<max_num_seqs>{_N})",
+    rf"'max_num_batched_tokens': (?P<max_num_batched_tokens>{_N})",
+    rf"'gpu_memory_utilization': (?P<gpu_memory_utilization>{_X})",
+    rf"'tensor_parallel_size': (?P<tensor_parallel_size>{_N})",
+    rf"'num_speculative_tokens': (?P<num_speculative_tokens>{_N})",
+    r"'kv_cache_dtype': '(?P<kv_cache_dtype>\w+)'",
+    rf"Using max model len (?P<max_model_len>{_N})",
+    rf"Chunked prefill is enabled with max_num_batched_tokens=(?P<max_num_batched_tokens>{_N})",
+    rf"Setting attention block size to (?P<block_size>{_N})",
+    rf"Model loading took (?P<weights_gib>{_X}) ?Gi?B",
+    rf"torch\.compile (?:took|takes) (?P<compile_seconds>{_X}) s in total",
+    r"Directly load (?P<compile_cache_hit>AOT|the compiled)",
+    rf"Estimated CUDA graph memory: (?P<graph_reserved_gib>{_X}) GiB",
+    rf"Graph capturing finished in \d+ secs, took (?P<graph_gib>{_X}) GiB",
+    rf"GiB for weight, (?P<activation_gib>{_X}) GiB for peak activation",
+    rf"Available KV cache memory: (?P<kv_available_gib>{_X}) GiB",
+    rf"KV cache blocks \((?P<kv_available_gib>{_X}) GiB\) fit within",
+    rf"PU KV cache size: (?P<kv_cache_tokens>{_N}) tokens",
+    rf"Maximum concurrency for (?P<max_model_len>{_N}) tokens per request: (?P<kv_concurrency>{_X})x",
+    rf"Auto-fit max_model_len: (?:reduced from {_N} to |using max_model_len=)(?P<max_model_len>{_N})",
+    rf"auto reduced max_model_len from {_N} to (?P<max_model_len>{_N})",
+    rf"max seq len \((?P<max_model_len>{_N})\), \((?P<kv_needed_gib>{_X}) GiB KV cache is needed",
+    rf"available KV cache memory \((?P<kv_available_gib>{_X}) GiB\)",
+    rf"estimated maximum model length is (?P<estimated_max_model_len>{_N})",
+    rf"Free memory on device (?:\S+ )?\((?P<free_gib>{_X})/(?P<gpu_total_gib>{_X}) GiB\)",
+    rf"esired GPU memory utilization (?:is )?\((?P<gpu_memory_utilization>{_X}), (?P<requested_gib>{_X}) GiB",
+    rf"Tried to allocate (?P<tried_to_allocate_mib>{_X} [KMG])iB",
+    rf"has a total capacity of (?P<gpu_total_gib>{_X}) GiB",
+    rf"warming up sampler with (?P<max_num_seqs>{_N}) dummy",
+    rf"max_num_seqs \((?P<max_num_seqs>{_N})\) exceeds available Mamba cache blocks "
+    rf"\((?P<max_num_seqs_limit>{_N})\)",
+    rf"block_size \((?P<min_max_num_batched_tokens>{_N})\) must be <= max_num_batched_tokens "
+    rf"\((?P<max_num_batched_tokens>{_N})\)",
+    rf"In Mamba cache align mode, block_size \((?P<block_size>{_N})\)",
+    rf"greater than or equal to max_num_seqs \((?P<min_max_num_batched_tokens>{_N})\)",
+    rf"is smaller than max_model_len \((?P<min_max_num_batched_tokens>{_N})\)",
+    rf"is greater than the derived max_model_len \(\w+=(?P<estimated_max_model_len>{_N})",
+    r"MoE backend '(?P<backend>\w+)' does not support",
+    r"Selected backend (?:\w+\.)?(?P<backend>\w+) is not valid",
+    r"-backend=(?P<backend>\w+) was requested but",
+    r"moe_backend='(?P<backend>\w+)' is not supported",
+    r"unrecognized arguments: (?P<flags>[^\n]+)",
+    r"'namespace/repo_name': '(?P<path>[^'\n]+)'",
+    r"has model type `(?P<model_type>[^`\n]+)`",
+    r"Error: (?P<http_status>4\d\d) Client Error",
+    r"Failed core proc\(s\): \{'\w+': (?P<exit_code>-?\d+)",
+    r"FAILED: \[code=(?P<exit_code>\d+)\]",
+    r"exited with code (?P<exit_code>137)",
+    rf"num_running_reqs=(?P<running_reqs>{_N})",
+    rf"Running: (?P<running_reqs>{_N}) reqs",
+    r"requires CUDA >= (?P<min_cuda_toolkit>\d+\.\d+)",
+    rf"shared memory segment \S+ \(size (?P<shm_segment_bytes>{_N})\)",
+    r"Using (?P<attention>\w+) attention backend out of",
+    r"Using AttentionBackendEnum\.(?P<attention>\w+) backend",
+    r"Using (?:\w+\.)?(?P<linear>\w+) for (?:NVFP4 GEMM|\w+LinearMethod|CompressedTensors\w+)",
+    r"Selected (?P<linear>\w+Kernel) for",
+    r"Using '?(?P<moe>[\w ]+?)'? (?:NvFp4|Fp8|Unquantized|WNA16|Mxfp4) MoE backend",
+    # From 0.35, one table names every kernel.
+    r"attention +\| +\d+ +\| +(?P<attention>\w+)",
+    r"linear +\| +\d+ +\| +(?!Unquantized)(?P<linear>\w+)",
+    r"moe +\| +\d+ +\| +(?P<moe>\w+)",
+]

@@ -1,0 +1,148 @@
+"""The user's vLLM: where it is, and which flags it has."""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from autotune.engine import container
+from autotune.engine.advice import advise
+from autotune.engine.environment import cache_folder, server_env
+from autotune.engine.log import read_log
+from autotune.errors import InputError
+from autotune.hardware.gpus import Gpu
+from autotune.launch.launch import Launch
+from autotune.launch.secrets import redact
+from autotune.record import Record
+
+_PROBE_SECONDS = 600
+_ASK_VERSION = (
+    "import importlib.metadata as m; d = m.distribution('vllm'); print(d.version, d.locate_file(''))"
+)
+
+
+class Flag(Record):
+    choices: tuple[str, ...] = ()
+    switch: bool = False
+    """It takes no value."""
+    negatable: bool = False
+    alias_of: str = ""
+
+
+class Install(Record):
+    version: str
+    flags: dict[str, Flag]
+    python: str = ""
+    """The interpreter behind the command, where the command is vLLM's own script."""
+    image_id: str = ""
+
+    @property
+    def cpu_only(self) -> bool:
+        return "cpu" in self.version
+
+    @property
+    def minor(self) -> int | None:
+        match = re.match(r"0\.(\d\d+)", self.version)
+        return int(match[1]) if match else None
+
+
+def parse_help(text: str) -> dict[str, Flag]:
+    """The flags in the output of `vllm serve --help=all`."""
+    flags = {}
+    for line in re.findall(r"^  (--\w.*)", re.sub(r"\x1b\[[0-9;]*m", "", text), re.MULTILINE):
+        usage = line.split("  ")[0]
+        name, *others = re.findall(r"(?:^|, )--([\w-]+)", usage)
+        switch = not re.match(r"--[\w-]+ ", usage)
+        listed = re.match(r"--[\w-]+ (\{.*?\}|\['.*?\])", usage)
+        negations = [other for other in others if switch and other.startswith(("no-", "disable-", "enable-"))]
+        choices = tuple(re.findall(r"[\w.+-]+", listed[1])) if listed else ()
+        flags[name] = flag = Flag(choices=choices, switch=switch, negatable=bool(negations))
+        flags |= {other: flag.but(alias_of=name) for other in others if not other.startswith("no-")}
+    return flags
+
+
+def probe_install(launch: Launch, gpus: list[Gpu], secrets: dict[str, str]) -> Install:
+    """Ask vLLM for its flags. That takes a full import, so the answer is cached for each build."""
+    python, image_id = "", ""
+    if launch.container:
+        identity = image_id = container.image_id(launch.container)
+    else:
+        python = _interpreter(launch)
+        identity = _run(launch, [python, "-c", _ASK_VERSION], gpus, secrets).stdout if python else ""
+        python = python if identity else ""
+    key = hashlib.sha256(f"{identity}{launch.command}{launch.container}".encode()).hexdigest()[:16]
+    cached = cache_folder() / "installs" / f"{key}.json"
+    if identity and cached.exists():
+        return Install.model_validate_json(cached.read_bytes())
+
+    def ask(*words: str) -> subprocess.CompletedProcess[str]:
+        argv = [*(launch.command or ["vllm"]), *words]
+        if launch.container:
+            argv = container.run_command(launch, list(words), gpus, secrets, image=image_id)
+        return _run(launch, argv, gpus, secrets)
+
+    with ThreadPoolExecutor() as threads:
+        version = None if python else threads.submit(ask, "--version")
+        flags = _read_flags(ask("serve", "--help=all"), launch, secrets)
+    named = re.search(r"^\d+\.\d+\S*", version.result().stdout if version else identity, re.MULTILINE)
+    install = Install(version=named[0] if named else "unknown", flags=flags, python=python, image_id=image_id)
+    if identity:
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        draft = cached.with_suffix(f".{os.getpid()}")
+        draft.write_text(install.model_dump_json())
+        draft.replace(cached)
+    return install
+
+
+def _read_flags(
+    answer: subprocess.CompletedProcess[str], launch: Launch, secrets: dict[str, str]
+) -> dict[str, Flag]:
+    flags = parse_help(answer.stdout)
+    if "max-model-len" in flags:
+        return flags
+    output = redact(answer.stdout + answer.stderr, secrets).strip()
+    reading = read_log(output)
+    why = (
+        f"{reading.failure.evidence} {advise(reading.failure, reading.facts)}"
+        if reading.failure
+        else output[-400:]
+    )
+    where = launch.container.image if launch.container else " ".join(launch.command or ["vllm"])
+    raise InputError(f"{where} did not list the flags of `vllm serve`, which needs vLLM 0.19 or later. {why}")
+
+
+def _interpreter(launch: Launch) -> str:
+    program, *rest = launch.command or ["vllm"]
+    path = shutil.which(program, path=launch.env.get("PATH"))
+    if path is None:
+        raise InputError(
+            f"vLLM was not found: there is no command {program!r}. Install it with `pip install vllm`, "
+            "or name yours with --vllm COMMAND or --image IMAGE."
+        )
+    if rest:
+        return program if rest == ["-m", "vllm.entrypoints.cli.main"] else ""
+    with Path(path).open("rb") as script:
+        head = script.read(4096).decode(errors="replace")
+    shebang = re.match(r"#!(/\S*python[\d.]*)\n", head)
+    return shebang[1] if shebang and "vllm.entrypoints.cli.main" in head else ""
+
+
+def _run(
+    launch: Launch, argv: list[str], gpus: list[Gpu], secrets: dict[str, str]
+) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            argv,
+            env=server_env(launch, gpus, secrets) | {"COLUMNS": "200"},
+            cwd=launch.directory or None,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PROBE_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise InputError(f"{argv[0]} could not be run: {error}. Check --vllm.") from None

@@ -1,0 +1,55 @@
+"""The tuner's side of `hooks/autotune_launcher.py`."""
+
+import json
+import os
+import select
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from autotune.engine.environment import HOOKS
+
+
+class Launcher:
+    """Good for any number of servers that share one environment. `python` is vLLM's, to import it ahead."""
+
+    def __init__(self, env: dict[str, str], python: str = "") -> None:
+        self.env = env
+        watched, self._lifeline = os.pipe()
+        script = [str(HOOKS / "autotune_launcher.py"), str(watched)]
+        self._process = subprocess.Popen(
+            [python, *script, "--import-ahead"] if python else [sys.executable, "-I", *script],
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            pass_fds=[watched],
+            start_new_session=True,
+        )
+        os.close(watched)
+
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def start(self, order: dict[str, Any], waiting: Callable[[], bool]) -> int | None:
+        """The server's process group; None if the launcher died, or `waiting` gave up on it."""
+        assert self._process.stdin and self._process.stdout
+        try:
+            self._process.stdin.write(json.dumps(order).encode() + b"\n")
+        except BrokenPipeError:
+            return None
+        while not select.select([self._process.stdout], [], [], 0.1)[0]:
+            if not waiting():
+                self.close()
+                return None
+        answer = self._process.stdout.readline()
+        return int(answer) if answer else None
+
+    def close(self) -> None:
+        if self._lifeline >= 0:
+            os.close(self._lifeline)
+            self._lifeline = -1
+            self._process.kill()
+            self._process.communicate()

@@ -1,0 +1,191 @@
+"""Reading a vLLM log of any size: its facts, and the root cause of its failure."""
+
+import io
+import math
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TextIO
+
+from autotune.engine.causes import SIGNS, Cause, Failure, Sign
+from autotune.engine.facts import FACT_PATTERNS, Facts
+from autotune.record import Record
+
+_CHUNK = 2**20
+_EVIDENCE_LENGTH = 600
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_PREFIX = re.compile(r"^(?:.{0,60}?\| )?(?:\(\w[^)]*pid=\d+\) )*(?:[A-Z]+ [\d-]+ [\d:]+ \[[^\]]*\] )?")
+# These lines may quote an error that vLLM then works around.
+_HARMLESS = re.compile(r"\b(WARNING|INFO|DEBUG)\b|Skipping tactic|Warning: ")
+_WRAPPER = re.compile(
+    "initialization failed|See root cause|See stack trace|stack trace above|EngineDeadError"
+)
+
+STARTING, WEIGHTS, COMPILING, PROFILING, CAPTURING, SERVING = (
+    "starting",
+    "loading weights",
+    "compiling",
+    "sizing the cache",
+    "capturing graphs",
+    "serving",
+)
+# Frames of a traceback count too: they name the phase when the log before them was cut off.
+_PHASES = {
+    "Starting to load model": WEIGHTS,
+    "in load_model": WEIGHTS,
+    "Model loading took": PROFILING,
+    "Dynamo bytecode transform": COMPILING,
+    r"torch\.compile took": PROFILING,
+    "in profile_run": PROFILING,
+    "Capturing CUDA graphs": CAPTURING,
+    "in (?:capture_model|profile_cudagraph_memory)": CAPTURING,
+    "Graph capturing finished": PROFILING,
+    "in _dummy_sampler_run": PROFILING,
+    "Application startup complete": SERVING,
+    "Avg generation throughput": SERVING,
+    "EngineCore encountered a fatal error": SERVING,
+}
+_OOM_BY_PHASE = {
+    STARTING: Cause.WEIGHTS_OOM,
+    WEIGHTS: Cause.WEIGHTS_OOM,
+    COMPILING: Cause.WARMUP_OOM,
+    PROFILING: Cause.WARMUP_OOM,
+    CAPTURING: Cause.GRAPH_CAPTURE_OOM,
+    SERVING: Cause.RUNTIME_OOM,
+}
+_DEATHS = ["EngineCore encountered a", "died unexpectedly", "failed to start", "initialization failed"]
+
+
+class LogReading(Record):
+    facts: Facts
+    failure: Failure | None
+    phase: str
+
+
+def read_log(log: str | TextIO) -> LogReading:
+    """In a log of several runs the last one counts, unless it was cut off before it served or failed."""
+    reader = _Reader()
+    for chunk in _chunks(io.StringIO(log, newline=None) if isinstance(log, str) else log):
+        reader.feed(chunk)
+    return reader.reading()
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._earlier: LogReading | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self._values: dict[str, Any] = {"kernels": {}}
+        self._phase = STARTING
+        self._failure: Failure | None = None
+        self._unexplained: Failure | None = None
+        self._died = False
+
+    def feed(self, chunk: str) -> None:
+        found = [(match, handle) for pattern, handle in _HANDLERS for match in pattern.finditer(chunk)]
+        for match, handle in sorted(found, key=lambda pair: pair[0].start()):
+            handle(self, match)
+
+    def reading(self) -> LogReading:
+        failure = self._failure
+        if failure is None and (self._died or self._phase != SERVING):
+            failure = self._unexplained
+        if failure is None and self._phase != SERVING and self._earlier:
+            return self._earlier
+        values = dict(self._values)
+        if failure and failure.cause is Cause.GPU_BUSY and "free_gib" in values:
+            share = float(values["free_gib"]) / max(float(values["gpu_total_gib"]), 1)
+            values["max_gpu_memory_utilization"] = math.floor(share * 100) / 100
+        return LogReading(facts=Facts(**values), failure=failure, phase=self._phase)
+
+    def on_restart(self, _: re.Match[str]) -> None:
+        reading = self.reading()
+        self._earlier = reading if reading.failure else None
+        self._reset()
+
+    def on_fact(self, match: re.Match[str]) -> None:
+        for name, text in match.groupdict().items():
+            if name in ("attention", "linear", "moe"):
+                self._values["kernels"][name] = text
+            else:
+                self._values[name] = _fact_value(name, text)
+
+    def on_phase(self, match: re.Match[str], phase: str) -> None:
+        if match[0] == "Application startup complete":
+            # Whatever looked alarming, the server came up.
+            self._failure, self._unexplained, self._died = None, None, False
+        self._phase = phase
+
+    def on_sign(self, match: re.Match[str], sign: Sign) -> None:
+        line = _line(match)
+        if _HARMLESS.search(line[: line.find(match[0].strip())]):
+            return
+        cause = _OOM_BY_PHASE[self._phase] if sign.cause is Cause.RUNTIME_OOM else sign.cause
+        # A compiler that the kernel killed first shows up as a failed build.
+        outranks = self._failure and (self._failure.cause, cause) == (Cause.TOOLCHAIN, Cause.HOST_OOM)
+        about_a_request = self._phase == SERVING and cause in (Cause.INVALID_CONFIG, Cause.MODEL_ACCESS)
+        if (self._failure is None or outranks) and not about_a_request:
+            self._failure = Failure(cause=cause, evidence=_evidence(line), suspects=sign.suspects)
+
+    def on_error(self, match: re.Match[str]) -> None:
+        """An error with no known sign: the first one of a boot is the root, the last one of a crash."""
+        line = _line(match)
+        if _HARMLESS.search(line) or _WRAPPER.search(line) or "validation error" in line:
+            return
+        known = self._unexplained and self._unexplained.evidence
+        if not known or (self._phase == SERVING and not self._died) or self._is_wrapper():
+            invalid = match[0].startswith(("Value error", "Assertion failed"))
+            cause = Cause.INVALID_CONFIG if invalid else Cause.UNKNOWN
+            self._unexplained = Failure(cause=cause, evidence=_evidence(line))
+
+    def on_death(self, match: re.Match[str]) -> None:
+        if not self._died:
+            self._died = True
+            if self._unexplained is None or match[0] == _DEATHS[0]:
+                self._unexplained = Failure(cause=Cause.UNKNOWN, evidence=_evidence(_line(match)))
+
+    def _is_wrapper(self) -> bool:
+        return bool(self._unexplained and any(death in self._unexplained.evidence for death in _DEATHS))
+
+
+_Handler = Callable[[_Reader, re.Match[str]], None]
+_PATTERNS: list[tuple[str, _Handler]] = [
+    ("non-default args: ", _Reader.on_restart),
+    *((pattern, _Reader.on_fact) for pattern in FACT_PATTERNS),
+    *((pattern, partial(_Reader.on_phase, phase=phase)) for pattern, phase in _PHASES.items()),
+    *((sign.pattern, partial(_Reader.on_sign, sign=sign)) for sign in SIGNS),
+    *((text, _Reader.on_death) for text in _DEATHS),
+    *(
+        (text, _Reader.on_error)
+        for text in ("Error(?:: |\n)", "Exception: ", "Value error,", "Assertion failed,")
+    ),
+]
+_HANDLERS = [(re.compile(pattern), handle) for pattern, handle in _PATTERNS]
+
+
+def _chunks(stream: TextIO) -> Iterator[str]:
+    while chunk := stream.read(_CHUNK):
+        yield _COLOUR.sub("", chunk + stream.readline(_CHUNK)) + "\n"
+
+
+def _line(match: re.Match[str]) -> str:
+    text, start = match.string, match.start()
+    earliest = max(start - _EVIDENCE_LENGTH, 0)
+    return text[max(text.rfind("\n", earliest, start) + 1, earliest) : start + _EVIDENCE_LENGTH].split("\n")[
+        0
+    ]
+
+
+def _evidence(line: str) -> str:
+    return _PREFIX.sub("", line).strip()[:_EVIDENCE_LENGTH]
+
+
+def _fact_value(name: str, text: str) -> Any:
+    if name == "flags":
+        return re.findall(r"(?<!\S)--?[A-Za-z][\w.-]*", text)
+    if name == "compile_cache_hit":
+        return True
+    if name == "tried_to_allocate_mib":
+        return float(text[:-2]) * {"K": 1 / 1024, "M": 1, "G": 1024}[text[-1]]
+    return text if name == "path" else text.replace(",", "")[:100]

@@ -1,0 +1,177 @@
+"""One vLLM server, from its start to the end of its last process."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import psutil
+
+from autotune.engine import container
+from autotune.engine.causes import Cause, Failure
+from autotune.engine.endpoint import Endpoint, EndpointError
+from autotune.engine.launcher import Launcher
+from autotune.engine.live_limits import SCHEDULER_CLASS, LiveLimits
+from autotune.engine.log import LogReading, read_log
+from autotune.hardware.gpus import Gpu
+from autotune.launch.flags import render_flags
+from autotune.launch.launch import Launch
+from autotune.launch.secrets import redact
+
+# A trial is reached over plain HTTP on loopback, and its counters are read.
+_NOT_FOR_TRIALS = ("host", "port", "uds", "root-path", "disable-log-stats", "headless", "ssl-")
+# A silent boot that keeps a core busy is probably compiling. A hung collective spins too, hence a limit.
+_PATIENCE_WHILE_BUSY = 6
+_SHUTDOWN_SECONDS = 3
+
+
+class Server:
+    def __init__(
+        self, launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str], live_limits: bool, image: str
+    ) -> None:
+        self._launch, self._gpus, self._secrets, self._image = launch, gpus, secrets, image
+        self._folder = Path(tempfile.mkdtemp(prefix="autotune-"))
+        (self._folder / "log").touch()
+        self._port = _free_port()
+        self._group: int | None = None
+        self._cleanup = (
+            container.removal_command(launch.container, self._folder.name) if launch.container else []
+        )
+        self.endpoint = Endpoint(f"http://127.0.0.1:{self._port}")
+        self.limits = LiveLimits(self._folder / "control", self.endpoint)
+        self._live_limits = live_limits
+
+    def boot(self, launcher: Launcher, patience: float, tick: Callable[[], None]) -> Failure | None:
+        """Start, and wait for health as long as there is progress. `tick` may raise to stop the wait."""
+        started = time.monotonic()
+
+        def waiting() -> bool:
+            tick()
+            return time.monotonic() - started < patience * _PATIENCE_WHILE_BUSY
+
+        self._group = launcher.start(self._order(), waiting)
+        if self._group is None:
+            return Failure(cause=Cause.UNKNOWN, evidence="autotune_launcher ended before it started vLLM.")
+        logged, worked, last_line, last_work = 0, 0.0, time.monotonic(), time.monotonic()
+        while not self._healthy():
+            if self.ended():
+                return self.failure()
+            tick()
+            time.sleep(min(0.5, 0.02 + (time.monotonic() - started) / 50))
+            now = time.monotonic()
+            if (size := self._meaningful_log_size()) != logged:
+                logged, last_line, last_work = size, now, now
+            if self._launch.container or (work := self._work_done()) - worked > 1:
+                worked, last_work = (0 if self._launch.container else work), now
+            if now - last_work > patience or now - last_line > patience * _PATIENCE_WHILE_BUSY:
+                evidence = f"No progress for {now - last_line:.0f} s while {self.reading().phase}."
+                return self.reading().failure or Failure(cause=Cause.TIMEOUT, evidence=evidence)
+        return None
+
+    def ended(self) -> bool:
+        return (self._folder / "exit").is_symlink() or not psutil.pid_exists(self._group or 0)
+
+    def failure(self) -> Failure:
+        """Why a server that has ended did so."""
+        if failure := self.reading().failure:
+            return failure
+        marker = self._folder / "exit"
+        code = os.readlink(marker) if marker.is_symlink() else "unknown"
+        last = "".join(self.log().strip().splitlines()[-1:])[:300]
+        cause = Cause.HOST_OOM if code in ("-9", "137") else Cause.UNKNOWN
+        return Failure(cause=cause, evidence=f"vLLM ended with exit code {code}. Its last line: {last}")
+
+    def log(self) -> str:
+        with contextlib.suppress(FileNotFoundError):
+            return redact((self._folder / "log").read_text(errors="replace"), {**os.environ, **self._secrets})
+        return ""
+
+    def reading(self) -> LogReading:
+        return read_log(self.log())
+
+    def stop(self) -> None:
+        """End the whole group: the engine does not follow its parent."""
+        if self._cleanup:
+            subprocess.run(self._cleanup, capture_output=True)
+        # The keeper outlives SIGTERM, and holds the group's id so that no stranger can come to own it.
+        for number, seconds in ((signal.SIGTERM, _SHUTDOWN_SECONDS), (signal.SIGKILL, 30)):
+            if self._group and any(self._members()):
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(self._group, number)
+            deadline = time.monotonic() + seconds
+            while (
+                any(member.pid != self._group for member in self._members()) and time.monotonic() < deadline
+            ):
+                time.sleep(0.02)
+        if self._cleanup:
+            # Again, in case the runtime was still creating the container the first time.
+            subprocess.run(self._cleanup, capture_output=True)
+        self._group = None
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _order(self) -> dict[str, object]:
+        launch, inside = self._launch, self._launch.container
+        args = {name: value for name, value in launch.args.items() if not name.startswith(_NOT_FOR_TRIALS)}
+        # Inside its own network a container must listen widely; only a loopback port leads to it.
+        args["host"] = "0.0.0.0" if inside and not container.on_host_network(inside) else "127.0.0.1"
+        args["port"] = self._port
+        env = {"AUTOTUNE_CONTROL": str(self.limits.folder)}
+        if self._live_limits:
+            args["scheduler-cls"] = SCHEDULER_CLASS
+        words = ["serve", launch.model, *render_flags(args)]
+        argv = [*(launch.command or ["vllm"]), *words]
+        if inside:
+            if self._live_limits:
+                path = ":".join(filter(None, [launch.env.get("PYTHONPATH"), container.HOOKS_INSIDE]))
+                launch = launch.but(
+                    env=launch.env | {"AUTOTUNE_CONTROL": container.CONTROL_INSIDE, "PYTHONPATH": path}
+                )
+            options = container.trial_options(inside, self._folder.name, self._port, self.limits.folder)
+            argv = container.run_command(launch, words, self._gpus, self._secrets, self._image, options)
+        return {
+            "argv": argv,
+            "env": env,
+            "directory": launch.directory,
+            "folder": str(self._folder),
+            "cleanup": self._cleanup,
+        }
+
+    def _healthy(self) -> bool:
+        try:
+            self.endpoint.get("/health", timeout=2)
+        except EndpointError:
+            return False
+        # Whoever stole the port may answer too, but cannot write to this server's log.
+        log = self.log()
+        return f":{self._port}" in log and not read_log(log).failure
+
+    def _meaningful_log_size(self) -> int:
+        return sum(len(line) for line in self.log().splitlines() if "shared memory broadcast" not in line)
+
+    def _work_done(self) -> float:
+        """CPU seconds, and a second for each 10 MB read or written: a download uses little CPU."""
+        work = 0.0
+        for member in self._members():
+            with contextlib.suppress(psutil.Error, OSError, ValueError):
+                work += sum(member.cpu_times()[:4])
+                traffic = member.io_counters()
+                work += (traffic.read_chars + traffic.write_chars) / 1e7
+        return work
+
+    def _members(self) -> Iterator[psutil.Process]:
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error, ProcessLookupError, PermissionError):
+                if os.getpgid(pid) == self._group and (member := psutil.Process(pid)).status() != "zombie":
+                    yield member
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,1 @@
+"""Benches, on which servers are booted and measured: local and Ray."""

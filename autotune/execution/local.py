@@ -1,0 +1,158 @@
+"""The bench on this machine."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+from autotune.engine.causes import Cause, Failure
+from autotune.engine.endpoint import EndpointError
+from autotune.engine.environment import HOOKS, server_env
+from autotune.engine.install import Install
+from autotune.engine.launcher import Launcher
+from autotune.engine.server import Server
+from autotune.execution.bench import Booted, BootOrder, Load, OutOfTimeError, Stopped, TrialFailedError
+from autotune.hardware.gpus import Gpu, read_gpus
+from autotune.launch.secrets import redact
+from autotune.measure.load import ClientLostError, LoadClient
+from autotune.measure.measurement import Measurement
+from autotune.measure.output_check import Answers, collect_answers
+from autotune.measure.request_file import Row
+
+_MEMORY_SLACK = 256 * 2**20
+_MEMORY_WAIT_SECONDS = 30
+# A prompt is read in silence. Each so many tokens of it add one more span of patience.
+_TOKENS_PER_PATIENCE = 50_000
+
+
+class LocalBench:
+    def __init__(self, install: Install, secrets: dict[str, str], patience: float) -> None:
+        self._install, self._secrets, self._patience = install, secrets, patience
+        self._client = LoadClient()
+        self._launchers: dict[bool, Launcher] = {}
+        self._server: Server | None = None
+        self._gpus: Sequence[Gpu] = ()
+        self._free_before: int | None = None
+        self._deadline = float("inf")
+        self._cancelled = threading.Event()
+
+    def boot(self, order: BootOrder) -> Booted:
+        before = read_gpus(order.gpus)
+        self._gpus, self._free_before = order.gpus, before.free_bytes
+        self._deadline = time.monotonic() + (order.time_left or float("inf"))
+        self._server = server = Server(
+            order.launch, order.gpus, self._secrets, order.live_limits, self._install.image_id
+        )
+        if failure := server.boot(self._launcher(order), self._patience, self._tick):
+            raise TrialFailedError(failure)
+        self._deadline = float("inf")
+        return Booted(
+            facts=server.reading().facts, limits=server.limits.applied(), neighbours=before.processes
+        )
+
+    def measure(self, load: Load) -> Measurement:
+        with self._serving() as server:
+            if load.limits and not server.limits.apply(load.limits):
+                evidence = "autotune_limits did not confirm the new batch limits."
+                raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence=evidence))
+            patience = self._patience * (1 + load.workload.longest // _TOKENS_PER_PATIENCE)
+            measurement = self._client.measure(
+                server.endpoint,
+                load.workload,
+                load.seed,
+                self._gpus,
+                load.give_up_after,
+                patience,
+                self._tick,
+            )
+            if measurement.stalled:
+                stall = Failure(
+                    cause=Cause.TIMEOUT, evidence=f"The server sent nothing for {patience:.0f} s."
+                )
+                raise TrialFailedError(server.reading().failure or stall)
+            if measurement.failed_requests:
+                raise EndpointError(f"{measurement.failed_requests} requests failed. {measurement.error}")
+            # The requests that were dropped must not weigh on the next measurement.
+            deadline = time.monotonic() + 30
+            while (
+                measurement.abandoned and server.endpoint.counters().running and time.monotonic() < deadline
+            ):
+                time.sleep(0.1)
+            return measurement
+
+    def answer(self, context: int, tools: bool) -> Answers:
+        with self._serving() as server:
+            answers = collect_answers(server.endpoint, context, tools)
+            if answers.error:
+                server.endpoint.get("/health")
+            return answers
+
+    def count_tokens(self, rows: Sequence[Row]) -> list[int]:
+        with self._serving() as server:
+            return [server.endpoint.post("/tokenize", row.body)["count"] for row in rows]
+
+    def stop(self) -> Stopped:
+        if (server := self._server) is None:
+            return Stopped()
+        stopped = Stopped(log=server.log(), facts=server.reading().facts)
+        server.stop()
+        self._server = None
+        # The driver frees a dead process's memory a little later, and the next boot would count it as taken.
+        deadline = time.monotonic() + _MEMORY_WAIT_SECONDS
+        while self._free_before and time.monotonic() < deadline:
+            if (read_gpus(self._gpus).free_bytes or 0) >= self._free_before - _MEMORY_SLACK:
+                break
+            time.sleep(0.1)
+        return stopped
+
+    def phase(self) -> str:
+        server = self._server
+        return server.reading().phase if server else ""
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def close(self) -> None:
+        self.stop()
+        self._client.close()
+        while self._launchers:
+            self._launchers.popitem()[1].close()
+
+    def _tick(self) -> None:
+        if self._cancelled.is_set() or time.monotonic() > self._deadline:
+            raise OutOfTimeError
+
+    def _launcher(self, order: BootOrder) -> Launcher:
+        env = server_env(order.launch, order.gpus, self._secrets)
+        ahead = order.import_ahead and bool(self._install.python)
+        if order.live_limits or ahead:
+            env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), str(HOOKS)]))
+        if ahead:
+            # Or the engine would import everything again. vLLM overrides this where forking is unsafe.
+            env.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+        launcher = self._launchers.get(ahead)
+        if launcher is None or launcher.env != env or not launcher.alive():
+            if launcher:
+                launcher.close()
+            launcher = self._launchers[ahead] = Launcher(env, self._install.python if ahead else "")
+        return launcher
+
+    @contextlib.contextmanager
+    def _serving(self) -> Iterator[Server]:
+        """Turns a request that failed into the failure behind it."""
+        server = self._server
+        assert server
+        self._tick()
+        try:
+            yield server
+        except ClientLostError as error:
+            raise TrialFailedError(Failure(cause=Cause.WORKER_LOST, evidence=str(error))) from None
+        except EndpointError as error:
+            # A dying engine drops its streams before it has logged why.
+            deadline = time.monotonic() + min(self._patience, 3)
+            while not server.ended() and not server.reading().failure and time.monotonic() < deadline:
+                time.sleep(0.1)
+            refused = Failure(cause=Cause.REQUEST_FAILED, evidence=redact(str(error), self._secrets))
+            raise TrialFailedError(
+                server.failure() if server.ended() else server.reading().failure or refused
+            ) from None

@@ -1,0 +1,80 @@
+"""A bench that is a Ray actor, and is replaced when that is lost."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import ray
+
+from autotune.engine.causes import Cause, Failure
+from autotune.execution.bench import Booted, BootOrder, Load, OutOfTimeError, Stopped, TrialFailedError
+from autotune.measure.measurement import Measurement
+from autotune.measure.output_check import Answers
+from autotune.measure.request_file import Row
+
+_GRACE_SECONDS = 45
+
+
+class RayBench:
+    def __init__(self, actor: Any, replace: Callable[[], Any]) -> None:
+        self._actor, self._replace = actor, replace
+        self._cancelled = threading.Event()
+
+    def boot(self, order: BootOrder) -> Booted:
+        if self._actor is None:
+            self._actor = self._replace()
+        return cast(Booted, self._call("boot", order))
+
+    def measure(self, load: Load) -> Measurement:
+        return cast(Measurement, self._call("measure", load))
+
+    def answer(self, context: int, tools: bool) -> Answers:
+        return cast(Answers, self._call("answer", context, tools))
+
+    def count_tokens(self, rows: Sequence[Row]) -> list[int]:
+        return cast(list[int], self._call("count_tokens", rows))
+
+    def stop(self) -> Stopped:
+        # A lost actor's server is ended by its keeper.
+        with contextlib.suppress(TrialFailedError, OutOfTimeError):
+            return cast(Stopped, self._call("stop")) if self._actor else Stopped()
+        return Stopped()
+
+    def phase(self) -> str:
+        with contextlib.suppress(ray.exceptions.RayError):
+            return str(ray.get(actor.call.remote("phase"), timeout=0.5)) if (actor := self._actor) else ""
+        return ""
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        if actor := self._actor:
+            actor.call.remote("cancel")
+
+    def close(self) -> None:
+        self._cancelled.set()
+        if actor := self._actor:
+            with contextlib.suppress(TrialFailedError, OutOfTimeError):
+                self._call("close")
+            ray.kill(actor)
+        self._actor = None
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        actor = self._actor
+        try:
+            pending, overdue = actor.call.remote(method, *arguments), 0
+            while not ray.wait([pending], timeout=1)[0]:
+                overdue += self._cancelled.is_set()
+                if overdue > _GRACE_SECONDS:
+                    raise OutOfTimeError
+            result = ray.get(pending)
+        except ray.exceptions.RayTaskError:
+            raise
+        except ray.exceptions.RayError as error:
+            ray.kill(actor)
+            self._actor = None
+            evidence = f"The Ray worker was lost: {str(error).strip().splitlines()[0]}"
+            raise TrialFailedError(Failure(cause=Cause.WORKER_LOST, evidence=evidence)) from None
+        if isinstance(result, Exception):
+            raise result
+        return result

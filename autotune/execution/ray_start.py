@@ -1,0 +1,75 @@
+"""Starting or joining Ray without its defaults, which reach for the network."""
+
+import contextlib
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from unittest import mock
+
+from autotune.errors import InputError
+from autotune.hardware.gpus import Gpu
+
+_ALWAYS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Under `uv run`, Ray would ship the working directory to each worker.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_NUM_THREADS_ENV_VARS": "",
+}
+# Despite its name this works on Linux. Without it Ray finds its address by connecting to a public one,
+# and listens on every interface. It is read when Ray is imported.
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def start_local(gpus: Sequence[Gpu]) -> None:
+    os.environ.update(_ALWAYS | _LOOPBACK_ONLY)
+    import ray
+    from ray._private import node, ray_constants
+
+    if ray.is_initialized() or ray_constants.ENABLE_RAY_CLUSTER:
+        raise InputError(
+            "Ray was already imported in this process, so it cannot be kept to loopback. "
+            "Run the study before importing Ray, or name your cluster with --ray-address."
+        )
+    # Even with the dashboard and usage reports off, the API server asks cloud metadata addresses where it is.
+    with (
+        mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
+        mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=",".join(str(gpu.index) for gpu in gpus)),
+        _own_signals(),
+    ):
+        ray.init(
+            address="local",
+            num_gpus=len(gpus),
+            num_cpus=0,
+            include_dashboard=False,
+            object_store_memory=80 * 2**20,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+
+
+def join(address: str) -> None:
+    os.environ.update(_ALWAYS | (_LOOPBACK_ONLY if address.startswith(("127.", "localhost")) else {}))
+    import ray
+
+    try:
+        with _own_signals():
+            ray.init(
+                address=address, log_to_driver=False, logging_level=logging.ERROR, ignore_reinit_error=True
+            )
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise InputError(
+            f"--ray-address {address}: cannot join it ({error}). Check `ray status` and the token."
+        ) from None
+
+
+@contextlib.contextmanager
+def _own_signals() -> Iterator[None]:
+    """Ray replaces the handler for SIGTERM."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,82 @@
+"""The files that users type, read the same way everywhere."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from autotune.errors import InputError
+
+TYPED_FILE_LIMIT = 2**20
+# A few aliases can stand for billions of values.
+_MOST_VALUES = 100_000
+
+
+def read_text(path: Path, limit: int = TYPED_FILE_LIMIT) -> str:
+    """The file's text, without a byte-order mark and with Unix line ends."""
+    try:
+        if path.stat().st_size > limit:
+            raise InputError(f"{path} is larger than the limit of {limit // 2**20} MiB.")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text. Save it with the encoding UTF-8.")
+    return text
+
+
+def parse_yaml(text: str, name: object) -> list[Any]:
+    """Every document in the text that is not empty, as plain data."""
+    try:
+        documents = [item for item in YAML(typ="safe", pure=True).load_all(text) if item is not None]
+    except MarkedYAMLError as error:
+        raise InputError(_yaml_problem(error, text, name)) from None
+    except (YAMLError, ValueError, TypeError, AssertionError, RecursionError) as error:
+        raise InputError(f"{name} is not valid YAML: {str(error).splitlines()[0]}.") from None
+    values, seen = list(documents), 0
+    while values:
+        value, seen = values.pop(), seen + 1
+        if seen > _MOST_VALUES:
+            raise InputError(f"{name} holds more than the limit of {_MOST_VALUES:,} values.")
+        values.extend(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
+    return documents
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    documents = parse_yaml(read_text(path), path)
+    if len(documents) != 1 or not isinstance(documents[0], dict):
+        raise InputError(f"{path} must hold one YAML mapping, with lines of the form `key: value`.")
+    mapping = {str(key).strip().lower().replace("_", "-"): value for key, value in documents[0].items()}
+    if len(mapping) < len(documents[0]):
+        raise InputError(f"{path} has one key twice, in two spellings. Keep one.")
+    return mapping
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence to follow a complaint about an unknown name."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(word, names, n=1, cutoff=0.75):
+        return f" Did you mean {close[0]}?"
+    return f" Choose from: {', '.join(names)}." if 0 < len(names) <= 12 else ""
+
+
+def _yaml_problem(error: MarkedYAMLError, text: str, name: object) -> str:
+    number = error.problem_mark.line if error.problem_mark else 0
+    line = "".join(text.split("\n")[number : number + 1])
+    problem = str(error.problem)
+    if "escape" in problem and "\\" in line:
+        fix = "A Windows path in double quotes is read as escapes: use single quotes."
+    elif "duplicate key" in problem:
+        # The parser's own message quotes both values, which may be secrets.
+        problem = problem.split(" with value")[0]
+        fix = "Keep one of the two, or restore the indentation if it was lost in copying."
+    elif "\t" in line:
+        fix = "Indent with spaces, not tabs."
+    else:
+        fix = "Check the indentation and the quotes."
+    return f"{name}, line {number + 1}: {problem}. {fix}"

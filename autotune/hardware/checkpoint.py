@@ -1,0 +1,121 @@
+"""A model's shape, from its metadata alone."""
+
+import json
+import re
+from typing import Any, Literal
+
+from autotune.record import Record
+
+Format = Literal["none", "nvfp4", "mxfp4", "fp8", "fp8_block", "int_weights", "int8", "other"]
+Config = dict[str, Any]
+
+
+class Checkpoint(Record):
+    """Zero stands for a size that the metadata does not give."""
+
+    max_length: int = 0
+    layers: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    head_size: int = 0
+    hidden_size: int = 0
+    feed_forward_size: int = 0
+    """The width that one token passes through: for a mixture of experts, that of all its active experts."""
+    vocabulary: int = 0
+    dtype: str = "bfloat16"
+    weight_bytes: int = 0
+    format: Format = "none"
+    quantized_kv: bool = False
+    """The checkpoint asks for an fp8 KV cache, which `auto` then is."""
+    moe: bool = False
+    attention: Literal["full", "sliding", "hybrid", "mla"] = "full"
+    full_layers: int = 0
+    """The layers whose cache grows with the whole context."""
+    latent_size: int = 0
+    multimodal: bool = False
+    mtp: bool = False
+
+
+def describe_checkpoint(config: Config, weight_bytes: int) -> Checkpoint:
+    text = {**config, **(config.get("text_config") or config.get("llm_config") or {})}
+
+    def size(*keys: str) -> int:
+        return next((text[key] for key in keys if isinstance(text.get(key), int) and text[key] > 0), 0)
+
+    heads, hidden = size("num_attention_heads", "n_head"), size("hidden_size", "n_embd", "d_model")
+    layers = size("num_hidden_layers", "n_layer", "num_layers")
+    moe = size("num_experts", "num_local_experts", "n_routed_experts") > 1
+    width = size("moe_intermediate_size", "intermediate_size") if moe else size("intermediate_size")
+    quantization = config.get("quantization_config") or text.get("quantization_config") or {}
+    attention, full_layers = _attention_kind(text, layers)
+    return Checkpoint(
+        max_length=_max_length(text, size("max_position_embeddings", "n_positions", "seq_length")),
+        layers=layers,
+        heads=heads,
+        kv_heads=size("num_key_value_heads") or heads,
+        head_size=size("head_dim") or (hidden // heads if heads else 0),
+        hidden_size=hidden,
+        feed_forward_size=width * (size("num_experts_per_tok") or 1),
+        vocabulary=size("vocab_size"),
+        dtype=str(text.get("dtype") or text.get("torch_dtype") or "bfloat16"),
+        weight_bytes=weight_bytes,
+        format=_format(quantization),
+        quantized_kv=bool(quantization.get("kv_cache_scheme") or quantization.get("kv_cache_quant_algo")),
+        moe=moe,
+        attention=attention,
+        full_layers=full_layers,
+        latent_size=size("kv_lora_rank") + size("qk_rope_head_dim"),
+        multimodal=any(key in config for key in ("vision_config", "audio_config")),
+        mtp=bool(size("num_nextn_predict_layers", "mtp_num_hidden_layers")),
+    )
+
+
+def _attention_kind(text: Config, layers: int) -> tuple[Any, int]:
+    kinds = [str(kind) for kind in text.get("layer_types") or text.get("layers_block_type") or []]
+    full = sum(kind in ("full_attention", "attention") for kind in kinds)
+    if interval := text.get("full_attention_interval"):
+        return "hybrid", layers // interval
+    if pattern := text.get("hybrid_override_pattern"):
+        return "hybrid", pattern.count("*")
+    if any(re.search("linear|mamba|conv", kind) for kind in kinds) or any("mamba" in key for key in text):
+        return "hybrid", full
+    if text.get("kv_lora_rank"):
+        return "mla", layers
+    if kinds and full < len(kinds):
+        return "sliding", full
+    if not kinds and text.get("sliding_window") and text.get("use_sliding_window", True):
+        return "sliding", 0
+    return "full", layers
+
+
+def _max_length(text: Config, positions: int) -> int:
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    kind = rope.get("rope_type") or rope.get("type")
+    if kind == "yarn":
+        return int(rope.get("original_max_position_embeddings", positions) * rope.get("factor", 1))
+    return int(positions * rope.get("factor", 1)) if kind in ("linear", "dynamic") else positions
+
+
+def _format(quantization: Config) -> Format:
+    if not quantization:
+        return "none"
+    method = str(quantization.get("quant_method", "")).lower()
+    algorithm = str(quantization.get("quant_algo") or quantization.get("format") or "").lower()
+    groups = [
+        group for group in (quantization.get("config_groups") or {}).values() if isinstance(group, dict)
+    ]
+    weights = (groups[0].get("weights") or {}) if groups else {}
+    if "mxfp4" in method + algorithm:
+        return "mxfp4"
+    if "nvfp4" in algorithm or "nvfp4" in json.dumps(quantization.get("quantized_layers", "")).lower():
+        return "nvfp4"
+    if weights.get("type") == "float" and weights.get("num_bits") == 4:
+        return "nvfp4"
+    if "fp8" in method + algorithm or weights.get("type") == "float":
+        blocks = quantization.get("weight_block_size") or weights.get("strategy") == "block"
+        return "fp8_block" if blocks else "fp8"
+    if weights.get("type") == "int":
+        return (
+            "int8" if weights.get("num_bits") == 8 and groups[0].get("input_activations") else "int_weights"
+        )
+    return "int_weights" if re.search("awq|gptq|auto.round", method) else "other"

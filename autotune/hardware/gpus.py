@@ -1,0 +1,142 @@
+"""NVIDIA GPUs, as NVML and `nvidia-smi` see and number them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import psutil
+import pynvml
+
+from autotune.errors import InputError
+from autotune.record import Record
+
+# Power brake, and thermal or hardware slow-down. The ordinary power cap is left out: a busy card lives at it.
+_THROTTLE_BITS = 0x08 | 0x20 | 0x40 | 0x80
+_POWER_CAP_BIT = 0x04
+
+
+class Gpu(Record):
+    index: int
+    uuid: str
+    name: str
+    total_bytes: int
+    free_bytes: int
+    sm: int
+    """Compute capability: 89 for 8.9."""
+    driver: str
+
+
+class GpuReading(Record):
+    """The state of a trial's GPUs at one moment."""
+
+    free_bytes: int | None = None
+    """On the fullest of them."""
+    joules: float | None = None
+    clock_mhz: int | None = None
+    throttled: bool = False
+    processes: int = 0
+    """The most compute processes on any one of them."""
+
+
+def list_gpus() -> list[Gpu]:
+    """Every GPU on this host; none where there is no driver."""
+    if not _started():
+        return []
+    gpus = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        total, free = _memory(handle)
+        gpus.append(
+            Gpu(
+                index=index,
+                uuid=pynvml.nvmlDeviceGetUUID(handle),
+                name=pynvml.nvmlDeviceGetName(handle),
+                total_bytes=total,
+                free_bytes=free,
+                sm=major * 10 + minor,
+                driver=pynvml.nvmlSystemGetDriverVersion(),
+            )
+        )
+    return gpus
+
+
+def find_gpus(names: str, present: Sequence[Gpu], setting: str = "--gpu") -> list[Gpu]:
+    """The GPUs in a comma-separated list of numbers, UUIDs or beginnings of UUIDs."""
+    found: dict[int, Gpu] = {}
+    for name in (part.strip().lower() for part in names.split(",")):
+        matches = [
+            gpu
+            for gpu in present
+            if name == str(gpu.index) or (name.startswith("gpu-") and gpu.uuid.lower().startswith(name))
+        ]
+        if len(matches) != 1:
+            listing = ", ".join(f"{gpu.index} ({gpu.name})" for gpu in present)
+            fix = f"This host has: {listing}." if present else "No NVIDIA GPU was found; use --gpu none."
+            raise InputError(f"{setting} {names}: there is no single GPU {name!r}. {fix}")
+        found[matches[0].index] = matches[0]
+    return list(found.values())
+
+
+def read_gpus(gpus: Sequence[Gpu]) -> GpuReading:
+    if not gpus or not _started():
+        return GpuReading()
+    handles = [pynvml.nvmlDeviceGetHandleByIndex(gpu.index) for gpu in gpus]
+    millijoules = [_optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle) for handle in handles]
+    return GpuReading(
+        free_bytes=min(_memory(handle)[1] for handle in handles),
+        joules=sum(millijoules) / 1000 if all(millijoules) else None,
+        clock_mhz=_optional(pynvml.nvmlDeviceGetClockInfo, handles[0], pynvml.NVML_CLOCK_SM),
+        throttled=any(map(_throttled, handles)),
+        processes=max(len(compute_pids(gpu)) for gpu in gpus),
+    )
+
+
+def compute_pids(gpu: Gpu) -> list[int]:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(gpu.index)
+    return [process.pid for process in _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []]
+
+
+def link_distance(one: Gpu, other: Gpu) -> int:
+    """0 for NVLink; otherwise NVML's level of their closest common PCIe ancestor, where lower is closer."""
+    handles = [pynvml.nvmlDeviceGetHandleByIndex(gpu.index) for gpu in (one, other)]
+    status = _optional(pynvml.nvmlDeviceGetP2PStatus, *handles, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+    if status == pynvml.NVML_P2P_STATUS_OK:
+        return 0
+    return int(_optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, *handles) or 50)
+
+
+@functools.cache
+def _started() -> bool:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return False
+    return True
+
+
+def _memory(handle: Any) -> tuple[int, int]:
+    """Total and free bytes, as CUDA counts them: without the part that the driver reserves."""
+    if memory := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
+        return memory.total - memory.reserved, memory.free
+    if memory := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle):
+        return memory.total, memory.free
+    # A GPU with unified memory, such as the GB10, has no figure of its own.
+
+    host = psutil.virtual_memory()
+    return host.total, host.available
+
+
+def _throttled(handle: Any) -> bool:
+    reasons = _optional(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+    limit = _optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle) or 0
+    usual = _optional(pynvml.nvmlDeviceGetPowerManagementDefaultLimit, handle) or 0
+    return bool(reasons & _THROTTLE_BITS or (reasons & _POWER_CAP_BIT and limit < usual))
+
+
+def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
+    """Consumer cards and WSL2 lack many of NVML's counters."""
+    with contextlib.suppress(pynvml.NVMLError):
+        return query(*arguments)
+    return None

@@ -1,0 +1,70 @@
+"""Finding a model's metadata, in a folder or on the Hub, without fetching its weights."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from autotune.errors import InputError
+from autotune.files import read_text
+from autotune.hardware.checkpoint import Checkpoint, Config, describe_checkpoint
+
+_CONFIG_LIMIT = 64 * 2**20
+
+
+def read_checkpoint(
+    model: str, revision: str | None, env: Mapping[str, str], overrides: Config
+) -> Checkpoint:
+    path = Path(model).expanduser()
+    if os.path.isfile(path) or os.path.exists(path / "params.json") or "gguf" in model.lower():
+        # GGUF and Mistral's own layout have no config.json: the first boot's log must tell the rest.
+        return Checkpoint(format="other")
+    if not os.path.isdir(path):
+        if model.startswith(("/", ".", "~")):
+            raise InputError(f"The model folder {model} does not exist. Check the path.")
+        path = _fetch_config(model, revision, env).parent
+    config = _read_json(path / "config.json") | overrides
+    if (path / "hf_quant_config.json").exists() and not config.get("quantization_config"):
+        config["quantization_config"] = _read_json(path / "hf_quant_config.json").get("quantization")
+    return describe_checkpoint(config, _weight_bytes(path))
+
+
+def _read_json(path: Path) -> Config:
+    try:
+        return dict(json.loads(read_text(path, _CONFIG_LIMIT)))
+    except (ValueError, TypeError):
+        raise InputError(f"{path} is not a JSON object. Download the model again.") from None
+
+
+def _weight_bytes(folder: Path) -> int:
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        return int(_read_json(index).get("metadata", {}).get("total_size", 0))
+    return sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
+
+
+def _fetch_config(model: str, revision: str | None, env: Mapping[str, str]) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import errors, hf_hub_download
+
+    home = env.get("HF_HOME")
+    try:
+        return Path(
+            hf_hub_download(
+                model,
+                "config.json",
+                revision=revision,
+                token=env.get("HF_TOKEN") or None,
+                cache_dir=env.get("HF_HUB_CACHE") or (f"{home}/hub" if home else None),
+                local_files_only=env.get("HF_HUB_OFFLINE") == "1",
+            )
+        )
+    except errors.GatedRepoError:
+        raise InputError(
+            f"The model {model} is gated. Accept its terms on the Hub, and set HF_TOKEN."
+        ) from None
+    except (OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError):
+        raise InputError(
+            f"The model {model} is not a folder here, and the Hugging Face Hub did not give its config.json. "
+            "Check the name and the connection; a private model needs HF_TOKEN."
+        ) from None

@@ -1,0 +1,1 @@
+"""A launch as data, read from and written to users' files."""

@@ -1,0 +1,42 @@
+"""How vLLM is started."""
+
+from typing import Any
+
+from pydantic import Field
+
+from autotune.record import Record
+
+Args = dict[str, Any]
+"""Flags by long kebab-case name. `--no-x` is `x: False`, and JSON flags are dictionaries."""
+
+
+class Container(Record):
+    image: str
+    runtime: str = ""
+    """`docker` or `podman`; empty where the user's file does not say."""
+    mounts: tuple[str, ...] = ()
+    options: tuple[tuple[str, ...], ...] = ()
+    """Other options of `run` that trials keep, such as ("--shm-size", "4g")."""
+    passed_env: tuple[str, ...] = ()
+    """Variables that take their value from the host."""
+    prelude: str = ""
+    """Shell steps that the entry point runs before vLLM."""
+    # The rest is for exports only: a trial has its own name, port and GPUs, and never restarts.
+    name: str = ""
+    ports: tuple[str, ...] = ()
+    restart: str = ""
+    gpus: str = ""
+
+
+class Launch(Record):
+    model: str = ""
+    args: Args = Field(default_factory=dict)
+    env: dict[str, str] = Field(default_factory=dict)
+    command: tuple[str, ...] = ()
+    """What stands before `serve`. Empty means `vllm`, or a container's own entry point."""
+    directory: str = ""
+    activate: str = ""
+    """The script of the virtual environment that the launch runs in."""
+    container: Container | None = None
+    withheld: tuple[str, ...] = ()
+    """Variables that the launch needs and whose values are secret."""

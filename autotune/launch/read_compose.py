@@ -1,0 +1,200 @@
+"""Compose files."""
+
+import os
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from autotune.launch.launch import Container
+from autotune.launch.read_command import read_container
+from autotune.launch.read_docker import mount_text
+from autotune.launch.read_shell import script_runner
+from autotune.launch.scene import Reading, Scene, line_of, read_env_file
+
+COMPOSE_OPTIONS: dict[str, tuple[str, type]] = {
+    "ipc": ("--ipc", str),
+    "shm_size": ("--shm-size", str),
+    "runtime": ("--runtime", str),
+    "network_mode": ("--network", str),
+    "user": ("--user", str),
+    "userns_mode": ("--userns", str),
+    "working_dir": ("--workdir", str),
+    "cpuset": ("--cpuset-cpus", str),
+    "mem_limit": ("--memory", str),
+    "privileged": ("--privileged", bool),
+    "init": ("--init", bool),
+    "devices": ("--device", list),
+    "cap_add": ("--cap-add", list),
+    "group_add": ("--group-add", list),
+    "security_opt": ("--security-opt", list),
+    "extra_hosts": ("--add-host", list),
+    "tmpfs": ("--tmpfs", list),
+}
+"""Keys of a service, with the option of `run` that means the same."""
+
+_VARIABLE = re.compile(r"\$\$|\$([A-Za-z_]\w*)|\$\{(\w+)(?:(:?[-?+])((?:[^{}]|\{[^{}]*\})*))?\}")
+
+
+def read_compose(document: dict[str, Any], text: str, reading: Reading) -> None:
+    dotenv = reading.path.with_name(".env")
+    variables = {"HOME": str(Path.home()), "PWD": str(reading.path.absolute().parent)}
+    variables |= read_env_file(dotenv) if dotenv.is_file() else {}
+    for name, raw in document["services"].items():
+        if not isinstance(raw, dict):
+            reading.refuse(
+                line_of(text, f"{name}:"),
+                f"the service {name} is empty. If the file lost its indentation in copying, restore it.",
+            )
+        service = _interpolate(raw, variables, text, reading)
+        scene = Scene(line=line_of(text, "services:", f"{name}:"), name=str(name))
+        if "extends" in service:
+            reading.refuse(
+                scene.line, "`extends` is not followed. Give the output of `docker compose config` instead."
+            )
+        container = _container(service, document, scene, reading)
+        scene = replace(scene, env=_environment(service, variables, scene, reading), container=container)
+        entry, command = (_words(service.get(key), scene, reading) for key in ("entrypoint", "command"))
+        servers = len(reading.found)
+        read_container(entry, command or [], scene, reading, script_runner(reading))
+        if len(reading.found) > servers and not container.image:
+            reading.refuse(
+                scene.line, f"the service {name} has no `image:`. Build it, and name the image there."
+            )
+
+
+def scalar_text(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _interpolate(value: Any, variables: dict[str, str], text: str, reading: Reading) -> Any:
+    def replacement(match: re.Match[str]) -> str:
+        if match[0] == "$$":
+            return "$"
+        name, sign = match[1] or match[2], match[3] or ""
+        is_set = name in variables and (":" not in sign or bool(variables[name]))
+        if ("-" in sign and not is_set) or ("+" in sign and is_set):
+            return _VARIABLE.sub(replacement, match[4])
+        return (
+            "" if "+" in sign else variables[name] if is_set else reading.unset(line_of(text, match[0]), name)
+        )
+
+    if isinstance(value, dict):
+        return {key: _interpolate(item, variables, text, reading) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_interpolate(item, variables, text, reading) for item in value]
+    return _VARIABLE.sub(replacement, value) if isinstance(value, str) else value
+
+
+def _words(value: Any, scene: Scene, reading: Reading) -> list[str] | None:
+    if value is None:
+        return None
+    if isinstance(value, list):
+        if any(isinstance(item, dict | list) for item in value):
+            reading.refuse(
+                scene.line, "an item of the command is read as YAML, not text. Put JSON in single quotes."
+            )
+        return [scalar_text(item) for item in value]
+    try:
+        return shlex.split(str(value).replace("\\\n", " "))
+    except ValueError as error:
+        reading.refuse(scene.line, f"the command of this service cannot be split into words: {error}.")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _environment(
+    service: dict[str, Any], variables: dict[str, str], scene: Scene, reading: Reading
+) -> dict[str, str]:
+    env: dict[str, str] = {}
+    for entry in _listed(service.get("env_file")):
+        details = entry if isinstance(entry, dict) else {"path": entry}
+        path = Path(scene.host_path(reading, reading.known(details["path"])))
+        env |= read_env_file(path) if details.get("required", True) or path.exists() else {}
+    given = service.get("environment") or {}
+    if isinstance(given, list):
+        given = {
+            name: value if equals else None for name, equals, value in (str(i).partition("=") for i in given)
+        }
+    for name, value in given.items():
+        env[str(name)] = (
+            variables.get(name, reading.unset(scene.line, name)) if value is None else scalar_text(value)
+        )
+    return env
+
+
+def _container(
+    service: dict[str, Any], document: dict[str, Any], scene: Scene, reading: Reading
+) -> Container:
+    options: list[tuple[str, ...]] = []
+    cards = [
+        str(device).partition("=")[2]
+        for device in _listed(service.get("devices"))
+        if "nvidia.com/gpu=" in str(device)
+    ]
+    for key, (flag, kind) in COMPOSE_OPTIONS.items():
+        values = (
+            [f"{k}:{v}" for k, v in service[key].items()]
+            if isinstance(service.get(key), dict)
+            else _listed(service.get(key))
+        )
+        options += [
+            (flag,) if kind is bool else (flag, str(v))
+            for v in values
+            if v and "nvidia.com/gpu=" not in str(v)
+        ]
+    for name, limit in (service.get("ulimits") or {}).items():
+        options.append(
+            (
+                "--ulimit",
+                f"{name}={limit['soft']}:{limit['hard']}" if isinstance(limit, dict) else f"{name}={limit}",
+            )
+        )
+    ports = [
+        f"{p.get('published', '')}:{p['target']}".lstrip(":") if isinstance(p, dict) else str(p)
+        for p in _listed(service.get("ports"))
+    ]
+    return Container(
+        image=str(service.get("image") or ""),
+        mounts=[
+            mount
+            for volume in _listed(service.get("volumes"))
+            if (mount := _mount(volume, document, scene, reading))
+        ],
+        options=options,
+        name=str(service.get("container_name") or ""),
+        ports=ports,
+        restart=str(service.get("restart") or ""),
+        gpus=",".join(cards) or _gpus(service),
+    )
+
+
+def _mount(volume: Any, document: dict[str, Any], scene: Scene, reading: Reading) -> str:
+    if isinstance(volume, dict):
+        volume = (
+            f"{volume['source']}:{volume['target']}{':ro' * bool(volume.get('read_only'))}"
+            if "source" in volume
+            else ""
+        )
+    source, colon, rest = str(volume).partition(":")
+    if source in (document.get("volumes") or {}):
+        # Compose puts the project's name before that of a volume it creates.
+        details = document["volumes"][source] or {}
+        project = document.get("name") or re.sub(
+            r"[^a-z0-9_-]", "", os.path.basename(reading.path.absolute().parent).lower()
+        )
+        source = details.get("name") or (source if details.get("external") else f"{project}_{source}")
+    return mount_text(source, rest, scene, reading) if colon else source
+
+
+def _gpus(service: dict[str, Any]) -> str:
+    reserved = ((service.get("deploy") or {}).get("resources") or {}).get("reservations") or {}
+    for device in [*_listed(reserved.get("devices")), *_listed(service.get("gpus"))]:
+        if isinstance(device, dict) and device.get("device_ids"):
+            return ",".join(str(name).removeprefix("nvidia.com/gpu=") for name in device["device_ids"])
+        count = str(device.get("count", "all")) if isinstance(device, dict) else "all"
+        return f"count={count}" if count.isdecimal() else "all"
+    return ""

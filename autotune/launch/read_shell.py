@@ -1,0 +1,373 @@
+"""Following a shell script to the server that it starts, without running it."""
+
+import contextlib
+import fnmatch
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+from autotune.files import read_text
+from autotune.launch.read_command import RunScript, read_command
+from autotune.launch.scene import Reading, Scene
+from autotune.launch.shell_tests import decide, decide_test
+from autotune.launch.shell_words import Words, text_of
+
+_BASH = Language(tree_sitter_bash.language())
+_MOST_STEPS = 20_000
+_MOST_DEPTH = 8
+# They prepare a login or a tool, and hold nothing about the launch.
+_PROFILES = re.compile(r"\.?(bashrc|zshrc|bash_profile|profile)|conda\.sh|mamba\.sh|env")
+
+
+class _ScriptEndedError(Exception):
+    pass
+
+
+def script_runner(reading: Reading, depth: int = 0) -> RunScript:
+    """For shell text that a command holds, as in `bash -c`."""
+
+    def run(text: str, parameters: list[str], scene: Scene) -> None:
+        if depth > _MOST_DEPTH:
+            reading.refuse(scene.line, "shells are nested too deeply here. Start vLLM directly.")
+        script = Script(reading, scene, depth + 1)
+        script.words.parameters, script.words.fixed_line = parameters, scene.line
+        script.read(reading.known(text) if "vllm" in text else text.replace("\0", ""))
+
+    return run
+
+
+class Script:
+    def __init__(self, reading: Reading, scene: Scene, depth: int = 0) -> None:
+        self._reading, self._scene, self._depth = reading, scene, depth
+        self._variables = {name: [value] for name, value in scene.env.items()}
+        self._exported = dict.fromkeys(scene.env)
+        self._export_all = False
+        self._functions: dict[str, Node] = {}
+        self._doubt = 0
+        """The line of the condition that decides whether the present code runs, if the file does not."""
+        self._conditions = 0
+        self._steps = 0
+        self.words = Words(reading, self._variables, in_container=bool(scene.container))
+
+    def read(self, text: str) -> None:
+        with contextlib.suppress(_ScriptEndedError):
+            self._run(self._parse(text))
+
+    def _parse(self, text: str) -> Node:
+        # People comment inside a continued command with `# this`, which the grammar takes for an open backtick.
+        text = re.sub(r"`#[^`\n]*`", "", text)
+        root = node = Parser(_BASH).parse(text.encode() + b"\n").root_node
+        if root.has_error:
+            while node.type != "ERROR" and (inner := next((c for c in node.children if c.has_error), None)):
+                node = inner
+            self._reading.refuse(
+                self.words.line(node), "this is not shell syntax that autotune can read. Check the quotes."
+            )
+        return root
+
+    def _run(self, node: Node) -> bool | None:
+        """Whether the statement succeeds; None if only running it would tell."""
+        self._steps += 1
+        if self._steps > _MOST_STEPS:
+            self._reading.refuse(
+                self.words.line(node), "the script is too long to follow. Keep just the launch."
+            )
+        match node.type:
+            case "command":
+                return self._command(node, [])
+            case "redirected_statement":
+                return self._redirected(node)
+            case "variable_assignment":
+                self._assign(node)
+                return True
+            case "declaration_command" | "unset_command":
+                self._declare(node)
+            case "list":
+                return self._list(node)
+            case "if_statement":
+                self._if(node.children)
+            case "case_statement":
+                self._case(node)
+            case "test_command":
+                return decide_test(node, self.words)
+            case "negated_command":
+                return None if (inner := self._run(node.named_children[0])) is None else not inner
+            case "function_definition":
+                self._functions[text_of(node.named_children[0])] = node.named_children[-1]
+            case "for_statement" | "while_statement" | "c_style_for_statement":
+                self._loop(node)
+            case "subshell":
+                with self._subshell():
+                    self._run_all(node.named_children)
+            case "program" | "compound_statement" | "do_group" | "pipeline" | "variable_assignments":
+                return self._run_all(node.named_children)
+        return None
+
+    def _run_all(self, nodes: Sequence[Node]) -> bool | None:
+        outcomes = [self._run(node) for node in nodes if node.is_named and node.type != "comment"]
+        return outcomes[-1] if outcomes else True
+
+    def _branch(self, taken: bool | None, nodes: Sequence[Node], decided_at: Node) -> bool | None:
+        if taken is False:
+            return None
+        before = self._doubt
+        self._doubt = before or (self.words.line(decided_at) if taken is None else 0)
+        self._conditions += 1
+        try:
+            return self._run_all(nodes)
+        finally:
+            self._doubt, self._conditions = before, self._conditions - 1
+
+    def _list(self, node: Node) -> bool | None:
+        left, right = node.named_children[0], node.named_children[-1]
+        wants = any(child.type == "&&" for child in node.children)
+        first = self._run(left)
+        # In `step && next`, a step that is not a test is there to be done, and is taken to succeed.
+        if (
+            first is None
+            and wants
+            and not re.match(r"\s*(\[|!|\(\(|(test|command|grep|which|nvidia-smi)\b)", text_of(left))
+        ):
+            first = True
+        second = self._branch(None if first is None else first == wants, [right], left)
+        return None if first is None else second if first == wants else first
+
+    def _if(self, children: list[Node]) -> None:
+        then = next(index for index, child in enumerate(children) if child.type == "then")
+        taken = self._run_all(children[:then])
+        others = [child for child in children[then:] if child.type in ("elif_clause", "else_clause")]
+        self._branch(taken, [child for child in children[then:] if child not in others], children[0])
+        if taken is True or not others:
+            return
+        before = self._doubt
+        self._doubt = before or (self.words.line(children[0]) if taken is None else 0)
+        if others[0].type == "elif_clause":
+            self._if([*others[0].children, *others[1:]])
+        else:
+            self._branch(True, others[0].children, others[0])
+        self._doubt = before
+
+    def _case(self, node: Node) -> None:
+        value = self._reading.in_empty_environment(self.words.join(node.named_children[0]))
+        for item in (child for child in node.children if child.type == "case_item"):
+            patterns = item.children_by_field_name("value")
+            taken = (
+                None
+                if value is None
+                else any(fnmatch.fnmatchcase(value, self.words.join(p)) for p in patterns)
+            )
+            self._branch(taken, [child for child in item.named_children if child not in patterns], node)
+            if taken:
+                return
+
+    def _loop(self, node: Node) -> None:
+        body, variable = node.child_by_field_name("body"), node.child_by_field_name("variable")
+        if variable:
+            self._variables[text_of(variable)] = [
+                self._reading.unknown(self.words.line(node), "a loop sets this value")
+            ]
+        # `while true` restarts one server; `while [ $# -gt 0 ]` reads options that nobody gave.
+        taken = (
+            self._run_all(node.children_by_field_name("condition"))
+            if text_of(node).startswith("while")
+            else None
+        )
+        self._branch(taken, [body] if body else [], node)
+
+    @contextlib.contextmanager
+    def _subshell(self) -> Iterator[None]:
+        variables, exported, scene = dict(self._variables), dict(self._exported), self._scene
+        with contextlib.suppress(_ScriptEndedError):
+            yield
+        self._variables.clear()
+        self._variables.update(variables)
+        self._exported, self._scene = exported, scene
+
+    def _assign(self, node: Node) -> str:
+        target, value = node.named_children[0], node.child_by_field_name("value")
+        name = text_of(target).partition("[")[0]
+        is_array = value is not None and value.type == "array"
+        values = (
+            self.words.split(value.named_children)
+            if value and is_array
+            else [self.words.join(value) if value else ""]
+        )
+        if any(child.type == "+=" for child in node.children):
+            earlier = self._variables.get(name, [])
+            values = [*earlier, *values] if is_array else ["".join(earlier[:1]) + values[0]]
+        if target.type == "subscript" or sum(map(len, values)) + len(values) > 2**16:
+            values = [self._reading.unknown(self.words.line(node), f"{text_of(target)} cannot be worked out")]
+        self._set(name, values)
+        return name
+
+    def _set(self, name: str, values: list[str]) -> None:
+        if self._doubt and values != self._variables.get(name):
+            values = [
+                self._reading.unknown(
+                    self._doubt, f"{name} depends on a condition that only running can decide"
+                )
+            ]
+        self._variables[name] = values
+        if self._export_all:
+            self._exported[name] = None
+
+    def _declare(self, node: Node) -> None:
+        keyword, words = text_of(node.children[0]), [text_of(child) for child in node.named_children]
+        for child in node.named_children:
+            if child.type == "variable_assignment":
+                name = self._assign(child)
+            else:
+                name, equals, value = self.words.join(child).partition("=")
+                if keyword == "export" and "\0" in name:
+                    self._reading.known(name)
+                if equals or (keyword == "unset" and self._doubt):
+                    self._set(name, [value])
+                elif keyword == "unset":
+                    self._variables.pop(name, None)
+            if keyword == "export" or "-x" in words:
+                self._exported[name] = None
+
+    def _redirected(self, node: Node) -> bool | None:
+        body = node.child_by_field_name("body")
+        # The grammar files any arguments that follow a redirection under it.
+        late = [
+            word for redirect in node.children for word in redirect.children_by_field_name("destination")[1:]
+        ]
+        if body and body.type == "command":
+            return self._command(body, late)
+        if late:
+            self._reading.refuse(
+                self.words.line(node), "arguments follow a redirection here. Move it to the end."
+            )
+        return self._run(body) if body else None
+
+    def _command(self, node: Node, late: list[Node]) -> bool | None:
+        line = self.words.line(node)
+        parts = [child for child in node.named_children if not child.type.endswith("redirect")]
+        words = self.words.split([*(part for part in parts if part.type != "variable_assignment"), *late])
+        if not words:
+            return None
+        # Bash ends a command at a comment, or at a backslash that a space follows.
+        cut_short = words[0].startswith("--") or any(part.type == "comment" for part in parts[:-1])
+        if (cut_short and (self._reading.found or "vllm" in text_of(node))) or (
+            "vllm" in words
+            and "" in map(str.strip, words)
+            and re.search(r"\\[ \t]+$", text_of(node), re.MULTILINE)
+        ):
+            self._reading.refuse(
+                line,
+                "the command is cut short: bash ends it at a comment, a blank line, or a missing or spaced backslash. Mend that.",
+            )
+        if words[0] in self._functions or words[0] in ("eval", "source", "."):
+            return self._enter(words, line)
+        if (outcome := self._builtin(words)) is not NotImplemented:
+            return None if outcome is None else bool(outcome)
+        env = {name: self._variables[name][0] for name in self._exported if self._variables.get(name)}
+        for part in (part for part in parts if part.type == "variable_assignment"):
+            value = part.child_by_field_name("value")
+            env[text_of(part.named_children[0])] = self.words.join(value) if value else ""
+        servers = len(self._reading.found)
+        scene = replace(self._scene, line=line, env=env)
+        read_command(words, scene, self._reading, script_runner(self._reading, self._depth))
+        if len(self._reading.found) > servers:
+            self._keep_prelude(node)
+            if words[0] == "exec" and not self._doubt:
+                raise _ScriptEndedError
+        return None
+
+    def _builtin(self, words: list[str]) -> object:
+        """NotImplemented for a command that is not one."""
+        match words:
+            case ["true" | ":" | "false", *_]:
+                return words[0] != "false"
+            case ["test", *terms]:
+                return None if any("\0" in term for term in terms) else decide(terms)
+            case ["cd", folder, *_] if not self._scene.container:
+                self.words.directory = self._scene.host_path(self._reading, folder)
+                self._scene = replace(self._scene, directory=self.words.directory)
+            case ["conda" | "mamba" | "micromamba", "activate", name]:
+                self._scene = replace(self._scene, activate=f"conda:{name}")
+            case ["set", "--", *parameters]:
+                self.words.parameters = parameters
+            case ["set", *options]:
+                if switch := next((o for o in options if re.fullmatch(r"[-+]\w*a\w*", o)), None):
+                    self._export_all = switch[0] == "-"
+            case ["shift", *count]:
+                del self.words.parameters[: int(count[0]) if count and count[0].isdecimal() else 1]
+            case ["read" | "mapfile" | "readarray", *names]:
+                self._variables.update(
+                    {n: [self._reading.unknown(self._scene.line, f"{n} is read from input")] for n in names}
+                )
+            # An exit under a condition is a guard, such as one against a missing token, and must not hide the launch.
+            case ["exit", *_] if not self._doubt and (self._reading.found or not self._conditions):
+                raise _ScriptEndedError
+            case _:
+                return NotImplemented
+        return True
+
+    def _enter(self, words: list[str], line: int) -> bool | None:
+        """A function, `eval`, or a sourced file: more code in the same shell."""
+        head, *rest = words
+        if self._depth > _MOST_DEPTH:
+            self._reading.refuse(line, "calls are nested too deeply here. Start vLLM directly.")
+        before = (self.words.parameters, self.words.fixed_line)
+        self._depth += 1
+        if head in self._functions:
+            self.words.parameters = rest
+            self._run(self._functions[head])
+        elif text := self._evaluated(rest) if head == "eval" else self._sourced("".join(rest[:1]), line):
+            self.words.fixed_line = line
+            self._run(self._parse(text))
+        self._depth -= 1
+        self.words.parameters, self.words.fixed_line = before
+        return None
+
+    def _evaluated(self, words: list[str]) -> str:
+        text = " ".join(words)
+        sets_up_a_tool = any(
+            re.search("hook|init|shellenv", unknown.why) for unknown in self._reading.unknowns_in(text)
+        )
+        return "" if sets_up_a_tool else self._reading.known(text)
+
+    def _sourced(self, name: str, line: int) -> str:
+        if _PROFILES.fullmatch(os.path.basename(name)) or self._scene.container:
+            return ""
+        path = self._scene.host_path(self._reading, name)
+        if os.path.basename(name) == "activate":
+            self._scene = replace(self._scene, activate=path)
+            return ""
+        if os.path.isfile(self._reading.known(path)):
+            # `[ -f .env ] && source .env`: the file is there, so the doubt is settled.
+            self._doubt = 0
+            return read_text(Path(path))
+        if not self._doubt:
+            self._reading.refuse(
+                line, f"{name} is sourced and could change the launch, but it is not at {path}."
+            )
+        return ""
+
+    def _keep_prelude(self, node: Node) -> None:
+        """Inside a container, the steps before vLLM must run in each trial too."""
+        found, top = self._reading.found[-1], node
+        if not self._scene.container or not found.launch.container:
+            return
+        while top.parent:
+            top = top.parent
+            if top.type not in ("program", "list", "redirected_statement", "pipeline"):
+                self._reading.refuse(
+                    found.line, "the entry point starts vLLM inside a block. Make it the last plain step."
+                )
+        steps = re.sub(
+            r"(&&|;|\\)?\s*$",
+            "",
+            (top.text or b"")[: node.start_byte - top.start_byte].decode().rstrip(" \\\n"),
+        )
+        prelude = "\n".join(filter(None, [steps, found.launch.container.prelude]))
+        self._reading.found[-1] = replace(
+            found, launch=found.launch.but(container=found.launch.container.but(prelude=prelude))
+        )

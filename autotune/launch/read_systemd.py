@@ -1,0 +1,101 @@
+"""systemd units, and podman's Quadlet files, which are units too."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from autotune.launch.read_command import read_command
+from autotune.launch.read_shell import script_runner
+from autotune.launch.scene import Reading, Scene, read_env_file
+
+_QUADLET_OPTIONS = {
+    "Volume": "--volume",
+    "PublishPort": "--publish",
+    "AddDevice": "--device",
+    "ShmSize": "--shm-size",
+    "Network": "--network",
+    "ContainerName": "--name",
+    "Entrypoint": "--entrypoint",
+}
+
+
+def read_systemd(text: str, reading: Reading) -> None:
+    env: dict[str, str] = {}
+    from_files: dict[str, str] = {}
+    directory = ""
+    starts: list[tuple[int, list[str]]] = []
+    quadlet: dict[str, list[str]] = {"options": [], "Image": [], "Exec": []}
+    image_line = 0
+    for line, key, value in _settings(text):
+        if key == "Environment":
+            env |= {
+                name: item for name, _, item in (word.partition("=") for word in _split(value, line, reading))
+            }
+        elif key == "EnvironmentFile" and (Path(value.lstrip("-")).is_file() or not value.startswith("-")):
+            from_files |= read_env_file(Path(value.lstrip("-")))
+        elif key == "WorkingDirectory":
+            directory = value.lstrip("-")
+        elif key == "ExecStart":
+            starts = [*starts, (line, _split(value.lstrip("-+!:"), line, reading))] if value else []
+        elif key in ("Image", "Exec"):
+            quadlet[key], image_line = _split(value, line, reading), image_line or line
+        elif key in _QUADLET_OPTIONS or key == "PodmanArgs":
+            quadlet["options"] += (
+                [_QUADLET_OPTIONS[key], value] if key != "PodmanArgs" else _split(value, line, reading)
+            )
+    env |= from_files
+    if quadlet["Image"]:
+        variables = [word for name, value in env.items() for word in ("--env", f"{name}={value}")]
+        starts = [
+            (
+                image_line,
+                ["podman", "run", *quadlet["options"], *variables, *quadlet["Image"], *quadlet["Exec"]],
+            )
+        ]
+    for line, words in starts:
+        expanded = [part for word in words for part in _expand(word, env, line, reading)]
+        read_command(
+            expanded, Scene(line=line, env=env, directory=directory), reading, script_runner(reading)
+        )
+
+
+def _settings(text: str) -> Iterator[tuple[int, str, str]]:
+    """A comment may stand inside a continued line."""
+    start, pending = 0, ""
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        if line.lstrip().startswith(("#", ";")):
+            continue
+        start, pending = start or number, pending + line.strip()
+        if pending.endswith("\\"):
+            pending = pending[:-1] + " "
+            continue
+        key, _, value = pending.partition("=")
+        yield (
+            start,
+            key.strip(),
+            re.sub("%[%h]", lambda m: "%" if m[0] == "%%" else str(Path.home()), value.strip()),
+        )
+        start, pending = 0, ""
+
+
+def _split(value: str, line: int, reading: Reading) -> list[str]:
+    try:
+        words = shlex.split(value)
+    except ValueError as error:
+        reading.refuse(line, f"this setting cannot be split into words: {error}.")
+    return [
+        re.sub(r"%[iInNpt]\b", lambda m: reading.unknown(line, f"{m[0]} is filled in by systemd"), word)
+        for word in words
+    ]
+
+
+def _expand(word: str, env: dict[str, str], line: int, reading: Reading) -> list[str]:
+    """`$NAME` alone becomes several words, and `${NAME}` never does."""
+
+    def value(name: str) -> str:
+        return env[name] if name in env else reading.unset(line, name)
+
+    if re.fullmatch(r"\$\w+", word):
+        return _split(value(word[1:]), line, reading)
+    return [re.sub(r"\$\$|\$\{(\w+)\}", lambda match: value(match[1]) if match[1] else "$", word)]

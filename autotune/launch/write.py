@@ -1,0 +1,188 @@
+"""Writing a launch as vLLM's YAML, a shell script, a `docker run` or a compose file.
+
+A secret is never written: its variable is taken from the environment of whoever runs the result.
+"""
+
+import io
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
+from autotune.launch.container_command import entry_words
+from autotune.launch.flags import render_flag, render_flags
+from autotune.launch.launch import Container, Launch
+from autotune.launch.read_compose import COMPOSE_OPTIONS
+
+DEFAULT_IMAGE = "vllm/vllm-openai:latest"
+# vLLM reads YAML 1.1, in which `on`, `no` and `1:30` are not text. Only what is surely text goes unquoted.
+_PLAIN = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z/][\w./-]*")
+
+
+def as_yaml(launch: Launch, header: Sequence[str] = ()) -> str:
+    # vLLM drops a key that is false, so the flag's `no-` form is written instead.
+    args = {
+        f"no-{name}" if value is False else name: value is False or value
+        for name, value in launch.args.items()
+    }
+    return _comments(header) + _dump({"model": launch.model, **args})
+
+
+def as_shell(launch: Launch, header: Sequence[str] = ()) -> str:
+    if launch.container:
+        return as_docker(launch, header)
+    lines = [f"cd {shlex.quote(launch.directory)} || exit"] if launch.directory else []
+    lines += [f"source {shlex.quote(launch.activate)}"] if launch.activate else []
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in launch.env.items()]
+    command = [["exec", *(launch.command or ["vllm"]), "serve", launch.model], *_flag_lines(launch)]
+    return _script(launch, header, lines, command)
+
+
+def as_docker(launch: Launch, header: Sequence[str] = ()) -> str:
+    launch = in_container(launch)
+    container = launch.container
+    assert container
+    runtime = container.runtime or "docker"
+    options: list[Sequence[str]] = [
+        *([("--name", container.name)] if container.name else []),
+        ("--restart", container.restart) if container.restart else ("--rm",),
+        *_gpu_options(runtime, container.gpus),
+        *container.options,
+        *(("--publish", port) for port in container.ports),
+        *(("--volume", mount) for mount in container.mounts),
+        *(("--env", f"{name}={value}") for name, value in launch.env.items()),
+        *(("--env", name) for name in dict.fromkeys([*container.passed_env, *launch.withheld])),
+    ]
+    image = [container.image, launch.model]
+    if entry := entry_words(launch):
+        options.append(("--entrypoint", entry[0]))
+        image[1:1] = [*entry[1:], "serve"]
+    return _script(launch, header, [], [["exec", runtime, "run"], *options, image, *_flag_lines(launch)])
+
+
+def as_compose(launch: Launch, header: Sequence[str] = ()) -> str:
+    launch = in_container(launch)
+    container = launch.container
+    assert container
+    entry = entry_words(launch)
+    service: dict[str, Any] = {
+        "image": container.image,
+        "container_name": container.name,
+        "restart": container.restart,
+        "ports": list(container.ports),
+        "volumes": list(container.mounts),
+        "environment": launch.env | dict.fromkeys([*container.passed_env, *launch.withheld]),
+        "entrypoint": [*entry, "serve"] if entry else None,
+        "command": [launch.model, *render_flags(launch.args)],
+        "deploy": _gpu_reservation(container.gpus),
+    }
+    left_out = []
+    for option in container.options:
+        if not _add_option(service, option):
+            left_out.append(f"Not carried over from `run`: {shlex.join(option)}")
+    named = [mount.split(":")[0] for mount in container.mounts if re.match(r"[\w-]+:(?![\\])", mount)]
+    document = {"services": {"vllm": {key: value for key, value in service.items() if value}}}
+    volumes = {"volumes": {name: {"name": name} for name in named}} if named else {}
+    return _comments([*header, *left_out]) + _dump(document | volumes, escape_dollars=True)
+
+
+def in_container(launch: Launch, image: str = DEFAULT_IMAGE) -> Launch:
+    """A launch on the host, moved into the official image."""
+    if launch.container:
+        return launch
+    port = launch.args.get("port", 8000)
+    host = "127.0.0.1:" if launch.args.get("host") in ("127.0.0.1", "localhost") else ""
+    container = Container(
+        image=image,
+        ports=(f"{host}{port}:{port}",),
+        mounts=(f"{launch.model}:{launch.model}:ro",) if launch.model.startswith("/") else (),
+        options=(("--ipc", "host"),),
+        gpus=launch.env.get("CUDA_VISIBLE_DEVICES", "all"),
+    )
+    env = {name: value for name, value in launch.env.items() if name not in ("CUDA_VISIBLE_DEVICES", "PATH")}
+    args = {name: value for name, value in launch.args.items() if name != "host"}
+    return launch.but(container=container, args=args, env=env, command=(), directory="", activate="")
+
+
+def _flag_lines(launch: Launch) -> list[list[str]]:
+    return [render_flag(name, value) for name, value in launch.args.items()]
+
+
+def _script(launch: Launch, header: Sequence[str], lines: list[str], command: Sequence[Sequence[str]]) -> str:
+    needed = [
+        f'export {name}="${{{name}:?set it to the value that your own launch uses}}"'
+        for name in launch.withheld
+    ]
+    body = [*lines, *needed, " \\\n  ".join(map(shlex.join, command))]
+    return "#!/usr/bin/env bash\n" + _comments(header) + "\n".join(body) + "\n"
+
+
+def _gpu_options(runtime: str, gpus: str) -> list[tuple[str, str]]:
+    if not gpus:
+        return []
+    count = gpus.removeprefix("count=")
+    if runtime == "podman":
+        names = gpus.split(",") if count == gpus else map(str, range(int(count)))
+        return [("--device", f"nvidia.com/gpu={name}") for name in names]
+    return [("--gpus", count if gpus == "all" or count != gpus else f'"device={gpus}"')]
+
+
+def _gpu_reservation(gpus: str) -> dict[str, Any] | None:
+    if not gpus:
+        return None
+    count = gpus.removeprefix("count=")
+    which = (
+        {"count": "all"}
+        if gpus == "all"
+        else {"count": int(count)}
+        if count != gpus
+        else {"device_ids": gpus.split(",")}
+    )
+    return {
+        "resources": {"reservations": {"devices": [{"driver": "nvidia", **which, "capabilities": ["gpu"]}]}}
+    }
+
+
+def _add_option(service: dict[str, Any], option: tuple[str, ...]) -> bool:
+    flag, value = option[0], option[-1]
+    if flag == "--ulimit":
+        name, _, limits = value.partition("=")
+        soft, _, hard = limits.partition(":")
+        service.setdefault("ulimits", {})[name] = (
+            {"soft": int(soft), "hard": int(hard)} if hard else int(soft)
+        )
+        return True
+    for key, (known, kind) in COMPOSE_OPTIONS.items():
+        if known == flag:
+            service[key] = [*service.get(key, []), value] if kind is list else True if kind is bool else value
+            return True
+    return False
+
+
+def _comments(lines: Sequence[str]) -> str:
+    """Whatever the lines hold stays a comment."""
+    printable = ("".join(letter if letter.isprintable() else " " for letter in line) for line in lines)
+    return "".join(f"# {line}".rstrip() + "\n" for line in printable)
+
+
+def _dump(document: dict[str, Any], escape_dollars: bool = False) -> str:
+    def quoted(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {
+                key if _PLAIN.fullmatch(str(key)) else quoted(key): quoted(item)
+                for key, item in value.items()
+            }
+        if isinstance(value, list):
+            return [quoted(item) for item in value]
+        if isinstance(value, str) and not _PLAIN.fullmatch(value):
+            return DoubleQuotedScalarString(value.replace("$", "$$") if escape_dollars else value)
+        return value
+
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = 10_000
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.dump(quoted(document), text)
+    return text.getvalue()

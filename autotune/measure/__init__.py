@@ -1,0 +1,1 @@
+"""Workloads, the load client, statistics and the output check."""

@@ -1,0 +1,140 @@
+"""One process of the load client. It reads a `Share` and a start time, and writes a `Tally`, a line each."""
+
+import asyncio
+import json
+import os
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import httpx2
+import openai
+
+from autotune.measure.measurement import Share, Tally
+from autotune.measure.prompts import arrival_times, request_body
+
+# Enough for the chunks that end a stream: the finish reason, the usage, an error.
+_TAIL_BYTES = 4096
+
+
+class _Run:
+    def __init__(self, share: Share) -> None:
+        self.share, self.tally = share, Tally()
+        self.last_progress = time.monotonic()
+        self.client = openai.AsyncOpenAI(
+            base_url=f"{share.url}/v1",
+            api_key=share.api_key or "unused",
+            max_retries=0,
+            timeout=None,
+            http_client=openai.DefaultAioHttpClient(
+                trust_env=False, limits=httpx2.Limits(max_connections=share.workload.in_flight + 1)
+            ),
+        )
+        # Reaching these imports them, which must not count as latency.
+        self.completions = self.client.completions.with_streaming_response
+        self.chats = self.client.chat.completions.with_streaming_response
+
+    async def run(self, start: float) -> Tally:
+        await asyncio.sleep(start - time.monotonic())
+        cpu, parent = time.process_time(), os.getppid()
+        load = asyncio.create_task(self._offer(start))
+        while not (await asyncio.wait([load], timeout=0.1))[0]:
+            now = time.monotonic()
+            self.tally.abandoned = now - start > (self.share.give_up_after or float("inf"))
+            self.tally.stalled = now - self.last_progress > self.share.patience
+            if self.tally.abandoned or self.tally.stalled or os.getppid() != parent:
+                self.tally.ended = now
+                load.cancel()
+                await asyncio.wait([load])
+                break
+        else:
+            load.result()
+        self.tally.cpu_seconds = time.process_time() - cpu
+        await self.client.close()
+        return self.tally
+
+    async def _offer(self, start: float) -> None:
+        share, workload = self.share, self.share.workload
+        lanes = workload.in_flight
+        mine = (
+            number for number in range(workload.requests) if number % lanes % share.processes == share.index
+        )
+        async with asyncio.TaskGroup() as tasks:
+            if workload.rate is None:
+                for _ in range(share.index, lanes, share.processes):
+                    tasks.create_task(self._lane(mine))
+                return
+            for number, offset in zip(range(workload.requests), arrival_times(workload.rate), strict=False):
+                if number % share.processes == share.index:
+                    await asyncio.sleep(start + offset - time.monotonic())
+                    # Timed from the schedule, so that a late send counts as the wait that it is.
+                    tasks.create_task(self._request(number, start + offset))
+
+    async def _lane(self, numbers: Iterator[int]) -> None:
+        for number in numbers:
+            await self._request(number, None)
+
+    async def _request(self, number: int, scheduled: float | None) -> None:
+        share, tally = self.share, self.tally
+        body = request_body(share.workload, share.paragraphs, share.seed, number)
+        sent = scheduled or time.monotonic()
+        first, tail = 0.0, b""
+        try:
+            async with self._open(body) as response:
+                async for data in response.iter_bytes():
+                    self.last_progress = time.monotonic()
+                    first = first or self.last_progress
+                    tally.chunks += data.count(b"data:")
+                    tail = tail[-_TAIL_BYTES:] + data
+            usage = _closing_usage(tail, body["max_tokens"] if body["ignore_eos"] else None)
+        except (openai.OpenAIError, httpx2.HTTPError, OSError, ValueError) as error:
+            tally.failed += 1
+            tally.error = tally.error or f"{type(error).__name__}: {error}"[:400]
+        else:
+            tally.add(usage["prompt_tokens"], usage["completion_tokens"], sent, first, self.last_progress)
+        tally.ended = time.monotonic()
+
+    def _open(self, body: dict[str, Any]) -> Any:
+        # The SDK would walk through every token id of a typed argument; `extra_body` is sent as it is.
+        common: dict[str, Any] = {
+            "model": self.share.model,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "extra_body": body,
+        }
+        return (
+            self.chats.create(messages=[], **common)
+            if "messages" in body
+            else self.completions.create(prompt="", **common)
+        )
+
+
+def _closing_usage(tail: bytes, wanted: int | None) -> dict[str, int]:
+    """A stream can be cut short, or carry an error, under a status of 200."""
+    events = [json.loads(line[5:]) for line in tail.splitlines() if line.startswith((b"data: {", b"data:{"))]
+    if error := next((event["error"] for event in events if event.get("error")), None):
+        raise ValueError(f"the stream carried an error: {error}")
+    finished = any(choice.get("finish_reason") for event in events for choice in event.get("choices") or [])
+    usage: dict[str, int] = next((event["usage"] for event in reversed(events) if event.get("usage")), {})
+    if not finished or not {"prompt_tokens", "completion_tokens"} <= usage.keys():
+        raise ValueError("the stream ended without a finish reason and token counts")
+    if wanted and usage["completion_tokens"] != wanted:
+        raise ValueError(f"asked for {wanted} tokens and got {usage['completion_tokens']}")
+    return usage
+
+
+async def _serve() -> None:
+    while line := sys.stdin.readline():
+        run = _Run(Share.model_validate_json(line))
+        print("ready", flush=True)
+        if start := sys.stdin.readline():
+            print((await run.run(float(start))).model_dump_json(), flush=True)
+
+
+if __name__ == "__main__":
+    # Each request in flight is a socket, and the usual soft limit is 1,024.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    asyncio.run(_serve())

@@ -1,0 +1,155 @@
+"""Running a workload against a server, from as many client processes as it takes."""
+
+import contextlib
+import math
+import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from autotune.engine.endpoint import Counters, Endpoint
+from autotune.hardware.gpus import Gpu, GpuReading, read_gpus
+from autotune.measure.measurement import Measurement, Share, Tally
+from autotune.measure.workload import PROSE, Workload
+
+BUSY_CLIENT = 0.85
+"""A client process that uses more of a core than this may be what limits the result."""
+_STREAMS_PER_PROCESS = 64
+_MOST_PROCESSES = 16
+_POLL_SECONDS = 1.0
+
+
+class ClientLostError(Exception):
+    pass
+
+
+class LoadClient:
+    """Keeps its processes between measurements: each takes a second to import the SDK."""
+
+    def __init__(self, cores: int | None = None) -> None:
+        # Half the cores stay with the server.
+        self._most = min(max((cores or len(os.sched_getaffinity(0))) // 2, 1), _MOST_PROCESSES)
+        self._needed = 1
+        self._processes: list[subprocess.Popen[bytes]] = []
+
+    def measure(
+        self,
+        endpoint: Endpoint,
+        workload: Workload,
+        seed: int,
+        gpus: Sequence[Gpu] = (),
+        give_up_after: float | None = None,
+        patience: float = 300,
+        tick: Callable[[], None] = lambda: None,
+    ) -> Measurement:
+        """`patience` is how long the server may send nothing. `tick` may raise to stop the measurement."""
+        natural = workload.natural and not workload.rows
+        share = Share(
+            url=endpoint.url,
+            api_key=endpoint.api_key,
+            model=endpoint.model,
+            workload=workload.but(rows=workload.rows[: workload.requests]),
+            paragraphs=[endpoint.tokenize(f"{text}\n\n") for text in PROSE.split("\n\n")] if natural else [],
+            seed=seed,
+            index=0,
+            processes=1,
+            give_up_after=give_up_after,
+            patience=patience,
+        )
+        most = min(self._most, workload.in_flight)
+        while True:
+            count = min(max(self._needed, math.ceil(workload.in_flight / _STREAMS_PER_PROCESS)), most)
+            try:
+                measurement = self._run(share.but(processes=count), endpoint, gpus, tick)
+            except BaseException:
+                self.close()
+                raise
+            if measurement.client_cpu < BUSY_CLIENT or count == most or measurement.seconds < 0.5:
+                return measurement
+            self._needed, share = count * 2, share.but(seed=share.seed + 2**40)
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            with contextlib.suppress(BrokenPipeError):
+                process.communicate()
+        self._processes = []
+
+    def _run(
+        self, share: Share, endpoint: Endpoint, gpus: Sequence[Gpu], tick: Callable[[], None]
+    ) -> Measurement:
+        self._processes += [_start_process() for _ in range(share.processes - len(self._processes))]
+        processes = self._processes[: share.processes]
+        for index, process in enumerate(processes):
+            _send(process, share.but(index=index).model_dump_json())
+        for process in processes:
+            _receive(process)
+        counters, readings = [endpoint.counters()], [read_gpus(gpus)]
+        start = time.monotonic() + 0.005  # On Linux all processes share this clock.
+        for process in processes:
+            _send(process, str(start))
+        tallies = []
+        for process in processes:
+            assert process.stdout
+            while not select.select([process.stdout], [], [], _POLL_SECONDS)[0]:
+                tick()
+                readings.append(read_gpus(gpus))
+                counters.append(endpoint.counters())
+            tallies.append(Tally.model_validate_json(_receive(process)))
+        readings.append(read_gpus(gpus))
+        counters.append(endpoint.counters())
+        return _with_gpu_state(_with_server_state(Measurement.of(tallies, start), counters), readings)
+
+
+def _with_server_state(measurement: Measurement, counters: list[Counters]) -> Measurement:
+    first, last = counters[0], counters[-1]
+    queries = last.prefix_queries - first.prefix_queries
+    return measurement.but(
+        preemptions=max(int(last.preemptions - first.preemptions), 0),
+        prefix_hit_rate=(last.prefix_hits - first.prefix_hits) / queries if queries > 0 else 0.0,
+        peak_running=int(max(sample.running for sample in counters)),
+        peak_waiting=int(max(sample.waiting for sample in counters)),
+        peak_cache_use=max(sample.cache_use for sample in counters),
+    )
+
+
+def _with_gpu_state(measurement: Measurement, readings: list[GpuReading]) -> Measurement:
+    joules = (readings[-1].joules or 0) - (readings[0].joules or 0)
+    return measurement.but(
+        tokens_per_joule=measurement.output_tokens / joules if joules > 0 else None,
+        free_bytes=min(
+            (reading.free_bytes for reading in readings if reading.free_bytes is not None), default=None
+        ),
+        clock_mhz=readings[len(readings) // 2].clock_mhz,
+        throttled=any(reading.throttled for reading in readings),
+        gpu_processes=max(reading.processes for reading in readings),
+    )
+
+
+def _start_process() -> subprocess.Popen[bytes]:
+    env = {name: value for name, value in os.environ.items() if not name.startswith("OPENAI_")}
+    return subprocess.Popen(
+        [sys.executable, "-m", "autotune.measure.client"],
+        cwd=Path(__file__).parents[2],
+        env=env,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+
+
+def _send(process: subprocess.Popen[bytes], line: str) -> None:
+    assert process.stdin
+    with contextlib.suppress(BrokenPipeError):  # The next read reports it.
+        process.stdin.write(line.encode() + b"\n")
+        process.stdin.flush()
+
+
+def _receive(process: subprocess.Popen[bytes]) -> bytes:
+    assert process.stdout
+    if not (line := process.stdout.readline()):
+        raise ClientLostError(f"A load client process ended with exit code {process.wait()}.")
+    return bytes(line)

@@ -1,0 +1,1 @@
+"""Tables, HTML and exports of a study."""

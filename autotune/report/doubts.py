@@ -1,0 +1,69 @@
+"""Reasons to doubt a result, each with what to do about it."""
+
+from autotune.engine import deployment as knobs
+from autotune.measure.load import BUSY_CLIENT
+from autotune.measure.measurement import Measurement
+from autotune.measure.workload import Workload
+from autotune.report.result import Result
+
+_DRIFT = 0.1
+_UNASKED_PREFIX_HITS = 0.1
+_TIGHT_CACHE = 1.1
+
+
+def measurement_doubts(measurements: list[Measurement], workload: Workload) -> list[str]:
+    doubts = []
+    if throttled := [m for m in measurements if m.throttled]:
+        clock = min(m.clock_mhz or 0 for m in throttled)
+        doubts.append(
+            f"The GPU throttled for heat or power, down to {clock} MHz. Check its cooling and power limit."
+        )
+    if (share := max(m.client_cpu for m in measurements)) >= BUSY_CLIENT:
+        doubts.append(
+            f"The load client used {share:.0%} of a core, so it may have set the pace. Use a host with more cores."
+        )
+    seen = max(m.peak_running + m.peak_waiting for m in measurements)
+    if not workload.rate and 0 < seen < workload.in_flight / 2 and min(m.seconds for m in measurements) > 3:
+        doubts.append(
+            f"The server never held more than {seen} of the {workload.in_flight} requests offered. Its API process may be the limit."
+        )
+    hits = max(m.prefix_hit_rate for m in measurements)
+    if hits > _UNASKED_PREFIX_HITS and not (workload.shared_prefix or workload.rows):
+        doubts.append(
+            f"{hits:.0%} of prompt tokens hit the prefix cache, though the workload shares no prefix."
+        )
+    return doubts
+
+
+def result_doubts(result: Result) -> list[str]:
+    best, reference = result.best, result.reference
+    if best is None or reference is None or not (proofs := result.proofs(best)):
+        return []
+    boots = [*proofs, *result.proofs(reference)]
+    doubts = measurement_doubts([m for boot in boots for m in boot.measurements], result.state.workload)
+    counts = {m.gpu_processes for boot in proofs for m in boot.measurements}
+    if any(boot.neighbours for boot in boots) or len(counts) > 1:
+        doubts.append(
+            "Another process was using the GPU. Its work shows in these figures; stop it and run again."
+        )
+    early, late = (
+        result.objective.mean_speed(loads, 1)
+        for loads in (reference.measurements, result.measurements(reference))
+    )
+    if abs(late / early - 1) > _DRIFT:
+        doubts.append(
+            f"The baseline's speed drifted by {late / early - 1:+.0%} between the start of the study and its end. "
+            "The gain comes from neighbouring boots, but the search may have been misled."
+        )
+    if preemptions := max(m.preemptions for m in result.measurements(best)):
+        doubts.append(
+            f"Under this load the winner preempted requests {preemptions} times: its KV cache is full."
+        )
+    tight = (proofs[0].facts.capacity or 0) < _TIGHT_CACHE * (proofs[0].context or 0)
+    fixed = result.deployment.given(knobs.KV_BYTES) or not result.deployment.shape(best.settings).length
+    if tight and not fixed and all(boot.facts.compile_cache_hit for boot in proofs):
+        doubts.append(
+            "The context barely fits, and was confirmed with a warm compile cache. A cold compile can leave less "
+            "room, so in a fresh container keep ~/.cache/vllm mounted."
+        )
+    return doubts

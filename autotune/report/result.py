@@ -1,0 +1,125 @@
+"""A study's result, worked out from what it stored."""
+
+import functools
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import Any
+
+from autotune.engine.advice import advise
+from autotune.engine.deployment import Settings
+from autotune.engine.spelling import launch_with
+from autotune.launch.launch import Launch
+from autotune.measure.measurement import Measurement
+from autotune.search.cut import is_lossy
+from autotune.search.history import Boot, Outcome, Trial
+from autotune.study.state import State
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of one launch, from its confirming boots where it has any."""
+
+    score: float
+    throughput: float
+    gpus: int
+    context: int
+    ttft_p95_ms: float
+    tpot_p95_ms: float
+    e2e_p95_ms: float
+    single_stream: float | None
+    cache_tokens: int | None
+    free_bytes: int | None
+    tokens_per_joule: float | None
+
+
+class Result:
+    def __init__(self, state: State) -> None:
+        self.state, self.history, self.problem = state, state.history, state.problem
+        self.objective, self.deployment = state.problem.objective, state.problem.deployment
+        self.verdict, self.best, self.reference = state.progress.verdict, state.best, state.history.reference
+        self.confirmed = state.history.confirmed()
+
+    def proofs(self, trial: Trial) -> list[Boot]:
+        return (
+            self.history.proofs(trial, self.state.progress.confirmed_from)
+            if trial.number in self._proved
+            else []
+        )
+
+    def measurements(self, trial: Trial) -> list[Measurement]:
+        return [m for boot in self.proofs(trial) for m in boot.measurements] or list(trial.measurements)
+
+    def figures(self, trial: Trial) -> Figures:
+        proofs, loads, gpus = self.proofs(trial), self.measurements(trial), self.problem.gpus(trial.settings)
+        context = (proofs[0] if proofs else trial).context or 0
+        alone = next((boot.single_stream for boot in proofs if boot.single_stream), None)
+        streams = loads if self.state.workload.in_flight == 1 else [alone] if alone else []
+        energy = [m.tokens_per_joule for m in loads if m.tokens_per_joule]
+        long_prompts = [outcome.proof for outcome in (*proofs, trial) if outcome.proof]
+        return Figures(
+            score=self.objective.score(Outcome(measurements=loads, context=context), gpus) or 0,
+            throughput=fmean(m.output_tokens_per_second for m in loads),
+            gpus=gpus,
+            context=context,
+            ttft_p95_ms=median(m.ttft_ms.p95 for m in loads),
+            tpot_p95_ms=median(m.tpot_ms.p95 for m in loads),
+            e2e_p95_ms=median(m.e2e_ms.p95 for m in loads),
+            single_stream=fmean(m.stream_speed for m in streams) if streams else None,
+            cache_tokens=(proofs[0].facts if proofs else self.history.facts(trial)).capacity,
+            free_bytes=min(
+                (m.free_bytes for m in (*loads, *long_prompts) if m.free_bytes is not None), default=None
+            ),
+            tokens_per_joule=fmean(energy) if energy else None,
+        )
+
+    def launch(self, trial: Trial) -> Launch:
+        return launch_with(self.deployment, trial.settings)
+
+    def lossy(self, trial: Trial) -> bool:
+        return is_lossy(trial.settings, self.problem.space.knobs, self.deployment)
+
+    def advice(self, trial: Trial) -> str:
+        return advise(trial.failure, self.history.facts(trial))
+
+    def nearest_miss(self) -> Trial | None:
+        return min(
+            (t for t in self.history.trials if t.status == "infeasible"), key=lambda t: t.miss, default=None
+        )
+
+    def settings(self, trial: Trial) -> Settings:
+        """The trial's changes, with the launch's own value of every other knob that it sets."""
+        own = {name: self.deployment.given(name) for name in self.problem.space.knobs}
+        return {name: value for name, value in own.items() if value is not None} | trial.settings
+
+    def describe(self, trial: Trial) -> dict[str, Any]:
+        """A trial as `show --json` gives it."""
+        measured = self.figures(trial) if trial.score is not None else None
+        return {
+            "number": trial.number,
+            "status": trial.status,
+            "cause": trial.failure.cause.value if trial.failure else None,
+            "settings": self.settings(trial),
+            "changes": trial.settings,
+            "score": measured.score if measured else None,
+            "confirmed": trial.number in self.confirmed,
+            "lossy": self.lossy(trial),
+            "boot": trial.boot,
+            "gpus": self.problem.gpus(trial.settings),
+            "gpu_minutes": trial.gpu_seconds / 60,
+            "context": trial.context,
+            "output_tokens_per_second": measured and measured.throughput,
+            "per_gpu_tokens_per_second": measured and measured.throughput / measured.gpus,
+            "single_stream_tokens_per_second": measured and measured.single_stream,
+            "ttft_p95_ms": measured and measured.ttft_p95_ms,
+            "tpot_p95_ms": measured and measured.tpot_p95_ms,
+            "e2e_p95_ms": measured and measured.e2e_p95_ms,
+            "tokens_per_joule": measured and measured.tokens_per_joule,
+            "kv_cache_tokens": self.history.facts(trial).capacity,
+            "kernels": self.history.facts(trial).kernels,
+            "missed": [name for name, violation in trial.violations.items() if violation > 0],
+            "evidence": trial.failure.evidence if trial.failure else None,
+        }
+
+    @functools.cached_property
+    def _proved(self) -> set[int | None]:
+        return {boot.confirms for boot in self.history.boots.values()}

@@ -1,0 +1,191 @@
+"""The few lines that a study ends with: what to change, how much better, at what cost, and what to run."""
+
+import math
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autotune.report.doubts import result_doubts
+from autotune.report.export import run_command
+from autotune.report.result import Figures, Result
+from autotune.search.history import Trial
+from autotune.search.objective import Objective
+from autotune.search.space import describe_settings, value_text
+from autotune.units import GIB, format_seconds
+
+Row = tuple[str, str, str]
+
+
+@dataclass
+class Summary:
+    headline: str
+    changes: list[Row] = field(default_factory=list)
+    """Each knob, before and after."""
+    figures: list[Row] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    command: str = ""
+
+
+def summarize(result: Result, folder: Path) -> Summary:
+    best, reference = result.best, result.reference
+    if best is None or reference is None:
+        return Summary(
+            _nothing_usable(result),
+            remarks=_failure_remarks(result, folder),
+            warnings=list(result.state.progress.notes),
+        )
+    return Summary(
+        headline=_headline(result, best, reference),
+        changes=[
+            (name, _shown(result.deployment.given(name)), _shown(value))
+            for name, value in best.settings.items()
+        ],
+        figures=_figure_rows(result, result.figures(reference), result.figures(best)),
+        remarks=_remarks(result, best, reference, folder),
+        warnings=[*result.state.progress.notes, *result_doubts(result)],
+        command=run_command(result.launch(best), folder) if result.verdict else "",
+    )
+
+
+def score_text(objective: Objective, score: float) -> str:
+    return f"{score:,.{0 if score >= 100 else 1}f} {objective.unit}"
+
+
+def context_tradeoff(result: Result) -> list[Trial]:
+    """The trials that no other beats on both context and speed, longest first."""
+    measured = sorted((t for t in result.history.trials if t.score), key=lambda t: -(t.context or 0))
+    front: list[Trial] = []
+    for trial in measured:
+        if not front or (result.figures(trial).single_stream or 0) > (
+            result.figures(front[-1]).single_stream or 0
+        ):
+            front = [*(other for other in front if other.context != trial.context), trial]
+    return front
+
+
+def _shown(value: object) -> str:
+    return "default" if value is None else value_text(value)
+
+
+def _headline(result: Result, best: Trial, reference: Trial) -> str:
+    score, verdict = score_text(result.objective, result.figures(best).score), result.verdict
+    if verdict is None:
+        return f"Unfinished. Trial {best.number} leads with {score}, which is not yet confirmed."
+    gain = verdict.gain
+    if best.number == reference.number:
+        whose = "Your launch" if not reference.settings else "The repaired launch"
+        tried = (
+            f"already the best found: {score}"
+            if len(result.history.trials) > 1
+            else f"the only one tried: {score}"
+        )
+        rival = (
+            f" Trial {verdict.finalist} came out at {gain.ratio:.2f}x, which is within noise or worse."
+            if gain
+            else ""
+        )
+        return f"{whose} is {tried}.{rival}"
+    if gain is None:
+        return f"Trial {best.number} gives {score}. The baseline failed when it was booted again, so there is no gain to state."
+    if gain.low == gain.high:
+        return f"Trial {best.number} serves {score}, {gain.ratio:.2f}x the baseline's context."
+    sure = f"95% interval {gain.low:.2f}x to {gain.high:.2f}x, from {gain.boots} fresh boots each"
+    if gain.boots == 1:
+        sure = f"about {gain.low:.2f}x to {gain.high:.2f}x; only one boot each, as the budget allowed or the choice needed no more"
+    of = "speed at the same context" if result.objective.name == "context" else "speed"
+    return f"Trial {best.number} gives {score}, {gain.ratio:.2f}x the baseline's {of} ({sure})."
+
+
+def _figure_rows(result: Result, before: Figures, after: Figures) -> list[Row]:
+    rows: list[tuple[str, Callable[[Figures], float | None], str]] = [
+        ("Throughput, tok/s", lambda side: side.throughput, ",.1f"),
+        (
+            "Per GPU, tok/s",
+            lambda side: side.throughput / side.gpus if len(result.deployment.gpus) > 1 else None,
+            ",.1f",
+        ),
+        ("Mean latency, ms", lambda side: side.score if result.objective.name == "latency" else None, ",.0f"),
+        ("Single stream, tok/s", lambda side: side.single_stream, ",.1f"),
+        ("First token p95, ms", lambda side: side.ttft_p95_ms, ",.0f"),
+        ("Each token p95, ms", lambda side: side.tpot_p95_ms, ",.1f"),
+        ("Context, tokens", lambda side: side.context, ","),
+        ("KV cache, tokens", lambda side: side.cache_tokens, ","),
+        ("GPU memory free, GiB", lambda side: side.free_bytes and side.free_bytes / GIB, ".1f"),
+        ("Tokens per joule", lambda side: side.tokens_per_joule, ".2f"),
+    ]
+    return [
+        (label, *("-" if value is None else format(value, style) for value in (read(before), read(after))))  # type: ignore[misc]
+        for label, read, style in rows[result.objective.name == "context" :]
+        if read(after) is not None
+    ]
+
+
+def _remarks(result: Result, best: Trial, reference: Trial, folder: Path) -> list[str]:
+    remarks, verdict, first = [], result.verdict, result.history.trials[0]
+    if first.failure:
+        remarks.append(
+            f"Your launch failed ({first.failure.cause}): {first.failure.evidence} "
+            f"The baseline here is its repair, trial {reference.number}: {describe_settings(reference.settings)}."
+        )
+    if reference.miss > 0:
+        remarks.append(f"The baseline misses {_missed(reference)}.")
+    remarks.append(
+        "Lossy: it keeps numbers at a lower precision than your launch."
+        if result.lossy(best)
+        else "Lossless."
+    )
+    if result.state.yardstick.checks_output and verdict:
+        remarks[-1] += " Its answers passed the output check, before and after the load."
+    if verdict and verdict.lossless is not None:
+        other = result.history.trials[verdict.lossless]
+        proved = (
+            "confirmed"
+            if other.number in result.confirmed
+            else "screened only; there was no time to confirm it"
+        )
+        score = score_text(result.objective, result.figures(other).score)
+        remarks.append(
+            f"Best lossless: trial {other.number}, {score} ({proved}): {describe_settings(other.settings)}."
+        )
+    if result.objective.name == "context" and len(front := context_tradeoff(result)) > 1:
+        pairs = (
+            f"{t.context:,} tokens at {result.figures(t).single_stream or 0:,.1f} tok/s (trial {t.number})"
+            for t in front
+        )
+        remarks.append(f"Context against speed: {'; '.join(pairs)}.")
+    spent = f"{len(result.history.trials)} trials on {len(result.history.boots)} boots in {format_seconds(result.state.progress.spent)}."
+    if (
+        verdict
+        and verdict.ended == "budget"
+        and len({trial.boot for trial in result.history.trials if trial.score}) == 1
+    ):
+        spent += " The budget left no room to boot and confirm any other setting."
+    if verdict and verdict.ended == "exhausted":
+        return [*remarks, f"{spent} Nothing was left that promised a gain."]
+    more = "" if verdict is None else " --trials N" if verdict.ended == "trials" else " --budget T"
+    return [*remarks, f"{spent} To search on: autotune resume {shlex.quote(str(folder))}{more}"]
+
+
+def _missed(trial: Trial) -> str:
+    return " and ".join(
+        f"{name} by {math.expm1(excess):.0%}" for name, excess in trial.violations.items() if excess > 0
+    )
+
+
+def _nothing_usable(result: Result) -> str:
+    if miss := result.nearest_miss():
+        return f"No setting keeps the limits. The nearest is trial {miss.number} ({describe_settings(miss.settings)}), which misses {_missed(miss)}."
+    return (
+        "No launch could be proved." if result.verdict else "Unfinished, and no trial has been measured yet."
+    )
+
+
+def _failure_remarks(result: Result, folder: Path) -> list[str]:
+    latest = {trial.failure.cause: (trial, trial.failure) for trial in result.history.trials if trial.failure}
+    return [
+        f"Trial {trial.number} failed ({cause}): {failure.evidence} {result.advice(trial)}"
+        + (f" Log: {folder}/logs/boot-{trial.boot}.log" if trial.boot is not None else "")
+        for cause, (trial, failure) in latest.items()
+    ]

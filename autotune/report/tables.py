@@ -1,0 +1,80 @@
+"""A study's trials as JSON, a DataFrame and CSV."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autotune.report.result import Result
+from autotune.report.summary import summarize
+from autotune.search.space import value_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_NESTED = ("settings", "changes", "kernels")
+
+
+def as_json(result: Result, folder: Path) -> dict[str, Any]:
+    trials = [result.describe(trial) for trial in result.history.trials]
+    summary, verdict, deployment = summarize(result, folder), result.verdict, result.deployment
+    boot_fields = {
+        "number",
+        "where",
+        "gpus",
+        "confirms",
+        "served",
+        "screened",
+        "started",
+        "boot_seconds",
+        "seconds",
+    }
+    return {
+        "objective": result.objective.name,
+        "unit": result.objective.unit,
+        "finished": verdict is not None,
+        "summary": summary.headline,
+        "baseline": trials[0] if trials else None,
+        "reference": result.reference and trials[result.reference.number],
+        "best": result.best and trials[result.best.number],
+        "best_lossless": trials[verdict.lossless] if verdict and verdict.lossless is not None else None,
+        "gain": verdict.gain.model_dump() if verdict and verdict.gain else None,
+        "warnings": summary.warnings,
+        "model": deployment.launch.model,
+        "vllm": deployment.install.version,
+        "image_id": deployment.install.image_id or None,
+        "device": deployment.gpus[0].name if deployment.gpus else "cpu",
+        "workload": str(result.state.workload),
+        "seconds": result.state.progress.spent,
+        "gpu_seconds": result.state.progress.gpu_seconds,
+        "trials": trials,
+        "boots": len(result.history.boots),
+        "boot_details": [
+            boot.model_dump(include=boot_fields) | {"cause": boot.failure and boot.failure.cause.value}
+            for boot in result.history.boots.values()
+        ],
+    }
+
+
+def as_frame(result: Result) -> "pd.DataFrame":
+    """One row a trial. Each knob has a column, which is empty where vLLM's default held."""
+    import pandas as pd
+
+    rows = []
+    for described in map(result.describe, result.history.trials):
+        row = {key: value for key, value in described.items() if key not in _NESTED}
+        row |= {f"{layer}_kernel": name for layer, name in described["kernels"].items()}
+        row |= {
+            name: value_text(v) if isinstance(v, dict | list) else v
+            for name, v in described["settings"].items()
+        }
+        rows.append(row | {"missed": " ".join(row["missed"])})
+    return pd.DataFrame(rows).convert_dtypes()
+
+
+def as_csv(result: Result) -> str:
+    def inert(cell: Any) -> Any:
+        """A spreadsheet would run text that starts like a formula."""
+        return (
+            f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+        )
+
+    return as_frame(result).astype(object).map(inert).to_csv(index=False)

@@ -1,0 +1,1 @@
+"""What to try next: spaces, objectives, rules, the memory model and proposals."""

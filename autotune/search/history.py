@@ -1,0 +1,140 @@
+"""What a study has tried, and how each try ended."""
+
+import json
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import Field
+
+from autotune.engine.causes import Cause, Failure
+from autotune.engine.deployment import Settings
+from autotune.engine.facts import Facts
+from autotune.measure.measurement import Measurement
+from autotune.record import Record
+
+
+def settings_key(settings: Settings) -> str:
+    return json.dumps(settings, sort_keys=True)
+
+
+class Proposal(Record):
+    settings: Settings
+    """Of the first trial on this boot."""
+    booted: Settings
+    """The same, perhaps with higher batch limits, so that lower ones can be screened."""
+    reason: str = ""
+    live_limits: bool = False
+    import_ahead: bool = False
+    retry_of: int | None = None
+    faults: int = 0
+    """How often the machine has failed under this proposal."""
+
+
+class Outcome(Record):
+    """What one launch did on one boot."""
+
+    measurements: tuple[Measurement, ...] = ()
+    proof: Measurement | None = None
+    """Of serving prompts that fill the context."""
+    context: int | None = None
+    failure: Failure | None = None
+    violations: dict[str, float] = Field(default_factory=dict)
+    """For each limit, the logarithm of the ratio by which it was missed; zero or less where it was met."""
+
+    @property
+    def status(self) -> Literal["failed", "abandoned", "infeasible", "complete"]:
+        if self.failure:
+            return "failed"
+        if any(measurement.abandoned for measurement in self.measurements):
+            return "abandoned"
+        return "infeasible" if self.miss > 0 else "complete"
+
+    @property
+    def miss(self) -> float:
+        return sum(max(violation, 0) for violation in self.violations.values())
+
+
+class Trial(Outcome):
+    number: int
+    settings: Settings
+    boot: int | None = None
+    """None where the rules knew the outcome without a boot."""
+    score: float | None = None
+    gpu_seconds: float = 0
+    """Spent by the whole study when this trial ended."""
+
+
+class Boot(Outcome):
+    """Its own outcome is that of a finalist. A search boot's measurements belong to its trials."""
+
+    number: int
+    proposal: Proposal
+    confirms: int | None = None
+    """The trial that this boot is to prove."""
+    where: str = ""
+    gpus: int = 1
+    facts: Facts = Facts()
+    served: bool = False
+    screened: bool = False
+    """Its live limits worked."""
+    stressed: bool = False
+    neighbours: int = 0
+    single_stream: Measurement | None = None
+    started: float = 0
+    boot_seconds: float = 0
+    seconds: float | None = None
+    """From start to stop; None while it runs, and for good if the tuner was killed."""
+    retry: Proposal | None = None
+    """What to boot if this one yields no trial."""
+
+
+class History:
+    def __init__(self) -> None:
+        self.trials: list[Trial] = []
+        self.boots: dict[int, Boot] = {}
+
+    def add_trial(self, trial: Trial) -> None:
+        self.trials.append(trial)
+
+    def put_boot(self, boot: Boot) -> None:
+        """A finalist that fails, or wrong output after the load, overrules what screening saw."""
+        self.boots[boot.number] = boot
+        if boot.confirms is not None and boot.retry is None and (boot.failure or boot.miss):
+            overruled = [self.trials[boot.confirms]]
+        elif boot.failure and boot.failure.cause is Cause.WRONG_OUTPUT:
+            overruled = [trial for trial in self.trials if trial.boot == boot.number]
+        else:
+            return
+        for trial in overruled:
+            if boot.failure:
+                self.trials[trial.number] = trial.but(failure=boot.failure, score=None, boot=boot.number)
+            else:
+                self.trials[trial.number] = trial.but(violations=boot.violations)
+
+    @property
+    def reference(self) -> Trial | None:
+        """The baseline, or the first repaired launch if the baseline failed."""
+        return next((trial for trial in self.trials if trial.score is not None), None)
+
+    def facts(self, trial: Trial) -> Facts:
+        return self.boots[trial.boot].facts if trial.boot in self.boots else Facts()
+
+    def proofs(self, trial: Trial, since: int = 0) -> list[Boot]:
+        """The plain boots, from number `since` on, that measured this trial afresh."""
+        boots = (
+            boot for boot in self.boots.values() if boot.confirms == trial.number and boot.number >= since
+        )
+        return [boot for boot in boots if boot.measurements and not boot.failure]
+
+    def confirmed(self) -> set[int]:
+        proved = {boot.confirms for boot in self.boots.values() if boot.stressed and boot.measurements}
+        return {
+            number for number in proved if number is not None and self.trials[number].status == "complete"
+        }
+
+    def unanswered(self) -> Iterator[Boot]:
+        """Search boots that were interrupted, or failed through no fault of their settings."""
+        settled = {boot.proposal.retry_of for boot in self.boots.values()} | {
+            trial.boot for trial in self.trials
+        }
+        return (b for b in self.boots.values() if b.retry and b.confirms is None and b.number not in settled)

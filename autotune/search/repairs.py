@@ -1,0 +1,137 @@
+"""For each cause of failure, the nearest launch that may work."""
+
+import math
+from collections.abc import Iterator
+
+from autotune.engine import deployment as knobs
+from autotune.engine.causes import Cause, Failure
+from autotune.engine.deployment import Settings
+from autotune.engine.facts import Facts
+from autotune.engine.kernels import KERNEL_KNOBS
+from autotune.engine.spelling import can_spell
+from autotune.search.problem import Problem
+from autotune.search.rules import highest_share
+
+_SAFE_SHARE = 0.95
+
+
+def repair(
+    problem: Problem, settings: Settings, failure: Failure, facts: Facts, floor: int
+) -> Settings | None:
+    """The first remedy that changes something and touches no pin. `floor` is the context that must be kept."""
+    for remedy in _Remedies(problem, settings, facts, floor).for_failure(failure):
+        allowed = {
+            name: value
+            for name, value in remedy.items()
+            if problem.space.may_change(name) and not can_spell(name, value, problem.deployment)
+        }
+        if (repaired := problem.tidy(settings | allowed)) != settings:
+            return repaired
+    return None
+
+
+class _Remedies:
+    def __init__(self, problem: Problem, settings: Settings, facts: Facts, floor: int) -> None:
+        self._problem, self._settings, self._facts, self._floor = problem, settings, facts, floor
+        self._shape = problem.deployment.shape(settings)
+
+    def for_failure(self, failure: Failure) -> Iterator[Settings]:
+        shape, facts = self._shape, self._facts
+        match failure.cause:
+            case Cause.KV_CACHE_TOO_SMALL:
+                yield from self._make_room()
+            case Cause.WEIGHTS_OOM:
+                yield self._more_gpus()
+                yield (
+                    {"language-model-only": True}
+                    if "language-model-only" in self._problem.space.knobs
+                    else {}
+                )
+            case Cause.GPU_BUSY if facts.max_gpu_memory_utilization:
+                yield {knobs.SHARE: max(round(facts.max_gpu_memory_utilization - 0.01, 2), 0.01)}
+            case Cause.GRAPH_CAPTURE_OOM:
+                yield self._less_cache(0.02) | {knobs.GRAPH_SIZE: min(shape.decode_graphs, 128) or None}
+                yield {knobs.EAGER: True}
+            case Cause.WARMUP_OOM | Cause.RUNTIME_OOM:
+                yield self._less_cache(0.03) | self._lean(min(shape.tokens // 2, 2048))
+            case Cause.INVALID_CONFIG:
+                yield from self._make_valid(failure)
+            case Cause.MULTI_GPU_COMM if "/dev/shm" not in failure.evidence:
+                yield {"env.NCCL_P2P_DISABLE": "1"}
+                yield {"disable-custom-all-reduce": True}
+            case Cause.HOST_OOM:
+                yield {"env.MAX_JOBS": "4"}
+            case Cause.TOOLCHAIN:
+                yield {"env.VLLM_USE_FLASHINFER_SAMPLER": "0"} | self._automatic_kernels()
+                yield {knobs.ATTENTION: "TRITON_ATTN"}
+                yield {knobs.EAGER: True}
+            case (
+                Cause.UNSUPPORTED_BACKEND
+                | Cause.CUDA_FAULT
+                | Cause.WRONG_OUTPUT
+                | Cause.TIMEOUT
+                | Cause.UNKNOWN
+            ):
+                yield from ({name: knobs.AUTO} for name in failure.suspects)
+                yield {knobs.SPECULATION: None} | self._automatic_kernels()
+                yield {knobs.KV_DTYPE: knobs.AUTO}
+
+    def _make_room(self) -> Iterator[Settings]:
+        problem, shape, estimate = self._problem, self._shape, self._facts.estimated_max_model_len
+        fitted: Settings = {knobs.LENGTH: knobs.AUTO} if self._floor < (shape.length or math.inf) else {}
+        if estimate and estimate >= max(self._floor, 256) and problem.objective.name != "context":
+            yield {knobs.LENGTH: max(problem.objective.usable_length(estimate, estimate), self._floor)}
+        if (self._facts.kv_available_gib or 1) > 0 and (estimate or math.inf) >= max(self._floor, 256):
+            yield fitted
+        share = math.floor(min(highest_share(problem), _SAFE_SHARE) * 100) / 100
+        more = (
+            {knobs.SHARE: share}
+            if problem.deployment.gpus and share > shape.share and not shape.kv_bytes
+            else {}
+        )
+        yield more | self._lean(min(shape.tokens, 2048)) | fitted
+        yield self._more_gpus()
+        yield self._lean(512) | ({} if problem.space.lossless else {knobs.KV_DTYPE: "fp8"})
+        yield {knobs.EAGER: True}
+
+    def _make_valid(self, failure: Failure) -> Iterator[Settings]:
+        facts, deployment = self._facts, self._problem.deployment
+        if least := facts.min_max_num_batched_tokens:
+            yield {knobs.TOKENS: 2 ** math.ceil(math.log2(least))}
+        if knobs.SEQS in failure.suspects:
+            yield {knobs.SEQS: 2 ** int(math.log2(max(facts.max_num_seqs_limit or self._shape.seqs // 4, 1)))}
+        if knobs.LENGTH in failure.suspects:
+            yield {knobs.LENGTH: knobs.AUTO}
+        if knobs.TENSOR_PARALLEL in failure.suspects:
+            fewer = range(min(self._shape.tensor_parallel - 1, deployment.widest), 0, -1)
+            yield {knobs.TENSOR_PARALLEL: next((n for n in fewer if deployment.checkpoint.heads % n == 0), 1)}
+        yield {
+            name: "float16" if name == "dtype" else None
+            for name in failure.suspects
+            if name in ("dtype", "quantization")
+        }
+
+    def _lean(self, tokens: int) -> Settings:
+        """No more sequences than the workload sends."""
+        wanted = max(self._problem.workload.in_flight, self._problem.objective.streams)
+        seqs = min(self._shape.seqs, 2 ** math.ceil(math.log2(wanted)))
+        tokens = max(tokens, seqs, 256, self._facts.block_size or 0)
+        return {knobs.SEQS: seqs, knobs.TOKENS: min(tokens, self._shape.tokens)}
+
+    def _less_cache(self, points: float) -> Settings:
+        if self._shape.kv_bytes:
+            return {knobs.KV_BYTES: int(self._shape.kv_bytes * 0.75)}
+        return (
+            {knobs.SHARE: round(min(self._shape.share, 0.98) - points, 3)} if self._shape.share > 0.5 else {}
+        )
+
+    def _more_gpus(self) -> Settings:
+        wider = [
+            n
+            for n in self._problem.choices(knobs.TENSOR_PARALLEL, self._settings)
+            if n > self._shape.tensor_parallel
+        ]
+        return {knobs.TENSOR_PARALLEL: min(wider)} if wider else {}
+
+    def _automatic_kernels(self) -> Settings:
+        return dict.fromkeys(KERNEL_KNOBS, knobs.AUTO)

@@ -1,0 +1,179 @@
+"""What cannot work: rules known beforehand, and those that each failure adds."""
+
+from collections.abc import Callable
+
+from autotune.engine import deployment as knobs
+from autotune.engine.causes import OUT_OF_MEMORY, Cause, Failure
+from autotune.engine.deployment import Settings, Shape
+from autotune.engine.facts import Facts
+from autotune.engine.kernels import attention_accepts
+from autotune.search.history import History, settings_key
+from autotune.search.memory import MemoryModel, block_size
+from autotune.search.problem import Problem
+from autotune.search.space import value_text
+
+Rule = Callable[[Settings, Shape], bool]
+
+# A prediction must miss by more than the model's own error before it stops a boot.
+_MEMORY_MARGIN = 1.02
+_OUTSIDE_THE_SHARE = 0.6 * 2**30
+"""The CUDA context, and what graphs take beyond their estimate."""
+
+
+def highest_share(problem: Problem) -> float:
+    """The memory share that leaves the headroom free, beside what other processes hold."""
+    spare = problem.objective.headroom + _OUTSIDE_THE_SHARE
+    return min(((gpu.free_bytes - spare) / gpu.total_bytes for gpu in problem.deployment.gpus), default=1)
+
+
+class Rules:
+    def __init__(self, problem: Problem, history: History, memory: MemoryModel) -> None:
+        self._problem, self._deployment, self._memory = problem, problem.deployment, memory
+        self._floor = problem.objective.context_floor(history.reference)
+        self._highest_share = highest_share(problem)
+        self._working = [trial.settings for trial in history.trials if not trial.failure]
+        self._proven = {
+            (name, value_text(value)) for settings in self._working for name, value in settings.items()
+        }
+        self._blocks = {
+            self._deployment.shape(boot.proposal.booted).kv_dtype: boot.facts.block_size
+            for boot in history.boots.values()
+            if boot.facts.block_size
+        }
+        self._learned: dict[str, Rule] = {}
+        for trial in history.trials:
+            if trial.failure and trial.boot is not None:
+                self._learn(trial.settings, trial.failure, history.facts(trial))
+            elif trial.violations.get("headroom", 0) > 0:
+                self._learn(trial.settings, Failure(cause=Cause.RUNTIME_OOM), Facts())
+        for boot in history.boots.values():
+            if boot.failure and boot.retry and boot.retry.booted != boot.proposal.booted and not boot.served:
+                self._learned[f"boot {boot.number}"] = self._rule_for_limits(
+                    boot.proposal.booted, boot.failure, boot.facts
+                )
+
+    def allow(self, settings: Settings, shape: Shape) -> bool:
+        return (
+            self.is_valid(settings, shape)
+            and self.fits(shape)
+            and not any(rule(settings, shape) for rule in self._learned.values())
+        )
+
+    def is_valid(self, settings: Settings, shape: Shape) -> bool:
+        deployment = self._deployment
+        # A hybrid model's prefill cannot advance by less than a block.
+        if (
+            shape.tokens < max(shape.seqs, block_size(self._blocks, shape))
+            or shape.seqs < self._problem.objective.streams
+        ):
+            return False
+        if deployment.value(settings, "enable-chunked-prefill") is False and shape.tokens < shape.length:
+            return False
+        if not deployment.gpus:
+            return True
+        if knobs.SHARE in settings and shape.share > self._highest_share:
+            return False
+        attention = str(deployment.value(settings, knobs.ATTENTION)).lower()
+        return shape.gpus <= deployment.widest and attention_accepts(
+            attention, shape.kv_dtype, deployment.gpus[0].sm
+        )
+
+    def fits(self, shape: Shape) -> bool:
+        """False only when sure."""
+        if 0 < shape.length < self._floor:
+            return False
+        capacity = self._memory.capacity(shape) if self._memory.trusted else None
+        most = self._memory.ceiling(shape) if capacity is None else capacity * _MEMORY_MARGIN
+        return most >= max(shape.length, self._floor, 1)
+
+    def chance(self, settings: Settings, shape: Shape) -> float:
+        """Of booting and answering well: each value that has never served is a risk."""
+        safe = (knobs.SEQS, knobs.TOKENS, knobs.GRAPH_SIZE, knobs.LENGTH, knobs.EAGER, knobs.SHARE)
+        untried = sum(
+            name not in safe and (name, value_text(v)) not in self._proven for name, v in settings.items()
+        )
+        return 0.92**untried * self._memory.chance_to_hold(shape, max(shape.length, self._floor))
+
+    def _learn(self, settings: Settings, failure: Failure, facts: Facts) -> None:
+        about_limits = failure.cause is Cause.INVALID_CONFIG and {knobs.SEQS, knobs.TOKENS} & set(
+            failure.suspects
+        )
+        if failure.cause in (*OUT_OF_MEMORY, Cause.KV_CACHE_TOO_SMALL) or about_limits:
+            self._learned[settings_key(settings)] = self._rule_for_limits(settings, failure, facts)
+            return
+        failed = self._deployment.shape(settings)
+        if failure.cause is Cause.WEIGHTS_OOM:
+            self._learned["weights"] = lambda _, shape: (
+                shape.model_shards <= failed.model_shards and not self._served(shape)
+            )
+        elif failure.cause is Cause.GPU_BUSY and (most := facts.max_gpu_memory_utilization):
+            self._learned["busy"] = lambda _, shape: shape.share > most
+        blamed = self._blame(settings, failure)
+        value = self._deployment.value
+        if blamed:
+            self._learned[settings_key(blamed)] = lambda other, _: all(
+                value(other, k) == v for k, v in blamed.items()
+            )
+
+    def _served(self, shape: Shape) -> bool:
+        return any(
+            self._deployment.shape(other).model_shards <= shape.model_shards for other in self._working[:1]
+        )
+
+    def _blame(self, settings: Settings, failure: Failure) -> Settings:
+        """The values that together are ruled out: those that set this launch apart from the nearest that works."""
+        value = self._deployment.value
+
+        def differences(other: Settings) -> Settings:
+            return {
+                k: value(settings, k)
+                for k in settings.keys() | other
+                if value(settings, k) != value(other, k)
+            }
+
+        changed = min(map(differences, self._working[-200:]), key=len, default=settings)
+        untried = {
+            k: v for k, v in changed.items() if k in settings and (k, value_text(v)) not in self._proven
+        }
+        sizes = (knobs.SEQS, knobs.TOKENS, knobs.GRAPH_SIZE, knobs.LENGTH, knobs.SHARE)
+        named = {name: value(settings, name) for name in failure.suspects}
+        if named and not any(all(value(other, k) == v for k, v in named.items()) for other in self._working):
+            return named
+        return {k: v for k, v in untried.items() if k not in sizes} or changed
+
+    def _rule_for_limits(self, settings: Settings, failure: Failure, facts: Facts) -> Rule:
+        failed = self._deployment.shape(settings)
+        if least := facts.min_max_num_batched_tokens:
+            return lambda _, shape: shape.tokens < least and shape.kv_dtype == failed.kv_dtype
+        if knobs.SEQS in failure.suspects:
+            most = facts.max_num_seqs_limit or failed.seqs - 1
+            return lambda _, shape: shape.seqs > most and shape.decode_graphs > 0
+        if failure.cause is Cause.KV_CACHE_TOO_SMALL:
+            return lambda _, shape: (
+                shape.kv_dtype == failed.kv_dtype
+                and shape.length >= failed.length
+                and shape.share <= failed.share
+                and shape.kv_bytes <= failed.kv_bytes
+                and _as_hungry(shape, failed)
+            )
+        if failure.cause in OUT_OF_MEMORY:
+            # Whatever smaller limits free goes to the cache, so a share too high for one setting is suspect for all.
+            raised = knobs.SHARE in settings and not any(
+                self._deployment.shape(other).share >= failed.share for other in self._working[-200:]
+            )
+            return lambda _, shape: (
+                shape.share >= failed.share
+                and shape.kv_bytes >= failed.kv_bytes
+                and (raised or _as_hungry(shape, failed))
+            )
+        return lambda _, shape: shape == failed
+
+
+def _as_hungry(shape: Shape, failed: Shape) -> bool:
+    return (
+        shape.model_shards <= failed.model_shards
+        and shape.tokens >= failed.tokens
+        and shape.seqs >= failed.seqs
+        and shape.decode_graphs >= failed.decode_graphs
+        and shape.prefill_graphs >= failed.prefill_graphs
+    )

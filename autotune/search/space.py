@@ -1,0 +1,48 @@
+"""The candidates of a study: knobs and their values."""
+
+import json
+from typing import Any
+
+from pydantic import Field
+
+from autotune.record import Record
+
+
+class Knob(Record):
+    name: str
+    values: tuple[Any, ...]
+    when: dict[str, tuple[Any, ...]] = Field(default_factory=dict)
+    """The knob is set only while each of these others has one of the listed values."""
+    lossy: tuple[Any, ...] = ()
+    """The values that may change the model's answers."""
+    asked: bool = False
+    """The user named it, and so expects each value to be tried."""
+
+
+class LeftOut(Record):
+    knob: str
+    values: tuple[Any, ...]
+    """Empty for the whole knob."""
+    reason: str
+
+
+class Space(Record):
+    knobs: dict[str, Knob]
+    left_out: tuple[LeftOut, ...] = ()
+    pinned: tuple[str, ...] = ()
+    lossless: bool = False
+
+    def may_change(self, knob: str) -> bool:
+        return knob not in self.pinned and knob.partition(".")[0] not in self.pinned
+
+
+def value_text(value: Any) -> str:
+    """For showing a value, and for telling values apart: Python holds True equal to 1."""
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def describe_settings(settings: dict[str, Any]) -> str:
+    shown = (
+        f"{knob}={'default' if value is None else value_text(value)}" for knob, value in settings.items()
+    )
+    return " ".join(shown) or "the launch as given"

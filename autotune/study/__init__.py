@@ -1,0 +1,1 @@
+"""A study: its specification, store, loop and confirmation."""

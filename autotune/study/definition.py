@@ -1,0 +1,191 @@
+"""What a study is, apart from its budget and before the machine has been looked at."""
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+from autotune.engine import deployment as knobs
+from autotune.errors import InputError
+from autotune.launch.flags import parse_flags
+from autotune.launch.launch import Launch
+from autotune.launch.read import expand_config, read_launch
+from autotune.launch.secrets import withhold_secrets
+from autotune.launch.write import in_container
+from autotune.measure.slo import Slo
+from autotune.measure.workload import (
+    DEFAULT_CONCURRENCY,
+    NATURAL_PROMPT_LIMIT,
+    Span,
+    Workload,
+    build_workload,
+)
+from autotune.record import Record
+from autotune.search.objective import Objective
+from autotune.search.space import Knob
+from autotune.search.space_file import knob_name, parse_tune, read_space
+from autotune.study.spec import StudySpec, reading
+from autotune.units import parse_bytes, parse_count, parse_seconds
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Definition(Record):
+    launch: Launch
+    source: str = ""
+    """The launch file, as an absolute path."""
+    service: str | None = None
+    demo: bool = False
+    gpu: str | None = None
+    objective: Objective
+    knobs: dict[str, Knob]
+    pins: tuple[str, ...] = ()
+    lossless: bool = False
+    text_only: bool = False
+    workload: Workload
+    seed: int = 0
+    boot_each: bool = False
+
+    @property
+    def fingerprint(self) -> str:
+        # Without defaults, so that a field added later leaves the fingerprints of old studies alone.
+        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()
+
+    @property
+    def name(self) -> str:
+        model = re.sub(r"[^a-z0-9.]+", "-", Path(self.launch.model).name.lower()).strip("-.")[:48]
+        return f"{model or 'model'}-{self.objective.name}-{self.fingerprint[:8]}"
+
+
+class Allowance(Record):
+    """What a resumed study may change. None takes the default."""
+
+    seconds: float | None = None
+    trials: int | None = None
+    patience: float | None = None
+    ray_address: str | None = None
+
+    @classmethod
+    def of(cls, spec: StudySpec) -> "Allowance":
+        durations = {}
+        for field, option, text in (
+            ("seconds", "budget", spec.budget),
+            ("patience", "patience", spec.patience),
+        ):
+            with reading(option):
+                if text is not None:
+                    durations[field] = parse_seconds(text)
+                    if not durations[field]:
+                        raise ValueError(f"{text!r} is no time at all; give more")
+        return cls(**durations, trials=spec.trials, ray_address=spec.ray_address)
+
+    def updated(self, other: "Allowance") -> "Allowance":
+        return self.but(**other.model_dump(exclude_none=True))
+
+
+def define(spec: StudySpec) -> tuple[Definition, dict[str, str], list[str]]:
+    """The definition, the launch's secrets, and notices."""
+    launch, notices = _launch(spec)
+    launch, secrets = withhold_secrets(launch)
+    if spec.space and spec.tune:
+        raise InputError(f"--space {spec.space} and --tune each say what to search. Give one of them.")
+    listed = parse_tune(spec.tune) if spec.tune else read_space(spec.space or "default")
+    pins = sorted({knob_name(pin) for option in spec.pin for pin in option.split(",")})
+    if spec.objective == "context" and (knobs.LENGTH in pins or knobs.LENGTH in listed):
+        raise InputError(f"--objective context finds {knobs.LENGTH} itself. Do not pin or tune it.")
+    if not launch.model:
+        notices.insert(0, f"No model was given, so this tunes a small public one: {DEMO_MODEL}.")
+    definition = Definition(
+        launch=launch.but(model=launch.model or DEMO_MODEL),
+        source=os.path.abspath(spec.from_file) if spec.from_file else "",
+        service=spec.service,
+        demo=not launch.model,
+        gpu=spec.gpu.lower() if spec.gpu else None,
+        objective=_objective(spec),
+        knobs=listed,
+        pins=pins,
+        lossless=spec.lossless,
+        text_only=spec.text_only,
+        workload=_study_workload(spec, launch, knobs.SPECULATION in listed, notices),
+        seed=spec.seed,
+        boot_each=spec.boot_each,
+    )
+    return definition, secrets, notices
+
+
+def workload_of(spec: StudySpec, usual_concurrency: int = DEFAULT_CONCURRENCY) -> Workload:
+    with reading("prompt-tokens"):
+        prompt = Span.parse(spec.prompt_tokens) if spec.prompt_tokens else None
+    with reading("output-tokens"):
+        output = Span.parse(spec.output_tokens) if spec.output_tokens else None
+    name = spec.workload or "default"
+    return build_workload(name, prompt, output, spec.concurrency, spec.requests, spec.rate, usual_concurrency)
+
+
+def _launch(spec: StudySpec) -> tuple[Launch, list[str]]:
+    launch, notices = read_launch(Path(spec.from_file), spec.service) if spec.from_file else (Launch(), [])
+    model, args = parse_flags([spec.model, *spec.args] if spec.model else spec.args)
+    typed = expand_config(Launch(model=model, args=args), Path.cwd(), notices)
+    launch = launch.but(
+        model=typed.model or launch.model, args=launch.args | typed.args, env=launch.env | spec.env
+    )
+    if spec.vllm and spec.image:
+        raise InputError(
+            f"--vllm {spec.vllm} and --image {spec.image} each say where vLLM is. Give one of them."
+        )
+    if spec.vllm:
+        with reading("vllm"):
+            program, *rest = shlex.split(spec.vllm)
+        found = shutil.which(os.path.expanduser(program)) if "/" in program else None
+        rest = rest[:-1] if rest[-1:] == ["serve"] else rest
+        launch = launch.but(
+            command=(os.path.abspath(found) if found else program, *rest), container=None, activate=""
+        )
+    folder = os.path.join(launch.directory, os.path.expanduser(launch.model))
+    if launch.model and not launch.container and os.path.exists(folder):
+        launch = launch.but(model=os.path.abspath(folder))
+    if spec.image:
+        launch = in_container(launch, spec.image)
+        launch = launch.but(container=launch.container and launch.container.but(image=spec.image))
+    return launch, notices
+
+
+def _objective(spec: StudySpec) -> Objective:
+    with reading("slo"):
+        slos = [Slo.parse(text) for text in spec.slo]
+    with reading("min-context"):
+        min_context = parse_count(spec.min_context) if spec.min_context else None
+    with reading("headroom"):
+        headroom = parse_bytes(spec.headroom or "0")
+    if spec.per_gpu and spec.objective != "throughput":
+        raise InputError(
+            f"--per-gpu ranks by throughput, and the objective is {spec.objective}. Leave it out."
+        )
+    return Objective(
+        name=spec.objective,
+        slos=slos,
+        per_gpu=spec.per_gpu,
+        min_context=min_context,
+        headroom=headroom,
+        min_speed=spec.min_speed,
+        streams=(spec.concurrency or 1) if spec.objective == "context" else 1,
+    )
+
+
+def _study_workload(spec: StudySpec, launch: Launch, tunes_speculation: bool, notices: list[str]) -> Workload:
+    seqs = launch.args.get(knobs.SEQS)
+    workload = workload_of(spec, seqs if type(seqs) is int and seqs > 0 else DEFAULT_CONCURRENCY)
+    if tunes_speculation or launch.args.keys() & {knobs.SPECULATION, "spec-method"}:
+        workload = workload.but(natural=True, shared_prefix=0)
+        if not workload.rows and workload.prompt_tokens.high > NATURAL_PROMPT_LIMIT:
+            shortened = Span(*(min(end, NATURAL_PROMPT_LIMIT) for end in workload.prompt_tokens))
+            workload = workload.but(prompt_tokens=shortened)
+            notices.append(
+                f"Speculation is measured on natural text, and the built-in text has {NATURAL_PROMPT_LIMIT} "
+                "tokens. For longer prompts, give your own with --workload FILE."
+            )
+    if spec.objective == "context":
+        return workload.single_stream().but(adjustable=())
+    return workload

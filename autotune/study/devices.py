@@ -1,0 +1,79 @@
+"""Which GPUs a study uses."""
+
+import os
+
+import psutil
+
+from autotune.engine.container import container_of
+from autotune.errors import InputError
+from autotune.hardware.gpus import Gpu, compute_pids, find_gpus
+from autotune.launch.launch import Launch
+from autotune.units import GIB
+
+# A desktop takes up to this much of a card. A repair makes room for that; more means another workload.
+_DESKTOP_SHARE = 0.15
+
+
+def named_gpus(option: str | None, launch: Launch, present: list[Gpu]) -> tuple[list[Gpu], bool]:
+    """The GPUs to consider, and whether each was named, so that a busy one cannot just be skipped."""
+    if option == "none":
+        return [], True
+    if option not in (None, "all"):
+        return find_gpus(option or "", present), True
+    own = _launch_devices(launch, present) if option is None else None
+    if own is not None:
+        return own, True
+    if option == "all" and not present:
+        raise InputError(
+            "--gpu all: no NVIDIA GPU was found. Check nvidia-smi, or use --gpu none for the CPU."
+        )
+    preset = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if preset in ("", "-1") and option is None:
+        return [], True
+    return (find_gpus(preset, present, "CUDA_VISIBLE_DEVICES") if preset and present else present), False
+
+
+def usable_gpus(gpus: list[Gpu], named: bool, share: float | None, notices: list[str]) -> list[Gpu]:
+    """Those that are free, and of one model. `share` is the launch's own memory share, if it has one."""
+    busy = [gpu for gpu in gpus if gpu.free_bytes / gpu.total_bytes < min(share or 1, 1 - _DESKTOP_SHARE)]
+    if busy and (named or busy == gpus):
+        raise InputError(_why_busy(busy[0]))
+    notices += [f"GPU {gpu.index} is busy, and is left out." for gpu in busy]
+    return of_one_model([gpu for gpu in gpus if gpu not in busy], notices)
+
+
+def of_one_model(gpus: list[Gpu], notices: list[str]) -> list[Gpu]:
+    """Scores from different cards cannot be ranked together. Keep the model with the most memory in all."""
+    models = {gpu.name: [other for other in gpus if other.name == gpu.name] for gpu in gpus}
+    kept = max(models.values(), key=lambda cards: sum(card.total_bytes for card in cards), default=[])
+    if len(models) > 1:
+        others = ", ".join(f"{gpu.index} ({gpu.name})" for gpu in gpus if gpu not in kept)
+        notices.append(f"A study uses one GPU model, here the {kept[0].name}. Left out: GPU {others}.")
+    return kept
+
+
+def _launch_devices(launch: Launch, present: list[Gpu]) -> list[Gpu] | None:
+    visible = present
+    given = launch.container and (launch.container.gpus or launch.env.get("NVIDIA_VISIBLE_DEVICES", ""))
+    if given and given != "all" and present:
+        count = given.removeprefix("count=")
+        visible = present[: int(count)] if count != given else find_gpus(given, present, "The launch's GPUs")
+    if (listed := launch.env.get("CUDA_VISIBLE_DEVICES")) and present:
+        # A container numbers the GPUs that it was given from zero.
+        inside = [gpu.but(index=position) for position, gpu in enumerate(visible)]
+        return [visible[gpu.index] for gpu in find_gpus(listed, inside, "The launch's CUDA_VISIBLE_DEVICES")]
+    return None if visible is present else visible
+
+
+def _why_busy(gpu: Gpu) -> str:
+    state = (
+        f"GPU {gpu.index} is busy: {gpu.free_bytes / GIB:.1f} of {gpu.total_bytes / GIB:.1f} GiB are free."
+    )
+    for pid in compute_pids(gpu):
+        if held_by := container_of(pid):
+            return (
+                f"{state} The container {held_by[1]} holds it; stop that with: {held_by[0]} stop {held_by[1]}"
+            )
+        if psutil.pid_exists(pid):
+            state += f" Process {pid} uses it."
+    return f"{state} Stop what holds it, choose another with --gpu, or give a --gpu-memory-utilization that fits."

@@ -1,0 +1,118 @@
+"""The search: propose, admit to GPUs, and wait, until the budget or the candidates run out."""
+
+import contextlib
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Literal
+
+from autotune.engine.causes import INCURABLE
+from autotune.errors import StudyError
+from autotune.execution.pool import Lease, Pool
+from autotune.search.history import Outcome, Proposal
+from autotune.search.search import Candidate
+from autotune.study.ledger import Ledger
+from autotune.study.pacing import search_time, worth_trying
+from autotune.study.screening import Screening
+from autotune.study.shortcuts import with_shortcuts
+
+Ending = Literal["budget", "trials", "exhausted"]
+
+
+class SearchLoop:
+    def __init__(self, ledger: Ledger, pool: Pool) -> None:
+        self._ledger, self._pool = ledger, pool
+        self._running: dict[Future[bool], Lease] = {}
+        self._first_boot = len(ledger.history.boots)
+        self._passed_over = 0
+        self._ending: Ending = "exhausted"
+
+    def run(self) -> Ending:
+        with contextlib.ExitStack() as stack:
+            threads = (
+                stack.enter_context(ThreadPoolExecutor(len(self._pool.seats) or 1))
+                if self._pool.parallel
+                else None
+            )
+            try:
+                while self._admit(threads) or self._running:
+                    self._collect()
+            except BaseException:
+                for bench in self._pool.benches:
+                    bench.cancel()
+                raise
+        return self._ending
+
+    def _admit(self, threads: ThreadPoolExecutor | None) -> bool:
+        """Start boots until the GPUs are taken or nothing is left to start. True if any was started."""
+        ledger, started = self._ledger, False
+        if not self._pool.seats:
+            raise StudyError(
+                "Every device has been set aside after repeated faults. Check nvidia-smi and the logs."
+            )
+        while self._pool.widest(free_only=True) and (threads or not self._running):
+            with ledger.lock:
+                if (proposal := self._next()) is None:
+                    break
+                lease = self._pool.lease(ledger.problem.gpus(proposal.booted))
+                if lease is None:
+                    break
+                screening = Screening(ledger, lease, ledger.begin_boot(lease, proposal))
+                time_left = max(search_time(ledger), 1)
+            future: Future[bool] = threads.submit(screening.conduct, time_left) if threads else Future()
+            if not threads:
+                future.set_result(screening.conduct(time_left))
+            self._running[future], started = lease, True
+        return started
+
+    def _collect(self) -> None:
+        for future in wait(self._running, return_when=FIRST_COMPLETED)[0]:
+            for seat in self._pool.release(self._running.pop(future), machine_fault=future.result()):
+                self._ledger.note(f"{seat} keeps failing or cannot be reached, and is set aside.")
+
+    def _next(self) -> Proposal | None:
+        ledger, history = self._ledger, self._ledger.history
+        self._ending = "trials" if ledger.trials_left() <= 0 else "budget"
+        search = ledger.updated_search(with_pending=True)
+        if self._ending == "trials" or (time_left := search_time(ledger)) <= 0:
+            return None
+        for boot in history.unanswered():
+            # One that ran out of time in this very run would only do so again.
+            gave_up = boot.number >= self._first_boot and not boot.failure
+            if boot.retry and not gave_up and ledger.problem.gpus(boot.retry.booted) <= self._pool.widest():
+                return boot.retry
+        if history.reference is None:
+            return None if ledger.active else self._first_launch()
+        hopeful = [
+            c for c in search.candidates() if worth_trying(ledger, c) and c.gpus <= self._pool.widest()
+        ]
+        self._ending = "budget" if hopeful else "exhausted"
+        chosen = self._choose([candidate for candidate in hopeful if candidate.seconds < time_left])
+        return (
+            with_shortcuts(ledger, Proposal(settings=chosen.settings, booted=chosen.settings))
+            if chosen
+            else None
+        )
+
+    def _first_launch(self) -> Proposal | None:
+        ledger, trials = self._ledger, self._ledger.history.trials
+        if not trials and (failure := ledger.search.hopeless_baseline()):
+            ledger.add_trial({}, Outcome(failure=failure), boot=None)
+            return self._next()
+        if any(ledger.history.unanswered()):
+            return None
+        self._ending = "exhausted"
+        if trials and trials[-1].failure and trials[-1].failure.cause in INCURABLE:
+            return None
+        proposal = ledger.search.first_launch()
+        return proposal and with_shortcuts(ledger, proposal)
+
+    def _choose(self, candidates: list[Candidate]) -> Candidate | None:
+        """The best that fits the free GPUs. A wider one that keeps being passed over makes them wait."""
+        free = self._pool.widest(free_only=True)
+        fitting = next((candidate for candidate in candidates if candidate.gpus <= free), None)
+        if not candidates or fitting is candidates[0]:
+            self._passed_over = 0
+        elif self._passed_over >= 2 * len(self._pool.seats):
+            return None
+        else:
+            self._passed_over += 1
+        return fitting

@@ -1,0 +1,53 @@
+"""How the budget is shared between searching and confirming."""
+
+from autotune.engine.deployment import Settings
+from autotune.search.history import Trial
+from autotune.search.search import Candidate
+from autotune.study.ledger import Ledger
+
+REPEATS, REPEAT_SECONDS = 4, 20
+"""A confirming boot measures so often, or for so long, and twice at least."""
+_CONFIRMING_SHARE = 0.35
+_PAIRS_WANTED = 3
+
+
+def proof_seconds(
+    ledger: Ledger, trial: Trial, settings: Settings | None = None, first: bool = True
+) -> float:
+    """For one confirming boot of the trial, or of other settings that are as fast. The first is also stressed."""
+    load = trial.measurements[0]
+    # The rest stands for the warm-up, the output checks and the stop.
+    measuring = max(2 * load.seconds, min(REPEATS * load.seconds, REPEAT_SECONDS + load.seconds)) + 1.5 * min(
+        load.seconds, 5
+    )
+    booting = ledger.search.costs.boot(trial.settings if settings is None else settings, plain=True)
+    return booting + measuring + first * _stress_seconds(ledger, trial)
+
+
+def search_time(ledger: Ledger) -> float:
+    """What is left once the confirmation of the present leader is provided for."""
+    reference = ledger.history.reference
+    if reference is None:
+        return ledger.remaining()
+    leader = ledger.search.beliefs.ranked[0]
+    pair = proof_seconds(ledger, reference) + proof_seconds(ledger, leader)
+    pairs = 1 if ledger.problem.objective.name == "context" else int(_CONFIRMING_SHARE * ledger.budget / pair)
+    return ledger.remaining() - pair * min(max(pairs, 1), _PAIRS_WANTED)
+
+
+def worth_trying(ledger: Ledger, candidate: Candidate) -> bool:
+    """A longer budget looks for smaller gains. A number of trials is taken as a wish to run that many."""
+    if ledger.state.progress.allowance.trials:
+        return True
+    return candidate.gain >= min(max(0.1 * candidate.seconds / ledger.budget, 1e-4), 0.01)
+
+
+def _stress_seconds(ledger: Ledger, trial: Trial) -> float:
+    load, context = trial.measurements[0], trial.context or 0
+    if trial.proof:
+        return trial.proof.seconds + load.seconds
+    one_prompt = ledger.state.workload.prompt_tokens.mean / max(load.ttft_ms.p50 / 1000, 1e-3)
+    # Attention makes a long prompt slower by the token.
+    return context / max(load.prompt_tokens / load.seconds, one_prompt) * (1 + context / 32_768) + min(
+        load.seconds, 5
+    )

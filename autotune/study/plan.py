@@ -1,0 +1,63 @@
+"""A definition fitted to a machine: the problem to search, checked before anything boots."""
+
+from autotune.engine import deployment as knobs
+from autotune.engine.deployment import Deployment
+from autotune.errors import InputError
+from autotune.measure.sizing import fit_context
+from autotune.search.cut import cut_space
+from autotune.search.problem import Problem
+from autotune.study.definition import Definition
+
+_GPU_BUDGET, _CPU_BUDGET = 3600.0, 600.0
+
+
+def make_problem(definition: Definition, deployment: Deployment, notices: list[str]) -> Problem:
+    checkpoint, shape, objective = deployment.checkpoint, deployment.shape({}), definition.objective
+    if deployment.gpus and shape.gpus > deployment.widest:
+        raise InputError(
+            f"The launch needs {shape.gpus} GPUs, and the study has {deployment.widest}. "
+            f"Name more with --gpu, or lower --{knobs.TENSOR_PARALLEL}."
+        )
+    longest = max(checkpoint.max_length, shape.length)
+    if longest and (objective.min_context or 0) > longest:
+        raise InputError(
+            f"--min-context {objective.min_context} is above the model's maximum of {longest}. Lower it."
+        )
+    if objective.headroom and not deployment.gpus:
+        raise InputError(
+            "--headroom is GPU memory to leave free, and this study runs on the CPU. Leave it out."
+        )
+    if shape.length and objective.name != "context":
+        fit_context(definition.workload, shape.length)
+    space = cut_space(
+        definition.knobs, deployment, definition.pins, definition.lossless, definition.text_only
+    )
+    if any(knob.asked for knob in definition.knobs.values()) and not space.knobs and space.left_out:
+        reasons = "; ".join(f"{cut.knob}: {cut.reason}" for cut in space.left_out)
+        raise InputError(f"Nothing in the space can be tuned here ({reasons}). Give other knobs or values.")
+    if checkpoint.multimodal and not definition.text_only and not deployment.given("language-model-only"):
+        notices.append(
+            "This checkpoint is multimodal. If you send only text, --text-only can free its encoder's memory."
+        )
+    if objective.name == "throughput" and definition.workload.rate:
+        notices.append(
+            "At a fixed --rate, every setting that keeps up has the same throughput. Try --objective latency."
+        )
+    return Problem(
+        deployment=deployment,
+        space=space,
+        objective=objective,
+        workload=definition.workload.but(vocabulary=checkpoint.vocabulary or definition.workload.vocabulary),
+        seed=definition.seed,
+        boot_each=definition.boot_each,
+    )
+
+
+def default_budget(problem: Problem) -> float:
+    return _GPU_BUDGET if problem.deployment.gpus else _CPU_BUDGET
+
+
+def narrowest_trial(problem: Problem) -> int:
+    return min(
+        problem.gpus({knobs.TENSOR_PARALLEL: degree}) for degree in problem.choices(knobs.TENSOR_PARALLEL, {})
+    )

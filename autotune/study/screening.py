@@ -1,0 +1,189 @@
+"""One boot of the search: measure the proposal, then screen other batch limits while that pays."""
+
+import math
+
+from autotune.engine import deployment as knobs
+from autotune.engine.causes import Cause, Failure
+from autotune.engine.deployment import Settings
+from autotune.engine.live_limits import Limits
+from autotune.errors import StudyError
+from autotune.execution.bench import OutOfTimeError, TrialFailedError
+from autotune.measure.measurement import Measurement
+from autotune.measure.sizing import keep_rows_that_fit, size_workload
+from autotune.search.history import Outcome
+from autotune.study.pacing import search_time, worth_trying
+from autotune.study.shortcuts import plainer_retry
+from autotune.study.sitting import MOST_FAULTS, Sitting
+
+_MOST_REPEATS, _REPEAT_SECONDS = 3, 10
+_LOSING = 1.5
+"""A measurement that takes so many times the leader's is abandoned."""
+_LEAST_REQUESTS_FOR_LATENCY = 4
+
+
+class Screening(Sitting):
+    _trying: Settings | None = None
+    _answered = False
+    """The proposal has had its trial."""
+    _next_best_rate: float | None = None
+    """The gain a second to expect from another boot instead."""
+
+    def conduct(self, time_left: float | None) -> bool:
+        """True if the machine was at fault."""
+        failure = None
+        try:
+            self.start(time_left)
+            self.check_output()
+            self._warm_up()
+            self._try(self.boot.proposal.settings)
+            while (settings := self._next_settings()) is not None:
+                self._try(settings)
+            self.check_output()
+        except TrialFailedError as error:
+            failure = error.failure
+        except OutOfTimeError:
+            pass
+        finally:
+            try:
+                self.stop()
+                fault = self._settle(failure) if failure else False
+            finally:
+                self.end()
+        return fault
+
+    def _warm_up(self) -> None:
+        if self.ledger.state.yardstick.workload:
+            self.run("warming up", self.ledger.state.workload.warm_up())
+            return
+        workload, objective = self.problem.workload, self.problem.objective
+        if workload.rows:
+            workload = keep_rows_that_fit(
+                workload, self.lease.bench.count_tokens(workload.rows), self.context
+            )
+            if dropped := len(self.problem.workload.rows) - len(workload.rows):
+                self.ledger.note(
+                    f"{dropped} of the workload's requests do not fit the context, and are not sent."
+                )
+        # Kernels that compile on first use must not make the server look slow to the sizing.
+        self.run("warming up", workload.burst(min(workload.in_flight, 4), min(16, self.context // 2), 4))
+        least = _LEAST_REQUESTS_FOR_LATENCY if objective.slos or objective.name == "latency" else 1
+        workload = size_workload(
+            workload, self.context, least, lambda pilot: self.run("sizing the workload", pilot).seconds
+        )
+        self.ledger.fix_yardstick(workload=workload)
+        self.ledger.watcher.say(f"The workload is fixed at {workload}.")
+        self.run("warming up", workload.warm_up())
+
+    def _try(self, settings: Settings) -> None:
+        self._trying = settings
+        limits, objective = self._limits_of(settings), self.problem.objective
+        give_up_after, to_beat = self._bar()
+        measurements: list[Measurement] = []
+        # Only a setting that may lead is worth repeating.
+        while not measurements or (
+            len(measurements) < _MOST_REPEATS
+            and sum(measurement.seconds for measurement in measurements) < _REPEAT_SECONDS
+            and not measurements[-1].abandoned
+            and math.log(objective.mean_speed(measurements, self.boot.gpus)) > to_beat
+        ):
+            measurements.append(self.run("measuring", self.ledger.state.workload, limits, give_up_after))
+        settings, context = self._with_fitted_length(settings)
+        proof = self.fill_context(context) if objective.name == "context" else None
+        outcome = Outcome(measurements=measurements, proof=proof, context=context)
+        with self.ledger.lock:
+            if outcome.status != "abandoned":
+                outcome = outcome.but(violations=objective.violations(outcome, self.ledger.history.reference))
+            self.ledger.add_trial(settings, outcome, self.boot.number)
+        self._trying, self._answered = None, True
+
+    def _bar(self) -> tuple[float | None, float]:
+        """After how long a measurement has clearly lost, and the log speed that may lead."""
+        with self.ledger.lock:
+            if not self.ledger.history.reference:
+                return None, -math.inf
+            beliefs = self.ledger.updated_search().beliefs
+            leader, objective = beliefs.ranked[0], self.problem.objective
+            comparable = (
+                leader.status == "complete"
+                and objective.name != "context"
+                and not self.ledger.state.workload.natural
+            )
+            share = self.problem.gpus(leader.settings) / self.boot.gpus if objective.per_gpu else 1
+            limit = _LOSING * leader.measurements[0].seconds * share + 1
+            return limit if comparable else None, beliefs.speed(leader) - 0.01
+
+    def _limits_of(self, settings: Settings) -> Limits | None:
+        if self.limits is None:
+            return None
+        # Where the settings leave a limit as it was booted, the scheduler knows its value best.
+        wanted, booted = self.problem.limits(settings), self.problem.limits(self.boot.proposal.booted)
+        return Limits(
+            *(
+                real if ask == own else min(ask, real)
+                for ask, own, real in zip(wanted, booted, self.limits, strict=True)
+            )
+        )
+
+    def start(self, time_left: float | None = None) -> None:
+        super().start(time_left)
+        proposal = self.boot.proposal
+        if self.limits is None and proposal.booted != proposal.settings:
+            raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence="autotune_limits is not at work."))
+
+    def _with_fitted_length(self, settings: Settings) -> tuple[Settings, int]:
+        """Write out the length that `auto` came to, unless `auto` is the user's own choice to keep."""
+        objective, capacity = self.problem.objective, self.boot.facts.capacity or self.context
+        searching = objective.name == "context"
+        if self.shape.length and not (searching and capacity < self.context * objective.streams):
+            return settings, self.context
+        if not searching and knobs.LENGTH not in settings:
+            return settings, self.context
+        length = objective.usable_length(capacity, self.context)
+        if length < 16:
+            evidence = f"The cache holds {capacity} tokens, too few for {objective.streams} requests."
+            raise TrialFailedError(Failure(cause=Cause.KV_CACHE_TOO_SMALL, evidence=evidence))
+        return (self.problem.tidy(settings | {knobs.LENGTH: length}) if settings else settings), length
+
+    def _next_settings(self) -> Settings | None:
+        ledger = self.ledger
+        with ledger.lock:
+            if self.limits is None or ledger.trials_left() <= 0 or not ledger.history.reference:
+                return None
+            search = ledger.updated_search()
+            option = search.next_limits(self.boot, self.limits)
+            if option is None or not worth_trying(ledger, option) or search_time(ledger) < 3 * option.seconds:
+                return None
+            if self._next_best_rate is None:
+                others = ledger.updated_search(with_pending=True).candidates()
+                self._next_best_rate = others[0].rate if others else 0
+            # With few trials left, each counts as much as a boot.
+            scarce = ledger.trials_left() < 20
+            boot_seconds = search.costs.trial(self.boot.proposal.booted)
+            if option.gain / (boot_seconds if scarce else option.seconds) < 0.3 * self._next_best_rate:
+                return None
+            ledger.active[self.boot.number].owes_trial = True
+            return option.settings
+
+    def _settle(self, failure: Failure) -> bool:
+        """Retry the proposal if the failure may not be its own, and otherwise record it as a trial."""
+        ledger, proposal = self.ledger, self.boot.proposal
+        if failure.cause is Cause.DISK_FULL:
+            raise StudyError(
+                f"vLLM ran out of disk space: {failure.evidence} Free some; the study so far is whole."
+            )
+        with ledger.lock:
+            fault = self.is_machine_fault(failure)
+            if self._answered:
+                self.record(failure=failure)
+                if self._trying is not None and not fault and "autotune_limits" not in failure.evidence:
+                    ledger.add_trial(self._trying, Outcome(failure=failure), self.boot.number)
+                return fault
+            if fault and proposal.faults < MOST_FAULTS:
+                retry = proposal.but(retry_of=self.boot.number, faults=proposal.faults + 1)
+                self.record(failure=failure, retry=retry)
+            elif plainer := plainer_retry(self, failure):
+                self.record(failure=failure, retry=plainer)
+            else:
+                self.record(failure=failure)
+                ledger.add_trial(proposal.settings, Outcome(failure=failure), self.boot.number)
+            return fault

@@ -1,0 +1,171 @@
+"""A study on disk: Optuna on SQLite, and the log of each boot. docs/architecture.md has the format."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import filelock
+import optuna
+from sqlalchemy.exc import SQLAlchemyError
+
+from autotune.errors import InputError, StudyError
+from autotune.record import Record
+from autotune.search.history import Boot, Trial
+from autotune.search.problem import Problem
+from autotune.search.sampler import direction, optuna_trial
+from autotune.study.definition import Definition
+from autotune.study.state import Progress, State, Yardstick
+
+FORMAT = 1
+DATABASE = "study.db"
+_STUDY_NAME = "autotune"
+_LOG_SPACE = 256 * 2**20
+_STORAGE_ERRORS = (OSError, sqlite3.Error, SQLAlchemyError, optuna.exceptions.StorageInternalError)
+
+
+class Store:
+    """Each write is one transaction, and a trial is written only once it has ended."""
+
+    def __init__(self, study: optuna.Study, folder: Path | None) -> None:
+        self.optuna, self.folder = study, folder
+        self._log_bytes: int | None = None
+
+    @classmethod
+    def create(cls, folder: Path | None, state: State) -> "Store":
+        """Without a folder the study is kept in memory."""
+        with _writing(folder):
+            storage = _url(folder) if folder else None
+            study = optuna.create_study(
+                storage=storage,
+                study_name=_STUDY_NAME,
+                direction=direction(state.problem),
+                load_if_exists=True,
+            )
+            store = cls(study, folder)
+            store.put(definition=state.definition, problem=state.problem, progress=state.progress)
+            # Last, so that a study that was killed while being created counts as none.
+            study.set_user_attr("fingerprint", state.definition.fingerprint)
+            study.set_user_attr("format", FORMAT)
+        return store
+
+    @classmethod
+    def find(cls, folder: Path) -> "Store | None":
+        if not (folder / DATABASE).is_file():
+            return None
+        try:
+            study = optuna.load_study(study_name=_STUDY_NAME, storage=_url(folder))
+            version = study.user_attrs.get("format")
+        except KeyError:
+            return None
+        except (*_STORAGE_ERRORS, RuntimeError) as error:
+            raise InputError(
+                f"{folder / DATABASE} cannot be opened as a study: {_first_line(error)}."
+            ) from None
+        if version and version > FORMAT:
+            raise InputError(
+                f"{folder} has study format {version}, and this autotune reads {FORMAT}. Upgrade it."
+            )
+        return cls(study, folder) if version else None
+
+    @classmethod
+    def open(cls, path: Path) -> "Store":
+        """By its folder, or by its name under studies/."""
+        for folder in (path.parent if path.name == DATABASE else path, "studies" / path):
+            if store := cls.find(folder):
+                return store
+        raise InputError(
+            f"{path} is not a study's folder: it has no {DATABASE}. Studies are under studies/ by default."
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self.optuna.user_attrs["fingerprint"])
+
+    def load(self) -> State:
+        # A writer may be at work. Whatever these attributes refer to is among the trials read after them.
+        attrs = self.optuna.user_attrs
+        state = State(
+            Definition.model_validate(attrs["definition"]),
+            Problem.model_validate(attrs["problem"]),
+            Progress.model_validate(attrs["progress"]),
+            Yardstick.model_validate(attrs.get("yardstick", {})),
+        )
+        for frozen in self.optuna.get_trials(deepcopy=False):
+            if "trial" in frozen.user_attrs:
+                state.history.add_trial(Trial.model_validate(frozen.user_attrs["trial"]))
+        boots = [Boot.model_validate(value) for key, value in attrs.items() if key.startswith("boot_")]
+        for boot in sorted(boots, key=lambda boot: boot.number):
+            state.history.put_boot(boot)
+        return state
+
+    def put(self, **records: Record) -> None:
+        with _writing(self.folder):
+            for key, record in records.items():
+                self.optuna.set_user_attr(key, _plain(record))
+
+    def put_boot(self, boot: Boot) -> None:
+        self.put(**{f"boot_{boot.number}": boot})
+
+    def add_trial(self, problem: Problem, trial: Trial) -> None:
+        with _writing(self.folder):
+            self.optuna.add_trial(optuna_trial(problem, trial, {"trial": _plain(trial)}))
+
+    def log_path(self, boot: int) -> Path | None:
+        return self.folder / "logs" / f"boot-{boot}.log" if self.folder else None
+
+    def put_log(self, boot: int, log: str) -> None:
+        """Past a total size, only the end of each further log is kept."""
+        if (path := self.log_path(boot)) is None:
+            return
+        with _writing(self.folder):
+            path.parent.mkdir(exist_ok=True)
+            if self._log_bytes is None:
+                self._log_bytes = sum(file.stat().st_size for file in path.parent.iterdir())
+            self._log_bytes += path.write_text(
+                log if self._log_bytes < _LOG_SPACE else log[-16_384:], encoding="utf-8"
+            )
+
+
+@contextlib.contextmanager
+def only_driver(folder: Path) -> Iterator[None]:
+    """The lock goes with the process, however that ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / "driver.lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(
+            f"The study in {folder} is already running. Watch it with: autotune show {folder}"
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"--out {folder} cannot be written: {error.strerror}. Choose another folder."
+        ) from None
+    with lock:
+        yield
+
+
+@contextlib.contextmanager
+def _writing(folder: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except _STORAGE_ERRORS as error:
+        raise StudyError(
+            f"Cannot write to {folder}: {_first_line(error.__cause__ or error)}. If the disk is full, free some "
+            "space; the study so far is whole."
+        ) from error
+
+
+def _url(folder: Path) -> str:
+    # As a URI, so that a folder may have any name. SQLAlchemy undoes one level of quoting.
+    return f"sqlite:///file:{quote(quote(str(folder.absolute() / DATABASE)))}?uri=true&timeout=60"
+
+
+def _plain(record: Record) -> Any:
+    return record.model_dump(mode="json", exclude_defaults=True)
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().splitlines()[0].rstrip(".")

@@ -1,0 +1,242 @@
+"""The truth of one scenario under one seed: what boots, how much it holds, and how fast it is."""
+
+import functools
+import json
+import math
+import random
+from typing import NamedTuple
+
+from autotune.engine.causes import Cause, Failure
+from autotune.engine.facts import Facts
+from benchmarks.simulation.fit import fitted
+from benchmarks.simulation.physics import Setup, load_seconds
+
+GIB = 2**30
+_WEIGHT_ONLY = ("marlin", "humming")
+
+
+class Config(NamedTuple):
+    """A launch as the simulated vLLM resolves it, by its own reading of the flags."""
+
+    linear: str
+    moe: str
+    attention: str
+    fp8_cache: bool
+    compiled: bool
+    mode: str
+    graphs: int
+    seqs: int
+    tokens: int
+    length: int
+    share: float
+    cache_bytes: int
+    shards: int
+
+
+class World:
+    def __init__(self, scenario, seed):
+        self.scenario, self.seed = scenario, seed
+        self.card, self.checkpoint = scenario.card, scenario.model.checkpoint
+        draw = self._draw("costs")
+        base, model = fitted("h100"), scenario.model
+        depth = self.checkpoint.layers / 36 * (1.4 if self.checkpoint.moe else 1)
+        host = depth * draw.lognormvariate(-0.4 * (self.card.sm != 90), 0.3)  # Desktops have faster cores.
+        self._costs = base._replace(
+            weights=base.weights * model.read / self.card.bandwidth * draw.lognormvariate(0, 0.2),
+            token=base.token * model.work / self.card.compute * draw.lognormvariate(0, 0.2),
+            cache=base.cache
+            * self._token_bytes(False, 1)
+            / 147_456
+            / self.card.bandwidth
+            * draw.lognormvariate(0, 0.3),
+            stream=base.stream * draw.lognormvariate(0, 0.3),
+            piecewise=base.piecewise * host,
+            launch=base.launch * host,
+            eager=base.eager * host,
+            marlin=base.marlin * draw.lognormvariate(-0.2, 0.25),
+        )
+        # Memory that a busy server needs beyond its share, and a batch past which a kernel slows down.
+        self._spare_gib = draw.uniform(0.5, 1.5)
+        self._cliff = draw.choice([None, None, 32, 64, 128]) if not scenario.defaults_win else None
+        self._sampler_bytes = draw.uniform(3, 15)
+
+    def resolve(self, args):
+        seqs, tokens = (1024, 8192) if self.card.gib > 70 else (256, 2048)
+        tokens = args.get("max-num-batched-tokens", tokens)
+        seqs, compiled = args.get("max-num-seqs", min(seqs, tokens)), not args.get("enforce-eager")
+        fp8_cache = args.get("kv-cache-dtype") == "fp8"
+        native = "flashinfer_cutlass" if self.card.sm >= 100 else "marlin"
+        return Config(
+            linear=args.get("linear-backend", "cutlass" if self.checkpoint.format == "fp8" else native),
+            moe=args.get("moe-backend", native) if self.checkpoint.moe else "",
+            attention=args.get(
+                "attention-backend", "FLASHINFER" if fp8_cache and self.card.sm != 90 else "FLASH_ATTN"
+            ),
+            fp8_cache=fp8_cache,
+            compiled=compiled,
+            mode=args.get("compilation-config", {}).get("cudagraph_mode", "FULL_AND_PIECEWISE")
+            if compiled
+            else "NONE",
+            graphs=min(args.get("max-cudagraph-capture-size", min(2 * seqs, 512)), tokens) * compiled,
+            seqs=seqs,
+            tokens=tokens,
+            length=args["max-model-len"],
+            share=args.get("gpu-memory-utilization", 0.92),
+            cache_bytes=args.get("kv-cache-memory-bytes", 0),
+            shards=args.get("tensor-parallel-size", 1),
+        )
+
+    def boot(self, config):
+        """What the log would say, and the failure if there is one."""
+        checkpoint = self.checkpoint
+        weights = checkpoint.weight_bytes / GIB / config.shards + 0.1
+        if config.tokens < config.seqs:
+            return Facts(min_max_num_batched_tokens=config.seqs), _failure(
+                Cause.INVALID_CONFIG, "max-num-batched-tokens"
+            )
+        if config.fp8_cache and config.attention == "FLASH_ATTN" and self.card.sm != 90:
+            return Facts(), _failure(Cause.UNSUPPORTED_BACKEND, "attention-backend", "kv-cache-dtype")
+        for layer in ("linear", "moe"):
+            if (flaw := self._flaw(layer, getattr(config, layer))) in (
+                Cause.UNSUPPORTED_BACKEND,
+                Cause.TOOLCHAIN,
+            ):
+                return Facts(), _failure(flaw, *[f"{layer}-backend"] * (flaw is Cause.UNSUPPORTED_BACKEND))
+        if weights > self.card.gib - 0.5:
+            return Facts(), _failure(Cause.WEIGHTS_OOM)
+        block = (1072 if config.fp8_cache else 544) if checkpoint.attention == "hybrid" else None
+        peak = (
+            config.tokens
+            * (checkpoint.feed_forward_size * 5 / config.shards + checkpoint.hidden_size * 10)
+            / GIB
+        )
+        peak += config.seqs * checkpoint.vocabulary * self._sampler_bytes / GIB
+        graphs = (
+            checkpoint.layers
+            / 48
+            * (0.1 + config.graphs / (2500 if config.mode == "FULL_DECODE_ONLY" else 950))
+            * config.compiled
+        )
+        room = config.cache_bytes / GIB or self.card.gib * config.share - weights - peak - graphs - 0.23
+        capacity = int(room * GIB / self._token_bytes(config.fp8_cache, config.shards))
+        facts = Facts(
+            weights_gib=weights,
+            graph_reserved_gib=graphs or None,
+            kv_available_gib=None if config.cache_bytes else round(room, 2),
+            max_model_len=capacity if config.length == "auto" else config.length,
+            block_size=block,
+            kernels={
+                layer: getattr(config, layer)
+                for layer in ("linear", "moe", "attention")
+                if getattr(config, layer)
+            },
+        )
+        if capacity < max(facts.max_model_len, 1):
+            return facts.but(estimated_max_model_len=capacity if capacity > 0 else None), _failure(
+                Cause.KV_CACHE_TOO_SMALL
+            )
+        facts = facts.but(kv_cache_tokens=capacity, activation_gib=round(peak, 2))
+        if block and block > config.tokens:
+            return facts.but(min_max_num_batched_tokens=block), _failure(
+                Cause.INVALID_CONFIG, "max-num-batched-tokens"
+            )
+        if block and config.compiled and config.seqs > (blocks := capacity // block):
+            return facts.but(max_num_seqs_limit=blocks), _failure(Cause.INVALID_CONFIG, "max-num-seqs")
+        if not config.cache_bytes and self.card.gib * (1 - config.share) < self._spare_gib:
+            return facts, _failure(Cause.GRAPH_CAPTURE_OOM if config.compiled else Cause.WARMUP_OOM)
+        return facts, None
+
+    def is_garbage(self, config):
+        return Cause.WRONG_OUTPUT in (self._flaw("linear", config.linear), self._flaw("moe", config.moe))
+
+    def seconds(self, config, capacity, load, limits=None):
+        seqs, tokens = limits or (config.seqs, config.tokens)
+        capacity = self.for_prompts(capacity, load)
+        setup = Setup(
+            seqs,
+            tokens,
+            config.graphs,
+            config.graphs * (config.mode != "FULL_DECODE_ONLY"),
+            config.compiled,
+            capacity,
+            config.fp8_cache,
+        )
+        seconds = load_seconds(
+            self._kernel_costs(config.linear, config.moe, config.attention, config.mode, config.shards),
+            setup,
+            *load,
+        )
+        batch = min(seqs, load[3], capacity / (load[1] + load[2]))
+        return seconds * (
+            1 + 0.2 * math.log2(batch / self._cliff) if self._cliff and batch > self._cliff else 1
+        )
+
+    def for_prompts(self, capacity, load):
+        """In a hybrid model each request also holds its recurrent state."""
+        return capacity * load[1] / (load[1] + 1500 * (self.checkpoint.attention == "hybrid"))
+
+    def true_speed(self, args):
+        """Output tokens a second without noise; zero for a launch that fails, is wrong, or loses context."""
+        config = self.resolve(args)
+        facts, failure = self.boot(config)
+        if failure or self.is_garbage(config):
+            return 0.0
+        load = self.scenario.load
+        return load[0] * load[2] / self.seconds(config, facts.kv_cache_tokens, load)
+
+    def compile_key(self, config):
+        return json.dumps(config._replace(seqs=0, share=0, cache_bytes=0)) if config.compiled else ""
+
+    @functools.cache  # noqa: B019
+    def _kernel_costs(self, linear, moe, attention, mode, shards):
+        costs = self._costs
+        shares = {"linear": 0.35, "moe": 0.65} if moe else {"linear": 1.0}
+        read = work = 0
+        for layer, kernel in zip(shares, (linear, moe), strict=False):
+            reading, working = self._quality(layer, kernel)
+            forgoes = kernel in _WEIGHT_ONLY and self.checkpoint.format != "int_weights"
+            read += shares[layer] * reading * (0.9 if forgoes and self.card.sm >= 120 else 1)
+            work += shares[layer] * working * (costs.marlin if forgoes else 1)
+        split = shards**0.75
+        return costs._replace(
+            weights=costs.weights * read / split + 0.02 * self.checkpoint.layers * (mode == "PIECEWISE"),
+            token=costs.token * work / split,
+            cache=costs.cache * self._quality("attention", attention)[0] ** 2 / shards,
+        )
+
+    def _is_automatic(self, layer, kernel):
+        return kernel == getattr(self.resolve({"max-model-len": 1}), layer)
+
+    def _quality(self, layer, kernel):
+        """Its cost against the automatic choice, when reading weights and when computing."""
+        if self._is_automatic(layer, kernel):
+            return 1.0, 1.0
+        draw = self._draw(layer, kernel)
+        overall = draw.gauss(0.05, 0.12)
+        logs = [overall + draw.gauss(0, 0.06) for _ in range(2)]
+        return tuple(math.exp(abs(log) if self.scenario.defaults_win else log) for log in logs)
+
+    @functools.cache  # noqa: B019
+    def _flaw(self, layer, kernel):
+        """One kernel in six that should run does not: it is refused, cannot be built, or computes garbage."""
+        if not kernel or kernel == "marlin" or self._is_automatic(layer, kernel):
+            return None
+        flaws = [None, Cause.UNSUPPORTED_BACKEND, Cause.TOOLCHAIN, Cause.WRONG_OUTPUT]
+        return self._draw("flaw", layer, kernel).choices(flaws, [15, 1.5, 1, 0.5])[0]
+
+    def _token_bytes(self, fp8, shards):
+        checkpoint = self.checkpoint
+        return (
+            2
+            * checkpoint.full_layers
+            * max(checkpoint.kv_heads // shards, 1)
+            * checkpoint.head_size
+            * (1 if fp8 else 2)
+        )
+
+    def _draw(self, *subject):
+        return random.Random(f"{self.seed}-{self.scenario.flags}-{subject}")
+
+
+def _failure(cause, *suspects):
+    return Failure(cause=cause, evidence="simulated", suspects=suspects)

@@ -1,0 +1,41 @@
+# The space that `autotune run` searches unless told otherwise. docs/spaces.md has the format.
+#
+# It is cut to what the GPU, the checkpoint and the installed vLLM can use; `autotune plan` shows how.
+# The launch's own value of each knob is always a candidate as well.
+knobs:
+  # Kernels for quantized linear layers. Native FP4 or FP8 usually wins in large batches, and
+  # Marlin, which reads the weights only, often wins for one user.
+  linear-backend:
+    [auto, cutlass, marlin, flashinfer_cutlass, flashinfer_cutedsl, flashinfer_b12x, flashinfer_trtllm,
+     flashinfer_cudnn, b12x, deep_gemm, machete, humming, triton]
+
+  # Kernels for the experts of a mixture.
+  moe-backend:
+    [auto, cutlass, marlin, flashinfer_cutlass, flashinfer_trtllm, flashinfer_cutedsl, flashinfer_b12x,
+     b12x, deep_gemm, humming, triton]
+
+  attention-backend:
+    [auto, FLASH_ATTN, FLASHINFER, TRITON_ATTN, FLASH_ATTN_MLA, FLASHMLA, FLASHINFER_MLA, CUTLASS_MLA,
+     TRITON_MLA]
+
+  # fp8 doubles the cache and rounds what it holds, so it counts as lossy.
+  kv-cache-dtype: [auto, fp8]
+
+  # Requests and tokens in one step. One boot screens many values of both.
+  max-num-seqs: {min: 1, max: 1024, factor: 2}
+  max-num-batched-tokens: {min: 256, max: 16384, factor: 2}
+
+  # CUDA graphs: off, for which steps, and up to how many tokens. A step without a graph can take
+  # several times as long, and each graph takes memory.
+  enforce-eager: [false, true]
+  compilation-config.cudagraph_mode:
+    values: [FULL_AND_PIECEWISE, FULL_DECODE_ONLY, PIECEWISE]
+    when: {enforce-eager: false}
+  max-cudagraph-capture-size:
+    # null is vLLM's own choice: twice max-num-seqs, and 512 at most.
+    values: [null, 16, 128, 512, 1024, 2048]
+    when: {enforce-eager: false}
+
+  tensor-parallel-size: [1, 2, 4, 8]
+
+  gpu-memory-utilization: [0.85, 0.9, 0.93, 0.95, 0.97]

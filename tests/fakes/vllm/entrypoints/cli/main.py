@@ -1,0 +1,141 @@
+import asyncio
+import fcntl
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+from vllm import faults
+from vllm.fake_server import FakeServer
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+
+GIB = 2**30
+
+
+def log(text):
+    print(f"(EngineCore pid={os.getpid()}) INFO 12-25 10:00:00 [core.py:1] {text}", flush=True)
+
+
+def fail(text):
+    print(f"(EngineCore pid={os.getpid()}) ERROR 12-25 10:00:00 [core.py:1] ValueError: {text}")
+    sys.exit("RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}")
+
+
+def parse(words):
+    args = {"model": words[0]}
+    for word in words[1:]:
+        if word.startswith("--"):
+            args[flag := word[2:]] = True
+        else:
+            args[flag] = json.loads(word) if word[0] in "{-0123456789" and word.count(".") < 2 else word
+    return args
+
+
+def register(args):
+    """Record the boot, and hold its GPUs with a child that, like EngineCore, outlives its parent."""
+    state = Path(os.environ["FAKE_STATE"])
+    cards = [card for card in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if card]
+    held = [(state / f"gpu-{card}").open("w") for card in cards]
+    shared = False
+    for file in held:
+        for _ in range(50):  # The fake NVML takes the same lock for a moment.
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                time.sleep(0.01)
+        else:
+            shared = True
+    engine = subprocess.Popen(["sleep", "3600"], pass_fds=[file.fileno() for file in held])
+    with (state / "boots.jsonl").open("a+") as boots:
+        fcntl.flock(boots, fcntl.LOCK_EX)
+        boots.seek(0)
+        number = sum(1 for _ in boots)
+        fault = faults.choose(args, number)
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(("VLLM", "OMP", "HF_", "NCCL"))
+        }
+        record = {
+            "args": args,
+            "pids": [os.getpid(), engine.pid],
+            "gpus": cards,
+            "shared": shared,
+            "fault": fault,
+        }
+        print(json.dumps(record | {"env": env}), file=boots)
+    return fault
+
+
+def size_cache(args, config, seqs, tokens):
+    total, shards = float(os.environ.get("FAKE_GPU_GIB", 24)), args.get("tensor-parallel-size", 1)
+    weights, peak = config.get("fake_weights_gib", 8) / shards, tokens / 16384 + seqs / 512
+    if weights > total:
+        sys.exit(faults.log_of("captured/v026_weights_oom"))
+    log(f"Model loading took {weights} GiB memory and 1.0 seconds")
+    room = (
+        args.get("kv-cache-memory-bytes", 0) / GIB
+        or total * args.get("gpu-memory-utilization", 0.92) - weights - peak - 0.25
+    )
+    log(f"Available KV cache memory: {room:.2f} GiB")
+    if room <= 0:
+        fail("No available memory for the cache blocks.")
+    per_token = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"] / shards
+    per_token *= 1 if args.get("kv-cache-dtype") == "fp8" else 2
+    capacity, length = (
+        int(room * GIB / per_token) // 16 * 16,
+        args.get("max-model-len", config["max_position_embeddings"]),
+    )
+    if length in ("auto", -1):
+        length = min(capacity, config["max_position_embeddings"])
+    if length > capacity:
+        fail(
+            f"To serve at least one request with the model's max seq len ({length}), ({length * per_token / GIB:.2f} "
+            f"GiB KV cache is needed, which is larger than the available KV cache memory ({room:.2f} GiB). "
+            f"Based on the available memory, the estimated maximum model length is {capacity}."
+        )
+    log(f"GPU KV cache size: {capacity:,} tokens")
+    log(f"Maximum concurrency for {length:,} tokens per request: {capacity / length:.2f}x")
+    return length
+
+
+def main():
+    if "--help=all" in sys.argv:
+        return print((faults.DATA / "captured/v026_help.txt").read_text())
+    if "--version" in sys.argv:
+        return print("0.26.0")
+    args = parse(sys.argv[2:])
+    if os.environ.get("FAKE_NO_FORK") and os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") == "fork":
+        sys.exit("RuntimeError: Cannot re-initialize CUDA in forked subprocess.")
+    fault = register(args)
+    log(f"non-default args: { ({flag.replace('-', '_'): value for flag, value in args.items()}) }")
+    log(f"Token from the environment: {os.environ.get('HF_TOKEN')}")
+    time.sleep(float(os.environ.get("FAKE_BOOT", 0)))
+    if "/" in fault or fault == "steal_port":
+        sys.exit(faults.log_of("logs/port_in_use" if fault == "steal_port" else fault))
+    if fault == "sigkill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(3600 * (fault == "hang_boot"))
+    tokens = args.get("max-num-batched-tokens", 2048)
+    seqs = args.get("max-num-seqs", min(256, tokens))
+    log(
+        "Using FLASH_ATTN attention backend out of potential backends: ['FLASH_ATTN', 'FLASHINFER', 'TRITON_ATTN']."
+    )
+    length = size_cache(args, json.loads(Path(args["model"], "config.json").read_text()), seqs, tokens)
+    module, _, name = args.get("scheduler-cls", "").rpartition(".")
+    config = SimpleNamespace(max_num_seqs=seqs, max_num_batched_tokens=tokens, async_scheduling=True)
+    scheduler_class = getattr(importlib.import_module(module), name) if module else AsyncScheduler
+    scheduler = scheduler_class(vllm_config=SimpleNamespace(scheduler_config=config))
+    assert isinstance(scheduler, AsyncScheduler)
+    log(f"Starting vLLM server on http://{args['host']}:{args['port']}")
+    return asyncio.run(FakeServer(args, scheduler, length, fault).serve())
+
+
+if __name__ == "__main__":
+    main()

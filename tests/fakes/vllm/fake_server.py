@@ -1,0 +1,101 @@
+import asyncio
+import contextlib
+import json
+import os
+import zlib
+
+from vllm import faults
+
+
+class FakeServer:
+    """Graphs make it four times as fast, Marlin a third faster, and more sequences run side by side."""
+
+    def __init__(self, args, scheduler, length, fault):
+        self.args, self.scheduler, self.length, self.fault = args, scheduler, length, fault
+        self.step = float(os.environ.get("FAKE_STEP", 0.002)) * (4 if args.get("enforce-eager") else 1)
+        self.step *= 0.75 if args.get("linear-backend") == "marlin" else 1
+        self.step /= args.get("tensor-parallel-size", 1) ** 0.5
+        self.streamed = 0
+
+    async def serve(self):
+        server = await asyncio.start_server(
+            self.connection, self.args["host"], self.args["port"], backlog=2048
+        )
+        print("INFO:     Application startup complete.", flush=True)
+        if self.fault == "flood":
+            print("INFO a line that says nothing\n" * 600_000, flush=True)
+        await server.serve_forever()
+
+    async def connection(self, reader, writer):
+        with contextlib.suppress(ConnectionError, asyncio.IncompleteReadError), contextlib.closing(writer):
+            head = (await reader.readuntil(b"\r\n\r\n")).decode()
+            headers = dict(line.lower().split(": ", 1) for line in head.splitlines()[1:] if line)
+            body = json.loads(await reader.readexactly(int(headers.get("content-length", 0))) or "{}")
+            too_long = len(body.get("prompt", "")) + body.get("max_tokens", 0) > self.length
+            status = "400 Bad Request" if too_long and isinstance(body["prompt"], list) else "200 OK"
+            writer.write(f"HTTP/1.1 {status}\r\nConnection: close\r\n\r\n".encode())
+            if body.get("stream") and status == "200 OK":
+                await self.stream(body, writer)
+            else:
+                answer = await self.answer(head.split()[1], body)
+                writer.write((answer if isinstance(answer, str) else json.dumps(answer)).encode())
+            await writer.drain()
+
+    async def answer(self, path, body):
+        if path == "/v1/models":
+            return {"data": [{"id": self.args["model"], "max_model_len": self.length}]}
+        if path == "/metrics":
+            return f'vllm:num_requests_running{{engine="0"}} {len(self.scheduler.running)}\n'
+        if path == "/tokenize":
+            tokens = [
+                zlib.crc32(word.encode()) % 20_000
+                for word in str(body.get("prompt") or body["messages"]).split()
+            ]
+            return {"tokens": tokens, "count": len(tokens)}
+        if path == "/v1/chat/completions":
+            arguments = '{"city' if self.fault == "bad_tool" else '{"city": "Oslo"}'
+            call = {"id": "1", "function": {"name": "get_weather", "arguments": arguments}}
+            return {"choices": [{"message": {"tool_calls": [call]}}]}
+        if path != "/v1/completions":
+            return ""
+        async with self.admitted():
+            wrong = self.fault == "garbage" or (self.fault == "garbage_after_load" and self.streamed)
+            forced = [
+                None,
+                *({str(token): {"logprob": -11.0 if wrong else -3.0}} for token in body["prompt"][1:]),
+            ]
+            token = "token_id:9" if wrong else "token_id:1"
+            steps = {
+                "tokens": [token] * body["max_tokens"],
+                "top_logprobs": [{token: -0.1}] * body["max_tokens"],
+            }
+            return {"choices": [{"prompt_logprobs": forced, "logprobs": steps}]}
+
+    @contextlib.asynccontextmanager
+    async def admitted(self):
+        self.scheduler.add_request(request := asyncio.Event())
+        self.scheduler.admit()
+        try:
+            await request.wait()
+            yield
+        finally:
+            self.scheduler.finish(request)
+
+    async def stream(self, body, writer):
+        self.streamed += 1
+        if self.fault == "crash" and self.streamed > 2:
+            print(faults.log_of("logs/runtime_oom_long_prompt"), flush=True)
+            os._exit(1)
+        await asyncio.sleep(3600 * (self.fault == "hang_request"))
+        count = body["max_tokens"]
+        async with self.admitted():
+            # Several tokens to a chunk, as speculation sends them.
+            for reason in (None, None, None if self.fault == "truncate" else "length"):
+                await asyncio.sleep(self.step * count / 3)
+                writer.write(
+                    f"data: {json.dumps({'choices': [{'text': 'a b', 'finish_reason': reason}]})}\n\n".encode()
+                )
+                await writer.drain()
+        if self.fault != "truncate":
+            usage = {"prompt_tokens": len(body.get("prompt") or body["messages"]), "completion_tokens": count}
+            writer.write(f"data: {json.dumps({'choices': [], 'usage': usage})}\n\ndata: [DONE]\n\n".encode())

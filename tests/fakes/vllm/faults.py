@@ -1,0 +1,34 @@
+"""Which fault a boot meets.
+
+Boot faults: the name of a log in tests/data, hang_boot, steal_port, sigkill.
+Serving faults: crash, hang_request, truncate, garbage, garbage_after_load, bad_tool, flood.
+"""
+
+import json
+import os
+import random
+from pathlib import Path
+
+DATA = Path(__file__).parents[2] / "data"
+CHAOS = [
+    "hang_boot",
+    "steal_port",
+    "sigkill",
+    "crash",
+    "hang_request",
+    "truncate",
+    "logs/illegal_memory_access_mtp",
+]
+
+
+def choose(args, boot):
+    for rule in json.loads(os.environ.get("FAKE_FAULTS", "[]")):
+        matches = all(args.get(flag) == value for flag, value in rule.get("when", {}).items())
+        if matches and boot in rule.get("boots", [boot]):
+            return rule["do"]
+    draw = random.Random(f"{os.environ.get('FAKE_SEED')}-{boot}")
+    return draw.choice(CHAOS) if boot and draw.random() < float(os.environ.get("FAKE_CHAOS", 0)) else ""
+
+
+def log_of(name):
+    return (DATA / f"{name}.log").read_text()

@@ -1,0 +1,97 @@
+"""The real `autotune` command, in a folder of its own, against the fake vLLM and NVML."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+FAKES = Path(__file__).parent / "fakes"
+SMALL_LOAD = ["--prompt-tokens", "16", "--output-tokens", "16", "--concurrency", "8", "--requests", "8"]
+CONFIG = {
+    "max_position_embeddings": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "vocab_size": 32000,
+    "quantization_config": {"quant_method": "fp8"},
+}
+
+
+class Rig:
+    def __init__(self, folder):
+        self.folder = folder
+        for name in ("bin", "model", "state", "home"):
+            (folder / name).mkdir(parents=True)
+        self.set_model()
+        script = folder / "bin/vllm"
+        script.write_text(f"#!{sys.executable}\nfrom vllm.entrypoints.cli.main import main\nmain()\n")
+        script.chmod(0o755)
+        self.env = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("CUDA_", "XDG_", "OMP_"))
+        } | {
+            "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
+            "PYTHONPATH": f"{FAKES}:{FAKES.parents[1]}",
+            "HOME": str(folder / "home"),
+            "FAKE_STATE": str(folder / "state"),
+            "HF_HUB_OFFLINE": "1",
+        }
+
+    def set_model(self, **changes):
+        (self.folder / "model/config.json").write_text(json.dumps(CONFIG | changes))
+
+    def fault(self, do, when=None, **more):
+        rules = [*json.loads(self.env.get("FAKE_FAULTS", "[]")), {"do": do, "when": when or {}, **more}]
+        self.env["FAKE_FAULTS"] = json.dumps(rules)
+
+    def start(self, *words, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+        command = [sys.executable, "-m", "autotune", *map(str, words)]
+        return subprocess.Popen(command, cwd=self.folder, env=self.env, **options)
+
+    def call(self, *words, code=0):
+        process = self.start(*words)
+        try:
+            out, err = process.communicate(timeout=600)
+        finally:
+            process.kill()
+        assert process.returncode == code, out + err
+        assert "Traceback" not in err, err
+        return subprocess.CompletedProcess(words, code, out, err)
+
+    def run_words(self, *words):
+        return ["run", "model", "--out", "study", *SMALL_LOAD, *words]
+
+    def run(self, *words, code=0):
+        return self.call(*self.run_words(*words), code=code)
+
+    def show(self):
+        return json.loads(self.call("show", "study", "--json").stdout)
+
+    def boots(self):
+        path = self.folder / "state/boots.jsonl"
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def survivors(self):
+        """Every process that still has this rig's environment."""
+        found = []
+        for process in psutil.process_iter(["environ", "status"]):
+            ours = (process.info["environ"] or {}).get("FAKE_STATE") == self.env["FAKE_STATE"]
+            if ours and process.info["status"] != "zombie":
+                found.append(process)
+        return found
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)

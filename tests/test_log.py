@@ -1,0 +1,69 @@
+import io
+import json
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from autotune.engine.advice import advise
+from autotune.engine.log import read_log
+
+DATA = Path(__file__).parent / "data"
+CASES = [
+    pytest.param(DATA / folder / f"{name}.log", expected, id=name)
+    for folder in ("captured", "logs")
+    for name, expected in json.loads((DATA / folder / "expected.json").read_text()).items()
+]
+HEALTHY = (DATA / "captured/v026_default_warm_plain.log").read_text()
+FAILED = (DATA / "captured/v026_kv_too_small.log").read_text()
+
+
+def cause(log):
+    failure = read_log(log).failure
+    return failure.cause if failure else "none"
+
+
+@pytest.mark.parametrize(("path", "expected"), CASES)
+def test_logs_read_as_labelled(path, expected):
+    reading = read_log(path.read_text())
+    assert cause(path.read_text()) == expected["cause"]
+    facts = reading.facts.model_dump()
+    assert {name: facts[name] for name in expected.get("facts", {})} == expected.get("facts", {})
+    assert advise(reading.failure, reading.facts)
+    if reading.failure:
+        assert reading.failure.evidence in path.read_text()
+        assert "See root cause" not in reading.failure.evidence or expected["cause"] == "host_oom"
+
+
+def test_kernels_that_took_effect_are_named():
+    facts = read_log((DATA / "captured/v026_ctx_default_cold.log").read_text()).facts
+    assert facts.kernels == {"linear": "MarlinNvFp4LinearKernel", "attention": "FLASH_ATTN", "moe": "MARLIN"}
+
+
+def test_the_last_finished_run_of_a_restart_loop_counts():
+    assert cause(FAILED + HEALTHY) == "none"
+    assert cause(HEALTHY + FAILED) == "kv_cache_too_small"
+    assert cause(FAILED + HEALTHY[:2000]) == "kv_cache_too_small"
+
+
+def test_a_refused_request_is_not_a_failure():
+    assert (
+        cause(HEALTHY + "ERROR ValueError: This model's maximum context length is 8192 tokens.\n") == "none"
+    )
+
+
+def test_an_unknown_error_is_shown_rather_than_its_wrappers():
+    log = (
+        "ERROR EngineCore failed to start.\nERROR KeyError: 'layers.0.gate'\n"
+        "RuntimeError: Engine core initialization failed. See root cause above.\n"
+    )
+    failure = read_log(log).failure
+    assert (failure.cause, failure.evidence) == ("unknown", "ERROR KeyError: 'layers.0.gate'")
+
+
+def test_memory_does_not_grow_with_the_log():
+    stream = io.StringIO("x" * 12_000_000 + "\n" + FAILED)
+    tracemalloc.start()
+    assert cause(stream) == "kv_cache_too_small"
+    assert tracemalloc.get_traced_memory()[1] < 30_000_000
+    tracemalloc.stop()
