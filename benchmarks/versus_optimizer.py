@@ -1,6 +1,6 @@
 """autotune against vllm-optimizer itself, on real CPU vLLM, with one space of 12 points and one workload.
 
-vllm-optimizer gets its quickest setting, one measurement a boot. Both winners then meet in a play-off.
+autotune gets a third of vllm-optimizer's time as its budget. Winners that differ meet in a play-off.
 """
 
 import argparse
@@ -28,7 +28,7 @@ LAUNCH = f"{CPU_FLAGS} --max-num-seqs 4 --max-num-batched-tokens 128"
 WORKLOAD = Workload(prompt_tokens=Span(32, 32), output_tokens=Span(16, 16), concurrency=16, requests=16)
 
 
-def run_optimizer(command, vllm, model, folder):
+def run_optimizer(command, vllm, model, folder, repeats):
     load = {"dataset-name": "random", "random-input-len": 32, "random-output-len": 16, "num-prompts": 16}
     experiment = {
         "experiment": {"name": "versus", "output_dir": str(folder), "seed": 0},
@@ -41,7 +41,7 @@ def run_optimizer(command, vllm, model, folder):
         "tune": {flag: {"values": values} for flag, values in SPACE.items()},
         "benchmark": {
             "engine": "vllm",
-            "repeats": 1,
+            "repeats": repeats,
             "runs": [{"name": "load", "args": load | {"max-concurrency": 16, "ignore-eos": True}}],
         },
         "optimization": {"maximize": "output_tokens_per_second", "sampler": "grid"},
@@ -68,11 +68,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm", required=True, help="path of the vllm command")
     parser.add_argument("--optimizer", default="vllm-opt", help="it needs an environment of its own")
+    parser.add_argument("--repeats", type=int, default=4, help="its measurements a boot; 4 is its default")
     options = parser.parse_args()
     model = snapshot_download(SMALL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     with tempfile.TemporaryDirectory() as scratch:
         started = time.monotonic()
-        theirs = run_optimizer(options.optimizer, options.vllm, model, Path(scratch))
+        theirs = run_optimizer(options.optimizer, options.vllm, model, Path(scratch), options.repeats)
         their_seconds, started = time.monotonic() - started, time.monotonic()
         spec = autotune.StudySpec(
             model=model, args=LAUNCH, vllm=options.vllm, gpu="none", tune=SPACE, out=f"{scratch}/study",

@@ -103,7 +103,7 @@ def _trial_row(result: Result, trial: Trial) -> tuple[str, ...]:
     return (
         str(trial.number),
         score,
-        status + ", lossy" * result.lossy(trial),
+        result.standing(trial),
         describe_settings(trial.settings),
     )
 

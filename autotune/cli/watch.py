@@ -12,11 +12,11 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from autotune.cli.plan_view import setup_rows
 from autotune.cli.screen import inert, print_summary, warn
 from autotune.errors import StudyError
 from autotune.report.export import write_best
 from autotune.report.result import Result
+from autotune.report.setup import setup_rows
 from autotune.report.summary import score_text, summarize
 from autotune.search.history import Boot, Trial
 from autotune.search.space import describe_settings

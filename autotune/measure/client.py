@@ -137,4 +137,7 @@ if __name__ == "__main__":
     # Each request in flight is a socket, and the usual soft limit is 1,024.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    asyncio.run(_serve())
+    try:
+        asyncio.run(_serve())
+    except BrokenPipeError:
+        os._exit(1)  # The tuner is gone, and an ordinary exit would try to flush to it again.

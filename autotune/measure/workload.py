@@ -70,6 +70,10 @@ class Workload(Record):
         """The most requests that the server can have at once."""
         return self.requests if self.rate else min(self.concurrency, self.requests)
 
+    def largest_step(self, seqs: int) -> int:
+        """No step can hold more tokens than this, so all larger budgets are alike."""
+        return 1 << (min(seqs, self.in_flight) * self.prompt_tokens.high - 1).bit_length()
+
     def single_stream(self, requests: int = 1) -> "Workload":
         """One short request at a time, long enough to time decoding."""
         tokens = min(max(self.output_tokens.high, 16), 64)
@@ -108,6 +112,7 @@ class Workload(Record):
         if self.rows and "requests" in self.adjustable:
             return f"{len(self.rows)} {source}, {pace}"
         prefix = f", {self.shared_prefix:.0%} shared prefix" if self.shared_prefix else ""
+        source = source.removesuffix("s") if self.requests == 1 else source
         return f"{self.requests} {source} of {lengths}{prefix}, {pace}"
 
 

@@ -1,2 +1,230 @@
-def render_page(*a: object) -> str:
-    raise NotImplementedError
+"""A study as one HTML page. Every text passes through `escape` in the small builders at the end."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from statistics import fmean
+
+from autotune.report.analysis import contributions, limits_grid, memory_use
+from autotune.report.charts import Dot, pareto_front, scatter
+from autotune.report.result import Result
+from autotune.report.setup import setup_rows
+from autotune.report.summary import summarize
+from autotune.search.history import Trial
+from autotune.search.space import describe_settings
+
+_KEY = '<p class="soft"><span class="best">●</span> best <span class="baseline">●</span> baseline</p>'
+
+
+def render_page(result: Result, folder: Path) -> str:
+    summary, best, reference = summarize(result, folder), result.best, result.reference
+    title = f"autotune: {Path(result.deployment.launch.model).name}, {result.objective.name}"
+    remarks = [*map(_paragraph, summary.remarks), *(_paragraph(text, "warning") for text in summary.warnings)]
+    remarks += [f"<pre>{escape(summary.command)}</pre>"] if summary.command else []
+    diff = (
+        _table(("", "baseline", "best"), [*summary.changes, *summary.figures], (1, 2))
+        if summary.figures
+        else ""
+    )
+    panels = _charts(result) if reference else []
+    if best and reference:
+        panels += [
+            _contributions(result, best, reference),
+            _heat_map(result, best),
+            _memory(result, best, reference),
+        ]
+    style, script = (
+        Path(__file__).with_suffix(suffix).read_text(encoding="utf-8") for suffix in (".css", ".js")
+    )
+    return f"""<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,"><title>{escape(title)}</title><style>{style}</style>
+{_paragraph(title, "soft")}<h1>{escape(summary.headline)}</h1>
+<div class="columns">{diff}<div>{"".join(remarks)}</div></div>
+<div class="columns">{"".join(panels)}</div>
+{_failures(result)}{_trials(result, folder)}
+{_section("Setup", "", _table((), setup_rows(result.state)))}
+<script>{script}</script></html>
+"""
+
+
+def _charts(result: Result) -> list[str]:
+    objective = result.objective
+    roles: dict[int, str] = {}
+    for trial, role in ((result.reference, "baseline"), (result.best, "best")):
+        roles |= {trial.number: role} if trial else {}
+    measured = [trial for trial in result.history.trials if trial.score]
+
+    def dot(trial: Trial, x: float, y: float) -> Dot:
+        return Dot(
+            x, y, f"Trial {trial.number}: {describe_settings(trial.settings)}", roles.get(trial.number, "")
+        )
+
+    figures = [(trial, result.figures(trial)) for trial in measured]
+    loads = [dot(trial, of.e2e_p95_ms, of.throughput) for trial, of in figures]
+    lengths = [
+        dot(t, t.context or 0, fmean(m.stream_speed for m in result.measurements(t))) for t in measured
+    ]
+    scores = [dot(trial, trial.gpu_seconds / 60, trial.score or 0) for trial in measured]
+    leaders: list[Dot] = []
+    for trial, score in zip(measured, scores, strict=True):
+        if trial.status == "complete":
+            pick = min if objective.name == "latency" else max
+            leaders.append(score._replace(y=pick([score.y, *(leader.y for leader in leaders[-1:])])))
+    front = "The line is the Pareto front: no trial beats these on both counts."
+    charts = [
+        (
+            "Throughput against latency",
+            front,
+            scatter(loads, pareto_front(loads, False), "request latency p95, ms", "tok/s"),
+        ),
+        (
+            "Context against speed",
+            front,
+            scatter(lengths, pareto_front(lengths, True), "context, tokens", "tok/s of one request"),
+        ),
+        (
+            "Best so far",
+            "Scores as the search saw them, before confirmation.",
+            scatter(scores, leaders, "GPU minutes", objective.unit),
+        ),
+    ]
+    return [_section(title, note, chart + _KEY) for title, note, chart in charts]
+
+
+def _contributions(result: Result, best: Trial, reference: Trial) -> str:
+    rows = [
+        (knob, "never tried alone" if ratio is None else f"{ratio:.2f}x", str(pairs))
+        for knob, ratio, pairs in contributions(result, best, reference)
+    ]
+    note = (
+        "The score with the change over the score without it, in pairs of trials that differ in nothing else."
+    )
+    return (
+        _section("What each change contributed", note, _table(("change", "effect", "pairs"), rows, (1, 2)))
+        if rows
+        else ""
+    )
+
+
+def _heat_map(result: Result, best: Trial) -> str:
+    grid = limits_grid(result, best)
+    seqs, tokens = (sorted({limits[axis] for limits in grid}) for axis in (0, 1))
+    scores = [trial.score for trial in grid.values() if trial.score]
+    low, span = min(scores), max(scores) - min(scores) or 1
+
+    def cell(trial: Trial | None) -> str:
+        if trial is None or not trial.score:
+            return f'<td class="number soft">{trial.status if trial else ""}</td>'
+        heat = (trial.score - low) / span
+        alpha = 0.1 + 0.55 * (1 - heat if result.objective.name == "latency" else heat)
+        return f'<td class="number" style="background: rgb(42 157 120 / {alpha:.2f})">{trial.score:,.0f}</td>'
+
+    head = "".join(f'<th class="number">{budget:,}</th>' for budget in tokens)
+    rows = "".join(
+        f"<tr><th>{n}</th>{''.join(cell(grid.get((n, budget))) for budget in tokens)}</tr>" for n in seqs
+    )
+    note = (
+        f"In {result.objective.unit}, under the winner's other settings. An empty cell was not worth trying."
+    )
+    table = f'<div class="scroll"><table><tr><th>seqs \\ tokens</th>{head}</tr>{rows}</table></div>'
+    return _section("Sequences by batched tokens", note, table)
+
+
+def _memory(result: Result, best: Trial, reference: Trial) -> str:
+    if not result.deployment.gpus:
+        return ""
+    sides = {"baseline": memory_use(result, reference), "best": memory_use(result, best)}
+    bars = "".join(
+        _paragraph(name, "soft")
+        + '<div class="bar">'
+        + "".join(
+            f'<div class="part{i}" style="flex: {gib:.3f}"></div>' for i, gib in enumerate(parts.values())
+        )
+        + "</div>"
+        for name, parts in sides.items()
+    )
+    rows = "".join(
+        f'<tr><td><span class="key part{index}"></span>{part}</td>'
+        + "".join(
+            f'<td class="number">{format(parts[part], ".2f") if parts.get(part) else "-"}</td>'
+            for parts in sides.values()
+        )
+        + "</tr>"
+        for index, part in enumerate(sides["best"])
+    )
+    head = '<tr><th>GiB</th><th class="number">baseline</th><th class="number">best</th></tr>'
+    note = "On one GPU, under load. What vLLM's log does not name counts as other."
+    return _section("Where the GPU memory goes", note, f"{bars}<table>{head}{rows}</table>")
+
+
+def _failures(result: Result) -> str:
+    by_cause: dict[str, list[Trial]] = defaultdict(list)
+    for trial in result.history.trials:
+        if trial.failure:
+            by_cause[trial.failure.cause].append(trial)
+    body = "".join(
+        f"<p><b>{cause}</b>: trial {', '.join(str(trial.number) for trial in trials)}</p>"
+        f"<pre>{escape(failure.evidence)}</pre>{_paragraph(result.advice(trials[0]))}"
+        for cause, trials in by_cause.items()
+        if (failure := trials[0].failure)
+    )
+    return _section("Failures", "", body or _paragraph("No trial failed."))
+
+
+def _trials(result: Result, folder: Path) -> str:
+    def row(trial: Trial) -> list[str]:
+        of = result.figures(trial) if trial.score else None
+        numbers = (
+            (f"{of.score:,.1f}", f"{of.ttft_p95_ms:,.0f}", f"{of.tpot_p95_ms:,.1f}", f"{of.context:,}")
+            if of
+            else [""] * 4
+        )
+        command = shlex.join(["autotune", "export", str(folder), "--trial", str(trial.number)])
+        return [
+            str(trial.number),
+            result.standing(trial),
+            *numbers,
+            describe_settings(trial.settings),
+            command,
+        ]
+
+    head = (
+        "trial",
+        "status",
+        result.objective.unit,
+        "TTFT p95, ms",
+        "TPOT p95, ms",
+        "context",
+        "changes",
+        "export",
+    )
+    note = "Click a heading to sort. Confirmed trials show the figures of their plain boots."
+    return _section("Trials", note, _table(head, map(row, result.history.trials), (0, 2, 3, 4, 5), "trials"))
+
+
+def _section(title: str, note: str, html: str) -> str:
+    return f"<section><h2>{escape(title)}</h2>{_paragraph(note, 'soft') if note else ''}{html}</section>"
+
+
+def _paragraph(text: str, style: str = "") -> str:
+    return f'<p class="{style}">{escape(text)}</p>'
+
+
+def _table(
+    head: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[int] = (), name: str = ""
+) -> str:
+    def line(cells: Sequence[str], tag: str) -> str:
+        styles = (' class="number"' * (index in numbers) for index in range(len(cells)))
+        return (
+            "<tr>"
+            + "".join(
+                f"<{tag}{style}>{escape(cell)}</{tag}>" for style, cell in zip(styles, cells, strict=True)
+            )
+            + "</tr>"
+        )
+
+    identity, body = f' id="{name}"' * bool(name), "".join(line(row, "td") for row in rows)
+    return f'<div class="scroll"><table{identity}><thead>{line(head, "th")}</thead><tbody>{body}</tbody></table></div>'

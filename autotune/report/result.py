@@ -78,6 +78,10 @@ class Result:
     def lossy(self, trial: Trial) -> bool:
         return is_lossy(trial.settings, self.problem.space.knobs, self.deployment)
 
+    def standing(self, trial: Trial) -> str:
+        status = "confirmed" if trial.number in self.confirmed else trial.status
+        return (trial.failure.cause if trial.failure else status) + ", lossy" * self.lossy(trial)
+
     def advice(self, trial: Trial) -> str:
         return advise(trial.failure, self.history.facts(trial))
 

@@ -93,7 +93,12 @@ def _headline(result: Result, best: Trial, reference: Trial) -> str:
         return f"Trial {best.number} serves {score}, {gain.ratio:.2f}x the baseline's context."
     sure = f"95% interval {gain.low:.2f}x to {gain.high:.2f}x, from {gain.boots} fresh boots each"
     if gain.boots == 1:
-        sure = f"about {gain.low:.2f}x to {gain.high:.2f}x; only one boot each, as the budget allowed or the choice needed no more"
+        why = (
+            "one boot each, as the baseline misses a limit"
+            if reference.miss
+            else "the budget allowed only one boot each"
+        )
+        sure = f"about {gain.low:.2f}x to {gain.high:.2f}x; {why}"
     of = "speed at the same context" if result.objective.name == "context" else "speed"
     return f"Trial {best.number} gives {score}, {gain.ratio:.2f}x the baseline's {of} ({sure})."
 

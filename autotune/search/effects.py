@@ -44,10 +44,9 @@ class Effects:
         self.choice_knobs = [name for name in problem.space.knobs if name not in _SIZES]
         prompt, output = workload.prompt_tokens.mean, workload.output_tokens.mean
         shared = workload.shared_prefix * workload.prompt_tokens.low
-        self.in_flight = workload.in_flight
+        self._workload = workload
         self._request_tokens = prompt - shared + output * 0.75
         self._prompt_share = (prompt - shared) / (prompt - shared + 4 * output)
-        self._longest_prompt = workload.prompt_tokens.high
         self._automatic: dict[tuple[str, str], str] = {}
         self._blocks: dict[str, int] = {}
         self._crowding = 1.0
@@ -81,17 +80,13 @@ class Effects:
             self._crowding = crowding
         return news
 
-    def largest_step(self, seqs: int) -> int:
-        """No step can hold more tokens than this, so all larger budgets are alike."""
-        return int(2 ** math.ceil(math.log2(min(seqs, self.in_flight) * self._longest_prompt)))
-
     def of(self, settings: Settings, capacity: float | None) -> Effect:
         shape = self._deployment.shape(settings)
-        admitted = min(shape.seqs, self.in_flight, shape.tokens)
+        admitted = min(shape.seqs, self._workload.in_flight, shape.tokens)
         batch = max(
             min(admitted, (capacity or math.inf) / self._cache_per_request(shape) / self._crowding), 1
         )
-        step = min(shape.tokens, self.largest_step(admitted))
+        step = min(shape.tokens, self._workload.largest_step(admitted))
         graphs = min(shape.prefill_graphs, step)
         chosen = {name: self._in_effect(name, settings, shape) for name in self.choice_knobs}
         others = tuple(

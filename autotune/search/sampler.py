@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Sequence
-
 from typing import Literal
 
 import optuna

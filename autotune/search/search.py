@@ -60,7 +60,7 @@ class Search:
         self.memory = MemoryModel(problem.deployment, list(history.boots.values())[-200:])
         self.rules = Rules(problem, history, self.memory)
         self.costs = Costs(problem, history)
-        self._pending = pending
+        self._workload, self._pending = workload, pending
         for trial in history.trials[self._counted :]:
             self._tried.add(settings_key(trial.settings))
             self._tried_values |= self._asked_values(trial.settings)
@@ -126,12 +126,16 @@ class Search:
 
     def ceiling(self, settings: Settings) -> Settings:
         """The settings with the highest batch limits worth screening, as far as memory allows."""
-        problem, effects = self.problem, self.beliefs.effects
-        own = problem.limits(settings)
-        seqs = _raise_to(own.seqs, effects.in_flight, problem.choices(knobs.SEQS, settings))
+        problem, workload = self.problem, self._workload
+        own, shape = problem.limits(settings), problem.deployment.shape(settings)
+        seqs = _raise_to(own.seqs, workload.in_flight, problem.choices(knobs.SEQS, settings))
         tokens = _raise_to(
-            own.tokens, min(effects.largest_step(seqs), _USUAL_STEP), problem.choices(knobs.TOKENS, settings)
+            own.tokens, min(workload.largest_step(seqs), _USUAL_STEP), problem.choices(knobs.TOKENS, settings)
         )
+        if self.history.reference is None:
+            # The baseline must be measured as it is. Higher limits leave it so if they change no cache and no graph.
+            harmless = shape.kv_bytes and not shape.decode_graphs and not settings and own.seqs <= own.tokens
+            return self._with_limits(settings, Limits(min(seqs, tokens), tokens)) if harmless else settings
         before = self.beliefs.effect(settings)
         for limits in dict.fromkeys([Limits(seqs, tokens), Limits(seqs, own.tokens)]):
             raised = self._with_limits(settings, limits)
