@@ -53,12 +53,7 @@ class Study:
         launch, score = result.launch(result.best), result.figures(result.best).score
         argv = [launch.model, *render_flags(launch.args)]
         return BestLaunch(
-            model=launch.model,
-            args=launch.args,
-            env=launch.env,
-            argv=argv,
-            trial=result.best.number,
-            score=score,
+            model=launch.model, args=launch.args, env=launch.env, argv=argv, trial=result.best.number, score=score
         )
 
     @property

@@ -14,9 +14,7 @@ from benchmarks.servers import CPU_FLAGS, SMALL_MODEL, serving
 
 
 def output_of(command):
-    done = subprocess.run(
-        shlex.split(command), capture_output=True, text=True, env=os.environ | QUIET_AND_LOCAL
-    )
+    done = subprocess.run(shlex.split(command), capture_output=True, text=True, env=os.environ | QUIET_AND_LOCAL)
     if done.returncode:
         raise SystemExit(f"{command} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     return done.stdout
@@ -34,7 +32,9 @@ def main():
     ours, theirs = [], []
     with serving(options.vllm, options.model, options.flags) as endpoint:
         for seed in range(options.rounds):
-            load = f"--requests {requests} --prompt-tokens {prompt} --output-tokens {output} --concurrency {concurrency}"
+            load = (
+                f"--requests {requests} --prompt-tokens {prompt} --output-tokens {output} --concurrency {concurrency}"
+            )
             measured = output_of(f"{sys.executable} -m autotune bench --url {endpoint.url} {load} --json")
             ours.append(json.loads(measured)["output_tokens_per_second"])
             report = output_of(
@@ -43,9 +43,7 @@ def main():
                 f"--max-concurrency {concurrency} --ignore-eos --temperature 0 --seed {seed} --disable-tqdm"
             )
             theirs.append(float(re.search(r"Output token throughput \(tok/s\): +([\d.]+)", report)[1]))
-            print(
-                f"autotune bench {ours[-1]:,.1f} tok/s, vllm bench serve {theirs[-1]:,.1f} tok/s", flush=True
-            )
+            print(f"autotune bench {ours[-1]:,.1f} tok/s, vllm bench serve {theirs[-1]:,.1f} tok/s", flush=True)
     print(f"{options.shape}: autotune / vllm = {fmean(ours) / fmean(theirs):.3f}")
 
 

@@ -33,16 +33,12 @@ async def answer(reader, writer):
         if head.startswith(b"GET"):
             return writer.write(b'{"data": [{"id": "m"}]}')
         body = json.loads(await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1])))
-        token = event(
-            choices=[{"index": 0, "text": " word", "logprobs": None, "finish_reason": None}], usage=None
-        )
+        token = event(choices=[{"index": 0, "text": " word", "logprobs": None, "finish_reason": None}], usage=None)
         for _ in range(body["max_tokens"] - 1):
             writer.write(token)
             await asyncio.sleep(0)
         usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": body["max_tokens"]}
-        writer.write(
-            event(choices=[{"text": ".", "finish_reason": "length"}]) + event(choices=[], usage=usage)
-        )
+        writer.write(event(choices=[{"text": ".", "finish_reason": "length"}]) + event(choices=[], usage=usage))
         return await writer.drain()
 
 
@@ -62,9 +58,7 @@ def peak_mib():
 def main():
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
     cores = len(os.sched_getaffinity(0))
-    servers = [
-        multiprocessing.Process(target=serve, args=[listener], daemon=True) for _ in range(max(cores // 3, 1))
-    ]
+    servers = [multiprocessing.Process(target=serve, args=[listener], daemon=True) for _ in range(max(cores // 3, 1))]
     for server in servers:
         server.start()
     endpoint = Endpoint(f"http://127.0.0.1:{listener.getsockname()[1]}")
@@ -79,7 +73,8 @@ def main():
                 endpoint, workload.but(requests=requests), 1, tick=lambda p=peaks: p.append(peak_mib())
             )
             print(
-                f"{requests} requests on {cores} cores: {load.output_tokens_per_second:,.0f} tok/s, {load.failed_requests} failed, "
+                f"{requests} requests on {cores} cores: {load.output_tokens_per_second:,.0f} tok/s, "
+                f"{load.failed_requests} failed, "
                 f"{load.client_processes} client processes of at most {max([*peaks, peak_mib()]):.0f} MiB"
             )
 

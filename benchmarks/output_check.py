@@ -17,14 +17,14 @@ HARMLESS = {
     "other batch limits": "--max-num-seqs 2 --max-num-batched-tokens 48",
     "bfloat16 for float32": "--dtype bfloat16",
 }
-WRONG_ROPE = """--hf-overrides '{"rope_theta": 2000, "rope_parameters": {"rope_type": "default", "rope_theta": 2000}}'"""
+WRONG_ROPE = (
+    """--hf-overrides '{"rope_theta": 2000, "rope_parameters": {"rope_type": "default", "rope_theta": 2000}}'"""
+)
 
 
 def altered_copy(folder, names, change):
     """The model with each bfloat16 matrix whose name has one of `names` passed through `change`."""
-    shutil.copytree(
-        snapshot_download(SMALL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]), folder
-    )
+    shutil.copytree(snapshot_download(SMALL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]), folder)
     data = bytearray((path := Path(folder, "model.safetensors")).read_bytes())
     start = 8 + struct.unpack("<Q", data[:8])[0]
     for name, entry in json.loads(data[8:start]).items():
@@ -51,9 +51,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         # Three bits of mantissa are what fp8 keeps.
         rounded = altered_copy(f"{scratch}/rounded", ["k_proj", "v_proj"], lambda bits: (bits + 8) & 0xFFF0)
-        damaged = altered_copy(
-            f"{scratch}/damaged", ["layers.2.mlp.down_proj"], lambda bits: np.roll(bits, 1)
-        )
+        damaged = altered_copy(f"{scratch}/damaged", ["layers.2.mlp.down_proj"], lambda bits: np.roll(bits, 1))
         servers = {name: (SMALL_MODEL, flags) for name, flags in HARMLESS.items()} | {
             "key and value weights rounded as fp8": (rounded, ""),
             "wrong RoPE base": (SMALL_MODEL, WRONG_ROPE),
@@ -62,10 +60,7 @@ def main():
         for name, server in servers.items():
             drift = measure_drift(reference, got := answers(*server))
             verdict = "refused" if find_corruption(reference, got) else "passed"
-            print(
-                f"| {name} | {drift.forced:.3f} | {drift.decoded:.1%} | {drift.flip:.2f} | {verdict} |",
-                flush=True,
-            )
+            print(f"| {name} | {drift.forced:.3f} | {drift.decoded:.1%} | {drift.flip:.2f} | {verdict} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -25,20 +25,14 @@ def _tpe(problem, seed, crash_score):
         direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=10)
     )
     held = {name: problem.holds(name, {}) for name in knobs}
-    study.enqueue_trial(
-        {name: knobs[name].values.index(v) for name, v in held.items() if v in knobs[name].values}
-    )
+    study.enqueue_trial({name: knobs[name].values.index(v) for name, v in held.items() if v in knobs[name].values})
     while True:
         trial = study.ask()
         settings = {}
         for name, knob in knobs.items():
             ordered = all(type(value) in (int, float) for value in knob.values)
             last = len(knob.values) - 1
-            index = (
-                trial.suggest_int(name, 0, last)
-                if ordered
-                else trial.suggest_categorical(name, range(last + 1))
-            )
+            index = trial.suggest_int(name, 0, last) if ordered else trial.suggest_categorical(name, range(last + 1))
             settings[name] = knob.values[index]
         score = (yield settings if trial.number else {}) or crash_score
         study.tell(trial, score, state=optuna.trial.TrialState.FAIL if score is None else None)
@@ -89,9 +83,7 @@ def run_rival(strategy, problem, bench, seed, time_left=lambda: None, is_wrong=l
 def measure_once(problem, bench, settings, number, time_left=None):
     gpus = problem.deployment.gpus[: problem.gpus(settings)]
     try:
-        bench.boot(
-            BootOrder(launch=launch_with(problem.deployment, settings), gpus=gpus, time_left=time_left)
-        )
+        bench.boot(BootOrder(launch=launch_with(problem.deployment, settings), gpus=gpus, time_left=time_left))
         bench.measure(Load(workload=problem.workload.warm_up(), seed=2 * number))
         return bench.measure(Load(workload=problem.workload, seed=2 * number + 1)).output_tokens_per_second
     except TrialFailedError:

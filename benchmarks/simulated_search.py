@@ -31,9 +31,7 @@ def optimum(problem, truth):
             reached = truth(leader)
             for pair in itertools.combinations(knobs, 2):
                 moves = itertools.product(*(knobs[name].values for name in pair))
-                leader = max(
-                    [leader, *(leader | dict(zip(pair, move, strict=True)) for move in moves)], key=truth
-                )
+                leader = max([leader, *(leader | dict(zip(pair, move, strict=True)) for move in moves)], key=truth)
         best = max(best, reached)
     return best
 
@@ -84,9 +82,7 @@ def contest(name, seed, with_rivals=True):
             if bench.now > HORIZON or speed >= NEAR * top:
                 break
     return {
-        "curves": {
-            tuner: [(seconds, speed / top) for seconds, speed in points] for tuner, points in curves.items()
-        },
+        "curves": {tuner: [(seconds, speed / top) for seconds, speed in points] for tuner, points in curves.items()},
         "start": truth({}) / top,
         "winner": truth(state.best.settings) / top if state.best else 0,
         "total": state.progress.gpu_seconds,
@@ -110,8 +106,7 @@ def print_table(results):
     print("|---" * (len(tuners) + 6) + "|")
     for name, runs in results.items():
         minutes = [
-            np.median([arrival(run["curves"][tuner], SCENARIOS[name].cards) for run in runs]) / 60
-            for tuner in tuners
+            np.median([arrival(run["curves"][tuner], SCENARIOS[name].cards) for run in runs]) / 60 for tuner in tuners
         ]
         start, winner, total = (np.median([run[key] for run in runs]) for key in ("start", "winner", "total"))
         ratio = min(minutes[1:], default=math.nan) / minutes[0]
@@ -129,7 +124,8 @@ def print_table(results):
         print("|", " | ".join(cells), "|")
     everything = [run for runs in results.values() for run in runs]
     print(
-        f"\nGeometric mean where the launch is not already there: {math.prod(ratios) ** (1 / len(ratios)):.1f}x less GPU time."
+        "\nGeometric mean where the launch is not already there: "
+        f"{math.prod(ratios) ** (1 / len(ratios)):.1f}x less GPU time."
     )
     print(
         f"Boots that failed: {sum(run['failed'] for run in everything) / sum(run['boots'] for run in everything):.1%}."
@@ -151,11 +147,7 @@ def plot(results, path):
                 for run in runs
             ]
             axis.step(
-                minutes,
-                np.median(curves, axis=0),
-                where="post",
-                label=tuner,
-                lw=2.5 if tuner == "autotune" else 1,
+                minutes, np.median(curves, axis=0), where="post", label=tuner, lw=2.5 if tuner == "autotune" else 1
             )
         axis.axhline(NEAR, color="grey", lw=0.5, ls="--")
         axis.set(title=name, xscale="log", ylim=(0.4, 1.02))
@@ -168,9 +160,7 @@ def plot(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument(
-        "--first-seed", type=int, default=100, help="the search was developed on seeds below 100"
-    )
+    parser.add_argument("--first-seed", type=int, default=100, help="the search was developed on seeds below 100")
     parser.add_argument("--scenario", action="append", choices=SCENARIOS)
     parser.add_argument("--alone", action="store_true", help="without the rivals")
     parser.add_argument("--plot", type=Path)

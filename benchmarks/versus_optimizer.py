@@ -32,12 +32,7 @@ def run_optimizer(command, vllm, model, folder, repeats):
     load = {"dataset-name": "random", "random-input-len": 32, "random-output-len": 16, "num-prompts": 16}
     experiment = {
         "experiment": {"name": "versus", "output_dir": str(folder), "seed": 0},
-        "server": {
-            "model": model,
-            "host": "127.0.0.1",
-            "port": 18431,
-            **parse_flags(["m", *shlex.split(LAUNCH)])[1],
-        },
+        "server": {"model": model, "host": "127.0.0.1", "port": 18431, **parse_flags(["m", *shlex.split(LAUNCH)])[1]},
         "tune": {flag: {"values": values} for flag, values in SPACE.items()},
         "benchmark": {
             "engine": "vllm",
@@ -59,9 +54,7 @@ def play_off(vllm, model, changes):
         serving(vllm, model, shlex.join([*shlex.split(LAUNCH), *render_flags(changes)])) as endpoint,
         closing(LoadClient()) as client,
     ):
-        return fmean(
-            [client.measure(endpoint, WORKLOAD, seed).output_tokens_per_second for seed in range(7)][1:]
-        )
+        return fmean([client.measure(endpoint, WORKLOAD, seed).output_tokens_per_second for seed in range(7)][1:])
 
 
 def main():
@@ -83,13 +76,15 @@ def main():
         our_seconds = time.monotonic() - started
     print(f"vllm-optimizer: {their_seconds / 60:.1f} min, {theirs}")
     print(
-        f"autotune, confirmation included: {our_seconds / 60:.1f} min ({our_seconds / their_seconds:.2f} of that), {ours}",
+        f"autotune, confirmation included: {our_seconds / 60:.1f} min ({our_seconds / their_seconds:.2f} "
+        f"of that), {ours}",
         flush=True,
     )
     if ours != theirs:
         speeds = [play_off(options.vllm, model, changes) for changes in (ours, theirs)]
         print(
-            f"Play-off: autotune {speeds[0]:.1f} tok/s, vllm-optimizer {speeds[1]:.1f} tok/s ({speeds[0] / speeds[1]:.2f}x)"
+            f"Play-off: autotune {speeds[0]:.1f} tok/s, vllm-optimizer {speeds[1]:.1f} tok/s "
+            f"({speeds[0] / speeds[1]:.2f}x)"
         )
 
 

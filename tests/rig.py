@@ -34,9 +34,7 @@ class Rig:
         script.write_text(f"#!{sys.executable}\nfrom vllm.entrypoints.cli.main import main\nmain()\n")
         script.chmod(0o755)
         self.env = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(("CUDA_", "XDG_", "OMP_"))
+            name: value for name, value in os.environ.items() if not name.startswith(("CUDA_", "XDG_", "OMP_"))
         } | {
             "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
             "PYTHONPATH": f"{FAKES}:{FAKES.parents[1]}",

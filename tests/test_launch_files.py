@@ -83,11 +83,7 @@ def test_shell_forms(read, script, args, env):
     [
         ("a.sh", "\nN=$(nproc)\nvllm serve m --seed $N", r"line 2: \$\(nproc\) runs a command"),
         ("a.sh", "vllm serve $MODEL", r"line 1: \$MODEL is not set"),
-        (
-            "a.sh",
-            "N=1\nif [ -f x ]; then N=2; fi\nvllm serve m --seed $N",
-            "line 2: N depends on a condition",
-        ),
+        ("a.sh", "N=1\nif [ -f x ]; then N=2; fi\nvllm serve m --seed $N", "line 2: N depends on a condition"),
         ("a.sh", "for p in 1 2; do vllm serve m --port $p; done", "a loop sets"),
         ("a.sh", "vllm serve m \\\n # --a \\\n --seed 1", "cut short"),
         ("a.sh", "vllm serve m \\ \n --seed 1", "line"),
@@ -96,11 +92,7 @@ def test_shell_forms(read, script, args, env):
         ("a.sh", "ssh box vllm serve m", "through `ssh`"),
         ("a.yml", "services:\nvllm:\nimage: vllm/vllm-openai\ncommand: m", "indentation"),
         ("a.yml", 'services:\n  v:\n    volumes:\n      - "C:\\new:/m"', "line 4: a Windows path"),
-        (
-            "a.yml",
-            "services:\n  v:\n    image: vllm/vllm-openai\n    command: ${M}",
-            r"line 4: \$M is not set",
-        ),
+        ("a.yml", "services:\n  v:\n    image: vllm/vllm-openai\n    command: ${M}", r"line 4: \$M is not set"),
     ],
 )
 def test_what_cannot_be_known_is_refused(read, name, text, message):
@@ -114,9 +106,7 @@ def test_a_file_is_never_run(read, tmp_path):
 
 
 def test_one_of_several_servers_can_be_chosen(read):
-    text = "services:\n" + "".join(
-        f"  {n}:\n    image: vllm/vllm-openai\n    command: {n}-model\n" for n in "ab"
-    )
+    text = "services:\n" + "".join(f"  {n}:\n    image: vllm/vllm-openai\n    command: {n}-model\n" for n in "ab")
     assert read(text, "compose.yml", service="b").model == "b-model"
 
 
@@ -125,20 +115,7 @@ def test_a_config_file_is_read_under_the_command_line(read, tmp_path):
     assert read("vllm serve --config c.yaml --port 3").args == {"seed": 1, "port": 3}
 
 
-NASTY = [
-    "plain",
-    "two words",
-    "it's",
-    'a "b"',
-    "$HOME `id` $(id)",
-    "on",
-    "1:30",
-    "é#;&|*",
-    "a\\b",
-    "x\ny",
-    "~/a",
-    "%h",
-]
+NASTY = ["plain", "two words", "it's", 'a "b"', "$HOME `id` $(id)", "on", "1:30", "é#;&|*", "a\\b", "x\ny", "~/a", "%h"]
 
 
 def random_launch(seed):
@@ -177,9 +154,7 @@ def test_export_then_import_returns_the_launch(read, seed):
 
 
 def test_secrets_are_in_no_export():
-    launch, secrets = withhold_secrets(
-        Launch(model="m", args={"api-key": "sesame"}, env={"HF_TOKEN": "hidden"})
-    )
+    launch, secrets = withhold_secrets(Launch(model="m", args={"api-key": "sesame"}, env={"HF_TOKEN": "hidden"}))
     assert secrets == {"VLLM_API_KEY": "sesame", "HF_TOKEN": "hidden"}
     for write in (as_yaml, as_shell, as_docker, as_compose):
         assert "sesame" not in write(launch) and "hidden" not in write(launch)
@@ -208,9 +183,7 @@ def test_damaged_files_are_read_or_refused(name):
     for _ in range(60):
         start = draw.randrange(len(text))
         damaged = (
-            text[:start]
-            + draw.choice([*"\"'$(){}[]\\\n:-#`=|&", "", "${", "$(("])
-            + text[start + draw.randrange(12) :]
+            text[:start] + draw.choice([*"\"'$(){}[]\\\n:-#`=|&", "", "${", "$(("]) + text[start + draw.randrange(12) :]
         )
         try:
             outcomes.add(bool(read_launch(CASES / name, text=damaged)[0].model))
@@ -221,8 +194,4 @@ def test_damaged_files_are_read_or_refused(name):
 
 def test_dotted_keys_replace_whole_json_as_in_vllm():
     words = shlex.split("""m -cc.mode=0 --compilation-config '{"a": 1}' -O3 --max_num_seqs=2""")
-    assert parse_flags(words)[1] == {
-        "compilation-config": {"mode": 0},
-        "optimization-level": 3,
-        "max-num-seqs": 2,
-    }
+    assert parse_flags(words)[1] == {"compilation-config": {"mode": 0}, "optimization-level": 3, "max-num-seqs": 2}

@@ -47,9 +47,7 @@ def test_the_last_finished_run_of_a_restart_loop_counts():
 
 
 def test_a_refused_request_is_not_a_failure():
-    assert (
-        cause(HEALTHY + "ERROR ValueError: This model's maximum context length is 8192 tokens.\n") == "none"
-    )
+    assert cause(HEALTHY + "ERROR ValueError: This model's maximum context length is 8192 tokens.\n") == "none"
 
 
 def test_an_unknown_error_is_shown_rather_than_its_wrappers():

@@ -37,9 +37,7 @@ def test_mixed_trials_share_eight_gpus_on_loopback(rig):
 
     def overlapping(boot):
         spans = ((other["started"], other["started"] + other["seconds"]) for other in study["boot_details"])
-        return sum(
-            start < boot["started"] + boot["seconds"] and boot["started"] < end for start, end in spans
-        )
+        return sum(start < boot["started"] + boot["seconds"] and boot["started"] < end for start, end in spans)
 
     assert max(map(overlapping, study["boot_details"])) > 2
     assert all(overlapping(boot) == 1 for boot in study["boot_details"] if boot["confirms"] is not None)

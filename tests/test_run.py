@@ -22,9 +22,7 @@ def test_a_launch_left_on_eager_is_moved_off_it_and_proved(rig):
     assert read_launch(rig.folder / "study/best.yaml")[0].args == {}
     confirming = rig.boots()[2:]
     assert [bool(boot["args"].get("enforce-eager")) for boot in confirming[:4]] == [False, True, True, False]
-    assert not any(
-        "scheduler-cls" in b["args"] or "VLLM_WORKER_MULTIPROC_METHOD" in b["env"] for b in confirming
-    )
+    assert not any("scheduler-cls" in b["args"] or "VLLM_WORKER_MULTIPROC_METHOD" in b["env"] for b in confirming)
     assert {boot["args"]["host"] for boot in rig.boots()} == {"127.0.0.1"}
 
     boots = len(rig.boots())
@@ -110,11 +108,7 @@ def test_limits_that_nothing_meets_show_the_nearest_miss(rig):
 
 
 def test_latency_objective_on_the_users_own_requests(rig):
-    rows = [
-        {"prompt": "one two"},
-        {"messages": [{"role": "user", "content": "hi"}]},
-        {"prompt": "word " * 5000},
-    ]
+    rows = [{"prompt": "one two"}, {"messages": [{"role": "user", "content": "hi"}]}, {"prompt": "word " * 5000}]
     (rig.folder / "own.jsonl").write_text("\n".join(map(json.dumps, rows)))
     options = ["--workload", "own.jsonl", "--output-tokens", "16", "--requests", "8", "--rate", "100"]
     output = rig.call("run", "model", "--out", "study", "--objective", "latency", *options, *EAGER).stdout
@@ -130,7 +124,8 @@ def test_what_no_setting_cures_stops_the_study(rig):
 
 
 def test_the_users_file_comes_back_tuned_and_secrets_stay_in_it(rig):
-    script = "export HF_TOKEN=token-of-mine\n# mine\nvllm serve model \\\n  --enforce-eager \\\n  --swap-space 4 \\\n  --api-key key-of-mine\n"
+    script = "export HF_TOKEN=token-of-mine\n# mine\nvllm serve model \\\n"
+    script += "  --enforce-eager \\\n  --swap-space 4 \\\n  --api-key key-of-mine\n"
     (rig.folder / "serve.sh").write_text(script)
     words = rig.run_words("--from", "serve.sh", "--tune", "enforce-eager=true,false")
     output = rig.call(words[0], *words[2:]).stdout
@@ -143,9 +138,7 @@ def test_the_users_file_comes_back_tuned_and_secrets_stay_in_it(rig):
     assert exported.stdout == script.replace("  --enforce-eager \\\n  --swap-space 4 \\\n", "")
     assert "-  --enforce-eager" in exported.stderr and "of-mine" not in exported.stderr
     assert "--force" in rig.call("export", "study", "--format", "source", "-o", "serve.sh", code=2).stderr
-    refused = subprocess.run(
-        ["bash", "study/best.sh"], cwd=rig.folder, env=rig.env, capture_output=True, text=True
-    )
+    refused = subprocess.run(["bash", "study/best.sh"], cwd=rig.folder, env=rig.env, capture_output=True, text=True)
     assert "HF_TOKEN: set it" in refused.stderr
 
 
@@ -184,13 +177,6 @@ def test_bad_input_is_refused_before_any_boot(rig, words, env, message):
 def test_plan_says_what_is_left_out_and_why(rig):
     rig.env |= {"FAKE_GPUS": "3", "FAKE_GPU_NAMES": "Big,Big,Small"}
     output = rig.call("plan", "model", "--lossless", "--pin", "max-num-seqs").stdout
-    for reason in (
-        "has no experts",
-        "on SM 89",
-        "--lossless is set",
-        "pinned",
-        "Left out: GPU 2",
-        "more GPUs",
-    ):
+    for reason in ("has no experts", "on SM 89", "--lossless is set", "pinned", "Left out: GPU 2", "more GPUs"):
         assert reason in output
     assert not rig.boots()

@@ -21,9 +21,7 @@ def start_and_hang(rig, *extra, **options):
 
 
 @pytest.mark.parametrize("gpus", ["1", "2"], ids=["local", "ray"])
-@pytest.mark.parametrize(
-    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name
-)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_stopped_study_leaves_nothing_and_resumes(rig, number, gpus):
     rig.env["FAKE_GPUS"] = gpus
     driver = start_and_hang(rig)
@@ -38,11 +36,7 @@ def test_a_stopped_study_leaves_nothing_and_resumes(rig, number, gpus):
     rig.call("resume", "study", "--trials", "3")
     after = rig.show()
     assert [trial["number"] for trial in after["trials"]] == [0, 1, 2] and after["best"]["confirmed"]
-    assert {trial["settings"].get("linear-backend") for trial in after["trials"]} == {
-        None,
-        "marlin",
-        "cutlass",
-    }
+    assert {trial["settings"].get("linear-backend") for trial in after["trials"]} == {None, "marlin", "cutlass"}
     assert after["seconds"] > before["seconds"]
 
 

@@ -41,9 +41,7 @@ def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool)
     for doubt in measurement_doubts([measurement], workload):
         warn(f"Warning: {doubt}")
     if measurement.failed_requests or measurement.stalled:
-        warn(
-            f"{measurement.failed_requests} requests failed. {measurement.error or 'The server stopped sending.'}"
-        )
+        warn(f"{measurement.failed_requests} requests failed. {measurement.error or 'The server stopped sending.'}")
     if as_json:
         print_json(measurement.model_dump() | {"workload": str(workload)})
     else:

@@ -34,8 +34,7 @@ def show_launch(file: Path, service: str | None, as_json: bool) -> None:
         rows += [("first", step) for step in container.prelude.splitlines()]
     rows += [("flag", shlex.join(render_flag(name, value))) for name, value in launch.args.items()]
     rows += [
-        ("env", f"{name}={value}")
-        for name, value in (launch.env | dict.fromkeys(launch.withheld, HIDDEN)).items()
+        ("env", f"{name}={value}") for name, value in (launch.env | dict.fromkeys(launch.withheld, HIDDEN)).items()
     ]
     print_table(rows)
     for notice in notices:

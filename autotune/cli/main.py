@@ -89,9 +89,7 @@ def export(study: Path, form: str, trial: int | None, output: Path | None, force
 
 @cli.command()
 @options.study_folder
-@click.option(
-    "-o", "--output", type=click.Path(path_type=Path), help="Default: report.html in the study's folder."
-)
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="Default: report.html in the study's folder.")
 def report(study: Path, output: Path | None) -> None:
     """Write a study as one HTML page that works offline."""
     from autotune.cli.study_commands import write_report

@@ -37,10 +37,7 @@ workload = _group(
     click.option("--prompt-tokens", metavar="N|MIN-MAX", help="Length of each prompt."),
     click.option("--output-tokens", metavar="N|MIN-MAX", help="Length of each answer."),
     click.option(
-        "--concurrency",
-        type=int,
-        metavar="N",
-        help="Requests in flight. Default: your max-num-seqs, else 64.",
+        "--concurrency", type=int, metavar="N", help="Requests in flight. Default: your max-num-seqs, else 64."
     ),
     click.option("--requests", type=int, metavar="N", help="Requests in one measurement."),
     click.option("--rate", type=float, metavar="N", help="Requests a second, arriving at random."),
@@ -64,15 +61,10 @@ study = _group(
         help="Default: throughput.",
     ),
     click.option(
-        "--from",
-        "from_file",
-        type=click.Path(),
-        help="Your launch: a script, compose file, unit or manifest.",
+        "--from", "from_file", type=click.Path(), help="Your launch: a script, compose file, unit or manifest."
     ),
     service,
-    click.option(
-        "--config", type=click.Path(path_type=Path), help="These options as YAML. Default: ./autotune.yaml."
-    ),
+    click.option("--config", type=click.Path(path_type=Path), help="These options as YAML. Default: ./autotune.yaml."),
     click.option("--space", metavar="NAME|FILE", help="What to search: default, speculative, or a file."),
     click.option("--tune", multiple=True, metavar="FLAG=A,B,C", help="Search these knobs alone. Repeatable."),
     click.option("--pin", multiple=True, metavar="FLAG", help="Keep this knob as given. Repeatable."),
@@ -80,15 +72,10 @@ study = _group(
     _switch("--text-only", "Allow dropping a multimodal model's encoder."),
     click.option("--min-context", metavar="N", help="Context to keep. Default: the baseline's."),
     click.option(
-        "--min-speed",
-        type=float,
-        metavar="SHARE",
-        help="For context: single-stream speed to keep. Default: 0.5.",
+        "--min-speed", type=float, metavar="SHARE", help="For context: single-stream speed to keep. Default: 0.5."
     ),
     click.option("--headroom", metavar="SIZE", help="GPU memory to leave free, as in 1GiB."),
-    click.option(
-        "--slo", multiple=True, metavar="LIMIT", help="A latency limit, as in 'ttft_p95<=2s'. Repeatable."
-    ),
+    click.option("--slo", multiple=True, metavar="LIMIT", help="A latency limit, as in 'ttft_p95<=2s'. Repeatable."),
     _switch("--per-gpu", "Rank by throughput per GPU."),
     workload,
     allowance,

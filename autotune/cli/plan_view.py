@@ -10,17 +10,12 @@ def print_plan(state: State) -> None:
     space = state.problem.space
     print_table(setup_rows(state))
     say()
-    say(
-        "Searched" if space.knobs else "No knob is left to search: the launch would only be proved.",
-        bold=True,
-    )
+    say("Searched" if space.knobs else "No knob is left to search: the launch would only be proved.", bold=True)
     print_table((name, ", ".join(_shown(knob.values))) for name, knob in space.knobs.items())
     if space.left_out:
         say()
         say("Left out", bold=True)
-        print_table(
-            (cut.knob, f"{', '.join(_shown(cut.values)) or 'all'}: {cut.reason}") for cut in space.left_out
-        )
+        print_table((cut.knob, f"{', '.join(_shown(cut.values)) or 'all'}: {cut.reason}") for cut in space.left_out)
     for note in state.progress.notes:
         say()
         say(note)

@@ -32,13 +32,9 @@ def show_study(path: Path, as_json: bool, as_csv: bool) -> None:
         return click.echo(tables.as_csv(result), nl=False)
     trials = result.history.trials
     shown = [
-        t
-        for t in trials
-        if t.number in result.confirmed or t.number >= len(trials) - _TRIALS_SHOWN or not t.number
+        t for t in trials if t.number in result.confirmed or t.number >= len(trials) - _TRIALS_SHOWN or not t.number
     ]
-    print_table(
-        [("trial", "score", "status", "changes"), *(_trial_row(result, t) for t in shown)], right=(0, 1)
-    )
+    print_table([("trial", "score", "status", "changes"), *(_trial_row(result, t) for t in shown)], right=(0, 1))
     if len(shown) < len(trials):
         say(f"  {len(trials) - len(shown)} earlier trials are not shown; --csv has them all.")
     return print_summary(summarize(result, folder))
@@ -47,36 +43,18 @@ def show_study(path: Path, as_json: bool, as_csv: bool) -> None:
 def export_trial(path: Path, form: str, number: int | None, output: Path | None, force: bool) -> None:
     result, _ = _open(path)
     trial, source = chosen_trial(result, number), result.state.definition.source
-    if (
-        output
-        and source
-        and output.exists()
-        and os.path.exists(source)
-        and output.samefile(source)
-        and not force
-    ):
-        raise InputError(
-            f"-o {output} is your own launch file. Add --force to overwrite it, or choose another name."
-        )
+    if output and source and output.exists() and os.path.exists(source) and output.samefile(source) and not force:
+        raise InputError(f"-o {output} is your own launch file. Add --force to overwrite it, or choose another name.")
     text = export(result, trial, form)
     if form == "source":
-        before, after = (
-            redact_source(side).splitlines() for side in (read_text(Path(source)), text.lstrip("\ufeff"))
-        )
-        warn(
-            "\n".join(difflib.unified_diff(before, after, source, "tuned", lineterm="", n=1))
-            or "Nothing changes."
-        )
+        before, after = (redact_source(side).splitlines() for side in (read_text(Path(source)), text.lstrip("\ufeff")))
+        warn("\n".join(difflib.unified_diff(before, after, source, "tuned", lineterm="", n=1)) or "Nothing changes.")
     if warning := caution(result, trial):
         warn(f"Warning: {warning}")
     if output is None:
         return click.echo(text.encode(), nl=False)
     # The user's file may hold secrets, so its copy is no more open than it is.
-    _write(
-        output,
-        text,
-        os.stat(source).st_mode if form == "source" else 0o777 if text.startswith("#!") else 0o666,
-    )
+    _write(output, text, os.stat(source).st_mode if form == "source" else 0o777 if text.startswith("#!") else 0o666)
 
 
 def write_report(path: Path, output: Path | None) -> None:
@@ -92,20 +70,8 @@ def _open(path: Path) -> tuple[Result, Path]:
 
 
 def _trial_row(result: Result, trial: Trial) -> tuple[str, ...]:
-    status = (
-        trial.failure.cause
-        if trial.failure
-        else "confirmed"
-        if trial.number in result.confirmed
-        else trial.status
-    )
     score = "" if trial.score is None else score_text(result.objective, result.figures(trial).score)
-    return (
-        str(trial.number),
-        score,
-        result.standing(trial),
-        describe_settings(trial.settings),
-    )
+    return (str(trial.number), score, result.standing(trial), describe_settings(trial.settings))
 
 
 def _write(path: Path, text: str, mode: int) -> None:

@@ -38,9 +38,7 @@ def watch(conduct: Callable[[Watcher], Store]) -> int:
     except (KeyboardInterrupt, StudyError):
         if view.folder:
             with _terminal_may_be_gone():
-                warn(
-                    f"Stopped. Every finished trial is kept. To go on: autotune resume {shlex.quote(view.folder)}"
-                )
+                warn(f"Stopped. Every finished trial is kept. To go on: autotune resume {shlex.quote(view.folder)}")
         raise
     assert store.folder
     result = Result(store.load())
@@ -147,19 +145,10 @@ class _View(Watcher):
         assert ledger
         lines = []
         for number, activity in list(ledger.active.items()):
-            step = (
-                (activity.lease.bench.phase() or "starting") if activity.step == "booting" else activity.step
-            )
+            step = (activity.lease.bench.phase() or "starting") if activity.step == "booting" else activity.step
             lines.append(
                 f"boot {number} on {activity.lease}: {step}, {format_seconds(ledger.elapsed() - activity.started)}"
             )
         leader = ledger.problem.objective.best(ledger.history.trials)
-        leading = (
-            f"trial {leader.number} leads with {self._score(leader.score or 0)}"
-            if leader
-            else "no leader yet"
-        )
-        return [
-            *lines,
-            f"{len(ledger.history.trials)} trials, {leading}, {format_seconds(ledger.remaining())} left",
-        ]
+        leading = f"trial {leader.number} leads with {self._score(leader.score or 0)}" if leader else "no leader yet"
+        return [*lines, f"{len(ledger.history.trials)} trials, {leading}, {format_seconds(ledger.remaining())} left"]

@@ -59,9 +59,7 @@ def _signs(cause: Cause, *patterns: str, suspects: tuple[str, ...] = ()) -> list
 # Patterns start with literal text, for speed. The reader turns RUNTIME_OOM into the cause that fits the phase.
 SIGNS = [
     *_signs(Cause.UNKNOWN_FLAG, "error: unrecognized arguments:", "error: ambiguous option:"),
-    *_signs(
-        Cause.GPU_BUSY, "on startup is less than desired", "Error in memory profiling", "busy or unavailable"
-    ),
+    *_signs(Cause.GPU_BUSY, "on startup is less than desired", "Error in memory profiling", "busy or unavailable"),
     *_signs(Cause.WEIGHTS_OOM, "Failed to load model - not enough GPU memory"),
     *_signs(
         Cause.KV_CACHE_TOO_SMALL,

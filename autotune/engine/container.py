@@ -33,9 +33,7 @@ def image_id(container: Container) -> str:
     if (answer := _run(inspect)).returncode:
         pulled = _run([runtime(container), "pull", container.image])
         if (answer := _run(inspect)).returncode:
-            raise InputError(
-                f"The image {container.image} cannot be found or pulled: {pulled.stderr.strip()}"
-            )
+            raise InputError(f"The image {container.image} cannot be found or pulled: {pulled.stderr.strip()}")
     return answer.stdout.strip()
 
 
@@ -71,14 +69,7 @@ def run_command(
 
 
 def trial_options(container: Container, name: str, port: int, control: Path) -> list[str]:
-    options = [
-        "--name",
-        name,
-        "--volume",
-        f"{HOOKS}:{HOOKS_INSIDE}:ro,z",
-        "--volume",
-        f"{control}:{CONTROL_INSIDE}:z",
-    ]
+    options = ["--name", name, "--volume", f"{HOOKS}:{HOOKS_INSIDE}:ro,z", "--volume", f"{control}:{CONTROL_INSIDE}:z"]
     return options if on_host_network(container) else [*options, "--publish", f"127.0.0.1:{port}:{port}"]
 
 

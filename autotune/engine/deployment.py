@@ -18,11 +18,7 @@ Settings = dict[str, Any]
 """Changes to the user's launch, by knob: a long flag name, `flag.key` or `env.NAME`. None removes one."""
 
 SEQS, TOKENS, LENGTH = "max-num-seqs", "max-num-batched-tokens", "max-model-len"
-EAGER, GRAPH_SIZE, GRAPH_MODE = (
-    "enforce-eager",
-    "max-cudagraph-capture-size",
-    "compilation-config.cudagraph_mode",
-)
+EAGER, GRAPH_SIZE, GRAPH_MODE = ("enforce-eager", "max-cudagraph-capture-size", "compilation-config.cudagraph_mode")
 SHARE, KV_BYTES, KV_DTYPE = "gpu-memory-utilization", "kv-cache-memory-bytes", "kv-cache-dtype"
 TENSOR_PARALLEL, SPECULATION = "tensor-parallel-size", "speculative-config"
 LINEAR, MOE, ATTENTION = "linear-backend", "moe-backend", "attention-backend"
@@ -83,9 +79,7 @@ class Deployment(Record):
         if value is None and knob == ATTENTION:
             return get_nested(self.launch.args, "attention-config.backend")
         if value is None and knob == GRAPH_SIZE:
-            sizes = next(
-                filter(None, (get_nested(self.launch.args, name) for name in GRAPH_SIZE_SPELLINGS)), None
-            )
+            sizes = next(filter(None, (get_nested(self.launch.args, name) for name in GRAPH_SIZE_SPELLINGS)), None)
             return max(sizes) if isinstance(sizes, list) else sizes
         return value
 

@@ -65,9 +65,7 @@ class Endpoint:
         """Summed over engines; zero where the server has no metrics."""
         totals: Counter[str] = Counter()
         with contextlib.suppress(EndpointError, ValueError):
-            lines = [
-                line for line in self.get("/metrics", 2).splitlines() if line.startswith(tuple(_METRICS))
-            ]
+            lines = [line for line in self.get("/metrics", 2).splitlines() if line.startswith(tuple(_METRICS))]
             for family in text_string_to_metric_families("\n".join(lines)):
                 totals.update({_METRICS[s.name]: s.value for s in family.samples if s.name in _METRICS})
         return Counters(**totals)
@@ -77,13 +75,9 @@ class Endpoint:
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
         try:
-            with self._opener.open(
-                urllib.request.Request(self.url + path, body, headers), timeout=timeout
-            ) as reply:
+            with self._opener.open(urllib.request.Request(self.url + path, body, headers), timeout=timeout) as reply:
                 return str(reply.read().decode(errors="replace"))
         except urllib.error.HTTPError as error:
-            raise EndpointError(
-                f"{path} answered {error.code}: {error.read(300).decode(errors='replace')}"
-            ) from None
+            raise EndpointError(f"{path} answered {error.code}: {error.read(300).decode(errors='replace')}") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise EndpointError(f"{path}: {getattr(error, 'reason', error)}") from None

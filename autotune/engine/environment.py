@@ -44,17 +44,12 @@ def trial_env(launch: Launch, secrets: dict[str, str]) -> dict[str, str]:
 def server_env(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str]) -> dict[str, str]:
     """For the process that is started on the host: vLLM itself, or its container runtime."""
     inherited = {
-        name: value
-        for name, value in os.environ.items()
-        if name not in NOT_FOR_TRIALS and not name.startswith("RAY_")
+        name: value for name, value in os.environ.items() if name not in NOT_FOR_TRIALS and not name.startswith("RAY_")
     }
     if launch.container:
         return inherited | secrets
     # In bus order, CUDA numbers the cards as NVML does.
-    devices = {
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        "CUDA_VISIBLE_DEVICES": ",".join(str(g.index) for g in gpus),
-    }
+    devices = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(str(g.index) for g in gpus)}
     env = inherited | trial_env(launch, secrets) | devices
     if launch.activate:
         env["PATH"] = f"{Path(launch.activate).parent}:{env.get('PATH', os.defpath)}"

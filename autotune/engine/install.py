@@ -19,9 +19,7 @@ from autotune.launch.secrets import redact
 from autotune.record import Record
 
 _PROBE_SECONDS = 600
-_ASK_VERSION = (
-    "import importlib.metadata as m; d = m.distribution('vllm'); print(d.version, d.locate_file(''))"
-)
+_ASK_VERSION = "import importlib.metadata as m; d = m.distribution('vllm'); print(d.version, d.locate_file(''))"
 
 
 class Flag(Record):
@@ -97,19 +95,13 @@ def probe_install(launch: Launch, gpus: list[Gpu], secrets: dict[str, str]) -> I
     return install
 
 
-def _read_flags(
-    answer: subprocess.CompletedProcess[str], launch: Launch, secrets: dict[str, str]
-) -> dict[str, Flag]:
+def _read_flags(answer: subprocess.CompletedProcess[str], launch: Launch, secrets: dict[str, str]) -> dict[str, Flag]:
     flags = parse_help(answer.stdout)
     if "max-model-len" in flags:
         return flags
     output = redact(answer.stdout + answer.stderr, secrets).strip()
     reading = read_log(output)
-    why = (
-        f"{reading.failure.evidence} {advise(reading.failure, reading.facts)}"
-        if reading.failure
-        else output[-400:]
-    )
+    why = f"{reading.failure.evidence} {advise(reading.failure, reading.facts)}" if reading.failure else output[-400:]
     where = launch.container.image if launch.container else " ".join(launch.command or ["vllm"])
     raise InputError(f"{where} did not list the flags of `vllm serve`, which needs vLLM 0.19 or later. {why}")
 
@@ -130,9 +122,7 @@ def _interpreter(launch: Launch) -> str:
     return shebang[1] if shebang and "vllm.entrypoints.cli.main" in head else ""
 
 
-def _run(
-    launch: Launch, argv: list[str], gpus: list[Gpu], secrets: dict[str, str]
-) -> subprocess.CompletedProcess[str]:
+def _run(launch: Launch, argv: list[str], gpus: list[Gpu], secrets: dict[str, str]) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             argv,

@@ -25,23 +25,12 @@ _NVFP4_LINEAR: _Gates = {
     "b12x": _SM12X,
     "humming": _FROM_75,
 }
-_FP8_LINEAR: _Gates = {
-    "flashinfer_cutlass": _BLACKWELL,
-    "cutlass": _FROM_89,
-    "marlin": _FROM_75,
-    "humming": _FROM_75,
-}
+_FP8_LINEAR: _Gates = {"flashinfer_cutlass": _BLACKWELL, "cutlass": _FROM_89, "marlin": _FROM_75, "humming": _FROM_75}
 _LINEAR: dict[str, _Gates] = {
     "nvfp4": _NVFP4_LINEAR,
     "fp8": _FP8_LINEAR | {"torch": _FROM_89},
     "fp8_block": _FP8_LINEAR | {"cutlass": _FROM_90, "deep_gemm": _FROM_90, "triton": _FROM_89},
-    "int_weights": {
-        "machete": _HOPPER,
-        "marlin": _FROM_75,
-        "exllama": _ANY,
-        "triton": _ANY,
-        "humming": _FROM_75,
-    },
+    "int_weights": {"machete": _HOPPER, "marlin": _FROM_75, "exllama": _ANY, "triton": _ANY, "humming": _FROM_75},
     "int8": {"cutlass": _FROM_75, "triton": _ANY, "humming": _FROM_75},
     "mxfp4": {},
     "none": {},
@@ -89,10 +78,7 @@ def why_not(knob: str, value: str, checkpoint: Checkpoint, sm: int) -> str:
         mla = checkpoint.attention == "mla"
         gates, subject = (_MLA_ATTENTION, "MLA") if mla else (_ATTENTION, "this kind of attention")
     elif checkpoint.format in (table := _LINEAR if knob == "linear-backend" else _MOE):
-        gates, subject = (
-            table[checkpoint.format],
-            f"{checkpoint.format.replace('none', 'unquantized')} weights",
-        )
+        gates, subject = (table[checkpoint.format], f"{checkpoint.format.replace('none', 'unquantized')} weights")
     else:
         return ""
     if value not in _KNOWN[knob]:

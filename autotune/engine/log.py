@@ -17,9 +17,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PREFIX = re.compile(r"^(?:.{0,60}?\| )?(?:\(\w[^)]*pid=\d+\) )*(?:[A-Z]+ [\d-]+ [\d:]+ \[[^\]]*\] )?")
 # These lines may quote an error that vLLM then works around.
 _HARMLESS = re.compile(r"\b(WARNING|INFO|DEBUG)\b|Skipping tactic|Warning: ")
-_WRAPPER = re.compile(
-    "initialization failed|See root cause|See stack trace|stack trace above|EngineDeadError"
-)
+_WRAPPER = re.compile("initialization failed|See root cause|See stack trace|stack trace above|EngineDeadError")
 
 STARTING, WEIGHTS, COMPILING, PROFILING, CAPTURING, SERVING = (
     "starting",
@@ -156,10 +154,7 @@ _PATTERNS: list[tuple[str, _Handler]] = [
     *((pattern, partial(_Reader.on_phase, phase=phase)) for pattern, phase in _PHASES.items()),
     *((sign.pattern, partial(_Reader.on_sign, sign=sign)) for sign in SIGNS),
     *((text, _Reader.on_death) for text in _DEATHS),
-    *(
-        (text, _Reader.on_error)
-        for text in ("Error(?:: |\n)", "Exception: ", "Value error,", "Assertion failed,")
-    ),
+    *((text, _Reader.on_error) for text in ("Error(?:: |\n)", "Exception: ", "Value error,", "Assertion failed,")),
 ]
 _HANDLERS = [(re.compile(pattern), handle) for pattern, handle in _PATTERNS]
 
@@ -172,9 +167,7 @@ def _chunks(stream: TextIO) -> Iterator[str]:
 def _line(match: re.Match[str]) -> str:
     text, start = match.string, match.start()
     earliest = max(start - _EVIDENCE_LENGTH, 0)
-    return text[max(text.rfind("\n", earliest, start) + 1, earliest) : start + _EVIDENCE_LENGTH].split("\n")[
-        0
-    ]
+    return text[max(text.rfind("\n", earliest, start) + 1, earliest) : start + _EVIDENCE_LENGTH].split("\n")[0]
 
 
 def _evidence(line: str) -> str:

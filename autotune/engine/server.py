@@ -40,9 +40,7 @@ class Server:
         (self._folder / "log").touch()
         self._port = _free_port()
         self._group: int | None = None
-        self._cleanup = (
-            container.removal_command(launch.container, self._folder.name) if launch.container else []
-        )
+        self._cleanup = container.removal_command(launch.container, self._folder.name) if launch.container else []
         self.endpoint = Endpoint(f"http://127.0.0.1:{self._port}")
         self.limits = LiveLimits(self._folder / "control", self.endpoint)
         self._live_limits = live_limits
@@ -105,9 +103,7 @@ class Server:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(self._group, number)
             deadline = time.monotonic() + seconds
-            while (
-                any(member.pid != self._group for member in self._members()) and time.monotonic() < deadline
-            ):
+            while any(member.pid != self._group for member in self._members()) and time.monotonic() < deadline:
                 time.sleep(0.02)
         if self._cleanup:
             # Again, in case the runtime was still creating the container the first time.
@@ -129,9 +125,7 @@ class Server:
         if inside:
             if self._live_limits:
                 path = ":".join(filter(None, [launch.env.get("PYTHONPATH"), container.HOOKS_INSIDE]))
-                launch = launch.but(
-                    env=launch.env | {"AUTOTUNE_CONTROL": container.CONTROL_INSIDE, "PYTHONPATH": path}
-                )
+                launch = launch.but(env=launch.env | {"AUTOTUNE_CONTROL": container.CONTROL_INSIDE, "PYTHONPATH": path})
             options = container.trial_options(inside, self._folder.name, self._port, self.limits.folder)
             argv = container.run_command(launch, words, self._gpus, self._secrets, self._image, options)
         return {

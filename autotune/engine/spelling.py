@@ -56,9 +56,7 @@ def adapt_launch(launch: Launch, install: Install) -> tuple[Launch, list[str]]:
             continue
         flag = install.flags[name]
         if flag.switch and not isinstance(value, bool):
-            raise InputError(
-                f"--{typed} {value}: this flag takes no value. To switch it off, use --no-{name}."
-            )
+            raise InputError(f"--{typed} {value}: this flag takes no value. To switch it off, use --no-{name}.")
         if typed.startswith("disable-") and name.startswith("enable-"):
             value = not value
         if value is not False or flag.negatable:

@@ -48,9 +48,7 @@ class Cluster:
         import ray
 
         nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
-        actors = [_start_actor(None, on_gpu=True) for _ in range(gpus)] or [
-            _start_actor(node, False) for node in nodes
-        ]
+        actors = [_start_actor(None, on_gpu=True) for _ in range(gpus)] or [_start_actor(node, False) for node in nodes]
         try:
             places = ray.get([actor.whereabouts.remote() for actor in actors], timeout=_START_SECONDS)
         except ray.exceptions.RayError as error:
@@ -74,9 +72,7 @@ class Cluster:
 
         total, free = (int(ask().get("GPU", 0)) for ask in (ray.cluster_resources, ray.available_resources))
         if total and not free and not on_cpu:
-            raise InputError(
-                f"--ray-address {address}: other jobs hold all {total} GPUs. Try again when one is free."
-            )
+            raise InputError(f"--ray-address {address}: other jobs hold all {total} GPUs. Try again when one is free.")
         return cls(0 if on_cpu else free)
 
     def gpus(self) -> list[Gpu]:
@@ -93,15 +89,10 @@ class Cluster:
         import ray
 
         firsts = {post.node: post for post in reversed(self._posts)}.values()
-        answers = ray.get(
-            [p.actor.call.remote("survey", launch, [p.gpu] if p.gpu else [], secrets) for p in firsts]
-        )
+        answers = ray.get([p.actor.call.remote("survey", launch, [p.gpu] if p.gpu else [], secrets) for p in firsts])
         if problem := next((answer for answer in answers if isinstance(answer, Exception)), None):
             raise problem
-        if (
-            len(builds := {f"{install.version} {install.image_id[:19]}".strip() for install, _ in answers})
-            > 1
-        ):
+        if len(builds := {f"{install.version} {install.image_id[:19]}".strip() for install, _ in answers}) > 1:
             raise InputError(
                 f"The cluster's nodes have different vLLM builds ({', '.join(sorted(builds))}). Give them one."
             )

@@ -46,9 +46,7 @@ class LocalBench:
         if failure := server.boot(self._launcher(order), self._patience, self._tick):
             raise TrialFailedError(failure)
         self._deadline = float("inf")
-        return Booted(
-            facts=server.reading().facts, limits=server.limits.applied(), neighbours=before.processes
-        )
+        return Booted(facts=server.reading().facts, limits=server.limits.applied(), neighbours=before.processes)
 
     def measure(self, load: Load) -> Measurement:
         with self._serving() as server:
@@ -57,26 +55,16 @@ class LocalBench:
                 raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence=evidence))
             patience = self._patience * (1 + load.workload.longest // _TOKENS_PER_PATIENCE)
             measurement = self._client.measure(
-                server.endpoint,
-                load.workload,
-                load.seed,
-                self._gpus,
-                load.give_up_after,
-                patience,
-                self._tick,
+                server.endpoint, load.workload, load.seed, self._gpus, load.give_up_after, patience, self._tick
             )
             if measurement.stalled:
-                stall = Failure(
-                    cause=Cause.TIMEOUT, evidence=f"The server sent nothing for {patience:.0f} s."
-                )
+                stall = Failure(cause=Cause.TIMEOUT, evidence=f"The server sent nothing for {patience:.0f} s.")
                 raise TrialFailedError(server.reading().failure or stall)
             if measurement.failed_requests:
                 raise EndpointError(f"{measurement.failed_requests} requests failed. {measurement.error}")
             # The requests that were dropped must not weigh on the next measurement.
             deadline = time.monotonic() + 30
-            while (
-                measurement.abandoned and server.endpoint.counters().running and time.monotonic() < deadline
-            ):
+            while measurement.abandoned and server.endpoint.counters().running and time.monotonic() < deadline:
                 time.sleep(0.1)
             return measurement
 

@@ -27,9 +27,7 @@ class Seat:
     """In a row."""
 
     def __str__(self) -> str:
-        return (f"GPU {self.gpu.index}" if self.gpu else "CPU") + (
-            f" on node {self.node[:6]}" if self.node else ""
-        )
+        return (f"GPU {self.gpu.index}" if self.gpu else "CPU") + (f" on node {self.node[:6]}" if self.node else "")
 
 
 @dataclass(frozen=True)
@@ -66,9 +64,7 @@ class Pool:
         free = [seat for seat in self.seats if not seat.busy]
         if prefer and len(prefer.seats) >= width and all(seat in free for seat in prefer.seats):
             free = list(prefer.seats)
-        nodes = [
-            [seat for seat in free if seat.node == node] for node in dict.fromkeys(seat.node for seat in free)
-        ]
+        nodes = [[seat for seat in free if seat.node == node] for node in dict.fromkeys(seat.node for seat in free)]
         # The fullest node that fits leaves the emptier ones to wide trials.
         groups = (group for node in sorted(nodes, key=len) for group in itertools.combinations(node, width))
         if (seats := min(groups, key=_cost, default=None)) is None:

@@ -55,9 +55,7 @@ def join(address: str) -> None:
 
     try:
         with _own_signals():
-            ray.init(
-                address=address, log_to_driver=False, logging_level=logging.ERROR, ignore_reinit_error=True
-            )
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR, ignore_reinit_error=True)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise InputError(
             f"--ray-address {address}: cannot join it ({error}). Check `ray status` and the token."

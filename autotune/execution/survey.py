@@ -29,6 +29,4 @@ def _checkpoint(launch: Launch, secrets: dict[str, str]) -> Checkpoint:
             return Checkpoint(format="other")
         model = on_host or model
     overrides = launch.args.get("hf-overrides")
-    return read_checkpoint(
-        model, launch.args.get("revision"), env, overrides if isinstance(overrides, dict) else {}
-    )
+    return read_checkpoint(model, launch.args.get("revision"), env, overrides if isinstance(overrides, dict) else {})

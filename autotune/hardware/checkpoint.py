@@ -101,9 +101,7 @@ def _format(quantization: Config) -> Format:
         return "none"
     method = str(quantization.get("quant_method", "")).lower()
     algorithm = str(quantization.get("quant_algo") or quantization.get("format") or "").lower()
-    groups = [
-        group for group in (quantization.get("config_groups") or {}).values() if isinstance(group, dict)
-    ]
+    groups = [group for group in (quantization.get("config_groups") or {}).values() if isinstance(group, dict)]
     weights = (groups[0].get("weights") or {}) if groups else {}
     if "mxfp4" in method + algorithm:
         return "mxfp4"
@@ -115,7 +113,5 @@ def _format(quantization: Config) -> Format:
         blocks = quantization.get("weight_block_size") or weights.get("strategy") == "block"
         return "fp8_block" if blocks else "fp8"
     if weights.get("type") == "int":
-        return (
-            "int8" if weights.get("num_bits") == 8 and groups[0].get("input_activations") else "int_weights"
-        )
+        return "int8" if weights.get("num_bits") == 8 and groups[0].get("input_activations") else "int_weights"
     return "int_weights" if re.search("awq|gptq|auto.round", method) else "other"

@@ -12,9 +12,7 @@ from autotune.hardware.checkpoint import Checkpoint, Config, describe_checkpoint
 _CONFIG_LIMIT = 64 * 2**20
 
 
-def read_checkpoint(
-    model: str, revision: str | None, env: Mapping[str, str], overrides: Config
-) -> Checkpoint:
+def read_checkpoint(model: str, revision: str | None, env: Mapping[str, str], overrides: Config) -> Checkpoint:
     path = Path(model).expanduser()
     if os.path.isfile(path) or os.path.exists(path / "params.json") or "gguf" in model.lower():
         # GGUF and Mistral's own layout have no config.json: the first boot's log must tell the rest.
@@ -60,9 +58,7 @@ def _fetch_config(model: str, revision: str | None, env: Mapping[str, str]) -> P
             )
         )
     except errors.GatedRepoError:
-        raise InputError(
-            f"The model {model} is gated. Accept its terms on the Hub, and set HF_TOKEN."
-        ) from None
+        raise InputError(f"The model {model} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from None
     except (OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError):
         raise InputError(
             f"The model {model} is not a folder here, and the Hugging Face Hub did not give its config.json. "

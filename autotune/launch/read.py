@@ -17,9 +17,7 @@ from autotune.launch.read_shell import Script
 from autotune.launch.read_systemd import read_systemd
 from autotune.launch.scene import Found, Reading, Scene, line_of
 
-_LOST_INDENTATION = (
-    "the YAML seems to have lost its indentation, as happens in copying from a web page. Restore it."
-)
+_LOST_INDENTATION = "the YAML seems to have lost its indentation, as happens in copying from a web page. Restore it."
 _NESTED_KEYS = ("services", "image", "containers", "metadata", "spec", "command", "environment")
 
 
@@ -38,14 +36,10 @@ def read_launch(path: Path, service: str | None = None, text: str | None = None)
 
 
 def kind_of(path: Path, text: str) -> str:
-    first = next(
-        (line for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")), ""
-    )
+    first = next((line for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")), "")
     if re.search(r"^\s*\[(Service|Container)\]\s*$", text, re.MULTILINE) and first.lstrip().startswith("["):
         return "systemd"
-    looks_like_yaml = re.match(
-        r"""\s*(---|\{\s*("|$)|["']?[\w.-]+["']?:(\s|$))""", first
-    ) and not text.startswith("#!")
+    looks_like_yaml = re.match(r"""\s*(---|\{\s*("|$)|["']?[\w.-]+["']?:(\s|$))""", first) and not text.startswith("#!")
     return "yaml" if path.suffix.lower() in (".yaml", ".yml") or looks_like_yaml else "shell"
 
 
@@ -76,8 +70,7 @@ def _read(text: str, reading: Reading) -> None:
     elif windows := re.search(r"^(\$[\w:]+ *=|@echo |.* [`^] *$)", text, re.MULTILINE | re.IGNORECASE):
         line = text.count("\n", 0, windows.start()) + 1
         reading.refuse(
-            line,
-            "this is PowerShell or a batch file. autotune runs in WSL2: give it the same command in bash.",
+            line, "this is PowerShell or a batch file. autotune runs in WSL2: give it the same command in bash."
         )
     else:
         # A command copied from a terminal keeps its prompt.
@@ -115,9 +108,7 @@ def _config_launch(documents: list[Any], path: Path, notices: list[str]) -> Laun
     try:
         model, args = parse_flags(config_words(documents[0]))
     except TypeError:
-        raise InputError(
-            f"{path} has a value that vLLM cannot take as a flag. Put dates in quotes."
-        ) from None
+        raise InputError(f"{path} has a value that vLLM cannot take as a flag. Put dates in quotes.") from None
     notices += [
         f"vLLM ignores `{key}: false` in a config file. It is taken as meant, and exported as `no-{key}: true`."
         for key, value in documents[0].items()
@@ -130,14 +121,10 @@ def _choose(reading: Reading, service: str | None) -> Found:
     # The same command twice, as in a retry, is one server.
     found = list({item.launch.model_dump_json(): item for item in reversed(reading.found)}.values())[::-1]
     if not found:
-        raise InputError(
-            f"{reading.path} does not start vLLM: it has no `vllm serve`, and no container that runs it."
-        )
+        raise InputError(f"{reading.path} does not start vLLM: it has no `vllm serve`, and no container that runs it.")
     chosen = [item for item in reading.found if service in (item.name, str(item.line))] if service else found
     if len(chosen) == 1:
         return chosen[0]
-    listing = "; ".join(
-        f"--service {item.name or item.line} (line {item.line}, {item.launch.model})" for item in found
-    )
+    listing = "; ".join(f"--service {item.name or item.line} (line {item.line}, {item.launch.model})" for item in found)
     problem = f"has no single server {service!r}" if service else f"starts {len(found)} servers"
     raise InputError(f"{reading.path} {problem}. Choose one: {listing}.")

@@ -35,13 +35,7 @@ _DROPPED_WRAPPERS = (
 _KEPT_WRAPPERS = ("uv", "uvx", "conda", "mamba", "micromamba", "poetry", "pixi", "taskset", "numactl")
 _PROGRAM = re.compile(r"vllm|python[\d.]*|docker|podman|nerdctl|" + "|".join(_SHELLS))
 _SERVER_MODULES = ("vllm.entrypoints.openai.api_server", "vllm.entrypoints.api_server")
-_ONLY_VLLM_HAS = {
-    "max-model-len",
-    "gpu-memory-utilization",
-    "max-num-seqs",
-    "enforce-eager",
-    "kv-cache-dtype",
-}
+_ONLY_VLLM_HAS = {"max-model-len", "gpu-memory-utilization", "max-num-seqs", "enforce-eager", "kv-cache-dtype"}
 _JUST_TEXT = ("echo", "printf", "pkill", "pgrep", "grep", "logger", "which", "type", "log", "info")
 
 
@@ -74,8 +68,7 @@ def read_command(words: list[str], scene: Scene, reading: Reading, run_script: R
     elif program not in _JUST_TEXT and any(_served(words[i:]) for i in range(1, len(words))):
         reading.known(words[0])
         reading.refuse(
-            scene.line,
-            f"vLLM is started through `{program}`, which autotune cannot follow. Start it directly.",
+            scene.line, f"vLLM is started through `{program}`, which autotune cannot follow. Start it directly."
         )
     elif "\0" in program and words[1:2] in (["serve"], ["-m"], ["run"]):
         reading.known(words[0])
@@ -97,23 +90,9 @@ def read_container(
 def _starts_program(words: list[str], index: int) -> bool:
     name = os.path.basename(words[index])
     # An environment or a package is often called vllm too.
-    is_value = words[index - 1] in (
-        "-n",
-        "--name",
-        "-p",
-        "--prefix",
-        "--with",
-        "--from",
-        "--python",
-        "-u",
-        "-e",
-    )
+    is_value = words[index - 1] in ("-n", "--name", "-p", "--prefix", "--with", "--from", "--python", "-u", "-e")
     is_program = _PROGRAM.fullmatch(name) or name in (*_DROPPED_WRAPPERS, *_KEPT_WRAPPERS)
-    return (
-        bool(is_program)
-        and "=" not in words[index]
-        and (not is_value or words[index + 1 : index + 2] == ["serve"])
-    )
+    return bool(is_program) and "=" not in words[index] and (not is_value or words[index + 1 : index + 2] == ["serve"])
 
 
 def _served(words: list[str]) -> tuple[list[str], list[str]] | None:
@@ -160,16 +139,7 @@ def _found(wrappers: list[str], command: list[str], words: list[str], scene: Sce
     if container:
         options = [word for option in container.options for word in option]
         reading.known(
-            "".join(
-                [
-                    container.image,
-                    container.gpus,
-                    container.name,
-                    *container.ports,
-                    *container.mounts,
-                    *options,
-                ]
-            )
+            "".join([container.image, container.gpus, container.name, *container.ports, *container.mounts, *options])
         )
     command = [reading.known(word) for word in _resolve(wrappers, command, scene, reading)]
     launch = Launch(
@@ -205,14 +175,8 @@ def _resolve(wrappers: list[str], command: list[str], scene: Scene, reading: Rea
     if not scene.activate.startswith("conda:"):
         return [os.path.join(os.path.dirname(scene.activate), program), *rest]
     name = reading.known(scene.activate.removeprefix("conda:"))
-    homes = (
-        [name]
-        if "/" in name
-        else [f"{root}/envs/{glob.escape(name)}" for root in ("~/*", "~/.conda", "/opt/*")]
-    )
-    found = [
-        path for home in homes for path in sorted(glob.glob(os.path.expanduser(f"{home}/bin/{program}")))
-    ]
+    homes = [name] if "/" in name else [f"{root}/envs/{glob.escape(name)}" for root in ("~/*", "~/.conda", "/opt/*")]
+    found = [path for home in homes for path in sorted(glob.glob(os.path.expanduser(f"{home}/bin/{program}")))]
     return (
         [found[0], *rest]
         if found

@@ -50,18 +50,14 @@ def read_compose(document: dict[str, Any], text: str, reading: Reading) -> None:
         service = _interpolate(raw, variables, text, reading)
         scene = Scene(line=line_of(text, "services:", f"{name}:"), name=str(name))
         if "extends" in service:
-            reading.refuse(
-                scene.line, "`extends` is not followed. Give the output of `docker compose config` instead."
-            )
+            reading.refuse(scene.line, "`extends` is not followed. Give the output of `docker compose config` instead.")
         container = _container(service, document, scene, reading)
         scene = replace(scene, env=_environment(service, variables, scene, reading), container=container)
         entry, command = (_words(service.get(key), scene, reading) for key in ("entrypoint", "command"))
         servers = len(reading.found)
         read_container(entry, command or [], scene, reading, script_runner(reading))
         if len(reading.found) > servers and not container.image:
-            reading.refuse(
-                scene.line, f"the service {name} has no `image:`. Build it, and name the image there."
-            )
+            reading.refuse(scene.line, f"the service {name} has no `image:`. Build it, and name the image there.")
 
 
 def scalar_text(value: Any) -> str:
@@ -76,9 +72,7 @@ def _interpolate(value: Any, variables: dict[str, str], text: str, reading: Read
         is_set = name in variables and (":" not in sign or bool(variables[name]))
         if ("-" in sign and not is_set) or ("+" in sign and is_set):
             return _VARIABLE.sub(replacement, match[4])
-        return (
-            "" if "+" in sign else variables[name] if is_set else reading.unset(line_of(text, match[0]), name)
-        )
+        return "" if "+" in sign else variables[name] if is_set else reading.unset(line_of(text, match[0]), name)
 
     if isinstance(value, dict):
         return {key: _interpolate(item, variables, text, reading) for key, item in value.items()}
@@ -92,9 +86,7 @@ def _words(value: Any, scene: Scene, reading: Reading) -> list[str] | None:
         return None
     if isinstance(value, list):
         if any(isinstance(item, dict | list) for item in value):
-            reading.refuse(
-                scene.line, "an item of the command is read as YAML, not text. Put JSON in single quotes."
-            )
+            reading.refuse(scene.line, "an item of the command is read as YAML, not text. Put JSON in single quotes.")
         return [scalar_text(item) for item in value]
     try:
         return shlex.split(str(value).replace("\\\n", " "))
@@ -106,9 +98,7 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _environment(
-    service: dict[str, Any], variables: dict[str, str], scene: Scene, reading: Reading
-) -> dict[str, str]:
+def _environment(service: dict[str, Any], variables: dict[str, str], scene: Scene, reading: Reading) -> dict[str, str]:
     env: dict[str, str] = {}
     for entry in _listed(service.get("env_file")):
         details = entry if isinstance(entry, dict) else {"path": entry}
@@ -116,24 +106,16 @@ def _environment(
         env |= read_env_file(path) if details.get("required", True) or path.exists() else {}
     given = service.get("environment") or {}
     if isinstance(given, list):
-        given = {
-            name: value if equals else None for name, equals, value in (str(i).partition("=") for i in given)
-        }
+        given = {name: value if equals else None for name, equals, value in (str(i).partition("=") for i in given)}
     for name, value in given.items():
-        env[str(name)] = (
-            variables.get(name, reading.unset(scene.line, name)) if value is None else scalar_text(value)
-        )
+        env[str(name)] = variables.get(name, reading.unset(scene.line, name)) if value is None else scalar_text(value)
     return env
 
 
-def _container(
-    service: dict[str, Any], document: dict[str, Any], scene: Scene, reading: Reading
-) -> Container:
+def _container(service: dict[str, Any], document: dict[str, Any], scene: Scene, reading: Reading) -> Container:
     options: list[tuple[str, ...]] = []
     cards = [
-        str(device).partition("=")[2]
-        for device in _listed(service.get("devices"))
-        if "nvidia.com/gpu=" in str(device)
+        str(device).partition("=")[2] for device in _listed(service.get("devices")) if "nvidia.com/gpu=" in str(device)
     ]
     for key, (flag, kind) in COMPOSE_OPTIONS.items():
         values = (
@@ -142,16 +124,11 @@ def _container(
             else _listed(service.get(key))
         )
         options += [
-            (flag,) if kind is bool else (flag, str(v))
-            for v in values
-            if v and "nvidia.com/gpu=" not in str(v)
+            (flag,) if kind is bool else (flag, str(v)) for v in values if v and "nvidia.com/gpu=" not in str(v)
         ]
     for name, limit in (service.get("ulimits") or {}).items():
         options.append(
-            (
-                "--ulimit",
-                f"{name}={limit['soft']}:{limit['hard']}" if isinstance(limit, dict) else f"{name}={limit}",
-            )
+            ("--ulimit", f"{name}={limit['soft']}:{limit['hard']}" if isinstance(limit, dict) else f"{name}={limit}")
         )
     ports = [
         f"{p.get('published', '')}:{p['target']}".lstrip(":") if isinstance(p, dict) else str(p)
@@ -160,9 +137,7 @@ def _container(
     return Container(
         image=str(service.get("image") or ""),
         mounts=[
-            mount
-            for volume in _listed(service.get("volumes"))
-            if (mount := _mount(volume, document, scene, reading))
+            mount for volume in _listed(service.get("volumes")) if (mount := _mount(volume, document, scene, reading))
         ],
         options=options,
         name=str(service.get("container_name") or ""),

@@ -97,27 +97,17 @@ def _with_option(container: Container, name: str, value: str, scene: Scene, read
         devices = re.search(r"device=((?:\d+|GPU-[\w-]+|all)(?:,(?:\d+|GPU-[\w-]+))*)", value)
         count = re.fullmatch(r"(?:count=)?(\d+)", value)
         return container.but(
-            gpus=devices[1]
-            if devices
-            else f"count={count[1]}"
-            if count
-            else value
-            if "\0" in value
-            else "all"
+            gpus=devices[1] if devices else f"count={count[1]}" if count else value if "\0" in value else "all"
         )
     if name == "device" and value.startswith("nvidia.com/gpu="):
         return container.but(gpus=",".join(filter(None, [container.gpus, value.partition("=")[2]])))
     if name == "volume":
         source, colon, rest = value.partition(":")
-        return container.but(
-            mounts=(*container.mounts, mount_text(source, rest, scene, reading) if colon else value)
-        )
+        return container.but(mounts=(*container.mounts, mount_text(source, rest, scene, reading) if colon else value))
     if name == "mount":
         fields = {
             key: item
-            for key, _, item in (
-                part.partition("=") for part in next(csv.reader([value.replace("\n", "")]), [])
-            )
+            for key, _, item in (part.partition("=") for part in next(csv.reader([value.replace("\n", "")]), []))
         }
         source = fields.get("source") or fields.get("src", "")
         target = fields.get("target") or fields.get("dst") or fields.get("destination")
@@ -130,9 +120,7 @@ def _with_option(container: Container, name: str, value: str, scene: Scene, read
         return container.but(**{name: value})
     if _DROPPED.fullmatch(name):
         return container
-    option = (
-        (f"--{name}",) if name in _KEPT_SWITCHES else ("--network" if name == "net" else f"--{name}", value)
-    )
+    option = (f"--{name}",) if name in _KEPT_SWITCHES else ("--network" if name == "net" else f"--{name}", value)
     return (
         container
         if name in _KEPT_SWITCHES and value == "false"

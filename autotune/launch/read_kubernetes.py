@@ -24,9 +24,7 @@ def read_kubernetes(documents: list[Any], text: str, reading: Reading) -> None:
             env = _environment(spec, maps, line, reading)
             cards = ((spec.get("resources") or {}).get("limits") or {}).get("nvidia.com/gpu")
             mounts = [
-                f"{folders[m['name']]}:{m['mountPath']}"
-                for m in spec.get("volumeMounts") or []
-                if m["name"] in folders
+                f"{folders[m['name']]}:{m['mountPath']}" for m in spec.get("volumeMounts") or [] if m["name"] in folders
             ]
             container = Container(
                 image=str(spec.get("image", "")), mounts=mounts, gpus=f"count={cards}" if cards else ""
@@ -58,9 +56,7 @@ def _environment(spec: dict[str, Any], maps: dict[str, Any], line: int, reading:
     for entry in spec.get("env") or []:
         reference = entry.get("valueFrom", {}).get("configMapKeyRef", {})
         value = entry.get("value", maps.get(reference.get("name"), {}).get(reference.get("key")))
-        env[entry["name"]] = (
-            reading.unset(line, entry["name"]) if value is None else _expand(scalar_text(value), env)
-        )
+        env[entry["name"]] = reading.unset(line, entry["name"]) if value is None else _expand(scalar_text(value), env)
     return env
 
 

@@ -74,9 +74,7 @@ class Script:
         """Whether the statement succeeds; None if only running it would tell."""
         self._steps += 1
         if self._steps > _MOST_STEPS:
-            self._reading.refuse(
-                self.words.line(node), "the script is too long to follow. Keep just the launch."
-            )
+            self._reading.refuse(self.words.line(node), "the script is too long to follow. Keep just the launch.")
         match node.type:
             case "command":
                 return self._command(node, [])
@@ -156,11 +154,7 @@ class Script:
         value = self._reading.in_empty_environment(self.words.join(node.named_children[0]))
         for item in (child for child in node.children if child.type == "case_item"):
             patterns = item.children_by_field_name("value")
-            taken = (
-                None
-                if value is None
-                else any(fnmatch.fnmatchcase(value, self.words.join(p)) for p in patterns)
-            )
+            taken = None if value is None else any(fnmatch.fnmatchcase(value, self.words.join(p)) for p in patterns)
             self._branch(taken, [child for child in item.named_children if child not in patterns], node)
             if taken:
                 return
@@ -172,11 +166,7 @@ class Script:
                 self._reading.unknown(self.words.line(node), "a loop sets this value")
             ]
         # `while true` restarts one server; `while [ $# -gt 0 ]` reads options that nobody gave.
-        taken = (
-            self._run_all(node.children_by_field_name("condition"))
-            if text_of(node).startswith("while")
-            else None
-        )
+        taken = self._run_all(node.children_by_field_name("condition")) if text_of(node).startswith("while") else None
         self._branch(taken, [body] if body else [], node)
 
     @contextlib.contextmanager
@@ -193,9 +183,7 @@ class Script:
         name = text_of(target).partition("[")[0]
         is_array = value is not None and value.type == "array"
         values = (
-            self.words.split(value.named_children)
-            if value and is_array
-            else [self.words.join(value) if value else ""]
+            self.words.split(value.named_children) if value and is_array else [self.words.join(value) if value else ""]
         )
         if any(child.type == "+=" for child in node.children):
             earlier = self._variables.get(name, [])
@@ -207,11 +195,7 @@ class Script:
 
     def _set(self, name: str, values: list[str]) -> None:
         if self._doubt and values != self._variables.get(name):
-            values = [
-                self._reading.unknown(
-                    self._doubt, f"{name} depends on a condition that only running can decide"
-                )
-            ]
+            values = [self._reading.unknown(self._doubt, f"{name} depends on a condition that only running can decide")]
         self._variables[name] = values
         if self._export_all:
             self._exported[name] = None
@@ -235,15 +219,11 @@ class Script:
     def _redirected(self, node: Node) -> bool | None:
         body = node.child_by_field_name("body")
         # The grammar files any arguments that follow a redirection under it.
-        late = [
-            word for redirect in node.children for word in redirect.children_by_field_name("destination")[1:]
-        ]
+        late = [word for redirect in node.children for word in redirect.children_by_field_name("destination")[1:]]
         if body and body.type == "command":
             return self._command(body, late)
         if late:
-            self._reading.refuse(
-                self.words.line(node), "arguments follow a redirection here. Move it to the end."
-            )
+            self._reading.refuse(self.words.line(node), "arguments follow a redirection here. Move it to the end.")
         return self._run(body) if body else None
 
     def _command(self, node: Node, late: list[Node]) -> bool | None:
@@ -255,13 +235,12 @@ class Script:
         # Bash ends a command at a comment, or at a backslash that a space follows.
         cut_short = words[0].startswith("--") or any(part.type == "comment" for part in parts[:-1])
         if (cut_short and (self._reading.found or "vllm" in text_of(node))) or (
-            "vllm" in words
-            and "" in map(str.strip, words)
-            and re.search(r"\\[ \t]+$", text_of(node), re.MULTILINE)
+            "vllm" in words and "" in map(str.strip, words) and re.search(r"\\[ \t]+$", text_of(node), re.MULTILINE)
         ):
             self._reading.refuse(
                 line,
-                "the command is cut short: bash ends it at a comment, a blank line, or a missing or spaced backslash. Mend that.",
+                "the command is cut short: bash ends it at a comment, a blank line, or a missing or "
+                "spaced backslash. Mend that.",
             )
         if words[0] in self._functions or words[0] in ("eval", "source", "."):
             return self._enter(words, line)
@@ -346,9 +325,7 @@ class Script:
             self._doubt = 0
             return read_text(Path(path))
         if not self._doubt:
-            self._reading.refuse(
-                line, f"{name} is sourced and could change the launch, but it is not at {path}."
-            )
+            self._reading.refuse(line, f"{name} is sourced and could change the launch, but it is not at {path}.")
         return ""
 
     def _keep_prelude(self, node: Node) -> None:
@@ -363,9 +340,7 @@ class Script:
                     found.line, "the entry point starts vLLM inside a block. Make it the last plain step."
                 )
         steps = re.sub(
-            r"(&&|;|\\)?\s*$",
-            "",
-            (top.text or b"")[: node.start_byte - top.start_byte].decode().rstrip(" \\\n"),
+            r"(&&|;|\\)?\s*$", "", (top.text or b"")[: node.start_byte - top.start_byte].decode().rstrip(" \\\n")
         )
         prelude = "\n".join(filter(None, [steps, found.launch.container.prelude]))
         self._reading.found[-1] = replace(

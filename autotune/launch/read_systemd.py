@@ -29,9 +29,7 @@ def read_systemd(text: str, reading: Reading) -> None:
     image_line = 0
     for line, key, value in _settings(text):
         if key == "Environment":
-            env |= {
-                name: item for name, _, item in (word.partition("=") for word in _split(value, line, reading))
-            }
+            env |= {name: item for name, _, item in (word.partition("=") for word in _split(value, line, reading))}
         elif key == "EnvironmentFile" and (Path(value.lstrip("-")).is_file() or not value.startswith("-")):
             from_files |= read_env_file(Path(value.lstrip("-")))
         elif key == "WorkingDirectory":
@@ -47,17 +45,10 @@ def read_systemd(text: str, reading: Reading) -> None:
     env |= from_files
     if quadlet["Image"]:
         variables = [word for name, value in env.items() for word in ("--env", f"{name}={value}")]
-        starts = [
-            (
-                image_line,
-                ["podman", "run", *quadlet["options"], *variables, *quadlet["Image"], *quadlet["Exec"]],
-            )
-        ]
+        starts = [(image_line, ["podman", "run", *quadlet["options"], *variables, *quadlet["Image"], *quadlet["Exec"]])]
     for line, words in starts:
         expanded = [part for word in words for part in _expand(word, env, line, reading)]
-        read_command(
-            expanded, Scene(line=line, env=env, directory=directory), reading, script_runner(reading)
-        )
+        read_command(expanded, Scene(line=line, env=env, directory=directory), reading, script_runner(reading))
 
 
 def _settings(text: str) -> Iterator[tuple[int, str, str]]:
@@ -71,11 +62,7 @@ def _settings(text: str) -> Iterator[tuple[int, str, str]]:
             pending = pending[:-1] + " "
             continue
         key, _, value = pending.partition("=")
-        yield (
-            start,
-            key.strip(),
-            re.sub("%[%h]", lambda m: "%" if m[0] == "%%" else str(Path.home()), value.strip()),
-        )
+        yield (start, key.strip(), re.sub("%[%h]", lambda m: "%" if m[0] == "%%" else str(Path.home()), value.strip()))
         start, pending = 0, ""
 
 

@@ -18,7 +18,9 @@ from autotune.launch.flags import SHORT_FLAGS, render_flag
 from autotune.launch.launch import Launch
 from autotune.launch.read import read_launch
 
-_VALUE = r"""(?:'[^']*'|"(?:[^"\\]|\\.)*"|\\"(?:[^"\\]|\\[^"])*\\"|\$\(\(.*?\)\)|[^\s'",\]\\)]|,(?=\w)|(?<=\w)\)(?=\S))+"""
+_VALUE = (
+    r"""(?:'[^']*'|"(?:[^"\\]|\\.)*"|\\"(?:[^"\\]|\\[^"])*\\"|\$\(\(.*?\)\)|[^\s'",\]\\)]|,(?=\w)|(?<=\w)\)(?=\S))+"""
+)
 _MORE_NUMBERS = r"""(?:(?:[ \t]+|,\s*|\n\s*- )["']?\d+["']?(?![\w>]))*"""
 _MOST_ATTEMPTS = 600
 
@@ -37,16 +39,11 @@ def rewrite_source(path: Path, service: str | None, args: dict[str, Any], env: d
         )
     for name, given in env.items():
         wanted = launch.but(env={k: v for k, v in (launch.env | {name: given}).items() if v is not None})
-        text, launch = (
-            _first_that_reads_as(wanted, _variable_edits(text, name, given), path, service, name),
-            wanted,
-        )
+        text, launch = (_first_that_reads_as(wanted, _variable_edits(text, name, given), path, service, name), wanted)
     return "\ufeff" * raw.startswith("\ufeff") + (text.replace("\n", "\r\n") if "\r\n" in raw else text)
 
 
-def _first_that_reads_as(
-    wanted: Launch, edits: Iterator[str], path: Path, service: str | None, what: str
-) -> str:
+def _first_that_reads_as(wanted: Launch, edits: Iterator[str], path: Path, service: str | None, what: str) -> str:
     for text in itertools.islice(edits, _MOST_ATTEMPTS):
         try:
             launch = read_launch(path, service, text)[0]
@@ -59,9 +56,7 @@ def _first_that_reads_as(
             wanted.command,
         ):
             return text
-    raise InputError(
-        f"{path} has no place where {what} can safely be changed. Use --format shell, yaml or compose."
-    )
+    raise InputError(f"{path} has no place where {what} can safely be changed. Use --format shell, yaml or compose.")
 
 
 def _spellings(name: str) -> str:
@@ -118,12 +113,11 @@ def _removals(text: str, name: str) -> Iterator[str]:
 def _insertions(text: str, model: str, name: str, value: Any) -> Iterator[str]:
     flag, *values = words = render_flag(name, value)
     if re.search(r"^model:", text, re.MULTILINE):
-        spelled = json.dumps(value is False or value).strip(
-            '"' if re.fullmatch(r"\w{4,}|fp8", str(value)) else ""
-        )
+        spelled = json.dumps(value is False or value).strip('"' if re.fullmatch(r"\w{4,}|fp8", str(value)) else "")
         yield f"{text.rstrip()}\n{flag[2:]}: {spelled}\n"
     # After the last flag, or failing that an earlier one, or the model.
-    anchor = rf"(?<![\w-])--?[A-Za-z][\w.-]*(?:(?:=| +)(?!-[A-Za-z-]|[#&|]|\d?>){_VALUE}{_MORE_NUMBERS})?|{re.escape(model)}|\$\{{?\w*MODEL\w*\}}?\"?"
+    any_flag = rf"(?<![\w-])--?[A-Za-z][\w.-]*(?:(?:=| +)(?!-[A-Za-z-]|[#&|]|\d?>){_VALUE}{_MORE_NUMBERS})?"
+    anchor = rf"{any_flag}|{re.escape(model)}|\$\{{?\w*MODEL\w*\}}?\"?"
     for match in reversed(list(re.finditer(anchor, text))):
         start, end = text.rfind("\n", 0, match.start()) + 1, match.end()
         before = text[start : match.start()]
@@ -132,18 +126,12 @@ def _insertions(text: str, model: str, name: str, value: Any) -> Iterator[str]:
         if item := re.fullmatch(r"""([ \t]*- +)["']?""", before):
             # In a YAML list, go past the flag's own values.
             rest = re.compile(rf""".*(?:\n{item[1]}(?!["']?-[A-Za-z-]).*)*""").match(text, end)
-            lines = [
-                word if word == flag else f"'{word}'" if '"' in word else json.dumps(word) for word in words
-            ]
+            lines = [word if word == flag else f"'{word}'" if '"' in word else json.dumps(word) for word in words]
             end = rest.end() if rest else end
             yield text[:end] + "".join(f"\n{item[1]}{line}" for line in lines) + text[end:]
         elif before.endswith(('"', "'")) and re.search(r"""[\[,]\s*["']$""", text[: match.start()]):
             close = text.find("]", end)
-            yield (
-                text[:close].rstrip(", \n")
-                + "".join(f", {json.dumps(word)}" for word in words)
-                + text[close:]
-            )
+            yield (text[:close].rstrip(", \n") + "".join(f", {json.dumps(word)}" for word in words) + text[close:])
         gaps = [f"\n{before}", f" \\\n{before}"] if not before.strip() else []
         if text[:start].endswith("\\\n"):
             gaps = gaps[1:]
@@ -162,9 +150,7 @@ def _variable_edits(text: str, name: str, value: str | None) -> Iterator[str]:
             yield from (text[: m.start()] + text[m.end() :] for m in re.finditer(pattern, text, re.MULTILINE))
         return
     for match in re.finditer(rf"\b{name}(?:=|: +|\s+value: +)({_VALUE})", text):
-        yield from (
-            text[: match.start(1)] + spelled + text[match.end(1) :] for spelled in _quotings(value)[::-1]
-        )
+        yield from (text[: match.start(1)] + spelled + text[match.end(1) :] for spelled in _quotings(value)[::-1])
     assignment, quoted = f"{name}={shlex.quote(value)}", json.dumps(value)
     places = [
         (r"\b(?:docker|podman) run", f" -e {assignment}"),
@@ -180,7 +166,5 @@ def _variable_edits(text: str, name: str, value: str | None) -> Iterator[str]:
     for pattern, addition in places:
         for match in reversed(list(re.finditer(pattern, text, re.MULTILINE))):
             yield (
-                text[: match.end()]
-                + addition.replace("\t", match[1] if match.re.groups else "")
-                + text[match.end() :]
+                text[: match.end()] + addition.replace("\t", match[1] if match.re.groups else "") + text[match.end() :]
             )

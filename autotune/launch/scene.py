@@ -73,30 +73,20 @@ class Scene:
 
     def host_path(self, reading: Reading, path: str) -> str:
         """Relative paths start where the file has changed to, or else beside it."""
-        return os.path.normpath(
-            os.path.join(reading.path.absolute().parent, self.directory, os.path.expanduser(path))
-        )
+        return os.path.normpath(os.path.join(reading.path.absolute().parent, self.directory, os.path.expanduser(path)))
 
 
 def read_env_file(path: Path) -> dict[str, str]:
     """`NAME=value` lines, as docker, compose and systemd take them."""
-    lines = re.findall(
-        r"^\s*(?:export\s+)?([A-Za-z_]\w*)[ \t]*=[ \t]*(.*?)\s*$", read_text(path), re.MULTILINE
-    )
+    lines = re.findall(r"^\s*(?:export\s+)?([A-Za-z_]\w*)[ \t]*=[ \t]*(.*?)\s*$", read_text(path), re.MULTILINE)
     quoted = {name: re.fullmatch(r"""(["'])(.*)\1(\s+#.*)?""", value) for name, value in lines}
-    return {
-        name: match[2] if (match := quoted[name]) else re.sub(r"\s+#.*", "", value) for name, value in lines
-    }
+    return {name: match[2] if (match := quoted[name]) else re.sub(r"\s+#.*", "", value) for name, value in lines}
 
 
 def line_of(text: str, *needles: object) -> int:
     """The line of the last needle, each looked for after the one before, outside comments."""
     lines, start = text.split("\n"), 0
     for needle in map(str, needles):
-        hits = (
-            n
-            for n in range(start, len(lines))
-            if needle in lines[n] and not lines[n].lstrip().startswith("#")
-        )
+        hits = (n for n in range(start, len(lines)) if needle in lines[n] and not lines[n].lstrip().startswith("#"))
         start = next(hits, start)
     return start + 1

@@ -55,9 +55,7 @@ class Words:
         for node in nodes:
             open_word = False
             for piece in self._pieces(node):
-                for index, part in enumerate(
-                    [piece.text] if piece.quoted else re.split(r"[ \t\n]+", piece.text)
-                ):
+                for index, part in enumerate([piece.text] if piece.quoted else re.split(r"[ \t\n]+", piece.text)):
                     open_word = open_word and index == 0
                     if open_word:
                         words[-1] += part
@@ -69,11 +67,7 @@ class Words:
     def join(self, *nodes: Node) -> str:
         """As in an assignment, where nothing is split."""
         text = "".join(piece.text for node in nodes for piece in self._pieces(node))
-        return (
-            text
-            if len(text) < _LONGEST_VALUE
-            else self.reading.unknown(self.line(nodes[0]), "a value is too long")
-        )
+        return text if len(text) < _LONGEST_VALUE else self.reading.unknown(self.line(nodes[0]), "a value is too long")
 
     def calculate(self, expression: str) -> int | None:
         def evaluate(tree: ast.expr) -> int:
@@ -89,9 +83,7 @@ class Words:
             raise ValueError(expression)
 
         try:
-            return evaluate(
-                ast.parse(re.sub(r"\$\{(\w+)\}|\$(?=\D)", r"\1", expression).strip(), mode="eval").body
-            )
+            return evaluate(ast.parse(re.sub(r"\$\{(\w+)\}|\$(?=\D)", r"\1", expression).strip(), mode="eval").body)
         except (SyntaxError, ValueError, LookupError, ArithmeticError):
             return None
 
@@ -126,9 +118,7 @@ class Words:
 
         def literal(end: int) -> str:
             return re.sub(
-                r'\\([$`"\\\n])',
-                lambda match: match[1].strip("\n"),
-                source[position:end].decode(errors="replace"),
+                r'\\([$`"\\\n])', lambda match: match[1].strip("\n"), source[position:end].decode(errors="replace")
             )
 
         expansions = [child for child in node.children if child.type in _EXPANSIONS]
@@ -181,8 +171,7 @@ class Words:
                 yield from self._operand(child, quoted)
         else:
             yield from (
-                _Piece(p.text, p.quoted and (quoted or node.type != "word"))
-                for p in self._pieces(node, quoted)
+                _Piece(p.text, p.quoted and (quoted or node.type != "word")) for p in self._pieces(node, quoted)
             )
 
     def _apply(self, name: str, sign: str, pattern: str, values: list[str], node: Node) -> list[str] | None:
@@ -195,8 +184,7 @@ class Words:
                 return [self.reading.unknown(self.line(node), f"{text_of(node)[:60]} cannot be worked out")]
             lengths = range(len(now), -1, -1) if len(sign) == 2 else range(len(now) + 1)
             cuts = (
-                (now[:n], now[n:]) if sign[0] == "#" else (now[len(now) - n :], now[: len(now) - n])
-                for n in lengths
+                (now[:n], now[n:]) if sign[0] == "#" else (now[len(now) - n :], now[: len(now) - n]) for n in lengths
             )
             return [next((rest for cut, rest in cuts if fnmatch.fnmatchcase(cut, pattern)), now)]
         is_set = bool(now) or (":" not in sign and name in self.variables)
@@ -223,22 +211,11 @@ class Words:
     def _substitute(self, node: Node) -> str:
         """Only the idioms that find a folder or the user."""
         inner = re.sub(
-            r"""["']|--\s|\s*[&12]?>\s*/dev/null(\s+2>&1)?""",
-            "",
-            text_of(node).strip().removeprefix("$(")[:-1],
+            r"""["']|--\s|\s*[&12]?>\s*/dev/null(\s+2>&1)?""", "", text_of(node).strip().removeprefix("$(")[:-1]
         ).strip("` ")
         inner = re.sub(r"\$\{?BASH_SOURCE(\[0\])?\}?|\$\{0\}", "$0", " ".join(inner.split()))
         here = str(self.reading.path.absolute().parent)
-        known = {
-            "pwd": self.directory,
-            "id -u": str(os.getuid()),
-            "id -g": str(os.getgid()),
-            "dirname $0": here,
-        }
-        if re.fullmatch(
-            r"cd \$\( ?dirname \$0 ?\) ?(&&|;) ?pwd( -P)?|dirname \$\((readlink -f|realpath) \$0\)", inner
-        ):
+        known = {"pwd": self.directory, "id -u": str(os.getuid()), "id -g": str(os.getgid()), "dirname $0": here}
+        if re.fullmatch(r"cd \$\( ?dirname \$0 ?\) ?(&&|;) ?pwd( -P)?|dirname \$\((readlink -f|realpath) \$0\)", inner):
             return here
-        return known.get(inner) or self.reading.unknown(
-            self.line(node), f"{text_of(node).strip()[:60]} runs a command"
-        )
+        return known.get(inner) or self.reading.unknown(self.line(node), f"{text_of(node).strip()[:60]} runs a command")

@@ -24,10 +24,7 @@ _PLAIN = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z/][\w./-
 
 def as_yaml(launch: Launch, header: Sequence[str] = ()) -> str:
     # vLLM drops a key that is false, so the flag's `no-` form is written instead.
-    args = {
-        f"no-{name}" if value is False else name: value is False or value
-        for name, value in launch.args.items()
-    }
+    args = {f"no-{name}" if value is False else name: value is False or value for name, value in launch.args.items()}
     return _comments(header) + _dump({"model": launch.model, **args})
 
 
@@ -112,10 +109,7 @@ def _flag_lines(launch: Launch) -> list[list[str]]:
 
 
 def _script(launch: Launch, header: Sequence[str], lines: list[str], command: Sequence[Sequence[str]]) -> str:
-    needed = [
-        f'export {name}="${{{name}:?set it to the value that your own launch uses}}"'
-        for name in launch.withheld
-    ]
+    needed = [f'export {name}="${{{name}:?set it to the value that your own launch uses}}"' for name in launch.withheld]
     body = [*lines, *needed, " \\\n  ".join(map(shlex.join, command))]
     return "#!/usr/bin/env bash\n" + _comments(header) + "\n".join(body) + "\n"
 
@@ -141,9 +135,7 @@ def _gpu_reservation(gpus: str) -> dict[str, Any] | None:
         if count != gpus
         else {"device_ids": gpus.split(",")}
     )
-    return {
-        "resources": {"reservations": {"devices": [{"driver": "nvidia", **which, "capabilities": ["gpu"]}]}}
-    }
+    return {"resources": {"reservations": {"devices": [{"driver": "nvidia", **which, "capabilities": ["gpu"]}]}}}
 
 
 def _add_option(service: dict[str, Any], option: tuple[str, ...]) -> bool:
@@ -151,9 +143,7 @@ def _add_option(service: dict[str, Any], option: tuple[str, ...]) -> bool:
     if flag == "--ulimit":
         name, _, limits = value.partition("=")
         soft, _, hard = limits.partition(":")
-        service.setdefault("ulimits", {})[name] = (
-            {"soft": int(soft), "hard": int(hard)} if hard else int(soft)
-        )
+        service.setdefault("ulimits", {})[name] = {"soft": int(soft), "hard": int(hard)} if hard else int(soft)
         return True
     for key, (known, kind) in COMPOSE_OPTIONS.items():
         if known == flag:
@@ -171,10 +161,7 @@ def _comments(lines: Sequence[str]) -> str:
 def _dump(document: dict[str, Any], escape_dollars: bool = False) -> str:
     def quoted(value: Any) -> Any:
         if isinstance(value, dict):
-            return {
-                key if _PLAIN.fullmatch(str(key)) else quoted(key): quoted(item)
-                for key, item in value.items()
-            }
+            return {key if _PLAIN.fullmatch(str(key)) else quoted(key): quoted(item) for key, item in value.items()}
         if isinstance(value, list):
             return [quoted(item) for item in value]
         if isinstance(value, str) and not _PLAIN.fullmatch(value):

@@ -58,9 +58,7 @@ class _Run:
     async def _offer(self, start: float) -> None:
         share, workload = self.share, self.share.workload
         lanes = workload.in_flight
-        mine = (
-            number for number in range(workload.requests) if number % lanes % share.processes == share.index
-        )
+        mine = (number for number in range(workload.requests) if number % lanes % share.processes == share.index)
         async with asyncio.TaskGroup() as tasks:
             if workload.rate is None:
                 for _ in range(share.index, lanes, share.processes):

@@ -78,9 +78,7 @@ class LoadClient:
                 process.communicate()
         self._processes = []
 
-    def _run(
-        self, share: Share, endpoint: Endpoint, gpus: Sequence[Gpu], tick: Callable[[], None]
-    ) -> Measurement:
+    def _run(self, share: Share, endpoint: Endpoint, gpus: Sequence[Gpu], tick: Callable[[], None]) -> Measurement:
         self._processes += [_start_process() for _ in range(share.processes - len(self._processes))]
         processes = self._processes[: share.processes]
         for index, process in enumerate(processes):
@@ -120,9 +118,7 @@ def _with_gpu_state(measurement: Measurement, readings: list[GpuReading]) -> Mea
     joules = (readings[-1].joules or 0) - (readings[0].joules or 0)
     return measurement.but(
         tokens_per_joule=measurement.output_tokens / joules if joules > 0 else None,
-        free_bytes=min(
-            (reading.free_bytes for reading in readings if reading.free_bytes is not None), default=None
-        ),
+        free_bytes=min((reading.free_bytes for reading in readings if reading.free_bytes is not None), default=None),
         clock_mhz=readings[len(readings) // 2].clock_mhz,
         throttled=any(reading.throttled for reading in readings),
         gpu_processes=max(reading.processes for reading in readings),

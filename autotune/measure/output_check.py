@@ -41,8 +41,8 @@ class Step(Record):
 
 
 class Answers(Record):
-    forced: list[float] = []
-    decoded: list[list[Step]] = []
+    forced: tuple[float, ...] = ()
+    decoded: tuple[list[Step], ...] = ()
     tool_calls: int = 0
     """Of two turns that each need a call, how many gave a well-formed one."""
     error: str = ""
@@ -72,9 +72,7 @@ def collect_answers(endpoint: Endpoint, context: int, tools: bool) -> Answers:
 def why_unusable(reference: Answers) -> str:
     """Why these answers cannot serve as a reference; empty if they can."""
     if reference.error:
-        return (
-            f"The output check says nothing here: the baseline gave no log-probabilities ({reference.error})."
-        )
+        return f"The output check says nothing here: the baseline gave no log-probabilities ({reference.error})."
     if (surprise := -fmean(reference.forced)) > DEGENERATE_SURPRISE:
         return (
             f"The baseline's own output looks degenerate ({surprise:.1f} nats a token on plain English, where a "
@@ -106,9 +104,7 @@ def find_corruption(reference: Answers, answers: Answers) -> str:
     if not drift.forced <= FORCED_LIMIT:
         return f"Log-probabilities of fixed text moved by {drift.forced:.2f} nats a token; {FORCED_LIMIT} is allowed."
     if not drift.decoded <= DECODED_LIMIT:
-        return (
-            f"{drift.decoded:.0%} of the probability moved to other tokens; {DECODED_LIMIT:.0%} is allowed."
-        )
+        return f"{drift.decoded:.0%} of the probability moved to other tokens; {DECODED_LIMIT:.0%} is allowed."
     if drift.flip > FLIP_LIMIT:
         return f"It decoded a token that the baseline rates {drift.flip:.1f} nats below its own."
     if answers.tool_calls < reference.tool_calls:
@@ -127,24 +123,14 @@ def _force(endpoint: Endpoint, prompt: list[int]) -> list[float]:
 
 
 def _decode(endpoint: Endpoint, prompt: list[int]) -> list[Step]:
-    fields = {
-        "max_tokens": _DECODED_TOKENS,
-        "ignore_eos": True,
-        "logprobs": 20,
-        "return_tokens_as_token_ids": True,
-    }
+    fields = {"max_tokens": _DECODED_TOKENS, "ignore_eos": True, "logprobs": 20, "return_tokens_as_token_ids": True}
     logprobs = _complete(endpoint, prompt, **fields)["logprobs"]
-    return [
-        Step(token=token, top=top)
-        for token, top in zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True)
-    ]
+    return [Step(token=token, top=top) for token, top in zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True)]
 
 
 def _probability_moved(ours: dict[str, float], theirs: dict[str, float]) -> float:
     """Total variation distance, over the tokens that either side lists."""
-    return (
-        sum(abs(math.exp(ours.get(t, -99)) - math.exp(theirs.get(t, -99))) for t in ours.keys() | theirs) / 2
-    )
+    return sum(abs(math.exp(ours.get(t, -99)) - math.exp(theirs.get(t, -99))) for t in ours.keys() | theirs) / 2
 
 
 def _call_tools(endpoint: Endpoint) -> int:
@@ -155,9 +141,7 @@ def _call_tools(endpoint: Endpoint) -> int:
         body = {"messages": messages, "tools": [_TOOL], "temperature": 0, "max_tokens": 512}
         try:
             call = endpoint.post("/v1/chat/completions", body)["choices"][0]["message"]["tool_calls"][0]
-            if call["function"]["name"] != "get_weather" or "city" not in json.loads(
-                call["function"]["arguments"]
-            ):
+            if call["function"]["name"] != "get_weather" or "city" not in json.loads(call["function"]["arguments"]):
                 return turn
         except (EndpointError, LookupError, TypeError, ValueError):
             return turn

@@ -14,13 +14,7 @@ FILE_LIMIT = 256 * 2**20
 MOST_ROWS = 2000
 """A measurement lasts seconds, so later rows are checked but never sent."""
 
-_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bard": "assistant",
-    "bing": "assistant",
-}
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
 _PASSED_ON = ("tools", "tool_choice", "response_format", "temperature", "top_p")
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 
@@ -76,11 +70,7 @@ def _row(entry: Any) -> Row | None:
         raise ValueError(f"max_tokens is {max_tokens!r}; give a whole number of at least 1")
     if "messages" in fields:
         messages = fields["messages"]
-        if not (
-            isinstance(messages, list)
-            and messages
-            and all(isinstance(m, dict) and "role" in m for m in messages)
-        ):
+        if not (isinstance(messages, list) and messages and all(isinstance(m, dict) and "role" in m for m in messages)):
             raise ValueError('"messages" must be a list of objects, each with a "role"')
         body = {"messages": messages}
     elif isinstance(fields.get("prompt"), str) and fields["prompt"].strip():
@@ -92,9 +82,7 @@ def _row(entry: Any) -> Row | None:
 
 def _sharegpt_row(turns: Any) -> Row | None:
     """The conversation up to its first answer, whose length is the one to generate."""
-    if not (
-        isinstance(turns, list) and all(isinstance(t, dict) and {"from", "value"} <= t.keys() for t in turns)
-    ):
+    if not (isinstance(turns, list) and all(isinstance(t, dict) and {"from", "value"} <= t.keys() for t in turns)):
         raise ValueError('"conversations" must be a list of objects with "from" and "value"')
     messages: list[dict[str, str]] = []
     max_tokens = None

@@ -12,9 +12,7 @@ _LEAST_PROMPT, _LEAST_OUTPUT = 16, 8
 _MOST_WAVES = 64
 
 
-def size_workload(
-    workload: Workload, context: int, least_requests: int, run: Callable[[Workload], float]
-) -> Workload:
+def size_workload(workload: Workload, context: int, least_requests: int, run: Callable[[Workload], float]) -> Workload:
     """`run` serves a workload and returns its seconds. Lengths grow from small, so a slow server is never swamped."""
     workload = fit_context(workload, context)
     if not workload.adjustable or workload.rate:
@@ -53,9 +51,7 @@ def keep_rows_that_fit(workload: Workload, prompt_lengths: Sequence[int], contex
     ]
     fitting = [(row, prompt, output) for row, prompt, output in sized if prompt + output <= context]
     if not fitting:
-        raise InputError(
-            f"No request in the workload file fits the context of {context}. Raise --max-model-len."
-        )
+        raise InputError(f"No request in the workload file fits the context of {context}. Raise --max-model-len.")
     prompts, outputs = [prompt for _, prompt, _ in fitting], [output for _, _, output in fitting]
     own_lengths = any(row.max_tokens for row in workload.rows)
     return workload.but(

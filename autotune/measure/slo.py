@@ -25,9 +25,7 @@ class Slo(Record):
         return cls(metric=match[1], statistic=match[2], limit_ms=parse_seconds(match[3]) * 1000)
 
     def observed_ms(self, measurements: Sequence[Measurement]) -> float:
-        return float(
-            statistics.median(getattr(getattr(m, f"{self.metric}_ms"), self.statistic) for m in measurements)
-        )
+        return float(statistics.median(getattr(getattr(m, f"{self.metric}_ms"), self.statistic) for m in measurements))
 
     def __str__(self) -> str:
         return f"{self.metric}_{self.statistic}<={self.limit_ms:g}ms"

@@ -27,9 +27,7 @@ class Span(NamedTuple):
     def parse(cls, value: object) -> "Span":
         match = re.fullmatch(r"(\d+)(?:\s*-\s*(\d+))?", str(value).strip())
         if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
-            raise ValueError(
-                f"{value!r} is not a length; give a number such as 512, or a range such as 256-1024"
-            )
+            raise ValueError(f"{value!r} is not a length; give a number such as 512, or a range such as 256-1024")
         return cls(int(match[1]), int(match[2] or match[1]))
 
     @property
@@ -146,18 +144,14 @@ def build_workload(
         preset = PRESETS[name.lower()]
     elif Path(name).exists():
         if prompt_tokens:
-            raise InputError(
-                f"--prompt-tokens {prompt_tokens} cannot change the prompts in {name}. Leave it out."
-            )
+            raise InputError(f"--prompt-tokens {prompt_tokens} cannot change the prompts in {name}. Leave it out.")
         rows = read_requests(Path(name))
         rows = [row.but(max_tokens=None) for row in rows] if output_tokens else rows
         preset, given = PRESETS["default"] | {"rows": rows}, {"requests": requests}
     else:
         raise InputError(f"--workload {name} is neither a preset nor a file.{suggestion(name, PRESETS)}")
     if rate and concurrency:
-        raise InputError(
-            f"--rate {rate:g} and --concurrency {concurrency} are two ways to pace a load. Give one."
-        )
+        raise InputError(f"--rate {rate:g} and --concurrency {concurrency} are two ways to pace a load. Give one.")
     concurrency = concurrency or preset.get("concurrency", usual_concurrency)
     chosen = {
         "prompt_tokens": prompt_tokens or preset["prompt_tokens"],

@@ -28,9 +28,7 @@ def contributions(result: Result, best: Trial, reference: Trial) -> list[Contrib
     def held(trial: Trial, name: str) -> str:
         if name == knobs.GRAPH_SIZE and result.deployment.value(trial.settings, name) is None:
             # The default size, written out, is the same setting.
-            return str(
-                result.deployment.default_graph_size(trial.settings, problem.limits(trial.settings).seqs)
-            )
+            return str(result.deployment.default_graph_size(trial.settings, problem.limits(trial.settings).seqs))
         return value_text(problem.holds(name, trial.settings))
 
     values = {trial.number: [held(trial, name) for name in names] for trial in measured}

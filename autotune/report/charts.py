@@ -24,7 +24,7 @@ class _Axis:
         low, high = max(low - margin, 0), high + margin
         magnitude = 10 ** math.floor(math.log10((high - low) / 4))
         step = next(magnitude * factor for factor in (1, 2, 5, 10) if magnitude * factor * 4 >= high - low)
-        self.ticks = [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
+        self.ticks: list[float] = [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
         self._start, self._end = start, end
 
     def place(self, value: float) -> float:
@@ -53,9 +53,7 @@ def scatter(dots: Sequence[Dot], line: Sequence[Dot], x_name: str, y_name: str) 
     for tick in across.ticks:
         parts.append(f'<text x="{across.place(tick)}" y="{_HEIGHT - _BOTTOM + 17}">{tick:,.10g}</text>')
     parts.append(f'<text x="{(_LEFT + _WIDTH - _RIGHT) / 2}" y="{_HEIGHT - 6}">{escape(x_name)}</text>')
-    parts.append(
-        f'<text transform="translate(12 {(_HEIGHT - _BOTTOM) / 2}) rotate(-90)">{escape(y_name)}</text>'
-    )
+    parts.append(f'<text transform="translate(12 {(_HEIGHT - _BOTTOM) / 2}) rotate(-90)">{escape(y_name)}</text>')
     if line:
         steps = "".join(f"H{across.place(dot.x)}V{up.place(dot.y)}" for dot in line[1:])
         parts.append(f'<path class="front" d="M{across.place(line[0].x)} {up.place(line[0].y)}{steps}"/>')

@@ -15,9 +15,7 @@ def measurement_doubts(measurements: list[Measurement], workload: Workload) -> l
     doubts = []
     if throttled := [m for m in measurements if m.throttled]:
         clock = min(m.clock_mhz or 0 for m in throttled)
-        doubts.append(
-            f"The GPU throttled for heat or power, down to {clock} MHz. Check its cooling and power limit."
-        )
+        doubts.append(f"The GPU throttled for heat or power, down to {clock} MHz. Check its cooling and power limit.")
     if (share := max(m.client_cpu for m in measurements)) >= BUSY_CLIENT:
         doubts.append(
             f"The load client used {share:.0%} of a core, so it may have set the pace. Use a host with more cores."
@@ -25,13 +23,12 @@ def measurement_doubts(measurements: list[Measurement], workload: Workload) -> l
     seen = max(m.peak_running + m.peak_waiting for m in measurements)
     if not workload.rate and 0 < seen < workload.in_flight / 2 and min(m.seconds for m in measurements) > 3:
         doubts.append(
-            f"The server never held more than {seen} of the {workload.in_flight} requests offered. Its API process may be the limit."
+            f"The server never held more than {seen} of the {workload.in_flight} requests offered. Its API "
+            "process may be the limit."
         )
     hits = max(m.prefix_hit_rate for m in measurements)
     if hits > _UNASKED_PREFIX_HITS and not (workload.shared_prefix or workload.rows):
-        doubts.append(
-            f"{hits:.0%} of prompt tokens hit the prefix cache, though the workload shares no prefix."
-        )
+        doubts.append(f"{hits:.0%} of prompt tokens hit the prefix cache, though the workload shares no prefix.")
     return doubts
 
 
@@ -43,12 +40,9 @@ def result_doubts(result: Result) -> list[str]:
     doubts = measurement_doubts([m for boot in boots for m in boot.measurements], result.state.workload)
     counts = {m.gpu_processes for boot in proofs for m in boot.measurements}
     if any(boot.neighbours for boot in boots) or len(counts) > 1:
-        doubts.append(
-            "Another process was using the GPU. Its work shows in these figures; stop it and run again."
-        )
+        doubts.append("Another process was using the GPU. Its work shows in these figures; stop it and run again.")
     early, late = (
-        result.objective.mean_speed(loads, 1)
-        for loads in (reference.measurements, result.measurements(reference))
+        result.objective.mean_speed(loads, 1) for loads in (reference.measurements, result.measurements(reference))
     )
     if abs(late / early - 1) > _DRIFT:
         doubts.append(
@@ -56,9 +50,7 @@ def result_doubts(result: Result) -> list[str]:
             "The gain comes from neighbouring boots, but the search may have been misled."
         )
     if preemptions := max(m.preemptions for m in result.measurements(best)):
-        doubts.append(
-            f"Under this load the winner preempted requests {preemptions} times: its KV cache is full."
-        )
+        doubts.append(f"Under this load the winner preempted requests {preemptions} times: its KV cache is full.")
     tight = (proofs[0].facts.capacity or 0) < _TIGHT_CACHE * (proofs[0].context or 0)
     fixed = result.deployment.given(knobs.KV_BYTES) or not result.deployment.shape(best.settings).length
     if tight and not fixed and all(boot.facts.compile_cache_hit for boot in proofs):

@@ -42,21 +42,14 @@ def export(result: Result, trial: Trial, form: str) -> str:
     if form == "source":
         return _source(result, launch)
     if form == "yaml":
-        if variables := [
-            *(f"{name}={shlex.quote(value)}" for name, value in launch.env.items()),
-            *launch.withheld,
-        ]:
-            header.append(
-                f"YAML cannot hold variables. Set these too, or use the shell script: {' '.join(variables)}"
-            )
+        if variables := [*(f"{name}={shlex.quote(value)}" for name, value in launch.env.items()), *launch.withheld]:
+            header.append(f"YAML cannot hold variables. Set these too, or use the shell script: {' '.join(variables)}")
         return as_yaml(launch, header)
     if form == "shell":
         return as_shell(launch, header)
     if launch.container is None:
         header.append("The study ran outside a container, so this image has not been tried.")
-        launch = in_container(
-            launch, f"vllm/vllm-openai:v{result.deployment.install.version.partition('+')[0]}"
-        )
+        launch = in_container(launch, f"vllm/vllm-openai:v{result.deployment.install.version.partition('+')[0]}")
     return as_docker(launch, header) if form == "docker" else as_compose(launch, header)
 
 
@@ -69,9 +62,7 @@ def write_best(result: Result, folder: Path) -> None:
         try:
             (folder / name).write_text(export(result, result.best, form), encoding="utf-8")
         except OSError as error:
-            raise StudyError(
-                f"Cannot write {folder / name}: {error.strerror}. Free some space, and resume."
-            ) from None
+            raise StudyError(f"Cannot write {folder / name}: {error.strerror}. Free some space, and resume.") from None
         if form == "shell":
             (folder / name).chmod(0o755)
 
@@ -98,26 +89,16 @@ def _header(result: Result, trial: Trial) -> list[str]:
 def _source(result: Result, tuned: Launch) -> str:
     definition, install = result.state.definition, result.deployment.install
     if not definition.source:
-        raise InputError(
-            "--format source needs a study that was started with --from FILE. Use yaml or shell."
-        )
+        raise InputError("--format source needs a study that was started with --from FILE. Use yaml or shell.")
     path = Path(definition.source)
     typed = withhold_secrets(read_launch(path, definition.service)[0])[0]
     if Path(typed.model).name != Path(tuned.model).name:
-        raise InputError(
-            f"{path} now starts {typed.model}, and the study tuned {tuned.model}. Use another --format."
-        )
+        raise InputError(f"{path} now starts {typed.model}, and the study tuned {tuned.model}. Use another --format.")
     own = adapt_launch(typed, install)[0].args
-    changes = {
-        name: tuned.args.get(name) for name in {**own, **tuned.args} if own.get(name) != tuned.args.get(name)
-    }
+    changes = {name: tuned.args.get(name) for name in {**own, **tuned.args} if own.get(name) != tuned.args.get(name)}
     # Flags that this vLLM refuses go, and so do other spellings of those that change.
-    stale = [
-        name for name in typed.args if name not in own and full_flag_name(name, install) in (None, *changes)
-    ]
+    stale = [name for name in typed.args if name not in own and full_flag_name(name, install) in (None, *changes)]
     env = {
-        name: tuned.env.get(name)
-        for name in {**typed.env, **tuned.env}
-        if typed.env.get(name) != tuned.env.get(name)
+        name: tuned.env.get(name) for name in {**typed.env, **tuned.env} if typed.env.get(name) != tuned.env.get(name)
     }
     return rewrite_source(path, definition.service, changes | dict.fromkeys(stale), env)

@@ -23,21 +23,11 @@ def render_page(result: Result, folder: Path) -> str:
     title = f"autotune: {Path(result.deployment.launch.model).name}, {result.objective.name}"
     remarks = [*map(_paragraph, summary.remarks), *(_paragraph(text, "warning") for text in summary.warnings)]
     remarks += [f"<pre>{escape(summary.command)}</pre>"] if summary.command else []
-    diff = (
-        _table(("", "baseline", "best"), [*summary.changes, *summary.figures], (1, 2))
-        if summary.figures
-        else ""
-    )
+    diff = _table(("", "baseline", "best"), [*summary.changes, *summary.figures], (1, 2)) if summary.figures else ""
     panels = _charts(result) if reference else []
     if best and reference:
-        panels += [
-            _contributions(result, best, reference),
-            _heat_map(result, best),
-            _memory(result, best, reference),
-        ]
-    style, script = (
-        Path(__file__).with_suffix(suffix).read_text(encoding="utf-8") for suffix in (".css", ".js")
-    )
+        panels += [_contributions(result, best, reference), _heat_map(result, best), _memory(result, best, reference)]
+    style, script = (Path(__file__).with_suffix(suffix).read_text(encoding="utf-8") for suffix in (".css", ".js"))
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <link rel="icon" href="data:,"><title>{escape(title)}</title><style>{style}</style>
@@ -58,15 +48,11 @@ def _charts(result: Result) -> list[str]:
     measured = [trial for trial in result.history.trials if trial.score]
 
     def dot(trial: Trial, x: float, y: float) -> Dot:
-        return Dot(
-            x, y, f"Trial {trial.number}: {describe_settings(trial.settings)}", roles.get(trial.number, "")
-        )
+        return Dot(x, y, f"Trial {trial.number}: {describe_settings(trial.settings)}", roles.get(trial.number, ""))
 
     figures = [(trial, result.figures(trial)) for trial in measured]
     loads = [dot(trial, of.e2e_p95_ms, of.throughput) for trial, of in figures]
-    lengths = [
-        dot(t, t.context or 0, fmean(m.stream_speed for m in result.measurements(t))) for t in measured
-    ]
+    lengths = [dot(t, t.context or 0, fmean(m.stream_speed for m in result.measurements(t))) for t in measured]
     scores = [dot(trial, trial.gpu_seconds / 60, trial.score or 0) for trial in measured]
     leaders: list[Dot] = []
     for trial, score in zip(measured, scores, strict=True):
@@ -99,9 +85,7 @@ def _contributions(result: Result, best: Trial, reference: Trial) -> str:
         (knob, "never tried alone" if ratio is None else f"{ratio:.2f}x", str(pairs))
         for knob, ratio, pairs in contributions(result, best, reference)
     ]
-    note = (
-        "The score with the change over the score without it, in pairs of trials that differ in nothing else."
-    )
+    note = "The score with the change over the score without it, in pairs of trials that differ in nothing else."
     return (
         _section("What each change contributed", note, _table(("change", "effect", "pairs"), rows, (1, 2)))
         if rows
@@ -123,12 +107,8 @@ def _heat_map(result: Result, best: Trial) -> str:
         return f'<td class="number" style="background: rgb(42 157 120 / {alpha:.2f})">{trial.score:,.0f}</td>'
 
     head = "".join(f'<th class="number">{budget:,}</th>' for budget in tokens)
-    rows = "".join(
-        f"<tr><th>{n}</th>{''.join(cell(grid.get((n, budget))) for budget in tokens)}</tr>" for n in seqs
-    )
-    note = (
-        f"In {result.objective.unit}, under the winner's other settings. An empty cell was not worth trying."
-    )
+    rows = "".join(f"<tr><th>{n}</th>{''.join(cell(grid.get((n, budget))) for budget in tokens)}</tr>" for n in seqs)
+    note = f"In {result.objective.unit}, under the winner's other settings. An empty cell was not worth trying."
     table = f'<div class="scroll"><table><tr><th>seqs \\ tokens</th>{head}</tr>{rows}</table></div>'
     return _section("Sequences by batched tokens", note, table)
 
@@ -140,9 +120,7 @@ def _memory(result: Result, best: Trial, reference: Trial) -> str:
     bars = "".join(
         _paragraph(name, "soft")
         + '<div class="bar">'
-        + "".join(
-            f'<div class="part{i}" style="flex: {gib:.3f}"></div>' for i, gib in enumerate(parts.values())
-        )
+        + "".join(f'<div class="part{i}" style="flex: {gib:.3f}"></div>' for i, gib in enumerate(parts.values()))
         + "</div>"
         for name, parts in sides.items()
     )
@@ -183,24 +161,9 @@ def _trials(result: Result, folder: Path) -> str:
             else [""] * 4
         )
         command = shlex.join(["autotune", "export", str(folder), "--trial", str(trial.number)])
-        return [
-            str(trial.number),
-            result.standing(trial),
-            *numbers,
-            describe_settings(trial.settings),
-            command,
-        ]
+        return [str(trial.number), result.standing(trial), *numbers, describe_settings(trial.settings), command]
 
-    head = (
-        "trial",
-        "status",
-        result.objective.unit,
-        "TTFT p95, ms",
-        "TPOT p95, ms",
-        "context",
-        "changes",
-        "export",
-    )
+    head = ("trial", "status", result.objective.unit, "TTFT p95, ms", "TPOT p95, ms", "context", "changes", "export")
     note = "Click a heading to sort. Confirmed trials show the figures of their plain boots."
     return _section("Trials", note, _table(head, map(row, result.history.trials), (0, 2, 3, 4, 5), "trials"))
 
@@ -213,16 +176,12 @@ def _paragraph(text: str, style: str = "") -> str:
     return f'<p class="{style}">{escape(text)}</p>'
 
 
-def _table(
-    head: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[int] = (), name: str = ""
-) -> str:
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[int] = (), name: str = "") -> str:
     def line(cells: Sequence[str], tag: str) -> str:
         styles = (' class="number"' * (index in numbers) for index in range(len(cells)))
         return (
             "<tr>"
-            + "".join(
-                f"<{tag}{style}>{escape(cell)}</{tag}>" for style, cell in zip(styles, cells, strict=True)
-            )
+            + "".join(f"<{tag}{style}>{escape(cell)}</{tag}>" for style, cell in zip(styles, cells, strict=True))
             + "</tr>"
         )
 

@@ -40,11 +40,7 @@ class Result:
         self.confirmed = state.history.confirmed()
 
     def proofs(self, trial: Trial) -> list[Boot]:
-        return (
-            self.history.proofs(trial, self.state.progress.confirmed_from)
-            if trial.number in self._proved
-            else []
-        )
+        return self.history.proofs(trial, self.state.progress.confirmed_from) if trial.number in self._proved else []
 
     def measurements(self, trial: Trial) -> list[Measurement]:
         return [m for boot in self.proofs(trial) for m in boot.measurements] or list(trial.measurements)
@@ -66,9 +62,7 @@ class Result:
             e2e_p95_ms=median(m.e2e_ms.p95 for m in loads),
             single_stream=fmean(m.stream_speed for m in streams) if streams else None,
             cache_tokens=(proofs[0].facts if proofs else self.history.facts(trial)).capacity,
-            free_bytes=min(
-                (m.free_bytes for m in (*loads, *long_prompts) if m.free_bytes is not None), default=None
-            ),
+            free_bytes=min((m.free_bytes for m in (*loads, *long_prompts) if m.free_bytes is not None), default=None),
             tokens_per_joule=fmean(energy) if energy else None,
         )
 
@@ -86,9 +80,7 @@ class Result:
         return advise(trial.failure, self.history.facts(trial))
 
     def nearest_miss(self) -> Trial | None:
-        return min(
-            (t for t in self.history.trials if t.status == "infeasible"), key=lambda t: t.miss, default=None
-        )
+        return min((t for t in self.history.trials if t.status == "infeasible"), key=lambda t: t.miss, default=None)
 
     def settings(self, trial: Trial) -> Settings:
         """The trial's changes, with the launch's own value of every other knob that it sets."""

@@ -13,7 +13,8 @@ def setup_rows(state: State) -> list[tuple[str, str]]:
     goal = {
         "throughput": "the most output tokens a second" + " per GPU" * objective.per_gpu,
         "latency": "the lowest mean latency",
-        "context": f"the longest context for {objective.streams} at a time, keeping {objective.min_speed:.0%} of the speed",
+        "context": f"the longest context for {objective.streams} at a time, keeping "
+        "{objective.min_speed:.0%} of the speed",
     }[objective.name]
     budget = format_seconds(allowance.seconds or default_budget(problem))
     return [
@@ -21,15 +22,13 @@ def setup_rows(state: State) -> list[tuple[str, str]]:
         ("vLLM", deployment.install.version + (f" in {container.image}" if container else "")),
         (
             "Device",
-            f"GPU {numbers}: {gpus[0].name}, {gpus[0].total_bytes / GIB:.0f} GiB, SM {gpus[0].sm}, driver {gpus[0].driver}"
+            f"GPU {numbers}: {gpus[0].name}, {gpus[0].total_bytes / GIB:.0f} GiB, SM {gpus[0].sm}, driver "
+            f"{gpus[0].driver}"
             if gpus
             else "CPU",
         ),
         ("Objective", ", ".join([goal, *map(str, objective.slos)])),
-        (
-            "Workload",
-            f"{state.workload}{'; sized on the baseline to last seconds' * bool(state.workload.adjustable)}",
-        ),
+        ("Workload", f"{state.workload}{'; sized on the baseline to last seconds' * bool(state.workload.adjustable)}"),
         (
             "Budget",
             budget

@@ -38,10 +38,7 @@ def summarize(result: Result, folder: Path) -> Summary:
         )
     return Summary(
         headline=_headline(result, best, reference),
-        changes=[
-            (name, _shown(result.deployment.given(name)), _shown(value))
-            for name, value in best.settings.items()
-        ],
+        changes=[(name, _shown(result.deployment.given(name)), _shown(value)) for name, value in best.settings.items()],
         figures=_figure_rows(result, result.figures(reference), result.figures(best)),
         remarks=_remarks(result, best, reference, folder),
         warnings=[*result.state.progress.notes, *result_doubts(result)],
@@ -58,9 +55,7 @@ def context_tradeoff(result: Result) -> list[Trial]:
     measured = sorted((t for t in result.history.trials if t.score), key=lambda t: -(t.context or 0))
     front: list[Trial] = []
     for trial in measured:
-        if not front or (result.figures(trial).single_stream or 0) > (
-            result.figures(front[-1]).single_stream or 0
-        ):
+        if not front or (result.figures(trial).single_stream or 0) > (result.figures(front[-1]).single_stream or 0):
             front = [*(other for other in front if other.context != trial.context), trial]
     return front
 
@@ -76,19 +71,13 @@ def _headline(result: Result, best: Trial, reference: Trial) -> str:
     gain = verdict.gain
     if best.number == reference.number:
         whose = "Your launch" if not reference.settings else "The repaired launch"
-        tried = (
-            f"already the best found: {score}"
-            if len(result.history.trials) > 1
-            else f"the only one tried: {score}"
-        )
+        tried = f"already the best found: {score}" if len(result.history.trials) > 1 else f"the only one tried: {score}"
         rival = (
-            f" Trial {verdict.finalist} came out at {gain.ratio:.2f}x, which is within noise or worse."
-            if gain
-            else ""
+            f" Trial {verdict.finalist} came out at {gain.ratio:.2f}x, which is within noise or worse." if gain else ""
         )
         return f"{whose} is {tried}.{rival}"
     if gain is None:
-        return f"Trial {best.number} gives {score}. The baseline failed when it was booted again, so there is no gain to state."
+        return f"Trial {best.number} gives {score}. The baseline failed its plain boot, so no gain can be stated."
     if gain.low == gain.high:
         return f"Trial {best.number} serves {score}, {gain.ratio:.2f}x the baseline's context."
     sure = f"95% interval {gain.low:.2f}x to {gain.high:.2f}x, from {gain.boots} fresh boots each"
@@ -137,30 +126,23 @@ def _remarks(result: Result, best: Trial, reference: Trial, folder: Path) -> lis
     if reference.miss > 0:
         remarks.append(f"The baseline misses {_missed(reference)}.")
     remarks.append(
-        "Lossy: it keeps numbers at a lower precision than your launch."
-        if result.lossy(best)
-        else "Lossless."
+        "Lossy: it keeps numbers at a lower precision than your launch." if result.lossy(best) else "Lossless."
     )
     if result.state.yardstick.checks_output and verdict:
         remarks[-1] += " Its answers passed the output check, before and after the load."
     if verdict and verdict.lossless is not None:
         other = result.history.trials[verdict.lossless]
-        proved = (
-            "confirmed"
-            if other.number in result.confirmed
-            else "screened only; there was no time to confirm it"
-        )
+        proved = "confirmed" if other.number in result.confirmed else "screened only; there was no time to confirm it"
         score = score_text(result.objective, result.figures(other).score)
-        remarks.append(
-            f"Best lossless: trial {other.number}, {score} ({proved}): {describe_settings(other.settings)}."
-        )
+        remarks.append(f"Best lossless: trial {other.number}, {score} ({proved}): {describe_settings(other.settings)}.")
     if result.objective.name == "context" and len(front := context_tradeoff(result)) > 1:
         pairs = (
             f"{t.context:,} tokens at {result.figures(t).single_stream or 0:,.1f} tok/s (trial {t.number})"
             for t in front
         )
         remarks.append(f"Context against speed: {'; '.join(pairs)}.")
-    spent = f"{len(result.history.trials)} trials on {len(result.history.boots)} boots in {format_seconds(result.state.progress.spent)}."
+    took = format_seconds(result.state.progress.spent)
+    spent = f"{len(result.history.trials)} trials on {len(result.history.boots)} boots in {took}."
     if (
         verdict
         and verdict.ended == "budget"
@@ -181,10 +163,9 @@ def _missed(trial: Trial) -> str:
 
 def _nothing_usable(result: Result) -> str:
     if miss := result.nearest_miss():
-        return f"No setting keeps the limits. The nearest is trial {miss.number} ({describe_settings(miss.settings)}), which misses {_missed(miss)}."
-    return (
-        "No launch could be proved." if result.verdict else "Unfinished, and no trial has been measured yet."
-    )
+        nearest = f"trial {miss.number} ({describe_settings(miss.settings)})"
+        return f"No setting keeps the limits. The nearest is {nearest}, which misses {_missed(miss)}."
+    return "No launch could be proved." if result.verdict else "Unfinished, and no trial has been measured yet."
 
 
 def _failure_remarks(result: Result, folder: Path) -> list[str]:

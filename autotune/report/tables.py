@@ -16,17 +16,7 @@ _NESTED = ("settings", "changes", "kernels")
 def as_json(result: Result, folder: Path) -> dict[str, Any]:
     trials = [result.describe(trial) for trial in result.history.trials]
     summary, verdict, deployment = summarize(result, folder), result.verdict, result.deployment
-    boot_fields = {
-        "number",
-        "where",
-        "gpus",
-        "confirms",
-        "served",
-        "screened",
-        "started",
-        "boot_seconds",
-        "seconds",
-    }
+    boot_fields = {"number", "where", "gpus", "confirms", "served", "screened", "started", "boot_seconds", "seconds"}
     return {
         "objective": result.objective.name,
         "unit": result.objective.unit,
@@ -62,10 +52,7 @@ def as_frame(result: Result) -> "pd.DataFrame":
     for described in map(result.describe, result.history.trials):
         row = {key: value for key, value in described.items() if key not in _NESTED}
         row |= {f"{layer}_kernel": name for layer, name in described["kernels"].items()}
-        row |= {
-            name: value_text(v) if isinstance(v, dict | list) else v
-            for name, v in described["settings"].items()
-        }
+        row |= {name: value_text(v) if isinstance(v, dict | list) else v for name, v in described["settings"].items()}
         rows.append(row | {"missed": " ".join(row["missed"])})
     return pd.DataFrame(rows).convert_dtypes()
 
@@ -73,8 +60,6 @@ def as_frame(result: Result) -> "pd.DataFrame":
 def as_csv(result: Result) -> str:
     def inert(cell: Any) -> Any:
         """A spreadsheet would run text that starts like a formula."""
-        return (
-            f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-        )
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
     return as_frame(result).astype(object).map(inert).to_csv(index=False)

@@ -48,13 +48,10 @@ class Beliefs:
             best = sorted(usable, key=lambda t: -values[t.number] - self._log_context(t) * 100)[
                 : _MOST_OBSERVATIONS // 2
             ]
-            usable = list(
-                {t.number: t for t in [usable[0], *best, *usable[-_MOST_OBSERVATIONS // 2 :]]}.values()
-            )
+            usable = list({t.number: t for t in [usable[0], *best, *usable[-_MOST_OBSERVATIONS // 2 :]]}.values())
         self.noise = self._repeat_noise(usable)
         observations = [
-            Observation(self._of_trial[t.number], values[t.number], self._noise_of(t), t.boot or 0)
-            for t in usable
+            Observation(self._of_trial[t.number], values[t.number], self._noise_of(t), t.boot or 0) for t in usable
         ]
         doubt = 4 if self._objective.slos else 1
         self._surrogate = Surrogate(self.effects.choice_knobs, observations, doubt)
@@ -67,15 +64,12 @@ class Beliefs:
             effects = [self.effect(settings) for settings in pending]
             guessed = self._surrogate.predict(effects)[0]
             observations += [
-                Observation(e, v, self.noise, -1 - i)
-                for i, (e, v) in enumerate(zip(effects, guessed, strict=True))
+                Observation(e, v, self.noise, -1 - i) for i, (e, v) in enumerate(zip(effects, guessed, strict=True))
             ]
             self._surrogate = Surrogate(self.effects.choice_knobs, observations, doubt)
 
     def effect(self, settings: Settings, capacity: float | None = None) -> Effect:
-        return self.effects.of(
-            settings, capacity or self._memory.capacity(self._problem.deployment.shape(settings))
-        )
+        return self.effects.of(settings, capacity or self._memory.capacity(self._problem.deployment.shape(settings)))
 
     def key(self, effect: Effect) -> object:
         if self._objective.name != "context":
@@ -92,9 +86,7 @@ class Beliefs:
         while waiting:
             ties = [t for t in waiting if self._log_context(t) >= self._log_context(waiting[0]) - TIE / 2]
             fastest = max(map(self.speed, ties))
-            order.append(
-                min((t for t in ties if self.speed(t) >= fastest - TIE), key=lambda t: len(t.settings))
-            )
+            order.append(min((t for t in ties if self.speed(t) >= fastest - TIE), key=lambda t: len(t.settings)))
             waiting = [trial for trial in waiting if trial is not order[-1]]
         return order
 
@@ -114,9 +106,7 @@ class Beliefs:
         error = _CAPACITY_ERROR if self._memory.trusted else 0.05
         at_the_maximum = contexts >= (self._problem.deployment.checkpoint.max_length or math.inf)
         gain = np.where(
-            at_the_maximum & (longer <= 0),
-            speed_gain,
-            expected_gain(longer - TIE, np.full(len(effects), error)),
+            at_the_maximum & (longer <= 0), speed_gain, expected_gain(longer - TIE, np.full(len(effects), error))
         )
         # Of settings that reach about as far, try first the one that decodes and reads prompts faster.
         tokens = np.log2([effect.shape.tokens for effect in effects])
@@ -155,16 +145,10 @@ class Beliefs:
         return math.log(speed) - _MISS_PENALTY * missed
 
     def _noise_of(self, trial: Trial) -> float:
-        return (
-            _ABANDONED_NOISE
-            if trial.status == "abandoned"
-            else self.noise / math.sqrt(len(trial.measurements))
-        )
+        return _ABANDONED_NOISE if trial.status == "abandoned" else self.noise / math.sqrt(len(trial.measurements))
 
     def _repeat_noise(self, trials: Sequence[Trial]) -> float:
         repeats = [[math.log(self._objective.speed(m, 1)) for m in t.measurements] for t in trials if t.score]
         squares = sum(variance(values) * (len(values) - 1) for values in repeats if len(values) > 1)
         freedom = sum(len(values) - 1 for values in repeats)
-        return math.sqrt(
-            (squares + _REPEAT_NOISE_WEIGHT * _REPEAT_NOISE**2) / (freedom + _REPEAT_NOISE_WEIGHT)
-        )
+        return math.sqrt((squares + _REPEAT_NOISE_WEIGHT * _REPEAT_NOISE**2) / (freedom + _REPEAT_NOISE_WEIGHT))

@@ -24,9 +24,7 @@ class Costs:
         self._bare = max(min(bare, default=60), 0.1)
         compiles = [boot.facts.compile_seconds for boot in served if not boot.facts.compile_cache_hit]
         self._compile = median([*filter(None, compiles)] or [min(self._bare * _COMPILE_GUESS, 100)])
-        plain = [
-            seconds for boot, seconds in zip(served, bare, strict=True) if not boot.proposal.import_ahead
-        ]
+        plain = [seconds for boot, seconds in zip(served, bare, strict=True) if not boot.proposal.import_ahead]
         self._plain = min(plain, default=min(self._bare + _IMPORT_SECONDS, bare[0] if bare else 60))
         loads = [m.seconds for trial in history.trials[-_RECENT:] for m in trial.measurements]
         self.load = median(loads or [5.0])

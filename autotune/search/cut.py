@@ -37,13 +37,11 @@ def cut_space(
         refused: dict[str, list[Any]] = defaultdict(list)
         for value in knob.values:
             lossy = lossless and is_lossy({knob.name: value}, {knob.name: knob}, deployment)
-            refused[
-                "lossy, and --lossless is set" if lossy else _why_not_value(knob.name, value, deployment)
-            ] += [value]
+            refused["lossy, and --lossless is set" if lossy else _why_not_value(knob.name, value, deployment)] += [
+                value
+            ]
         usable = refused.pop("", [])
-        left_out += [
-            LeftOut(knob=knob.name, values=values, reason=reason) for reason, values in refused.items()
-        ]
+        left_out += [LeftOut(knob=knob.name, values=values, reason=reason) for reason, values in refused.items()]
         own = deployment.value({}, knob.name)
         if not knob.asked and value_text(own) not in map(value_text, usable) and _can_keep(knob, deployment):
             usable.insert(0, own)
@@ -60,9 +58,7 @@ def is_lossy(settings: knobs.Settings, space: dict[str, Knob], deployment: Deplo
         if name in space
     )
     quantizes = settings.get("quantization") not in (None, deployment.given("quantization"))
-    return (
-        marked or deployment.coarsens_kv(settings) or (quantizes and deployment.checkpoint.format == "none")
-    )
+    return marked or deployment.coarsens_kv(settings) or (quantizes and deployment.checkpoint.format == "none")
 
 
 def _can_keep(knob: Knob, deployment: Deployment) -> bool:
@@ -87,13 +83,8 @@ def _spelled_out(knob: Knob, deployment: Deployment) -> Knob:
         raise InputError(f"The knob {name} cannot be tuned: the study sets it, or it is a secret. Remove it.")
     flag = deployment.install.flags.get(name)
     if flag and flag.switch and not all(isinstance(value, bool | None) for value in knob.values):
-        raise InputError(
-            f"The knob {name} is a switch: its values are true and false, not {list(knob.values)}."
-        )
-    when = {
-        _known_name(other, deployment, f"The condition on {name}"): allowed
-        for other, allowed in knob.when.items()
-    }
+        raise InputError(f"The knob {name} is a switch: its values are true and false, not {list(knob.values)}.")
+    when = {_known_name(other, deployment, f"The condition on {name}"): allowed for other, allowed in knob.when.items()}
     return knob.but(name=name, values=tuple(check_value(name, value) for value in knob.values), when=when)
 
 

@@ -68,11 +68,7 @@ class Effects:
 
     def learn_crowding(self, trial: Trial, capacity: int | None) -> bool:
         """From a full cache, how many requests really fit it. True if that changes the picture."""
-        full = [
-            load.peak_running
-            for load in trial.measurements
-            if load.peak_cache_use > 0.9 and load.peak_running
-        ]
+        full = [load.peak_running for load in trial.measurements if load.peak_cache_use > 0.9 and load.peak_running]
         if not full or not capacity:
             return False
         crowding = capacity / max(full) / self._cache_per_request(self._deployment.shape(trial.settings))
@@ -83,16 +79,12 @@ class Effects:
     def of(self, settings: Settings, capacity: float | None) -> Effect:
         shape = self._deployment.shape(settings)
         admitted = min(shape.seqs, self._workload.in_flight, shape.tokens)
-        batch = max(
-            min(admitted, (capacity or math.inf) / self._cache_per_request(shape) / self._crowding), 1
-        )
+        batch = max(min(admitted, (capacity or math.inf) / self._cache_per_request(shape) / self._crowding), 1)
         step = min(shape.tokens, self._workload.largest_step(admitted))
         graphs = min(shape.prefill_graphs, step)
         chosen = {name: self._in_effect(name, settings, shape) for name in self.choice_knobs}
         others = tuple(
-            (name, value_text(value))
-            for name, value in settings.items()
-            if name not in chosen and name not in _SIZES
+            (name, value_text(value)) for name, value in settings.items() if name not in chosen and name not in _SIZES
         )
         choices = tuple(chosen.values())
         decode_graphs = min(shape.decode_graphs, admitted)
@@ -118,11 +110,7 @@ class Effects:
         value = value_text(self._deployment.value(settings, name))
         if name == knobs.GRAPH_MODE and not shape.compiled:
             return "FULL_AND_PIECEWISE"
-        if (
-            name in KERNEL_KNOBS
-            and value != knobs.AUTO
-            and is_kernel(value, self._automatic_kernel(name, shape))
-        ):
+        if name in KERNEL_KNOBS and value != knobs.AUTO and is_kernel(value, self._automatic_kernel(name, shape)):
             return knobs.AUTO
         return value
 
@@ -136,16 +124,12 @@ class Effects:
         sm = self._deployment.gpus[0].sm if self._deployment.gpus else 0
         return usual if attention_accepts(usual.lower(), shape.kv_dtype, sm) else "FLASHINFER"
 
-    def _guess(
-        self, shape: Shape, chosen: dict[str, str], batch: float, admitted: int, step: int
-    ) -> tuple[float, ...]:
+    def _guess(self, shape: Shape, chosen: dict[str, str], batch: float, admitted: int, step: int) -> tuple[float, ...]:
         on_cpu = not self._deployment.gpus
         kernels = [chosen.get(name, knobs.AUTO) for name in KERNEL_KNOBS]
         # Launching each kernel from Python costs most where a step does least.
         launching = 0.0 if on_cpu or shape.decode_graphs >= batch else 4 / (1 + batch / 32)
-        ungraphed = (
-            0.0 if on_cpu or shape.prefill_graphs >= step else min(600 * self._quickness / step, 1.2) ** 1.5
-        )
+        ungraphed = 0.0 if on_cpu or shape.prefill_graphs >= step else min(600 * self._quickness / step, 1.2) ** 1.5
         weight_only = sum(kernel in _WEIGHT_ONLY for kernel in kernels) * self._computes_quantized()
         speculates = chosen.get(knobs.SPECULATION, "null") != "null"
         return (
@@ -165,7 +149,5 @@ class Effects:
 
     def _computes_quantized(self) -> bool:
         """Whether this GPU can do arithmetic in the checkpoint's format, which weight-only kernels forgo."""
-        needed = {"fp8": 89, "fp8_block": 89, "nvfp4": 100, "mxfp4": 100}.get(
-            self._deployment.checkpoint.format
-        )
+        needed = {"fp8": 89, "fp8_block": 89, "nvfp4": 100, "mxfp4": 100}.get(self._deployment.checkpoint.format)
         return bool(needed and self._deployment.gpus and self._deployment.gpus[0].sm >= needed)

@@ -121,20 +121,14 @@ class History:
 
     def proofs(self, trial: Trial, since: int = 0) -> list[Boot]:
         """The plain boots, from number `since` on, that measured this trial afresh."""
-        boots = (
-            boot for boot in self.boots.values() if boot.confirms == trial.number and boot.number >= since
-        )
+        boots = (boot for boot in self.boots.values() if boot.confirms == trial.number and boot.number >= since)
         return [boot for boot in boots if boot.measurements and not boot.failure]
 
     def confirmed(self) -> set[int]:
         proved = {boot.confirms for boot in self.boots.values() if boot.stressed and boot.measurements}
-        return {
-            number for number in proved if number is not None and self.trials[number].status == "complete"
-        }
+        return {number for number in proved if number is not None and self.trials[number].status == "complete"}
 
     def unanswered(self) -> Iterator[Boot]:
         """Search boots that were interrupted, or failed through no fault of their settings."""
-        settled = {boot.proposal.retry_of for boot in self.boots.values()} | {
-            trial.boot for trial in self.trials
-        }
+        settled = {boot.proposal.retry_of for boot in self.boots.values()} | {trial.boot for trial in self.trials}
         return (b for b in self.boots.values() if b.retry and b.confirms is None and b.number not in settled)

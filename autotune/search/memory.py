@@ -64,9 +64,7 @@ class MemoryModel:
     def ceiling(self, shape: Shape) -> float:
         """More tokens than can possibly fit, known before any boot."""
         given = self._deployment.given
-        moved = any(
-            map(given, ("cpu-offload-gb", "quantization", "hf-overrides", "decode-context-parallel-size"))
-        )
+        moved = any(map(given, ("cpu-offload-gb", "quantization", "hf-overrides", "decode-context-parallel-size")))
         if not self.trusted or moved or not (self._total or shape.kv_bytes):
             return math.inf
         # A checkpoint may hold layers that are never loaded.
@@ -118,10 +116,7 @@ class MemoryModel:
         # encoder, is taken to be fixed.
         forward = min(self._forward_bytes(seen), peak)
         sampler = min(peak - forward, _SAMPLER_BYTES_PER_LOGIT * seen.seqs * self._checkpoint.vocabulary)
-        activation = (
-            forward * self._forward_bytes(shape) / self._forward_bytes(seen)
-            + sampler * shape.seqs / seen.seqs
-        )
+        activation = forward * self._forward_bytes(shape) / self._forward_bytes(seen) + sampler * shape.seqs / seen.seqs
         if graphs and seen.decode_graphs:
             graphs *= _graph_count(shape) / _graph_count(seen)
         elif not seen.decode_graphs and self._reserves_graphs():
@@ -143,9 +138,7 @@ class MemoryModel:
 def block_size(seen: dict[str, int], shape: Shape) -> int:
     """A hybrid model's block, from those seen for each KV dtype: fp8 makes it twice as long."""
     dtype, size = next(iter(seen.items()), ("", 0))
-    return seen.get(shape.kv_dtype) or int(
-        size * 2.0 ** (is_quantized_kv(shape.kv_dtype) - is_quantized_kv(dtype))
-    )
+    return seen.get(shape.kv_dtype) or int(size * 2.0 ** (is_quantized_kv(shape.kv_dtype) - is_quantized_kv(dtype)))
 
 
 def _graph_count(shape: Shape) -> float:

@@ -35,9 +35,7 @@ class Objective(Record):
         if self.name == "context":
             return measurement.stream_speed
         if self.name == "latency":
-            return 1000 / max(
-                measurement.e2e_ms.mean, measurement.seconds * 1000 * measurement.abandoned, 1e-6
-            )
+            return 1000 / max(measurement.e2e_ms.mean, measurement.seconds * 1000 * measurement.abandoned, 1e-6)
         return max(measurement.output_tokens_per_second, 1e-6) / (gpus if self.per_gpu else 1)
 
     def mean_speed(self, measurements: Sequence[Measurement], gpus: int) -> float:
@@ -54,9 +52,7 @@ class Objective(Record):
     def best(self, trials: Sequence[Trial]) -> Trial | None:
         """By score alone. The search chooses its finalists with more care."""
         sign = -1 if self.name == "latency" else 1
-        return max(
-            (t for t in trials if t.status == "complete"), key=lambda t: sign * (t.score or 0), default=None
-        )
+        return max((t for t in trials if t.status == "complete"), key=lambda t: sign * (t.score or 0), default=None)
 
     def context_floor(self, reference: Outcome | None) -> int:
         if self.min_context or self.name == "context" or reference is None:
@@ -71,9 +67,7 @@ class Objective(Record):
         if self.name == "context" and reference and self.min_speed:
             kept = self.mean_speed(outcome.measurements, 1) / self.mean_speed(reference.measurements, 1)
             ratios["speed"] = self.min_speed / kept
-        free = [
-            m.free_bytes for m in (*outcome.measurements, outcome.proof) if m and m.free_bytes is not None
-        ]
+        free = [m.free_bytes for m in (*outcome.measurements, outcome.proof) if m and m.free_bytes is not None]
         if self.headroom and free:
             ratios["headroom"] = self.headroom / max(min(free), self.headroom / 3)
         return {name: math.log(max(ratio, 1e-3)) for name, ratio in ratios.items()}

@@ -15,9 +15,7 @@ from autotune.search.rules import highest_share
 _SAFE_SHARE = 0.95
 
 
-def repair(
-    problem: Problem, settings: Settings, failure: Failure, facts: Facts, floor: int
-) -> Settings | None:
+def repair(problem: Problem, settings: Settings, failure: Failure, facts: Facts, floor: int) -> Settings | None:
     """The first remedy that changes something and touches no pin. `floor` is the context that must be kept."""
     for remedy in _Remedies(problem, settings, facts, floor).for_failure(failure):
         allowed = {
@@ -42,11 +40,7 @@ class _Remedies:
                 yield from self._make_room()
             case Cause.WEIGHTS_OOM:
                 yield self._more_gpus()
-                yield (
-                    {"language-model-only": True}
-                    if "language-model-only" in self._problem.space.knobs
-                    else {}
-                )
+                yield ({"language-model-only": True} if "language-model-only" in self._problem.space.knobs else {})
             case Cause.GPU_BUSY if facts.max_gpu_memory_utilization:
                 yield {knobs.SHARE: max(round(facts.max_gpu_memory_utilization - 0.01, 2), 0.01)}
             case Cause.GRAPH_CAPTURE_OOM:
@@ -65,13 +59,7 @@ class _Remedies:
                 yield {"env.VLLM_USE_FLASHINFER_SAMPLER": "0"} | self._automatic_kernels()
                 yield {knobs.ATTENTION: "TRITON_ATTN"}
                 yield {knobs.EAGER: True}
-            case (
-                Cause.UNSUPPORTED_BACKEND
-                | Cause.CUDA_FAULT
-                | Cause.WRONG_OUTPUT
-                | Cause.TIMEOUT
-                | Cause.UNKNOWN
-            ):
+            case Cause.UNSUPPORTED_BACKEND | Cause.CUDA_FAULT | Cause.WRONG_OUTPUT | Cause.TIMEOUT | Cause.UNKNOWN:
                 yield from ({name: knobs.AUTO} for name in failure.suspects)
                 yield {knobs.SPECULATION: None} | self._automatic_kernels()
                 yield {knobs.KV_DTYPE: knobs.AUTO}
@@ -84,11 +72,7 @@ class _Remedies:
         if (self._facts.kv_available_gib or 1) > 0 and (estimate or math.inf) >= max(self._floor, 256):
             yield fitted
         share = math.floor(min(highest_share(problem), _SAFE_SHARE) * 100) / 100
-        more = (
-            {knobs.SHARE: share}
-            if problem.deployment.gpus and share > shape.share and not shape.kv_bytes
-            else {}
-        )
+        more = {knobs.SHARE: share} if problem.deployment.gpus and share > shape.share and not shape.kv_bytes else {}
         yield more | self._lean(min(shape.tokens, 2048)) | fitted
         yield self._more_gpus()
         yield self._lean(512) | ({} if problem.space.lossless else {knobs.KV_DTYPE: "fp8"})
@@ -121,15 +105,11 @@ class _Remedies:
     def _less_cache(self, points: float) -> Settings:
         if self._shape.kv_bytes:
             return {knobs.KV_BYTES: int(self._shape.kv_bytes * 0.75)}
-        return (
-            {knobs.SHARE: round(min(self._shape.share, 0.98) - points, 3)} if self._shape.share > 0.5 else {}
-        )
+        return {knobs.SHARE: round(min(self._shape.share, 0.98) - points, 3)} if self._shape.share > 0.5 else {}
 
     def _more_gpus(self) -> Settings:
         wider = [
-            n
-            for n in self._problem.choices(knobs.TENSOR_PARALLEL, self._settings)
-            if n > self._shape.tensor_parallel
+            n for n in self._problem.choices(knobs.TENSOR_PARALLEL, self._settings) if n > self._shape.tensor_parallel
         ]
         return {knobs.TENSOR_PARALLEL: min(wider)} if wider else {}
 

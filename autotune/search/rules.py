@@ -32,9 +32,7 @@ class Rules:
         self._floor = problem.objective.context_floor(history.reference)
         self._highest_share = highest_share(problem)
         self._working = [trial.settings for trial in history.trials if not trial.failure]
-        self._proven = {
-            (name, value_text(value)) for settings in self._working for name, value in settings.items()
-        }
+        self._proven = {(name, value_text(value)) for settings in self._working for name, value in settings.items()}
         self._blocks = {
             self._deployment.shape(boot.proposal.booted).kv_dtype: boot.facts.block_size
             for boot in history.boots.values()
@@ -74,9 +72,7 @@ class Rules:
         if knobs.SHARE in settings and shape.share > self._highest_share:
             return False
         attention = str(deployment.value(settings, knobs.ATTENTION)).lower()
-        return shape.gpus <= deployment.widest and attention_accepts(
-            attention, shape.kv_dtype, deployment.gpus[0].sm
-        )
+        return shape.gpus <= deployment.widest and attention_accepts(attention, shape.kv_dtype, deployment.gpus[0].sm)
 
     def fits(self, shape: Shape) -> bool:
         """False only when sure."""
@@ -89,15 +85,11 @@ class Rules:
     def chance(self, settings: Settings, shape: Shape) -> float:
         """Of booting and answering well: each value that has never served is a risk."""
         safe = (knobs.SEQS, knobs.TOKENS, knobs.GRAPH_SIZE, knobs.LENGTH, knobs.EAGER, knobs.SHARE)
-        untried = sum(
-            name not in safe and (name, value_text(v)) not in self._proven for name, v in settings.items()
-        )
+        untried = sum(name not in safe and (name, value_text(v)) not in self._proven for name, v in settings.items())
         return 0.92**untried * self._memory.chance_to_hold(shape, max(shape.length, self._floor))
 
     def _learn(self, settings: Settings, failure: Failure, facts: Facts) -> None:
-        about_limits = failure.cause is Cause.INVALID_CONFIG and {knobs.SEQS, knobs.TOKENS} & set(
-            failure.suspects
-        )
+        about_limits = failure.cause is Cause.INVALID_CONFIG and {knobs.SEQS, knobs.TOKENS} & set(failure.suspects)
         if failure.cause in (*OUT_OF_MEMORY, Cause.KV_CACHE_TOO_SMALL) or about_limits:
             self._learned[settings_key(settings)] = self._rule_for_limits(settings, failure, facts)
             return
@@ -111,30 +103,20 @@ class Rules:
         blamed = self._blame(settings, failure)
         value = self._deployment.value
         if blamed:
-            self._learned[settings_key(blamed)] = lambda other, _: all(
-                value(other, k) == v for k, v in blamed.items()
-            )
+            self._learned[settings_key(blamed)] = lambda other, _: all(value(other, k) == v for k, v in blamed.items())
 
     def _served(self, shape: Shape) -> bool:
-        return any(
-            self._deployment.shape(other).model_shards <= shape.model_shards for other in self._working[:1]
-        )
+        return any(self._deployment.shape(other).model_shards <= shape.model_shards for other in self._working[:1])
 
     def _blame(self, settings: Settings, failure: Failure) -> Settings:
         """The values that together are ruled out: those that set this launch apart from the nearest that works."""
         value = self._deployment.value
 
         def differences(other: Settings) -> Settings:
-            return {
-                k: value(settings, k)
-                for k in settings.keys() | other
-                if value(settings, k) != value(other, k)
-            }
+            return {k: value(settings, k) for k in settings.keys() | other if value(settings, k) != value(other, k)}
 
         changed = min(map(differences, self._working[-200:]), key=len, default=settings)
-        untried = {
-            k: v for k, v in changed.items() if k in settings and (k, value_text(v)) not in self._proven
-        }
+        untried = {k: v for k, v in changed.items() if k in settings and (k, value_text(v)) not in self._proven}
         sizes = (knobs.SEQS, knobs.TOKENS, knobs.GRAPH_SIZE, knobs.LENGTH, knobs.SHARE)
         named = {name: value(settings, name) for name in failure.suspects}
         if named and not any(all(value(other, k) == v for k, v in named.items()) for other in self._working):

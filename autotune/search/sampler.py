@@ -51,18 +51,8 @@ def draw(problem: Problem, leaders: Sequence[Trial], trials: Sequence[Trial], sa
     seed = random.Random(f"{problem.seed}-{salt}")  # The same seed would repeat the same draws.
     sampler = optuna.samplers.TPESampler(seed=seed.randrange(2**31), n_startup_trials=4)
     study = optuna.create_study(direction=direction(problem), sampler=sampler)
-    known = {
-        trial.number: trial for trial in [*leaders[: _MOST_TRIALS // 4], *trials[-_MOST_TRIALS * 3 // 4 :]]
-    }
+    known = {trial.number: trial for trial in [*leaders[: _MOST_TRIALS // 4], *trials[-_MOST_TRIALS * 3 // 4 :]]}
     study.add_trials(optuna_trial(problem, trial) for trial in known.values())
     params, knobs = study.ask(distributions(problem)).params, problem.space.knobs
-    drawn = {
-        name: value
-        for name, knob in knobs.items()
-        for value in knob.values
-        if value_text(value) == params[name]
-    }
-    return [
-        drawn,
-        *({name: seed.choice(knob.values) for name, knob in knobs.items()} for _ in range(_RANDOM_DRAWS)),
-    ]
+    drawn = {name: value for name, knob in knobs.items() for value in knob.values if value_text(value) == params[name]}
+    return [drawn, *({name: seed.choice(knob.values) for name, knob in knobs.items()} for _ in range(_RANDOM_DRAWS))]

@@ -80,9 +80,7 @@ class Search:
         most = self.memory.ceiling(shape)
         if not 0 < most < shape.length or not self.problem.space.may_change(knobs.LENGTH):
             return None
-        evidence = (
-            f"Not booted: the context is {shape.length:,} tokens, and the memory holds {most:,.0f} at most."
-        )
+        evidence = f"Not booted: the context is {shape.length:,} tokens, and the memory holds {most:,.0f} at most."
         return Failure(cause=Cause.KV_CACHE_TOO_SMALL, evidence=evidence)
 
     def first_launch(self) -> Proposal | None:
@@ -99,11 +97,7 @@ class Search:
         """Settings worth a boot, by expected gain per second. A beam climbs from several starting points."""
         booted = {settings_key(boot.proposal.settings) for boot in self.history.boots.values()}
         taken = {self._boot_identity(proposal.settings) for proposal in self._pending}
-        cold = (
-            {self.problem.deployment.compile_key(p.booted) for p in self._pending}
-            - self.costs.compiled
-            - {""}
-        )
+        cold = {self.problem.deployment.compile_key(p.booted) for p in self._pending} - self.costs.compiled - {""}
         found: dict[object, Candidate] = {}
         visited: set[str] = set()
         homes, frontier = self._starting_points()
@@ -115,9 +109,7 @@ class Search:
                     if key not in booted and not (taken and self._boot_identity(settings) in taken):
                         fresh[key] = settings
             for identity, candidate in self._weigh(fresh.values()):
-                racing = (
-                    cold and self.problem.deployment.compile_key(self.ceiling(candidate.settings)) in cold
-                )
+                racing = cold and self.problem.deployment.compile_key(self.ceiling(candidate.settings)) in cold
                 if not racing and (identity not in found or candidate.rate > found[identity].rate):
                     found[identity] = candidate
             best = sorted(found.values(), key=lambda candidate: -candidate.rate)
@@ -178,18 +170,12 @@ class Search:
         lean = self._with_limits(leader, Limits(problem.limits(leader).seqs, 2048))
         if problem.objective.name == "context":
             lean = problem.tidy(leader | self._leanest())
-        homes = [
-            leader,
-            problem.snap(self.ceiling(leader)),
-            problem.snap(lean) if self._may(lean, leader) else leader,
-        ]
+        homes = [leader, problem.snap(self.ceiling(leader)), problem.snap(lean) if self._may(lean, leader) else leader]
         floor = problem.objective.context_floor(self.history.reference)
         repaired = [self._repair(trial, floor) for trial in self.history.trials[-20:] if trial.failure]
         listed = [knob.values for knob in problem.space.knobs.values()]
         if math.prod(map(len, listed)) <= _SMALL_SPACE:
-            drawn = [
-                dict(zip(problem.space.knobs, values, strict=True)) for values in itertools.product(*listed)
-            ]
+            drawn = [dict(zip(problem.space.knobs, values, strict=True)) for values in itertools.product(*listed)]
         else:
             drawn = sampler.draw(problem, ranked, self.history.trials, salt=len(self.history.boots))
         others = [problem.snap(leader | settings) for settings in drawn]
@@ -205,9 +191,7 @@ class Search:
     def _may(self, settings: Settings, leader: Settings) -> bool:
         space = self.problem.space.knobs
         changed = {name for name in settings.keys() | leader if settings.get(name) != leader.get(name)}
-        return all(
-            name in space and not space[name].asked for name in changed - {knobs.LENGTH, knobs.GRAPH_SIZE}
-        )
+        return all(name in space and not space[name].asked for name in changed - {knobs.LENGTH, knobs.GRAPH_SIZE})
 
     def _neighbours(self, settings: Settings) -> Iterator[Settings]:
         for name, knob in self.problem.space.knobs.items():
@@ -219,9 +203,9 @@ class Search:
         if problem.objective.name == "context":
             return problem.tidy(settings | {knobs.LENGTH: knobs.AUTO})
         shape = problem.deployment.shape(settings)
-        if floor and shape.length and problem.space.may_change(knobs.LENGTH):
-            if shape.length < floor or not self.rules.fits(shape):
-                return problem.tidy(settings | {knobs.LENGTH: floor})
+        movable = floor and shape.length and problem.space.may_change(knobs.LENGTH)
+        if movable and (shape.length < (floor or 0) or not self.rules.fits(shape)):
+            return problem.tidy(settings | {knobs.LENGTH: floor})
         return settings
 
     def _weigh(self, offered: Iterable[Settings]) -> Iterator[tuple[object, Candidate]]:
@@ -230,9 +214,7 @@ class Search:
             effect = self.beliefs.effect(settings)
             key = self.beliefs.key(effect)
             # Screening measured these limits with a larger boot's cache, which matters only if the load fills it.
-            repeats = key in self.beliefs.seen or (
-                settings_key(settings) in self._tried and not effect.cache_bound
-            )
+            repeats = key in self.beliefs.seen or (settings_key(settings) in self._tried and not effect.cache_bound)
             if (not repeats or self._must_differ(settings)) and self.rules.allow(settings, effect.shape):
                 options.append((settings, effect, key))
         if not options:
@@ -240,19 +222,9 @@ class Search:
         gains = self.beliefs.gains([effect for _, effect, _ in options])
         for (settings, effect, key), gain in zip(options, gains, strict=True):
             gain = (
-                gain * self.rules.chance(settings, effect.shape)
-                + self._bonus(settings)
-                + self._must_differ(settings)
+                gain * self.rules.chance(settings, effect.shape) + self._bonus(settings) + self._must_differ(settings)
             )
-            yield (
-                key,
-                Candidate(
-                    settings,
-                    gain,
-                    self.costs.trial(settings),
-                    self.problem.gpus(settings),
-                ),
-            )
+            yield (key, Candidate(settings, gain, self.costs.trial(settings), self.problem.gpus(settings)))
 
     def _must_differ(self, settings: Settings) -> bool:
         """While no trial keeps the context or the headroom, a setting that may is worth a boot at any speed."""
@@ -278,11 +250,7 @@ class Search:
     def _boot_identity(self, settings: Settings) -> object:
         """Equal for settings that one boot can measure."""
         effect = self.beliefs.effect(settings)
-        return (
-            (effect.key[:2], effect.shape.prefill_graphs)
-            if self.problem.can_screen
-            else self.beliefs.key(effect)
-        )
+        return (effect.key[:2], effect.shape.prefill_graphs) if self.problem.can_screen else self.beliefs.key(effect)
 
     def _asked_values(self, settings: Settings) -> set[tuple[str, str]]:
         asked = (name for name, knob in self.problem.space.knobs.items() if knob.asked)

@@ -42,7 +42,5 @@ def value_text(value: Any) -> str:
 
 
 def describe_settings(settings: dict[str, Any]) -> str:
-    shown = (
-        f"{knob}={'default' if value is None else value_text(value)}" for knob, value in settings.items()
-    )
+    shown = (f"{knob}={'default' if value is None else value_text(value)}" for knob, value in settings.items())
     return " ".join(shown) or "the launch as given"

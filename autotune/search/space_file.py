@@ -17,9 +17,7 @@ MOST_VALUES = 256
 
 # In a wheel the folder is inside the package; in a checkout it is beside it.
 _PACKAGE = Path(__file__).parents[1]
-BUILT_IN = next(
-    path for path in (_PACKAGE / "search_spaces", _PACKAGE.parent / "search_spaces") if path.is_dir()
-)
+BUILT_IN = next(path for path in (_PACKAGE / "search_spaces", _PACKAGE.parent / "search_spaces") if path.is_dir())
 _KNOB_KEYS = ("values", "min", "max", "step", "factor", "when", "lossy")
 _WORDS = {"true": True, "false": False, "null": None, "default": None}
 
@@ -33,9 +31,7 @@ def read_space(name: str) -> dict[str, Knob]:
     built_in = name.lower() in built_in_names()
     path = BUILT_IN / f"{name.lower()}.yaml" if built_in else Path(name)
     if not path.exists():
-        raise InputError(
-            f"--space {name} is neither a built-in space nor a file.{suggestion(name, built_in_names())}"
-        )
+        raise InputError(f"--space {name} is neither a built-in space nor a file.{suggestion(name, built_in_names())}")
     document = read_mapping(path)
     for key in document.keys() - {"knobs", "extends"}:
         hint = suggestion(key, ["knobs", "extends"])
@@ -46,9 +42,7 @@ def read_space(name: str) -> dict[str, Knob]:
     if len(entries) > MOST_KNOBS:
         raise InputError(f"{path} has {len(entries)} knobs; the limit is {MOST_KNOBS}.")
     if base and base not in built_in_names():
-        raise InputError(
-            f"{path}: `extends: {base}` must name a built-in space.{suggestion(base, built_in_names())}"
-        )
+        raise InputError(f"{path}: `extends: {base}` must name a built-in space.{suggestion(base, built_in_names())}")
     knobs: dict[str, Knob] = {}
     for key, entry in entries.items():
         try:
@@ -66,9 +60,7 @@ def parse_tune(options: Sequence[str]) -> dict[str, Knob]:
         typed, _, listed = option.partition("=")
         name = knob_name(typed)
         if not name or not listed.strip():
-            raise InputError(
-                f"--tune {option}: give a flag and its values, as in --tune max-num-seqs=16,64,256."
-            )
+            raise InputError(f"--tune {option}: give a flag and its values, as in --tune max-num-seqs=16,64,256.")
         try:
             values = json.loads(f"[{listed}]") if re.search(r'[{\["]', listed) else listed.split(",")
             knobs[name] = _knob(name, [*(knobs[name].values if name in knobs else ()), *values], asked=True)
@@ -110,9 +102,7 @@ def _values(name: str, listed: Any) -> tuple[Any, ...]:
     try:
         return tuple({value_text(value): value for value in values}.values())
     except TypeError:
-        raise ValueError(
-            "a value is not text, a number, true, false, null or JSON; put it in quotes"
-        ) from None
+        raise ValueError("a value is not text, a number, true, false, null or JSON; put it in quotes") from None
 
 
 def _value(name: str, value: Any) -> Any:
@@ -133,15 +123,11 @@ def _range(entry: dict[str, Any]) -> list[float]:
     low, high, factor = entry.get("min"), entry.get("max"), entry.get("factor")
     step = entry.get("step", None if factor else 1)
     numbers: list[Any] = [low, high, factor or step]
-    if any(type(number) not in (int, float) or not math.isfinite(number) for number in numbers) or (
-        factor and step
-    ):
+    if any(type(number) not in (int, float) or not math.isfinite(number) for number in numbers) or (factor and step):
         raise ValueError("a range needs numbers for `min`, `max`, and one of `step` and `factor`")
     low, high, stride = numbers
     if low > high or stride <= (1 if factor else 0) or (factor and low <= 0):
-        raise ValueError(
-            "a range needs min <= max, and a step above 0 or a factor above 1 from a min above 0"
-        )
+        raise ValueError("a range needs min <= max, and a step above 0 or a factor above 1 from a min above 0")
     if not factor and "step" not in entry and not (isinstance(low, int) and isinstance(high, int)):
         raise ValueError("a range of fractions needs a `step`")
     count = int((math.log(high / low, stride) if factor else (high - low) / stride) + 1e-9) + 1

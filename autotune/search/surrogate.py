@@ -48,13 +48,9 @@ class Observation:
 
 
 class Surrogate:
-    def __init__(
-        self, choice_knobs: Sequence[str], observations: Sequence[Observation], size_doubt: float = 1
-    ) -> None:
+    def __init__(self, choice_knobs: Sequence[str], observations: Sequence[Observation], size_doubt: float = 1) -> None:
         """`size_doubt` widens the model where limits on latency make the batch limits matter more."""
-        self._choice_variance = (
-            np.array([_CHOICE_SPREAD.get(k, _OTHER_CHOICE_SPREAD) for k in choice_knobs]) ** 2
-        )
+        self._choice_variance = np.array([_CHOICE_SPREAD.get(k, _OTHER_CHOICE_SPREAD) for k in choice_knobs]) ** 2
         self._size_variance = (_SIZE_SPREAD * size_doubt) ** 2
         self._codes: dict[str, int] = {}
         self._seen = self._encode([observation.effect for observation in observations])
@@ -74,12 +70,7 @@ class Surrogate:
         encoded = self._encode([*effects, beside] if beside else effects)
         cross = self._covariance(encoded)
         mean = self._level + encoded[2].sum(axis=1) + cross @ self._weights
-        fixed = (
-            _LEVEL_SPREAD**2
-            + self._choice_variance.sum()
-            + self._size_variance.sum()
-            + _INTERACTION_SPREAD**2
-        )
+        fixed = _LEVEL_SPREAD**2 + self._choice_variance.sum() + self._size_variance.sum() + _INTERACTION_SPREAD**2
         variance = fixed + _GUESS_DOUBT**2 * (encoded[2] ** 2).sum(axis=1)
         if beside:
             last = (encoded[0][-1:], encoded[1][-1:], encoded[2][-1:])
@@ -89,16 +80,11 @@ class Surrogate:
         return mean[: len(effects)], np.sqrt(np.maximum(variance, 1e-10))[: len(effects)]
 
     def _encode(self, effects: Sequence[Effect]) -> tuple[Array, Array, Array]:
-        codes = [
-            [self._codes.setdefault(choice, len(self._codes)) for choice in effect.choices]
-            for effect in effects
-        ]
+        codes = [[self._codes.setdefault(choice, len(self._codes)) for choice in effect.choices] for effect in effects]
         sizes = np.array([effect.sizes for effect in effects]) / _SIZE_REACH
         return np.array(codes, dtype=float), sizes, np.array([effect.guesses for effect in effects])
 
-    def _covariance(
-        self, ours: tuple[Array, Array, Array], theirs: tuple[Array, Array, Array] | None = None
-    ) -> Array:
+    def _covariance(self, ours: tuple[Array, Array, Array], theirs: tuple[Array, Array, Array] | None = None) -> Array:
         theirs = theirs or self._seen
         same = ours[0][:, None, :] == theirs[0]
         near = np.exp(-0.5 * (ours[1][:, None, :] - theirs[1]) ** 2)

@@ -58,9 +58,7 @@ class Confirmation:
                         if trial is finalist
                         else Verdict(winner=finalist.number, finalist=finalist.number, gain=gain)
                     )
-        return Verdict(
-            winner=(finalist if gain.proven else reference).number, finalist=finalist.number, gain=gain
-        )
+        return Verdict(winner=(finalist if gain.proven else reference).number, finalist=finalist.number, gain=gain)
 
     def _settled(self, gain: Gain, finalist: Trial, reference: Trial) -> bool:
         self._ledger.updated_search()
@@ -101,27 +99,19 @@ class Confirmation:
 
     def _proved(self, trial: Trial) -> bool:
         """Boots and stresses the trial, unless an interrupted run of this confirmation already has."""
-        boot = next((boot for boot in self._proofs(trial) if boot.stressed), None) or self._boot(
-            trial, stress=True
-        )
+        boot = next((boot for boot in self._proofs(trial) if boot.stressed), None) or self._boot(trial, stress=True)
         return boot.status == "complete"
 
     def _boot(self, trial: Trial, stress: bool) -> Boot:
-        proposal = Proposal(
-            settings=trial.settings, booted=trial.settings, reason=f"confirming trial {trial.number}"
-        )
+        proposal = Proposal(settings=trial.settings, booted=trial.settings, reason=f"confirming trial {trial.number}")
         while True:
             # The same cards for both sides, and nothing else running.
-            lease = self._last_lease = self._pool.lease(
-                self._problem.gpus(trial.settings), prefer=self._last_lease
-            )
+            lease = self._last_lease = self._pool.lease(self._problem.gpus(trial.settings), prefer=self._last_lease)
             if lease is None:
-                raise StudyError(
-                    "Too few GPUs are left to confirm the result. Check them, and resume the study."
-                )
-            boot = Proving(
-                self._ledger, lease, self._ledger.begin_boot(lease, proposal, trial.number)
-            ).conduct(trial, stress)
+                raise StudyError("Too few GPUs are left to confirm the result. Check them, and resume the study.")
+            boot = Proving(self._ledger, lease, self._ledger.begin_boot(lease, proposal, trial.number)).conduct(
+                trial, stress
+            )
             self._pool.release(lease, machine_fault=boot.retry is not None)
             if boot.retry is None:
                 return boot

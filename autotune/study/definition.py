@@ -15,13 +15,7 @@ from autotune.launch.read import expand_config, read_launch
 from autotune.launch.secrets import withhold_secrets
 from autotune.launch.write import in_container
 from autotune.measure.slo import Slo
-from autotune.measure.workload import (
-    DEFAULT_CONCURRENCY,
-    NATURAL_PROMPT_LIMIT,
-    Span,
-    Workload,
-    build_workload,
-)
+from autotune.measure.workload import DEFAULT_CONCURRENCY, NATURAL_PROMPT_LIMIT, Span, Workload, build_workload
 from autotune.record import Record
 from autotune.search.objective import Objective
 from autotune.search.space import Knob
@@ -70,10 +64,7 @@ class Allowance(Record):
     @classmethod
     def of(cls, spec: StudySpec) -> "Allowance":
         durations = {}
-        for field, option, text in (
-            ("seconds", "budget", spec.budget),
-            ("patience", "patience", spec.patience),
-        ):
+        for field, option, text in (("seconds", "budget", spec.budget), ("patience", "patience", spec.patience)):
             with reading(option):
                 if text is not None:
                     durations[field] = parse_seconds(text)
@@ -128,21 +119,15 @@ def _launch(spec: StudySpec) -> tuple[Launch, list[str]]:
     launch, notices = read_launch(Path(spec.from_file), spec.service) if spec.from_file else (Launch(), [])
     model, args = parse_flags([spec.model, *spec.args] if spec.model else spec.args)
     typed = expand_config(Launch(model=model, args=args), Path.cwd(), notices)
-    launch = launch.but(
-        model=typed.model or launch.model, args=launch.args | typed.args, env=launch.env | spec.env
-    )
+    launch = launch.but(model=typed.model or launch.model, args=launch.args | typed.args, env=launch.env | spec.env)
     if spec.vllm and spec.image:
-        raise InputError(
-            f"--vllm {spec.vllm} and --image {spec.image} each say where vLLM is. Give one of them."
-        )
+        raise InputError(f"--vllm {spec.vllm} and --image {spec.image} each say where vLLM is. Give one of them.")
     if spec.vllm:
         with reading("vllm"):
             program, *rest = shlex.split(spec.vllm)
         found = shutil.which(os.path.expanduser(program)) if "/" in program else None
         rest = rest[:-1] if rest[-1:] == ["serve"] else rest
-        launch = launch.but(
-            command=(os.path.abspath(found) if found else program, *rest), container=None, activate=""
-        )
+        launch = launch.but(command=(os.path.abspath(found) if found else program, *rest), container=None, activate="")
     folder = os.path.join(launch.directory, os.path.expanduser(launch.model))
     if launch.model and not launch.container and os.path.exists(folder):
         launch = launch.but(model=os.path.abspath(folder))
@@ -160,9 +145,7 @@ def _objective(spec: StudySpec) -> Objective:
     with reading("headroom"):
         headroom = parse_bytes(spec.headroom or "0")
     if spec.per_gpu and spec.objective != "throughput":
-        raise InputError(
-            f"--per-gpu ranks by throughput, and the objective is {spec.objective}. Leave it out."
-        )
+        raise InputError(f"--per-gpu ranks by throughput, and the objective is {spec.objective}. Leave it out.")
     return Objective(
         name=spec.objective,
         slos=slos,

@@ -24,9 +24,7 @@ def named_gpus(option: str | None, launch: Launch, present: list[Gpu]) -> tuple[
     if own is not None:
         return own, True
     if option == "all" and not present:
-        raise InputError(
-            "--gpu all: no NVIDIA GPU was found. Check nvidia-smi, or use --gpu none for the CPU."
-        )
+        raise InputError("--gpu all: no NVIDIA GPU was found. Check nvidia-smi, or use --gpu none for the CPU.")
     preset = os.environ.get("CUDA_VISIBLE_DEVICES")
     if preset in ("", "-1") and option is None:
         return [], True
@@ -66,14 +64,10 @@ def _launch_devices(launch: Launch, present: list[Gpu]) -> list[Gpu] | None:
 
 
 def _why_busy(gpu: Gpu) -> str:
-    state = (
-        f"GPU {gpu.index} is busy: {gpu.free_bytes / GIB:.1f} of {gpu.total_bytes / GIB:.1f} GiB are free."
-    )
+    state = f"GPU {gpu.index} is busy: {gpu.free_bytes / GIB:.1f} of {gpu.total_bytes / GIB:.1f} GiB are free."
     for pid in compute_pids(gpu):
         if held_by := container_of(pid):
-            return (
-                f"{state} The container {held_by[1]} holds it; stop that with: {held_by[0]} stop {held_by[1]}"
-            )
+            return f"{state} The container {held_by[1]} holds it; stop that with: {held_by[0]} stop {held_by[1]}"
         if psutil.pid_exists(pid):
             state += f" Process {pid} uses it."
     return f"{state} Stop what holds it, choose another with --gpu, or give a --gpu-memory-utilization that fits."

@@ -101,9 +101,7 @@ class Ledger:
                 retry=proposal.but(retry_of=number),
             )
             self.put_boot(boot)
-            self.active[number] = Activity(
-                lease, proposal, now, confirms is not None, owes_trial=confirms is None
-            )
+            self.active[number] = Activity(lease, proposal, now, confirms is not None, owes_trial=confirms is None)
             self.watcher.boot_began(boot)
             return boot
 

@@ -28,9 +28,7 @@ class SearchLoop:
     def run(self) -> Ending:
         with contextlib.ExitStack() as stack:
             threads = (
-                stack.enter_context(ThreadPoolExecutor(len(self._pool.seats) or 1))
-                if self._pool.parallel
-                else None
+                stack.enter_context(ThreadPoolExecutor(len(self._pool.seats) or 1)) if self._pool.parallel else None
             )
             try:
                 while self._admit(threads) or self._running:
@@ -45,9 +43,7 @@ class SearchLoop:
         """Start boots until the GPUs are taken or nothing is left to start. True if any was started."""
         ledger, started = self._ledger, False
         if not self._pool.seats:
-            raise StudyError(
-                "Every device has been set aside after repeated faults. Check nvidia-smi and the logs."
-            )
+            raise StudyError("Every device has been set aside after repeated faults. Check nvidia-smi and the logs.")
         while self._pool.widest(free_only=True) and (threads or not self._running):
             with ledger.lock:
                 if (proposal := self._next()) is None:
@@ -81,16 +77,10 @@ class SearchLoop:
                 return boot.retry
         if history.reference is None:
             return None if ledger.active else self._first_launch()
-        hopeful = [
-            c for c in search.candidates() if worth_trying(ledger, c) and c.gpus <= self._pool.widest()
-        ]
+        hopeful = [c for c in search.candidates() if worth_trying(ledger, c) and c.gpus <= self._pool.widest()]
         self._ending = "budget" if hopeful else "exhausted"
         chosen = self._choose([candidate for candidate in hopeful if candidate.seconds < time_left])
-        return (
-            with_shortcuts(ledger, Proposal(settings=chosen.settings, booted=chosen.settings))
-            if chosen
-            else None
-        )
+        return with_shortcuts(ledger, Proposal(settings=chosen.settings, booted=chosen.settings)) if chosen else None
 
     def _first_launch(self) -> Proposal | None:
         ledger, trials = self._ledger, self._ledger.history.trials

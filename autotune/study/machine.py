@@ -29,11 +29,7 @@ class Machine:
 
 
 def find_machine(
-    definition: Definition,
-    allowance: Allowance,
-    secrets: dict[str, str],
-    notices: list[str],
-    to_run: bool = True,
+    definition: Definition, allowance: Allowance, secrets: dict[str, str], notices: list[str], to_run: bool = True
 ) -> Machine:
     """Unless `to_run`, a busy GPU is only noted: people plan while their server is up."""
     launch, patience = definition.launch, allowance.patience or DEFAULT_PATIENCE
@@ -51,9 +47,7 @@ def find_machine(
     install, checkpoint = survey_host(launch, gpus, secrets)
     if gpus and install.cpu_only:
         if definition.gpu:
-            raise InputError(
-                f"--gpu {definition.gpu}: vLLM {install.version} is a CPU build. Use --gpu none."
-            )
+            raise InputError(f"--gpu {definition.gpu}: vLLM {install.version} is a CPU build. Use --gpu none.")
         gpus = []
 
     def open_pool(install: Install, narrowest: int) -> Pool:
@@ -65,9 +59,7 @@ def find_machine(
         return Pool([Seat(bench, gpu) for gpu in gpus] or [Seat(bench)])
 
     launch = _adapted(definition, install, on_cpu=not gpus, notices=notices)
-    deployment = Deployment(
-        launch=launch, install=install, gpus=gpus, widest=len(gpus) or 1, checkpoint=checkpoint
-    )
+    deployment = Deployment(launch=launch, install=install, gpus=gpus, widest=len(gpus) or 1, checkpoint=checkpoint)
     return Machine(deployment, open_pool)
 
 
@@ -96,9 +88,7 @@ def _cluster(
     from autotune.execution.cluster import Cluster
 
     if definition.gpu not in (None, "all", "none"):
-        raise InputError(
-            f"--gpu {definition.gpu}: on a cluster Ray hands out the GPUs. Use all, or none for CPUs."
-        )
+        raise InputError(f"--gpu {definition.gpu}: on a cluster Ray hands out the GPUs. Use all, or none for CPUs.")
     cluster = Cluster.join(address, on_cpu=definition.gpu == "none")
     share = check_value(knobs.SHARE, definition.launch.args.get(knobs.SHARE))
     cluster.keep(usable_gpus(cluster.gpus(), False, share, notices))

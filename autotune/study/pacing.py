@@ -11,9 +11,7 @@ _CONFIRMING_SHARE = 0.35
 _PAIRS_WANTED = 3
 
 
-def proof_seconds(
-    ledger: Ledger, trial: Trial, settings: Settings | None = None, first: bool = True
-) -> float:
+def proof_seconds(ledger: Ledger, trial: Trial, settings: Settings | None = None, first: bool = True) -> float:
     """For one confirming boot of the trial, or of other settings that are as fast. The first is also stressed."""
     load = trial.measurements[0]
     # The rest stands for the warm-up, the output checks and the stop.
@@ -48,6 +46,4 @@ def _stress_seconds(ledger: Ledger, trial: Trial) -> float:
         return trial.proof.seconds + load.seconds
     one_prompt = ledger.state.workload.prompt_tokens.mean / max(load.ttft_ms.p50 / 1000, 1e-3)
     # Attention makes a long prompt slower by the token.
-    return context / max(load.prompt_tokens / load.seconds, one_prompt) * (1 + context / 32_768) + min(
-        load.seconds, 5
-    )
+    return context / max(load.prompt_tokens / load.seconds, one_prompt) * (1 + context / 32_768) + min(load.seconds, 5)

@@ -20,18 +20,12 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
         )
     longest = max(checkpoint.max_length, shape.length)
     if longest and (objective.min_context or 0) > longest:
-        raise InputError(
-            f"--min-context {objective.min_context} is above the model's maximum of {longest}. Lower it."
-        )
+        raise InputError(f"--min-context {objective.min_context} is above the model's maximum of {longest}. Lower it.")
     if objective.headroom and not deployment.gpus:
-        raise InputError(
-            "--headroom is GPU memory to leave free, and this study runs on the CPU. Leave it out."
-        )
+        raise InputError("--headroom is GPU memory to leave free, and this study runs on the CPU. Leave it out.")
     if shape.length and objective.name != "context":
         fit_context(definition.workload, shape.length)
-    space = cut_space(
-        definition.knobs, deployment, definition.pins, definition.lossless, definition.text_only
-    )
+    space = cut_space(definition.knobs, deployment, definition.pins, definition.lossless, definition.text_only)
     if any(knob.asked for knob in definition.knobs.values()) and not space.knobs and space.left_out:
         reasons = "; ".join(f"{cut.knob}: {cut.reason}" for cut in space.left_out)
         raise InputError(f"Nothing in the space can be tuned here ({reasons}). Give other knobs or values.")
@@ -58,6 +52,4 @@ def default_budget(problem: Problem) -> float:
 
 
 def narrowest_trial(problem: Problem) -> int:
-    return min(
-        problem.gpus({knobs.TENSOR_PARALLEL: degree}) for degree in problem.choices(knobs.TENSOR_PARALLEL, {})
-    )
+    return min(problem.gpus({knobs.TENSOR_PARALLEL: degree}) for degree in problem.choices(knobs.TENSOR_PARALLEL, {}))

@@ -32,20 +32,14 @@ class Proving(Sitting):
             len(measurements) < REPEATS and sum(m.seconds for m in measurements) < REPEAT_SECONDS
         ):
             measurements.append(self.run("measuring", workload))
-        context = (
-            min(self.context, trial.context or self.context) if objective.name == "context" else self.context
-        )
+        context = min(self.context, trial.context or self.context) if objective.name == "context" else self.context
         boot = self.boot.but(measurements=tuple(measurements), context=context, retry=None)
         if stress:
             alone = (
-                measurements[-1]
-                if workload.in_flight == 1
-                else self.run("timing one stream", workload.single_stream())
+                measurements[-1] if workload.in_flight == 1 else self.run("timing one stream", workload.single_stream())
             )
             output = min(max(workload.output_tokens.high, 8), 128, context // 2)
-            crowd = workload.burst(self.shape.seqs, min(8, context // 2), output).but(
-                sampled=not self.random_weights
-            )
+            crowd = workload.burst(self.shape.seqs, min(8, context // 2), output).but(sampled=not self.random_weights)
             self.run(f"stressing with {self.shape.seqs} requests", crowd)
             boot = boot.but(single_stream=alone, proof=self.fill_context(context), stressed=True)
         self.check_output()

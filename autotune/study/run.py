@@ -42,9 +42,7 @@ def run_study(spec: StudySpec, watcher: Watcher) -> Store:
             )
         return resume_study(store, allowance, watcher, secrets)
     if (folder / "best.yaml").exists() or (folder / "best.sh").exists():
-        raise InputError(
-            f"--out {folder} holds a best.yaml or best.sh that the study would overwrite. Choose another."
-        )
+        raise InputError(f"--out {folder} holds a best.yaml or best.sh that the study would overwrite. Choose another.")
     for notice in notices:
         watcher.say(notice)
     told = len(notices)
@@ -60,21 +58,14 @@ def run_study(spec: StudySpec, watcher: Watcher) -> Store:
 
 
 def resume_study(
-    store: Store,
-    allowance: Allowance,
-    watcher: Watcher,
-    secrets: dict[str, str] | None = None,
-    gpu: str | None = None,
+    store: Store, allowance: Allowance, watcher: Watcher, secrets: dict[str, str] | None = None, gpu: str | None = None
 ) -> Store:
     assert store.folder
     with only_driver(store.folder):
         state = store.load()
         before = state.progress
         after = before.allowance.updated(allowance)
-        if before.verdict and (after.seconds, after.trials) == (
-            before.allowance.seconds,
-            before.allowance.trials,
-        ):
+        if before.verdict and (after.seconds, after.trials) == (before.allowance.seconds, before.allowance.trials):
             watcher.say("This study has finished. Give it a larger --budget or more --trials to search on.")
             return store
         notices: list[str] = []
@@ -101,9 +92,7 @@ def conduct(ledger: Ledger, pool: Pool) -> None:
             return
         verdict = Confirmation(ledger, pool).run().but(ended=ending)
         if ending == "budget" and not ledger.history.trials:
-            raise StudyError(
-                "The budget ran out before the baseline had booted. Resume with a larger --budget."
-            )
+            raise StudyError("The budget ran out before the baseline had booted. Resume with a larger --budget.")
         ledger.save(verdict=verdict)
         if verdict.winner is not None or ledger.remaining() <= 0:
             return

@@ -57,13 +57,9 @@ class Screening(Sitting):
             return
         workload, objective = self.problem.workload, self.problem.objective
         if workload.rows:
-            workload = keep_rows_that_fit(
-                workload, self.lease.bench.count_tokens(workload.rows), self.context
-            )
+            workload = keep_rows_that_fit(workload, self.lease.bench.count_tokens(workload.rows), self.context)
             if dropped := len(self.problem.workload.rows) - len(workload.rows):
-                self.ledger.note(
-                    f"{dropped} of the workload's requests do not fit the context, and are not sent."
-                )
+                self.ledger.note(f"{dropped} of the workload's requests do not fit the context, and are not sent.")
         # Kernels that compile on first use must not make the server look slow to the sizing.
         self.run("warming up", workload.burst(min(workload.in_flight, 4), min(16, self.context // 2), 4))
         least = _LEAST_REQUESTS_FOR_LATENCY if objective.slos or objective.name == "latency" else 1
@@ -104,9 +100,7 @@ class Screening(Sitting):
             beliefs = self.ledger.updated_search().beliefs
             leader, objective = beliefs.ranked[0], self.problem.objective
             comparable = (
-                leader.status == "complete"
-                and objective.name != "context"
-                and not self.ledger.state.workload.natural
+                leader.status == "complete" and objective.name != "context" and not self.ledger.state.workload.natural
             )
             share = self.problem.gpus(leader.settings) / self.boot.gpus if objective.per_gpu else 1
             limit = _LOSING * leader.measurements[0].seconds * share + 1
@@ -168,9 +162,7 @@ class Screening(Sitting):
         """Retry the proposal if the failure may not be its own, and otherwise record it as a trial."""
         ledger, proposal = self.ledger, self.boot.proposal
         if failure.cause is Cause.DISK_FULL:
-            raise StudyError(
-                f"vLLM ran out of disk space: {failure.evidence} Free some; the study so far is whole."
-            )
+            raise StudyError(f"vLLM ran out of disk space: {failure.evidence} Free some; the study so far is whole.")
         with ledger.lock:
             fault = self.is_machine_fault(failure)
             if self._answered:

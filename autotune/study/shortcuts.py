@@ -7,13 +7,7 @@ from autotune.search.history import Boot, History, Proposal
 from autotune.study.ledger import Ledger
 from autotune.study.sitting import Sitting
 
-_ABOUT_LIMITS = (
-    *OUT_OF_MEMORY,
-    Cause.KV_CACHE_TOO_SMALL,
-    Cause.INVALID_CONFIG,
-    Cause.CUDA_FAULT,
-    Cause.UNKNOWN,
-)
+_ABOUT_LIMITS = (*OUT_OF_MEMORY, Cause.KV_CACHE_TOO_SMALL, Cause.INVALID_CONFIG, Cause.CUDA_FAULT, Cause.UNKNOWN)
 _MAYBE_OURS = (Cause.UNKNOWN, Cause.TIMEOUT, Cause.CUDA_FAULT, Cause.DRIVER, Cause.UNKNOWN_FLAG)
 
 
@@ -22,17 +16,13 @@ def with_shortcuts(ledger: Ledger, proposal: Proposal) -> Proposal:
     problem, history = ledger.problem, ledger.history
     live_limits = problem.can_screen and "scheduler-cls" in problem.deployment.install.flags
     if live_limits and _broken(history, lambda boot: boot.proposal.live_limits, lambda boot: boot.screened):
-        ledger.note(
-            "This vLLM does not take batch limits while it runs, so each trial gets a boot of its own."
-        )
+        ledger.note("This vLLM does not take batch limits while it runs, so each trial gets a boot of its own.")
         live_limits = False
     import_ahead = bool(problem.deployment.install.python) and not problem.boot_each
     if import_ahead and _broken(history, lambda boot: boot.proposal.import_ahead, lambda boot: boot.served):
         ledger.note("This vLLM does not start when it is imported ahead, so each boot imports it anew.")
         import_ahead = False
-    booted = (
-        ledger.search.ceiling(proposal.settings) if live_limits and history.reference else proposal.settings
-    )
+    booted = ledger.search.ceiling(proposal.settings) if live_limits else proposal.settings
     return proposal.but(booted=booted, live_limits=live_limits, import_ahead=import_ahead)
 
 
@@ -40,9 +30,7 @@ def plainer_retry(sitting: Sitting, failure: Failure) -> Proposal | None:
     """The same settings with one shortcut less, if that shortcut may be what failed."""
     proposal, boots = sitting.boot.proposal, sitting.ledger.history.boots.values()
     retry = proposal.but(retry_of=sitting.boot.number)
-    if proposal.live_limits and (
-        sitting.names_hook("autotune_limits") or "autotune_limits" in failure.evidence
-    ):
+    if proposal.live_limits and (sitting.names_hook("autotune_limits") or "autotune_limits" in failure.evidence):
         return retry.but(booted=proposal.settings, live_limits=False)
     if proposal.booted != proposal.settings and failure.cause in _ABOUT_LIMITS:
         return retry.but(booted=proposal.settings)
@@ -60,7 +48,6 @@ def _broken(history: History, used: Callable[[Boot], bool], worked: Callable[[Bo
     if any(used(boot) and worked(boot) for boot in boots.values()):
         return False
     return any(
-        boot.served
-        and (used(boot) or (boot.proposal.retry_of is not None and used(boots[boot.proposal.retry_of])))
+        boot.served and (used(boot) or (boot.proposal.retry_of is not None and used(boots[boot.proposal.retry_of])))
         for boot in boots.values()
     )

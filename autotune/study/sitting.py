@@ -30,12 +30,7 @@ class Sitting:
 
     @property
     def context(self) -> int:
-        return (
-            self.boot.facts.max_model_len
-            or self.shape.length
-            or self.deployment.checkpoint.max_length
-            or 2048
-        )
+        return self.boot.facts.max_model_len or self.shape.length or self.deployment.checkpoint.max_length or 2048
 
     @property
     def random_weights(self) -> bool:
@@ -71,9 +66,7 @@ class Sitting:
         """Each load has text of its own, so that none is served from the prefix cache."""
         self._show(step)
         seed = hash((self.problem.seed, self.boot.number, next(self._loads))) % 2**32
-        return self.lease.bench.measure(
-            Load(workload=workload, seed=seed, limits=limits, give_up_after=give_up_after)
-        )
+        return self.lease.bench.measure(Load(workload=workload, seed=seed, limits=limits, give_up_after=give_up_after))
 
     def fill_context(self, length: int) -> Measurement:
         output = min(_PROOF_OUTPUT, length // 2)
@@ -96,9 +89,7 @@ class Sitting:
             if unusable:
                 self.ledger.note(unusable)
             elif tools and not answers.tool_calls:
-                self.ledger.note(
-                    "The baseline made no tool call when asked for one, so tool calls are not checked."
-                )
+                self.ledger.note("The baseline made no tool call when asked for one, so tool calls are not checked.")
         elif corruption := find_corruption(yardstick.answers, answers):
             raise TrialFailedError(Failure(cause=Cause.WRONG_OUTPUT, evidence=corruption))
 
@@ -115,13 +106,9 @@ class Sitting:
     def is_machine_fault(self, failure: Failure) -> bool:
         if failure.cause is Cause.GPU_BUSY:
             # A share that fitted when the study began fails only because something else has come.
-            fitted = all(
-                self.shape.share * gpu.total_bytes < gpu.free_bytes - 2**29 for gpu in self.deployment.gpus
-            )
+            fitted = all(self.shape.share * gpu.total_bytes < gpu.free_bytes - 2**29 for gpu in self.deployment.gpus)
             return fitted or "memory profiling" in failure.evidence
-        lost_driver = (
-            failure.cause is Cause.DRIVER and "PTX" not in failure.evidence and self.ledger.history.reference
-        )
+        lost_driver = failure.cause is Cause.DRIVER and "PTX" not in failure.evidence and self.ledger.history.reference
         return failure.cause in (Cause.PORT_IN_USE, Cause.WORKER_LOST) or bool(lost_driver)
 
     def names_hook(self, name: str) -> bool:

@@ -33,11 +33,7 @@ def _words(value: Any) -> Any:
     if isinstance(value, dict):
         return config_words(value)
     return (
-        shlex.split(value)
-        if isinstance(value, str)
-        else [str(w) for w in value]
-        if isinstance(value, list)
-        else value
+        shlex.split(value) if isinstance(value, str) else [str(w) for w in value] if isinstance(value, list) else value
     )
 
 
@@ -130,11 +126,7 @@ def _read_study_file(file: Path) -> dict[str, Any]:
         if key in _PATH_KEYS and isinstance(value, str):
             # Paths are relative to the file, so that it works from any folder.
             beside = file.parent / os.path.expanduser(value)
-            value = (
-                str(beside)
-                if key in ("from", "out") or os.path.isfile(beside) or value[:1] in ".~"
-                else value
-            )
+            value = str(beside) if key in ("from", "out") or os.path.isfile(beside) or value[:1] in ".~" else value
         if value is not None:
             options[fields[key]] = value
     return options

@@ -39,10 +39,7 @@ class Store:
         with _writing(folder):
             storage = _url(folder) if folder else None
             study = optuna.create_study(
-                storage=storage,
-                study_name=_STUDY_NAME,
-                direction=direction(state.problem),
-                load_if_exists=True,
+                storage=storage, study_name=_STUDY_NAME, direction=direction(state.problem), load_if_exists=True
             )
             store = cls(study, folder)
             store.put(definition=state.definition, problem=state.problem, progress=state.progress)
@@ -61,13 +58,9 @@ class Store:
         except KeyError:
             return None
         except (*_STORAGE_ERRORS, RuntimeError) as error:
-            raise InputError(
-                f"{folder / DATABASE} cannot be opened as a study: {_first_line(error)}."
-            ) from None
+            raise InputError(f"{folder / DATABASE} cannot be opened as a study: {_first_line(error)}.") from None
         if version and version > FORMAT:
-            raise InputError(
-                f"{folder} has study format {version}, and this autotune reads {FORMAT}. Upgrade it."
-            )
+            raise InputError(f"{folder} has study format {version}, and this autotune reads {FORMAT}. Upgrade it.")
         return cls(study, folder) if version else None
 
     @classmethod
@@ -124,9 +117,7 @@ class Store:
             path.parent.mkdir(exist_ok=True)
             if self._log_bytes is None:
                 self._log_bytes = sum(file.stat().st_size for file in path.parent.iterdir())
-            self._log_bytes += path.write_text(
-                log if self._log_bytes < _LOG_SPACE else log[-16_384:], encoding="utf-8"
-            )
+            self._log_bytes += path.write_text(log if self._log_bytes < _LOG_SPACE else log[-16_384:], encoding="utf-8")
 
 
 @contextlib.contextmanager
@@ -136,13 +127,9 @@ def only_driver(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(folder / "driver.lock").acquire(timeout=0)
     except filelock.Timeout:
-        raise InputError(
-            f"The study in {folder} is already running. Watch it with: autotune show {folder}"
-        ) from None
+        raise InputError(f"The study in {folder} is already running. Watch it with: autotune show {folder}") from None
     except OSError as error:
-        raise InputError(
-            f"--out {folder} cannot be written: {error.strerror}. Choose another folder."
-        ) from None
+        raise InputError(f"--out {folder} cannot be written: {error.strerror}. Choose another folder.") from None
     with lock:
         yield
 

@@ -37,35 +37,23 @@ class SimulatedBench:
         seconds, built = FORKED if ahead else IMPORTS, set()
         if facts.weights_gib or (failure and failure.cause is Cause.TOOLCHAIN):
             key = world.compile_key(config)
-            built = {
-                key,
-                *((layer, name) for layer, name in facts.kernels.items() if "flashinfer" in name.lower()),
-            }
+            built = {key, *((layer, name) for layer, name in facts.kernels.items() if "flashinfer" in name.lower())}
             compiling = 0 if not key else 15 if key in self._cached else 15 + COLD
             capturing = (CACHED - 15) * max(config.graphs / 512, 0.2) ** 0.7 * bool(key)
             seconds += world.checkpoint.weight_bytes / 2**30 / READ_GIB_PER_SECOND + compiling + capturing
             seconds += FIRST_JIT * len(built - self._cached - {key})
-            self._facts = facts.but(
-                compile_seconds=compiling or None, compile_cache_hit=key in self._cached or None
-            )
+            self._facts = facts.but(compile_seconds=compiling or None, compile_cache_hit=key in self._cached or None)
         self._spend(min(seconds + EAGER, order.time_left or 1e9))
         if seconds + EAGER > (order.time_left or 1e9):
             raise OutOfTimeError
         self._cached |= built
         if failure:
             raise TrialFailedError(failure)
-        return Booted(
-            facts=self._facts, limits=Limits(config.seqs, config.tokens) if order.live_limits else None
-        )
+        return Booted(facts=self._facts, limits=Limits(config.seqs, config.tokens) if order.live_limits else None)
 
     def measure(self, load):
         workload = load.workload
-        shape = (
-            workload.requests,
-            workload.prompt_tokens.high,
-            workload.output_tokens.high,
-            workload.concurrency,
-        )
+        shape = (workload.requests, workload.prompt_tokens.high, workload.output_tokens.high, workload.concurrency)
         seconds = self.world.seconds(self._config, self._facts.kv_cache_tokens, shape, load.limits)
         seconds *= self._luck * self._noise.lognormvariate(0, self._repeat_noise)
         self._spend(spent := min(seconds, load.give_up_after or 1e9))
@@ -99,9 +87,9 @@ class SimulatedBench:
         self.gpu_seconds += seconds * self._config.shards
 
 
-def simulate_study(definition, problem, bench, budget, watcher=None, trials=None):
+def simulate_study(definition, problem, bench, budget, watcher=None, trials=None, folder=None):
     """The product's own loop, search and confirmation."""
     state = State(definition, problem, Progress(allowance=Allowance(seconds=budget, trials=trials)))
     pool = Pool([Seat(bench, gpu) for gpu in problem.deployment.gpus], clock=lambda: bench.now)
-    conduct(Ledger(state, Store.create(None, state), watcher or Watcher(), pool.clock), pool)
+    conduct(Ledger(state, Store.create(folder, state), watcher or Watcher(), pool.clock), pool)
     return state

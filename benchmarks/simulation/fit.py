@@ -44,9 +44,7 @@ def recorded_runs(card):
 
 
 def errors(costs, runs):
-    return np.log(
-        [load[0] * load[2] / load_seconds(costs, setup, *load) / speed for setup, load, speed in runs]
-    )
+    return np.log([load[0] * load[2] / load_seconds(costs, setup, *load) / speed for setup, load, speed in runs])
 
 
 def fit(runs):
@@ -70,9 +68,7 @@ def fitted(card):
 
 def held_out_errors(card, folds=4):
     runs = recorded_runs(card)
-    parts = [
-        (runs[fold::folds], [run for i, run in enumerate(runs) if i % folds != fold]) for fold in range(folds)
-    ]
+    parts = [(runs[fold::folds], [run for i, run in enumerate(runs) if i % folds != fold]) for fold in range(folds)]
     return np.abs(np.expm1(np.concatenate([errors(fit(rest), held) for held, rest in parts])))
 
 
@@ -80,6 +76,7 @@ if __name__ == "__main__":
     for name in ("h100", "h200"):
         missed = held_out_errors(name)
         print(
-            f"{name}: {len(missed)} runs, each left out of the fit: median error {np.median(missed):.1%}, worst {missed.max():.1%}"
+            f"{name}: {len(missed)} runs, each left out of the fit: median error {np.median(missed):.1%}, "
+            f"worst {missed.max():.1%}"
         )
         print("   ", {field: round(value, 4) for field, value in fitted(name)._asdict().items()})

@@ -74,7 +74,5 @@ def load_seconds(costs, setup, requests, prompt, output, concurrency):
     device = np.hypot(costs.weights, compute) + cached / 1000 * costs.cache * (0.75 if setup.fp8_cache else 1)
     graphed = size <= np.where(read > 0, setup.prefill_graphs, setup.decode_graphs)
     host = np.where(graphed, costs.piecewise * (read > 0), costs.launch if setup.compiled else costs.eager)
-    seconds = (
-        ((device**4 + host**4) ** 0.25 + decoded * costs.stream).sum() + requests * costs.request
-    ) / 1000
+    seconds = (((device**4 + host**4) ** 0.25 + decoded * costs.stream).sum() + requests * costs.request) / 1000
     return float(seconds * (1 + costs.preemption * (batch < admitted)))

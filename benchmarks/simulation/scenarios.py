@@ -60,61 +60,53 @@ RTX_4090 = Card("RTX 4090", 23.5, 89, 0.30, 0.33)
 RTX_5060_TI = Card("RTX 5060 Ti", 15.5, 120, 0.13, 0.10)
 
 DENSE_8B = _model(8.9, 1, 1, layers=36, kv_heads=8, hidden_size=4096, feed_forward_size=12288, format="fp8")
-DENSE_14B = _model(
-    15.3, 1.75, 1.8, layers=40, kv_heads=8, hidden_size=5120, feed_forward_size=17408, format="fp8"
-)
+DENSE_14B = _model(15.3, 1.75, 1.8, layers=40, kv_heads=8, hidden_size=5120, feed_forward_size=17408, format="fp8")
 MOE_35B = _model(
     20, 1.0, 0.45, layers=48, kv_heads=4, hidden_size=2048, feed_forward_size=6144, format="nvfp4", moe=True
 )
-DENSE_27B = _model(
-    18.5, 2.1, 1.8, layers=48, kv_heads=8, hidden_size=5120, feed_forward_size=25600, format="nvfp4"
-)
+DENSE_27B = _model(18.5, 2.1, 1.8, layers=48, kv_heads=8, hidden_size=5120, feed_forward_size=25600, format="nvfp4")
 HYBRID_30B = _model(
     17.5, 0.9, 0.45, layers=40, full_layers=10, kv_heads=2, head_size=256, hidden_size=2048,
     feed_forward_size=4608, format="int_weights", moe=True, attention="hybrid",
 )  # fmt: skip
 
 SCENARIOS = {
-    "tight cache": Scenario(H100, 1, DENSE_8B, "--max-model-len 8192 --kv-cache-memory-bytes 6000000000", (192, 512, 128, 192), ("kv-cache-memory-bytes",)),
+    "tight cache": Scenario(
+        H100,
+        1,
+        DENSE_8B,
+        "--max-model-len 8192 --kv-cache-memory-bytes 6000000000",
+        (192, 512, 128, 192),
+        ("kv-cache-memory-bytes",),
+    ),
     "32 GB, NVFP4 MoE": Scenario(RTX_5090, 1, MOE_35B, "--max-model-len 32768", (128, 768, 128, 128)),
-    "two 16 GB, TP 2": Scenario(RTX_5060_TI, 2, DENSE_27B, "--max-model-len 16384 -tp 2 --enforce-eager", (32, 384, 96, 32)),
-    "hybrid": Scenario(RTX_4090, 1, HYBRID_30B, "--max-model-len 32768 --max-num-seqs 16 --enable-prefix-caching", (64, 512, 128, 64)),
-    "cannot boot": Scenario(RTX_4090, 1, DENSE_14B, "--max-model-len 16384 --gpu-memory-utilization 0.75", (48, 512, 96, 48)),
+    "two 16 GB, TP 2": Scenario(
+        RTX_5060_TI, 2, DENSE_27B, "--max-model-len 16384 -tp 2 --enforce-eager", (32, 384, 96, 32)
+    ),
+    "hybrid": Scenario(
+        RTX_4090, 1, HYBRID_30B, "--max-model-len 32768 --max-num-seqs 16 --enable-prefix-caching", (64, 512, 128, 64)
+    ),
+    "cannot boot": Scenario(
+        RTX_4090, 1, DENSE_14B, "--max-model-len 16384 --gpu-memory-utilization 0.75", (48, 512, 96, 48)
+    ),
     "left on eager": Scenario(RTX_5090, 1, MOE_35B, "--max-model-len 16384 --enforce-eager", (1, 256, 256, 1)),
     "defaults are best": Scenario(H100, 1, DENSE_8B, "--max-model-len 8192", (32, 32, 256, 16), defaults_win=True),
-}  # fmt: skip
+}
 
 
 def pose(scenario, seed, **options):
     """The definition and the problem, made as the product makes them."""
     requests, prompt, output, concurrency = scenario.load
-    load = {
-        "requests": requests,
-        "prompt_tokens": prompt,
-        "output_tokens": output,
-        "concurrency": concurrency,
-    }
+    load = {"requests": requests, "prompt_tokens": prompt, "output_tokens": output, "concurrency": concurrency}
     definition = define(
         StudySpec(model="simulated", args=scenario.flags, pin=scenario.pins, seed=seed, **load | options)
     )[0]
     card, size = scenario.card, int(scenario.card.gib * GIB)
     gpus = [
-        Gpu(
-            index=index,
-            uuid=f"GPU-{index}",
-            name=card.name,
-            total_bytes=size,
-            free_bytes=size,
-            sm=card.sm,
-            driver="0",
-        )
+        Gpu(index=index, uuid=f"GPU-{index}", name=card.name, total_bytes=size, free_bytes=size, sm=card.sm, driver="0")
         for index in range(scenario.cards)
     ]
     deployment = Deployment(
-        launch=definition.launch,
-        install=INSTALL,
-        gpus=gpus,
-        widest=len(gpus),
-        checkpoint=scenario.model.checkpoint,
+        launch=definition.launch, install=INSTALL, gpus=gpus, widest=len(gpus), checkpoint=scenario.model.checkpoint
     )
     return definition, make_problem(definition, deployment, [])

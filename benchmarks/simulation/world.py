@@ -69,14 +69,10 @@ class World:
         return Config(
             linear=args.get("linear-backend", "cutlass" if self.checkpoint.format == "fp8" else native),
             moe=args.get("moe-backend", native) if self.checkpoint.moe else "",
-            attention=args.get(
-                "attention-backend", "FLASHINFER" if fp8_cache and self.card.sm != 90 else "FLASH_ATTN"
-            ),
+            attention=args.get("attention-backend", "FLASHINFER" if fp8_cache and self.card.sm != 90 else "FLASH_ATTN"),
             fp8_cache=fp8_cache,
             compiled=compiled,
-            mode=args.get("compilation-config", {}).get("cudagraph_mode", "FULL_AND_PIECEWISE")
-            if compiled
-            else "NONE",
+            mode=args.get("compilation-config", {}).get("cudagraph_mode", "FULL_AND_PIECEWISE") if compiled else "NONE",
             graphs=min(args.get("max-cudagraph-capture-size", min(2 * seqs, 512)), tokens) * compiled,
             seqs=seqs,
             tokens=tokens,
@@ -97,19 +93,12 @@ class World:
         if config.fp8_cache and config.attention == "FLASH_ATTN" and self.card.sm != 90:
             return Facts(), _failure(Cause.UNSUPPORTED_BACKEND, "attention-backend", "kv-cache-dtype")
         for layer in ("linear", "moe"):
-            if (flaw := self._flaw(layer, getattr(config, layer))) in (
-                Cause.UNSUPPORTED_BACKEND,
-                Cause.TOOLCHAIN,
-            ):
+            if (flaw := self._flaw(layer, getattr(config, layer))) in (Cause.UNSUPPORTED_BACKEND, Cause.TOOLCHAIN):
                 return Facts(), _failure(flaw, *[f"{layer}-backend"] * (flaw is Cause.UNSUPPORTED_BACKEND))
         if weights > self.card.gib - 0.5:
             return Facts(), _failure(Cause.WEIGHTS_OOM)
         block = (1072 if config.fp8_cache else 544) if checkpoint.attention == "hybrid" else None
-        peak = (
-            config.tokens
-            * (checkpoint.feed_forward_size * 5 / config.shards + checkpoint.hidden_size * 10)
-            / GIB
-        )
+        peak = config.tokens * (checkpoint.feed_forward_size * 5 / config.shards + checkpoint.hidden_size * 10) / GIB
         peak += config.seqs * checkpoint.vocabulary * self._sampler_bytes / GIB
         graphs = (
             checkpoint.layers
@@ -126,9 +115,7 @@ class World:
             max_model_len=capacity if config.length == "auto" else config.length,
             block_size=block,
             kernels={
-                layer: getattr(config, layer)
-                for layer in ("linear", "moe", "attention")
-                if getattr(config, layer)
+                layer: getattr(config, layer) for layer in ("linear", "moe", "attention") if getattr(config, layer)
             },
         )
         if capacity < max(facts.max_model_len, 1):
@@ -137,9 +124,7 @@ class World:
             )
         facts = facts.but(kv_cache_tokens=capacity, activation_gib=round(peak, 2))
         if block and block > config.tokens:
-            return facts.but(min_max_num_batched_tokens=block), _failure(
-                Cause.INVALID_CONFIG, "max-num-batched-tokens"
-            )
+            return facts.but(min_max_num_batched_tokens=block), _failure(Cause.INVALID_CONFIG, "max-num-batched-tokens")
         if block and config.compiled and config.seqs > (blocks := capacity // block):
             return facts.but(max_num_seqs_limit=blocks), _failure(Cause.INVALID_CONFIG, "max-num-seqs")
         if not config.cache_bytes and self.card.gib * (1 - config.share) < self._spare_gib:
@@ -162,14 +147,10 @@ class World:
             config.fp8_cache,
         )
         seconds = load_seconds(
-            self._kernel_costs(config.linear, config.moe, config.attention, config.mode, config.shards),
-            setup,
-            *load,
+            self._kernel_costs(config.linear, config.moe, config.attention, config.mode, config.shards), setup, *load
         )
         batch = min(seqs, load[3], capacity / (load[1] + load[2]))
-        return seconds * (
-            1 + 0.2 * math.log2(batch / self._cliff) if self._cliff and batch > self._cliff else 1
-        )
+        return seconds * (1 + 0.2 * math.log2(batch / self._cliff) if self._cliff and batch > self._cliff else 1)
 
     def for_prompts(self, capacity, load):
         """In a hybrid model each request also holds its recurrent state."""

@@ -18,9 +18,7 @@ class FakeServer:
         self.streamed = 0
 
     async def serve(self):
-        server = await asyncio.start_server(
-            self.connection, self.args["host"], self.args["port"], backlog=2048
-        )
+        server = await asyncio.start_server(self.connection, self.args["host"], self.args["port"], backlog=2048)
         print("INFO:     Application startup complete.", flush=True)
         if self.fault == "flood":
             print("INFO a line that says nothing\n" * 600_000, flush=True)
@@ -48,8 +46,7 @@ class FakeServer:
             return f'vllm:num_requests_running{{engine="0"}} {len(self.scheduler.running)}\n'
         if path == "/tokenize":
             tokens = [
-                zlib.crc32(word.encode()) % 20_000
-                for word in str(body.get("prompt") or body["messages"]).split()
+                zlib.crc32(word.encode()) % 20_000 for word in str(body.get("prompt") or body["messages"]).split()
             ]
             return {"tokens": tokens, "count": len(tokens)}
         if path == "/v1/chat/completions":
@@ -60,15 +57,9 @@ class FakeServer:
             return ""
         async with self.admitted():
             wrong = self.fault == "garbage" or (self.fault == "garbage_after_load" and self.streamed)
-            forced = [
-                None,
-                *({str(token): {"logprob": -11.0 if wrong else -3.0}} for token in body["prompt"][1:]),
-            ]
+            forced = [None, *({str(token): {"logprob": -11.0 if wrong else -3.0}} for token in body["prompt"][1:])]
             token = "token_id:9" if wrong else "token_id:1"
-            steps = {
-                "tokens": [token] * body["max_tokens"],
-                "top_logprobs": [{token: -0.1}] * body["max_tokens"],
-            }
+            steps = {"tokens": [token] * body["max_tokens"], "top_logprobs": [{token: -0.1}] * body["max_tokens"]}
             return {"choices": [{"prompt_logprobs": forced, "logprobs": steps}]}
 
     @contextlib.asynccontextmanager

@@ -10,15 +10,7 @@ import random
 from pathlib import Path
 
 DATA = Path(__file__).parents[2] / "data"
-CHAOS = [
-    "hang_boot",
-    "steal_port",
-    "sigkill",
-    "crash",
-    "hang_request",
-    "truncate",
-    "logs/illegal_memory_access_mtp",
-]
+CHAOS = ["hang_boot", "steal_port", "sigkill", "crash", "hang_request", "truncate", "logs/illegal_memory_access_mtp"]
 
 
 def choose(args, boot):

@@ -57,18 +57,8 @@ def register(args):
         boots.seek(0)
         number = sum(1 for _ in boots)
         fault = faults.choose(args, number)
-        env = {
-            name: value
-            for name, value in os.environ.items()
-            if name.startswith(("VLLM", "OMP", "HF_", "NCCL"))
-        }
-        record = {
-            "args": args,
-            "pids": [os.getpid(), engine.pid],
-            "gpus": cards,
-            "shared": shared,
-            "fault": fault,
-        }
+        env = {name: value for name, value in os.environ.items() if name.startswith(("VLLM", "OMP", "HF_", "NCCL"))}
+        record = {"args": args, "pids": [os.getpid(), engine.pid], "gpus": cards, "shared": shared, "fault": fault}
         print(json.dumps(record | {"env": env}), file=boots)
     return fault
 
@@ -124,9 +114,7 @@ def main():
     time.sleep(3600 * (fault == "hang_boot"))
     tokens = args.get("max-num-batched-tokens", 2048)
     seqs = args.get("max-num-seqs", min(256, tokens))
-    log(
-        "Using FLASH_ATTN attention backend out of potential backends: ['FLASH_ATTN', 'FLASHINFER', 'TRITON_ATTN']."
-    )
+    log("Using FLASH_ATTN attention backend out of potential backends: ['FLASH_ATTN', 'FLASHINFER', 'TRITON_ATTN'].")
     length = size_cache(args, json.loads(Path(args["model"], "config.json").read_text()), seqs, tokens)
     module, _, name = args.get("scheduler-cls", "").rpartition(".")
     config = SimpleNamespace(max_num_seqs=seqs, max_num_batched_tokens=tokens, async_scheduling=True)

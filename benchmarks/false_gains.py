@@ -1,0 +1,53 @@
+"""How often a simulated study claims a gain: where all settings are equal, and where one is 15% faster."""
+
+import argparse
+from concurrent.futures import ProcessPoolExecutor
+
+from autotune.engine.facts import Facts
+from benchmarks.simulation.bench import SimulatedBench, simulate_study
+from benchmarks.simulation.scenarios import SCENARIOS, pose
+from benchmarks.simulation.world import World
+
+SPACE = {
+    "linear-backend": ["auto", "marlin", "humming"],
+    "attention-backend": ["auto", "TRITON_ATTN"],
+    "max-num-seqs": [64, 128, 256],
+}
+
+
+class FlatWorld(World):
+    def __init__(self, scenario, seed, gain):
+        super().__init__(scenario, seed)
+        self._gain, self._fast = gain, SPACE["linear-backend"][1 + seed % 2]
+
+    def boot(self, config):
+        return Facts(weights_gib=9, kv_cache_tokens=500_000, max_model_len=config.length), None
+
+    def is_garbage(self, config):
+        return False
+
+    def seconds(self, config, capacity, load, limits=None):
+        return 4 / (self._gain if config.linear == self._fast else 1)
+
+
+def claims_gain(seed, gain):
+    """With a true gain, only the setting that has it counts."""
+    scenario = SCENARIOS["tight cache"]
+    world = FlatWorld(scenario, seed, gain)
+    bench = SimulatedBench(world, seed, repeat_noise=0.05, boot_noise=0.02)
+    winner = simulate_study(*pose(scenario, seed, tune=SPACE), bench, budget=3600).best
+    return winner.number != 0 if gain == 1 else winner.settings.get("linear-backend") == world._fast
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--studies", type=int, default=200)
+    studies = parser.parse_args().studies
+    with ProcessPoolExecutor() as processes:
+        for gain, what in ((1, "All settings equal: a gain was claimed"), (1.15, "A true gain of 15%: it was found")):
+            count = sum(processes.map(claims_gain, range(studies), [gain] * studies))
+            print(f"Simulated. {what} in {count} of {studies} studies ({count / studies:.1%}).")
+
+
+if __name__ == "__main__":
+    main()

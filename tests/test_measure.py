@@ -1,0 +1,63 @@
+import itertools
+import json
+import random
+
+import pytest
+
+from autotune.measure.prompts import arrival_times, request_body
+from autotune.measure.sizing import size_workload
+from autotune.measure.statistics import estimate_gain
+from autotune.measure.workload import Span, build_workload
+from benchmarks.servers import serving
+from tests.rig import SMALL_LOAD
+
+
+def preset(name, **given):
+    unset = dict.fromkeys(["prompt_tokens", "output_tokens", "concurrency", "requests", "rate"])
+    return build_workload(name, **unset | given)
+
+
+def test_repeats_do_the_same_work_on_new_text_and_share_only_what_was_asked():
+    first, again, other = (request_body(preset("chat"), [], *at)["prompt"] for at in ((1, 0), (2, 0), (1, 1)))
+    assert len(first) == len(again) and first[:4] != again[:4] != other[:4]
+    first, again, other = (request_body(preset("agents"), [], *at)["prompt"] for at in ((1, 0), (2, 0), (1, 1)))
+    assert first[:3600] == other[:3600] and first[:4] != again[:4] and first[-4:] != other[-4:]
+
+
+def test_arrivals_have_the_rate_asked_for():
+    assert next(itertools.islice(arrival_times(50), 5000, None)) == pytest.approx(100, rel=0.05)
+
+
+@pytest.mark.parametrize("tokens_a_second", [300, 10_000, 400_000])
+def test_a_workload_is_sized_to_seconds_on_any_machine(tokens_a_second):
+    def seconds(workload):
+        return workload.requests * workload.longest / tokens_a_second
+
+    assert 2 < seconds(size_workload(preset("default"), 8192, 1, seconds)) < 10
+    assert size_workload(preset("default", prompt_tokens=Span(99, 99)), 8192, 1, seconds).prompt_tokens == (99, 99)
+
+
+@pytest.mark.parametrize("boots", [1, 2, 4])
+def test_the_interval_holds_the_true_gain_95_times_in_100(boots):
+    draw = random.Random(boots)
+
+    def side(speed):
+        levels = [speed * draw.lognormvariate(0, 0.02) for _ in range(boots)]
+        return [[level * draw.lognormvariate(0, 0.05) for _ in range(4)] for level in levels]
+
+    gains = [estimate_gain(side(1.1), side(1)) for _ in range(1000)]
+    assert 930 <= sum(gain.low <= 1.1 <= gain.high for gain in gains) <= 985
+
+
+@pytest.mark.parametrize(("fault", "failed"), [("", 0), ("truncate", 8)])
+def test_bench_counts_tokens_from_usage_and_notices_cut_streams(rig, monkeypatch, fault, failed):
+    rig.fault(fault)
+    with monkeypatch.context() as patch:
+        for name, value in rig.env.items():
+            patch.setenv(name, value)
+        with serving("vllm", str(rig.folder / "model"), "") as endpoint:
+            rig.env["HTTP_PROXY"] = rig.env["http_proxy"] = "http://127.0.0.1:9"
+            answer = rig.call("bench", "--url", f"{endpoint.url}/v1", "--json", *SMALL_LOAD, code=int(bool(failed)))
+    measured = json.loads(answer.stdout)
+    assert (measured["failed_requests"], measured["output_tokens"]) == (failed, 16 * (8 - failed))
+    assert {"p50", "p95", "p99"} <= measured["ttft_ms"].keys() & measured["tpot_ms"].keys()

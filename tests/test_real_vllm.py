@@ -1,0 +1,232 @@
+"""Real vLLM on the CPU. `scripts/test` installs it."""
+
+import contextlib
+import json
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from autotune.engine.endpoint import Endpoint, EndpointError
+from autotune.engine.environment import QUIET_AND_LOCAL
+from autotune.launch.launch import Launch
+from autotune.launch.read import read_launch
+from autotune.launch.write import as_compose, as_docker, as_shell, as_yaml
+from autotune.measure.output_check import collect_answers, find_corruption
+from benchmarks.output_check import WRONG_ROPE
+from benchmarks.servers import CPU_FLAGS, SMALL_MODEL, serving
+from tests.ray_nodes import LOCAL_ONLY, cluster
+from tests.rig import wait_for
+
+ROOT = Path(__file__).parents[1]
+INSTALL = (ROOT / ".vllm/cpu").resolve()
+VLLM = str(INSTALL / "bin/vllm")
+LOAD = ["--prompt-tokens", "16", "--output-tokens", "12", "--concurrency", "8", "--requests", "8"]
+FLAGS = [*shlex.split(CPU_FLAGS), "--max-model-len", "256", "--max-num-seqs", "1"]
+
+pytestmark = [pytest.mark.real, pytest.mark.skipif(not Path(VLLM).exists(), reason="run scripts/install cpu first")]
+needs_podman = pytest.mark.skipif(not (shutil.which("podman") and shutil.which("runc")), reason="needs podman and runc")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return snapshot_download(SMALL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+@pytest.fixture
+def real(rig):
+    """The rig without its fakes."""
+    rig.env |= {"PYTHONPATH": str(ROOT), "PATH": os.environ["PATH"]}
+    return rig
+
+
+def test_a_study_through_ray_and_then_its_best_yaml(real, model):
+    real.env |= LOCAL_ONLY
+    with cluster([real.env], gpus_each=0) as (address, _):
+        options = ["--vllm", VLLM, "--ray-address", address, "--tune", "max-num-seqs=2,8", "--budget", "6m", *LOAD]
+        output = real.call("run", model, "--out", "study", *options, "--", *FLAGS, "--no-enable-prefix-caching").stdout
+    study = real.show()
+    assert study["best"]["settings"]["max-num-seqs"] == 8 and study["best"]["confirmed"]
+    assert study["boot_details"][0]["screened"] and "passed the output check" in output
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [VLLM, "serve", "--config", "study/best.yaml", "--host", "127.0.0.1", "--port", str(port)]
+    server = subprocess.Popen(command, cwd=real.folder, env=real.env | QUIET_AND_LOCAL, start_new_session=True)
+    endpoint = Endpoint(f"http://127.0.0.1:{port}")
+
+    def answers():
+        with contextlib.suppress(EndpointError):
+            return endpoint.post("/v1/completions", {"prompt": "The capital of France is", "temperature": 0})
+        assert server.poll() is None
+
+    try:
+        wait_for(answers, seconds=600)
+        assert "Paris" in answers()["choices"][0]["text"]
+        assert 'enable_prefix_caching="False"' in endpoint.get("/metrics")
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def test_the_output_check_tells_drift_from_corruption(model):
+    def answers(flags):
+        with serving(VLLM, model, f"{CPU_FLAGS} {flags}") as endpoint:
+            return collect_answers(endpoint, 512, tools=False)
+
+    reference = answers("")
+    assert find_corruption(reference, answers("--dtype bfloat16 --max-num-seqs 2 --max-num-batched-tokens 48")) == ""
+    assert "moved" in find_corruption(reference, answers(WRONG_ROPE))
+
+
+PARSE = """
+import json, sys
+from vllm.entrypoints.cli.serve import cmd_init
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+parser = FlexibleArgumentParser()
+cmd_init()[0].subparser_init(parser.add_subparsers(dest="subparser"))
+for words in json.loads(sys.argv[1]):
+    sys.argv = ["vllm", *words]
+    a = parser.parse_args(words)
+    print("READ", json.dumps([a.model_tag or a.model, a.enable_prefix_caching, a.async_scheduling, a.max_model_len,
+          a.served_model_name, a.cudagraph_capture_sizes, a.default_chat_template_kwargs]))
+"""
+
+
+def test_vllms_own_parser_reads_each_export_as_intended(tmp_path):
+    args = {
+        "enable-prefix-caching": False,
+        "async-scheduling": False,
+        "max-model-len": "32K",
+        "served-model-name": ["on", "it's $HOME"],
+        "cudagraph-capture-sizes": [1, 2],
+        "default-chat-template-kwargs": {"thinking": False, "no": "1:30"},
+    }
+    launch = Launch(model="org/a model", args=args)
+    (tmp_path / "best.yaml").write_text(as_yaml(launch))
+    commands = [["serve", "--config", str(tmp_path / "best.yaml")]]
+    # Stand-ins for vllm and docker print the words that real bash gives them.
+    for program, script in (("vllm", as_shell(launch)), ("docker", as_docker(launch))):
+        (tmp_path / program).write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\n")
+        (tmp_path / program).chmod(0o755)
+        words = subprocess.check_output(
+            ["bash", "-c", script], env={"PATH": f"{tmp_path}:{os.defpath}"}, text=True
+        ).splitlines()
+        commands.append(["serve", *words[words.index(launch.model) :]])
+    (tmp_path / "compose.yaml").write_text(as_compose(launch))
+    assert read_launch(tmp_path / "compose.yaml")[0].args == args
+
+    output = subprocess.check_output([INSTALL / "bin/python", "-c", PARSE, json.dumps(commands)], text=True)
+    readings = [json.loads(line[5:]) for line in output.splitlines() if line.startswith("READ")]
+    assert readings == [[launch.model, False, False, 32768, *list(args.values())[3:]]] * 3
+
+
+@pytest.fixture
+def podman(real):
+    """Runs podman with storage of its own, and an image that is empty but for links into a mounted /usr."""
+    folder = real.folder
+    (folder / "containers.conf").write_text(
+        '[containers]\nnetns = "host"\ndefault_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]\n'
+        '[engine]\nruntime = "runc"\n'
+    )
+    (folder / "storage.conf").write_text(
+        f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/graph"\nrunroot = "/tmp/at-{os.getpid()}"\n'
+    )
+    real.env |= {"CONTAINERS_CONF": f"{folder}/containers.conf", "CONTAINERS_STORAGE_CONF": f"{folder}/storage.conf"}
+
+    def podman(*words):
+        return subprocess.check_output(["podman", *map(str, words)], env=real.env, text=True)
+
+    with tarfile.open(folder / "root.tar", "w") as archive:
+        for name in ("bin", "lib", "lib64", "sbin"):
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = tarfile.SYMTYPE, f"usr/{name}"
+            archive.addfile(link)
+        for name in ("/tmp", "/etc/passwd", "/etc/ld.so.cache", "/etc/ssl/certs/ca-certificates.crt"):
+            archive.add(name, recursive=False)
+    path = f"ENV PATH={INSTALL}/bin:{sys.base_prefix}/bin:/usr/bin"
+    podman("import", "--quiet", "--change", path, folder / "root.tar", "localhost/vllm-test")
+    yield podman
+    podman("rm", "--all", "--force", "--time", "0")
+
+
+def host_mounts(*folders):
+    return [f"{folder}:{folder}:ro" for folder in dict.fromkeys(["/usr", sys.base_prefix, *folders])]
+
+
+@needs_podman
+def test_a_study_from_a_compose_file_leaves_no_container_even_when_killed(real, podman, model):
+    service = {
+        "image": "localhost/vllm-test",
+        "container_name": "my-own",
+        "restart": "always",
+        "network_mode": "host",
+        "volumes": host_mounts(INSTALL, Path(model).parents[1]),
+        "entrypoint": ["bash", "-c", 'echo the first step ran\nexec vllm serve "$$@"', "--"],
+        "command": [model, *FLAGS],
+    }
+    (real.folder / "compose.yaml").write_text(json.dumps({"services": {"llm": service}}, indent=2))
+    podman("run", "--detach", "--name", "my-own", "--volume", "/usr:/usr:ro", "localhost/vllm-test", "sleep", "3600")
+    if docker := shutil.which("docker"):
+        real.env["PATH"] = ":".join(part for part in real.env["PATH"].split(":") if part != str(Path(docker).parent))
+    words = [
+        "run",
+        "--from",
+        "compose.yaml",
+        "--out",
+        "study",
+        "--gpu",
+        "none",
+        "--tune",
+        "max-num-seqs=2,8",
+        "--budget",
+        "6m",
+        *LOAD,
+    ]
+
+    def containers():
+        return podman("ps", "--all", "--format", "{{.Names}}").split()
+
+    driver = real.start(*words)
+    wait_for(
+        lambda: any(name.startswith("autotune-") for name in containers()) or driver.poll() is not None, seconds=600
+    )
+    driver.kill()
+    assert "Error" not in driver.communicate()[1]
+    wait_for(lambda: containers() == ["my-own"], seconds=30)
+
+    real.call(*words)
+    study = real.show()
+    assert study["best"]["settings"]["max-num-seqs"] == 8 and study["best"]["confirmed"] and study["image_id"]
+    assert study["boot_details"][1]["screened"] and containers() == ["my-own"]
+    assert "the first step ran" in (real.folder / "study/logs/boot-1.log").read_text()
+    tuned = json.loads(real.call("export", "study", "--format", "source").stdout)["services"]["llm"]
+    assert tuned == service | {"command": [*service["command"][:-1], "8"]}
+
+
+@needs_podman
+def test_the_dockerfile_builds_on_a_local_base(podman):
+    mounts = [word for mount in host_mounts() for word in ("--volume", mount)]
+    settings = [f"--env={name}={value}" for name, value in os.environ.items() if name.startswith("PIP_")]
+    settings.append(f"--env=PATH={sys.base_prefix}/bin:/usr/bin")
+    settings += [] if "PIP_CERT" in os.environ else ["--env=PIP_CERT=/etc/ssl/certs/ca-certificates.crt"]
+    podman(
+        "build",
+        "--quiet",
+        "--layers=false",
+        "--network=host",
+        *mounts,
+        *settings,
+        "--build-arg=BASE=localhost/vllm-test",
+        "--tag=autotune",
+        ROOT,
+    )
+    assert "Tune a launch" in podman("run", "--rm", *mounts, "localhost/autotune")

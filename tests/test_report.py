@@ -1,0 +1,44 @@
+"""Stored studies: the format, the API and the page."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+import autotune
+
+FORMAT_1 = Path(__file__).parent / "data/study-format-1"
+
+
+def test_a_study_of_format_1_opens_whole(rig):
+    study = autotune.open_study(shutil.copytree(FORMAT_1, rig.folder / "study"))
+    assert study.best.trial == 4 and round(study.best.score) == 6794
+    assert study.best.args["kv-cache-dtype"] == "fp8" and study.best.argv[-2:] == ["--max-num-seqs", "128"]
+    assert list(study.trials["confirmed"]) == [True, True, False, False, True]
+    assert study.optuna.best_trial.params["max-num-seqs"] == "128"
+    shown = rig.show()
+    assert (round(shown["gain"]["ratio"], 2), shown["boots"], shown["best_lossless"]["number"]) == (1.27, 5, 1)
+    for form in ("yaml", "shell", "docker", "compose"):
+        assert "fp8" in rig.call("export", "study", "--format", form).stdout
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_page_draws_offline_sorts_and_keeps_text_as_text(rig):
+    markup = "<img src=x onerror=alert(1)>"
+    rig.fault("captured/v026_linear_machete_on_fp8", {"linear-backend": "marlin"})
+    rig.run("--tune", "linear-backend=auto,marlin", "--tune", f"env.NOTE={markup}", "--trials", "3")
+    rig.call("report", "study")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, events = (browser.new_context(offline=True, viewport={"width": 380, "height": 800}).new_page(), [])
+        for event in ("console", "pageerror", "request"):
+            page.on(event, lambda happened: events.append(getattr(happened, "url", happened)))
+        page.goto(url := (rig.folder / "study/report.html").as_uri())
+        assert page.locator("svg circle").first.is_visible() and page.locator("svg").count() == 3
+        assert markup in page.inner_text("#trials") and not page.locator("img").count()
+        assert "was requested but no" in page.inner_text("body")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380
+        page.locator("#trials th").first.click()
+        assert page.locator("#trials tbody td:first-child").all_inner_texts() == ["2", "1", "0"]
+        assert events == [url]

@@ -1,0 +1,135 @@
+"""The search and its confirmation, over the simulated bench."""
+
+from pathlib import Path
+
+import pytest
+
+from autotune.engine.deployment import Deployment
+from autotune.engine.install import Install, parse_help
+from autotune.engine.log import read_log
+from autotune.engine.spelling import launch_with
+from autotune.execution.pool import Pool, Seat
+from autotune.hardware.checkpoint import describe_checkpoint
+from autotune.search.history import Boot, Proposal
+from autotune.search.memory import MemoryModel
+from benchmarks.false_gains import claims_gain
+from benchmarks.simulation.bench import SimulatedBench, simulate_study
+from benchmarks.simulation.scenarios import H100, SCENARIOS, pose
+from benchmarks.simulation.world import World
+
+CAPTURED = Path(__file__).parent / "data/captured"
+
+
+def study(name, budget=3600, flags="", **options):
+    scenario = SCENARIOS[name]._replace(flags=f"{SCENARIOS[name].flags} {flags}")
+    world = World(scenario, 0)
+    return simulate_study(*pose(scenario, 0, **options), SimulatedBench(world, 0), budget), world
+
+
+def test_a_tight_cache_is_widened_within_the_budget():
+    state, world = study("tight cache", budget=1500)
+    speeds = [world.true_speed(launch_with(state.problem.deployment, s).args) for s in (state.best.settings, {})]
+    assert speeds[0] > 1.1 * speeds[1] and state.progress.spent <= 1500
+    assert state.best.settings["kv-cache-dtype"] == "fp8" and state.best.context == 8192
+
+
+def test_screened_limits_keep_the_graphs_that_they_ran_under():
+    state, _ = study("tight cache")
+    shape = state.problem.deployment.shape
+    for trial in state.history.trials:
+        booted = shape(state.history.boots[trial.boot].proposal.booted)
+        assert shape(trial.settings).decode_graphs == min(booted.decode_graphs, shape(trial.settings).tokens)
+
+
+def test_lossless_and_pins_are_honoured():
+    state, _ = study("tight cache", lossless=True)
+    assert not any({"kv-cache-dtype", "kv-cache-memory-bytes"} & set(trial.settings) for trial in state.history.trials)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "cause"),
+    [
+        ("cannot boot", "", "kv_cache_too_small"),
+        ("hybrid", "--max-num-batched-tokens 384", "invalid_config"),
+        ("hybrid", "--attention-backend FLASH_ATTN --kv-cache-dtype fp8", "unsupported_backend"),
+        ("hybrid", "--gpu-memory-utilization 0.99", "graph_capture_oom"),
+        ("two 16 GB, TP 2", "-tp 1", "weights_oom"),
+    ],
+)
+def test_a_baseline_that_fails_is_repaired_within_two_boots(name, flags, cause):
+    state, _ = study(name, budget=1500, flags=flags)
+    assert state.history.trials[0].failure.cause in (cause, "kv_cache_too_small")
+    assert state.history.reference.number <= 2 and state.best.number in state.history.confirmed()
+
+
+def test_a_kernel_that_failed_is_not_booted_again():
+    state, _ = study("32 GB, NVFP4 MoE", budget=20_000)
+    blamed = [
+        (t.failure.suspects[0], t)
+        for t in state.history.trials
+        if t.failure and t.failure.cause == "unsupported_backend"
+    ]
+    values = [(knob, trial.settings[knob]) for knob, trial in blamed]
+    assert values and len(set(values)) == len(values)
+
+
+def test_noise_is_not_a_gain_and_a_gain_is_found():
+    assert sum(claims_gain(seed, 1) for seed in range(12)) <= 1
+    assert sum(claims_gain(seed, 1.15) for seed in range(12)) >= 10
+
+
+def test_capacity_is_predicted_from_one_real_boot():
+    """Two captured boots of a 30B NVFP4 mixture on an H100, each predicted from the other's shape or log."""
+    checkpoint = SCENARIOS["32 GB, NVFP4 MoE"].model
+    flags = "--enforce-eager --max-model-len auto --gpu-memory-utilization 0.276"
+    deployment = pose(SCENARIOS["tight cache"]._replace(card=H100, model=checkpoint, flags=flags), 0)[1].deployment
+    facts = read_log((CAPTURED / "v026_ctx_eager_default.log").read_text()).facts
+    memory = MemoryModel(deployment, [Boot(number=0, proposal=Proposal(settings={}, booted={}), facts=facts)])
+    lean = {"kv-cache-dtype": "fp8", "max-num-seqs": 1, "max-num-batched-tokens": 512}
+    real = read_log((CAPTURED / "v026_ctx_eager_lean_fp8.log").read_text()).facts.capacity
+    assert memory.capacity(deployment.shape(lean)) == pytest.approx(real, rel=0.05)
+
+
+def deployment_with(help_file, scenario, without=()):
+    base = pose(SCENARIOS[scenario], 0)[1].deployment
+    flags = {name: flag for name, flag in parse_help((CAPTURED / help_file).read_text()).items() if name not in without}
+    return Deployment(**dict(base) | {"install": Install(version="any", flags=flags)})
+
+
+def test_knobs_are_spelled_for_the_install():
+    marlin = {"linear-backend": "marlin"}
+    assert launch_with(deployment_with("v026_help.txt", "tight cache"), marlin).env == {
+        "VLLM_TEST_FORCE_FP8_MARLIN": "1"
+    }
+    assert launch_with(deployment_with("v035_help.txt", "tight cache"), marlin).env == {}
+    old = launch_with(
+        deployment_with("v026_help.txt", "left on eager", without=marlin), {"linear-backend": "flashinfer_cutlass"}
+    )
+    assert old.env == {"VLLM_NVFP4_GEMM_BACKEND": "flashinfer-cutlass"} and "linear-backend" not in old.args
+    newest = deployment_with("v035_help.txt", "tight cache")
+    assert newest.install.flags["enable-prefix-caching"].negatable and newest.shape({}).share == 1.0
+
+
+@pytest.mark.parametrize(
+    ("config", "attention", "full_layers"),
+    [
+        ({"full_attention_interval": 4}, "hybrid", 3),
+        ({"text_config": {"layer_types": ["sliding_attention", "full_attention"] * 6}}, "sliding", 6),
+        ({"kv_lora_rank": 512}, "mla", 12),
+        ({"sliding_window": 4096, "use_sliding_window": False}, "full", 12),
+    ],
+)
+def test_kinds_of_attention_are_told_apart(config, attention, full_layers):
+    checkpoint = describe_checkpoint({"num_hidden_layers": 12, **config}, 0)
+    assert (checkpoint.attention, checkpoint.full_layers) == (attention, full_layers)
+
+
+def test_well_connected_gpus_are_preferred_and_a_failing_one_is_set_aside():
+    gpus = pose(SCENARIOS["tight cache"]._replace(cards=4), 0)[1].deployment.gpus
+    pool = Pool(
+        [Seat(None, gpu, distances={other: (gpu.index ^ other).bit_length() for other in range(4)}) for gpu in gpus]
+    )
+    first = pool.lease(1)
+    assert [gpu.index for gpu in pool.lease(2).gpus] == [2, 3] and pool.lease(2) is None
+    assert [pool.release(first, machine_fault=True) for _ in range(3)] == [[], [], list(first.seats)]
+    assert pool.widest() == 3
