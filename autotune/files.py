@@ -75,6 +75,10 @@ def _yaml_problem(error: MarkedYAMLError, text: str, name: object) -> str:
         # The parser's own message quotes both values, which may be secrets.
         problem = problem.split(" with value")[0]
         fix = "Keep one of the two, or restore the indentation if it was lost in copying."
+    elif "\xa0" in text:
+        fix = "The file holds a no-break space, as text copied from a web page does. Retype it as a plain one."
+    elif line.startswith("```"):
+        fix = "Remove the Markdown fence."
     elif "\t" in line:
         fix = "Indent with spaces, not tabs."
     else:

@@ -89,6 +89,7 @@ def test_shell_forms(read, script, args, env):
         ("a.sh", "vllm serve m \\ \n --seed 1", "line"),
         ("a.sh", "source ./missing.sh\nvllm serve m", "line 1: .* is sourced"),
         ("a.sh", "vllm serve a &\nvllm serve b", "starts 2 servers.*--service 2"),
+        ("a.sh", "vllm serve m\xa0--seed 1", "no-break space"),
         ("a.sh", "ssh box vllm serve m", "through `ssh`"),
         ("a.yml", "services:\nvllm:\nimage: vllm/vllm-openai\ncommand: m", "indentation"),
         ("a.yml", 'services:\n  v:\n    volumes:\n      - "C:\\new:/m"', "line 4: a Windows path"),

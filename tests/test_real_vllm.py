@@ -29,6 +29,7 @@ from tests.rig import wait_for
 ROOT = Path(__file__).parents[1]
 INSTALL = (ROOT / ".vllm/cpu").resolve()
 VLLM = str(INSTALL / "bin/vllm")
+CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 LOAD = ["--prompt-tokens", "16", "--output-tokens", "12", "--concurrency", "8", "--requests", "8"]
 FLAGS = [*shlex.split(CPU_FLAGS), "--max-model-len", "256", "--max-num-seqs", "1"]
 
@@ -51,7 +52,7 @@ def real(rig):
 def test_a_study_through_ray_and_then_its_best_yaml(real, model):
     real.env |= LOCAL_ONLY
     with cluster([real.env], gpus_each=0) as (address, _):
-        options = ["--vllm", VLLM, "--ray-address", address, "--tune", "max-num-seqs=2,8", "--budget", "6m", *LOAD]
+        options = ["--vllm", VLLM, "--ray-address", address, "--tune", "max-num-seqs=2,8", "--budget", "1h", *LOAD]
         output = real.call("run", model, "--out", "study", *options, "--", *FLAGS, "--no-enable-prefix-caching").stdout
     study = real.show()
     assert study["best"]["settings"]["max-num-seqs"] == 8 and study["best"]["confirmed"]
@@ -150,10 +151,19 @@ def podman(real):
             link = tarfile.TarInfo(name)
             link.type, link.linkname = tarfile.SYMTYPE, f"usr/{name}"
             archive.addfile(link)
-        for name in ("/tmp", "/etc/passwd", "/etc/ld.so.cache", "/etc/ssl/certs/ca-certificates.crt"):
-            archive.add(name, recursive=False)
+        for name in ("/tmp", "/etc/passwd", "/etc/ld.so.cache", CERTIFICATES):
+            archive.add(os.path.realpath(name), name, recursive=False)
     path = f"ENV PATH={INSTALL}/bin:{sys.base_prefix}/bin:/usr/bin"
-    podman("import", "--quiet", "--change", path, folder / "root.tar", "localhost/vllm-test")
+    podman(
+        "import",
+        "--quiet",
+        "--change",
+        path,
+        "--change",
+        f"ENV PIP_CERT={CERTIFICATES}",
+        folder / "root.tar",
+        "localhost/vllm-test",
+    )
     yield podman
     podman("rm", "--all", "--force", "--time", "0")
 
@@ -188,7 +198,7 @@ def test_a_study_from_a_compose_file_leaves_no_container_even_when_killed(real, 
         "--tune",
         "max-num-seqs=2,8",
         "--budget",
-        "6m",
+        "1h",
         *LOAD,
     ]
 
@@ -215,16 +225,12 @@ def test_a_study_from_a_compose_file_leaves_no_container_even_when_killed(real, 
 @needs_podman
 def test_the_dockerfile_builds_on_a_local_base(podman):
     mounts = [word for mount in host_mounts() for word in ("--volume", mount)]
-    settings = [f"--env={name}={value}" for name, value in os.environ.items() if name.startswith("PIP_")]
-    settings.append(f"--env=PATH={sys.base_prefix}/bin:/usr/bin")
-    settings += [] if "PIP_CERT" in os.environ else ["--env=PIP_CERT=/etc/ssl/certs/ca-certificates.crt"]
     podman(
         "build",
         "--quiet",
         "--layers=false",
         "--network=host",
         *mounts,
-        *settings,
         "--build-arg=BASE=localhost/vllm-test",
         "--tag=autotune",
         ROOT,

@@ -1,13 +1,16 @@
 """The search and its confirmation, over the simulated bench."""
 
+import itertools
 from pathlib import Path
 
 import pytest
 
+from autotune.engine.causes import Failure
 from autotune.engine.deployment import Deployment
 from autotune.engine.install import Install, parse_help
 from autotune.engine.log import read_log
 from autotune.engine.spelling import launch_with
+from autotune.execution.bench import TrialFailedError
 from autotune.execution.pool import Pool, Seat
 from autotune.hardware.checkpoint import describe_checkpoint
 from autotune.search.history import Boot, Proposal
@@ -63,14 +66,15 @@ def test_a_baseline_that_fails_is_repaired_within_two_boots(name, flags, cause):
 
 
 def test_a_kernel_that_failed_is_not_booted_again():
-    state, _ = study("32 GB, NVFP4 MoE", budget=20_000)
-    blamed = [
-        (t.failure.suspects[0], t)
-        for t in state.history.trials
-        if t.failure and t.failure.cause == "unsupported_backend"
-    ]
-    values = [(knob, trial.settings[knob]) for knob, trial in blamed]
-    assert values and len(set(values)) == len(values)
+    def refuse_marlin(order, _):
+        if order.launch.args.get("linear-backend") == "marlin":
+            raise TrialFailedError(Failure(cause="unsupported_backend", suspects=["linear-backend"]))
+        return order
+
+    space = {"linear-backend": ["auto", "marlin", "humming"], "kv-cache-dtype": ["auto", "fp8"]}
+    state = troubled_study(refuse_marlin, budget=20_000, tune=space, boot_each=True)
+    tried = [trial.settings.get("linear-backend") for trial in state.history.trials]
+    assert tried.count("marlin") == 1 and tried.count("humming") >= 1
 
 
 def test_noise_is_not_a_gain_and_a_gain_is_found():
@@ -133,3 +137,59 @@ def test_well_connected_gpus_are_preferred_and_a_failing_one_is_set_aside():
     assert [gpu.index for gpu in pool.lease(2).gpus] == [2, 3] and pool.lease(2) is None
     assert [pool.release(first, machine_fault=True) for _ in range(3)] == [[], [], list(first.seats)]
     assert pool.widest() == 3
+
+
+class PlainBootsDiffer(SimulatedBench):
+    """`trouble` may raise or change the order of each plain boot, given how many came before."""
+
+    def __init__(self, world, trouble):
+        super().__init__(world, 0)
+        self._trouble, self._plain = trouble, itertools.count()
+
+    def boot(self, order):
+        return super().boot(order if order.import_ahead else self._trouble(order, next(self._plain)))
+
+    def measure(self, load):
+        free = self.world.card.gib * (1 - self._config.share) - 0.5
+        return super().measure(load).but(free_bytes=int(free * 2**30))
+
+
+def troubled_study(trouble=lambda order, _: order, flags="--gpu-memory-utilization 0.93", budget=3600, **options):
+    scenario = SCENARIOS["cannot boot"]._replace(flags=f"--max-model-len 4096 {flags}")
+    return simulate_study(*pose(scenario, 0, **options), PlainBootsDiffer(World(scenario, 0), trouble), budget)
+
+
+def time_out(order, _):
+    raise TrialFailedError(Failure(cause="timeout"))
+
+
+def test_finalists_that_all_fail_double_no_trial_and_nothing_wins():
+    state = troubled_study(time_out, objective="context", concurrency=1)
+    booted = [str(boot.proposal.settings) for boot in state.history.boots.values() if boot.confirms is None]
+    assert state.best is None and len(set(booted)) == len(booted)
+
+
+def test_a_fitted_context_is_shortened_if_the_plain_boot_has_less_room():
+    def less_room(order, _):
+        args = order.launch.args | {"gpu-memory-utilization": order.launch.args["gpu-memory-utilization"] - 0.02}
+        return order.but(launch=order.launch.but(args=args))
+
+    state = troubled_study(less_room, objective="context", concurrency=1)
+    proof = state.history.proofs(state.best)[0]
+    assert 50_000 < state.best.score == state.best.settings["max-model-len"] <= proof.facts.capacity
+
+
+def test_one_failed_boot_of_a_proved_baseline_hands_no_one_the_win():
+    state = troubled_study(lambda order, number: time_out(order, 0) if number == 2 else order)
+    assert state.history.reference.number == 0
+    assert (state.best.number != 0) == state.progress.verdict.gain.proven
+
+
+def test_a_large_headroom_is_left_free():
+    state = troubled_study(headroom="4GiB")
+    assert state.best.settings["gpu-memory-utilization"] <= 0.8 and state.best.number in state.history.confirmed()
+
+
+def test_a_longer_context_is_not_bought_with_eager_mode():
+    state = troubled_study(min_context="24K", concurrency=1, requests=1, budget=1000)
+    assert state.best.context == 24576 and "enforce-eager" not in state.best.settings

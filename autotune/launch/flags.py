@@ -81,6 +81,9 @@ def find_mentions(words: Sequence[str]) -> tuple[list[str], list[Mention]]:
 
 def parse_flags(words: Sequence[str]) -> tuple[str, Args]:
     """The model (empty if none is named) and the flags in the words after `vllm serve`."""
+    for word in words:
+        if re.search("\xa0--|^[\xa0\u2013\u2014]|^--[\\w-]+\xa0", word):
+            raise InputError(f"{word!r} holds a no-break space or a long dash, as web pages put in. Retype it.")
     positional, mentions = find_mentions(words)
     if len(positional) > 1:
         raise InputError(f"Expected one model before the flags, but found: {' '.join(positional)}.")

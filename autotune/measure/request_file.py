@@ -66,13 +66,15 @@ def _row(entry: Any) -> Row | None:
     if "conversations" in fields:
         return _sharegpt_row(fields["conversations"])
     max_tokens = fields.get("max_completion_tokens", fields.get("max_tokens"))
+    if isinstance(max_tokens, float) and max_tokens.is_integer():
+        max_tokens = int(max_tokens)  # As pandas writes a column with gaps.
     if max_tokens is not None and not (type(max_tokens) is int and max_tokens >= 1):
         raise ValueError(f"max_tokens is {max_tokens!r}; give a whole number of at least 1")
     if "messages" in fields:
         messages = fields["messages"]
         if not (isinstance(messages, list) and messages and all(isinstance(m, dict) and "role" in m for m in messages)):
             raise ValueError('"messages" must be a list of objects, each with a "role"')
-        body = {"messages": messages}
+        body = {"messages": [message | {"role": str(message["role"]).lower()} for message in messages]}
     elif isinstance(fields.get("prompt"), str) and fields["prompt"].strip():
         body = {"prompt": fields["prompt"]}
     else:

@@ -50,7 +50,9 @@ def result_doubts(result: Result) -> list[str]:
             "The gain comes from neighbouring boots, but the search may have been misled."
         )
     if preemptions := max(m.preemptions for m in result.measurements(best)):
-        doubts.append(f"Under this load the winner preempted requests {preemptions} times: its KV cache is full.")
+        doubts.append(
+            f"Under this load the winner filled its KV cache, and preempted requests ({preemptions} in one run)."
+        )
     tight = (proofs[0].facts.capacity or 0) < _TIGHT_CACHE * (proofs[0].context or 0)
     fixed = result.deployment.given(knobs.KV_BYTES) or not result.deployment.shape(best.settings).length
     if tight and not fixed and all(boot.facts.compile_cache_hit for boot in proofs):

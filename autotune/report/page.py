@@ -59,7 +59,7 @@ def _charts(result: Result) -> list[str]:
         if trial.status == "complete":
             pick = min if objective.name == "latency" else max
             leaders.append(score._replace(y=pick([score.y, *(leader.y for leader in leaders[-1:])])))
-    front = "The line is the Pareto front: no trial beats these on both counts."
+    front = "A line joins the Pareto front, where several trials are unbeaten on both counts."
     charts = [
         (
             "Throughput against latency",
@@ -69,7 +69,7 @@ def _charts(result: Result) -> list[str]:
         (
             "Context against speed",
             front,
-            scatter(lengths, pareto_front(lengths, True), "context, tokens", "tok/s of one request"),
+            scatter(lengths, pareto_front(lengths, True), "context, tokens", "tok/s of each request under the load"),
         ),
         (
             "Best so far",

@@ -92,24 +92,31 @@ class History:
     def __init__(self) -> None:
         self.trials: list[Trial] = []
         self.boots: dict[int, Boot] = {}
+        self._answered: set[int | None] = set()
 
     def add_trial(self, trial: Trial) -> None:
         self.trials.append(trial)
+        self._answered.add(trial.boot)
 
     def put_boot(self, boot: Boot) -> None:
-        """A finalist that fails, or wrong output after the load, overrules what screening saw."""
+        """A plain boot, or wrong output after the load, overrules what screening saw."""
         self.boots[boot.number] = boot
-        if boot.confirms is not None and boot.retry is None and (boot.failure or boot.miss):
-            overruled = [self.trials[boot.confirms]]
-        elif boot.failure and boot.failure.cause is Cause.WRONG_OUTPUT:
-            overruled = [trial for trial in self.trials if trial.boot == boot.number]
-        else:
+        failed = {"failure": boot.failure, "score": None, "boot": boot.number}
+        if boot.confirms is None:
+            if boot.failure and boot.failure.cause is Cause.WRONG_OUTPUT:
+                self.trials[:] = [trial.but(**failed) if trial.boot == boot.number else trial for trial in self.trials]
             return
-        for trial in overruled:
-            if boot.failure:
-                self.trials[trial.number] = trial.but(failure=boot.failure, score=None, boot=boot.number)
-            else:
-                self.trials[trial.number] = trial.but(violations=boot.violations)
+        trial = self.trials[boot.confirms]
+        if boot.stressed and not boot.failure:
+            # Its context may have been shortened to fit. Where a proof was served, that is also its score.
+            score = boot.context if trial.proof else trial.score
+            trial = trial.but(
+                settings=boot.proposal.settings, context=boot.context, score=score, violations=boot.violations
+            )
+        elif boot.failure and not boot.retry and not (trial is self.reference and self.proofs(trial)):
+            # A baseline that has been proved stays the yardstick, even if a later boot of it fails.
+            trial = trial.but(**failed)
+        self.trials[trial.number] = trial
 
     @property
     def reference(self) -> Trial | None:
@@ -130,5 +137,5 @@ class History:
 
     def unanswered(self) -> Iterator[Boot]:
         """Search boots that were interrupted, or failed through no fault of their settings."""
-        settled = {boot.proposal.retry_of for boot in self.boots.values()} | {trial.boot for trial in self.trials}
+        settled = {boot.proposal.retry_of for boot in self.boots.values()} | self._answered
         return (b for b in self.boots.values() if b.retry and b.confirms is None and b.number not in settled)

@@ -69,7 +69,8 @@ class Rules:
             return False
         if not deployment.gpus:
             return True
-        if knobs.SHARE in settings and shape.share > self._highest_share:
+        must_leave_room = self._problem.objective.headroom and knobs.SHARE in self._problem.space.knobs
+        if (knobs.SHARE in settings or must_leave_room) and shape.share > self._highest_share:
             return False
         attention = str(deployment.value(settings, knobs.ATTENTION)).lower()
         return shape.gpus <= deployment.widest and attention_accepts(attention, shape.kv_dtype, deployment.gpus[0].sm)

@@ -220,10 +220,11 @@ class Search:
         if not options:
             return
         gains = self.beliefs.gains([effect for _, effect, _ in options])
+        leading = sum(self.beliefs.effect(self.beliefs.ranked[0].settings).guesses)
         for (settings, effect, key), gain in zip(options, gains, strict=True):
-            gain = (
-                gain * self.rules.chance(settings, effect.shape) + self._bonus(settings) + self._must_differ(settings)
-            )
+            # Of the settings that may keep a limit, the quickest to boot is often far from the quickest to serve.
+            needed = self._must_differ(settings) * math.exp(3 * min(sum(effect.guesses) - leading, 0.1))
+            gain = (gain + needed) * self.rules.chance(settings, effect.shape) + self._bonus(settings)
             yield (key, Candidate(settings, gain, self.costs.trial(settings), self.problem.gpus(settings)))
 
     def _must_differ(self, settings: Settings) -> bool:

@@ -53,12 +53,8 @@ class Confirmation:
             # ABBA order: a steady drift then weighs on both sides alike.
             for trial in (reference, finalist) if gain.boots % 2 else (finalist, reference):
                 if len(self._proofs(trial)) <= gain.boots and self._boot(trial, stress=False).failure:
-                    return (
-                        None
-                        if trial is finalist
-                        else Verdict(winner=finalist.number, finalist=finalist.number, gain=gain)
-                    )
-        return Verdict(winner=(finalist if gain.proven else reference).number, finalist=finalist.number, gain=gain)
+                    return None if trial is finalist else _decide(gain, finalist, reference)
+        return _decide(gain, finalist, reference)
 
     def _settled(self, gain: Gain, finalist: Trial, reference: Trial) -> bool:
         self._ledger.updated_search()
@@ -103,7 +99,8 @@ class Confirmation:
         return boot.status == "complete"
 
     def _boot(self, trial: Trial, stress: bool) -> Boot:
-        proposal = Proposal(settings=trial.settings, booted=trial.settings, reason=f"confirming trial {trial.number}")
+        settings = self._history.trials[trial.number].settings  # Its first plain boot may have shortened the context.
+        proposal = Proposal(settings=settings, booted=settings, reason=f"confirming trial {trial.number}")
         while True:
             # The same cards for both sides, and nothing else running.
             lease = self._last_lease = self._pool.lease(self._problem.gpus(trial.settings), prefer=self._last_lease)
@@ -112,7 +109,11 @@ class Confirmation:
             boot = Proving(self._ledger, lease, self._ledger.begin_boot(lease, proposal, trial.number)).conduct(
                 trial, stress
             )
-            self._pool.release(lease, machine_fault=boot.retry is not None)
+            self._pool.release(lease, machine_fault=bool(boot.retry and boot.retry.faults > proposal.faults))
             if boot.retry is None:
                 return boot
-            proposal, self._last_lease = proposal.but(faults=proposal.faults + 1), None
+            proposal, self._last_lease = boot.retry, None
+
+
+def _decide(gain: Gain, finalist: Trial, reference: Trial) -> Verdict:
+    return Verdict(winner=(finalist if gain.proven else reference).number, finalist=finalist.number, gain=gain)

@@ -135,7 +135,8 @@ class Ledger:
             self.history.add_trial(trial)
             if boot in self.active:
                 self.active[boot].owes_trial = False
-            self.save()
+            # Confirming boots from before this trial would not alternate with those to come.
+            self.save(verdict=None, confirmed_from=len(self.history.boots))
             self.watcher.trial_ended(trial)
             return trial
 

@@ -1,12 +1,16 @@
 """A definition fitted to a machine: the problem to search, checked before anything boots."""
 
+import math
+
 from autotune.engine import deployment as knobs
 from autotune.engine.deployment import Deployment
 from autotune.errors import InputError
 from autotune.measure.sizing import fit_context
 from autotune.search.cut import cut_space
 from autotune.search.problem import Problem
+from autotune.search.rules import highest_share
 from autotune.study.definition import Definition
+from autotune.units import GIB
 
 _GPU_BUDGET, _CPU_BUDGET = 3600.0, 600.0
 
@@ -37,7 +41,7 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
         notices.append(
             "At a fixed --rate, every setting that keeps up has the same throughput. Try --objective latency."
         )
-    return Problem(
+    problem = Problem(
         deployment=deployment,
         space=space,
         objective=objective,
@@ -45,6 +49,19 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
         seed=definition.seed,
         boot_each=definition.boot_each,
     )
+    return _with_share_for_headroom(problem) if objective.headroom else problem
+
+
+def _with_share_for_headroom(problem: Problem) -> Problem:
+    """The usual memory shares may all be too high to leave it."""
+    knob, highest = problem.space.knobs.get(knobs.SHARE), math.floor(highest_share(problem) * 100) / 100
+    if highest < 0.05:
+        raise InputError(f"--headroom {problem.objective.headroom / GIB:.1f}GiB leaves nothing of the GPU. Lower it.")
+    if knob is None or knob.asked:
+        return problem
+    shares = {*(share for share in knob.values if share and share < highest), highest, round(highest - 0.02, 2)}
+    listed = problem.space.knobs | {knobs.SHARE: knob.but(values=tuple(sorted(shares)))}
+    return Problem(**dict(problem) | {"space": problem.space.but(knobs=listed)})
 
 
 def default_budget(problem: Problem) -> float:

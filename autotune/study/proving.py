@@ -1,27 +1,42 @@
 """One plain boot of a finalist, exactly as it would be exported."""
 
+from autotune.engine import deployment as knobs
+from autotune.engine.causes import Cause, Failure
 from autotune.execution.bench import TrialFailedError
 from autotune.measure.measurement import Measurement
-from autotune.search.history import Boot, Trial
+from autotune.search.history import Boot, Outcome, Proposal, Trial
 from autotune.study.pacing import REPEAT_SECONDS, REPEATS
 from autotune.study.sitting import MOST_FAULTS, Sitting
 
 
 class Proving(Sitting):
     def conduct(self, trial: Trial, stress: bool) -> Boot:
-        """The boot keeps its `retry` if the machine was at fault, or the study was stopped."""
+        """The boot has a `retry` if its failure is not the last word, or the study was stopped."""
+        failure = None
         try:
             self.start()
             self._prove(trial, stress)
         except TrialFailedError as error:
-            fault = self.is_machine_fault(error.failure) and self.boot.proposal.faults < MOST_FAULTS
-            self.boot = self.boot.but(failure=error.failure, retry=self.boot.retry if fault else None)
+            failure = error.failure
         finally:
             try:
                 self.stop()
+                if failure:
+                    self.boot = self.boot.but(failure=failure, retry=self._retry(trial, failure, stress))
             finally:
                 self.boot = self.end()
         return self.boot
+
+    def _retry(self, trial: Trial, failure: Failure, first: bool) -> Proposal | None:
+        proposal, estimate = self.boot.proposal, self.boot.facts.estimated_max_model_len
+        if self.is_machine_fault(failure) and proposal.faults < MOST_FAULTS:
+            return proposal.but(faults=proposal.faults + 1)
+        # A length that the search fitted can miss on a plain boot, which may compile and so leave less room.
+        fitted = first and knobs.LENGTH in trial.settings and proposal.settings == trial.settings
+        if failure.cause is Cause.KV_CACHE_TOO_SMALL and estimate and fitted:
+            shorter = trial.settings | {knobs.LENGTH: self.problem.objective.usable_length(estimate, estimate)}
+            return proposal.but(settings=shorter, booted=shorter)
+        return None
 
     def _prove(self, trial: Trial, stress: bool) -> None:
         workload, objective = self.ledger.state.workload, self.problem.objective
@@ -43,11 +58,11 @@ class Proving(Sitting):
             self.run(f"stressing with {self.shape.seqs} requests", crowd)
             boot = boot.but(single_stream=alone, proof=self.fill_context(context), stressed=True)
         self.check_output()
+        # The first boot settles the limits. Later ones refine the gain, and would disqualify by chance.
+        self.boot = boot.but(violations=objective.violations(boot, self._yardstick_for(trial)) if stress else {})
+
+    def _yardstick_for(self, trial: Trial) -> Outcome | None:
         reference = self.ledger.history.reference
-        fresh = self.ledger.history.proofs(reference) if reference and reference is not trial else []
-        against = None if reference is trial else fresh[-1] if fresh else reference
-        violations = objective.violations(boot, against)
-        if not stress:
-            # The first boot settles the limits. Later ones refine the gain, and would disqualify by chance.
-            violations = {}
-        self.boot = boot.but(violations=violations)
+        if reference is None or reference.number == trial.number:
+            return None
+        return next(reversed(self.ledger.history.proofs(reference)), reference)

@@ -74,7 +74,9 @@ def resume_study(
         changes = check_same_machine(state.problem.deployment, machine.deployment)
         for change in changes:
             watcher.say(change)
-        state.progress = before.but(allowance=after, notes=tuple(dict.fromkeys([*before.notes, *changes])))
+        state.progress = before.but(
+            allowance=after, verdict=None, notes=tuple(dict.fromkeys([*before.notes, *changes]))
+        )
         _conduct_on(machine, state, store, watcher)
     return store
 
@@ -83,19 +85,13 @@ def conduct(ledger: Ledger, pool: Pool) -> None:
     """Search, then confirm. If no finalist stands, its failure is a lesson and the search goes on."""
     ledger.watcher.begin(ledger)
     while True:
-        trials, earlier = len(ledger.history.trials), ledger.state.progress.verdict
+        boots = len(ledger.history.boots)
         ending = SearchLoop(ledger, pool).run()
-        if len(ledger.history.trials) > trials:
-            # Boots from before these trials would not alternate with those to come.
-            ledger.save(verdict=None, confirmed_from=len(ledger.history.boots))
-        elif earlier:
-            return
-        verdict = Confirmation(ledger, pool).run().but(ended=ending)
         if ending == "budget" and not ledger.history.trials:
             raise StudyError("The budget ran out before the baseline had booted. Resume with a larger --budget.")
-        ledger.save(verdict=verdict)
-        if verdict.winner is not None or ledger.remaining() <= 0:
-            return
+        verdict = Confirmation(ledger, pool).run().but(ended=ending)
+        if verdict.winner is not None or ledger.remaining() <= 0 or len(ledger.history.boots) == boots:
+            return ledger.save(verdict=verdict)
 
 
 def _conduct_on(machine: Machine, state: State, store: Store, watcher: Watcher) -> None:
@@ -105,7 +101,6 @@ def _conduct_on(machine: Machine, state: State, store: Store, watcher: Watcher) 
         ledger = Ledger(state, store, watcher, pool.clock)
         ledger.save()
         conduct(ledger, pool)
-        ledger.save()
 
 
 def _as_first_run(state: State, gpu: str | None) -> Definition:

@@ -19,6 +19,7 @@ _MOST_REPEATS, _REPEAT_SECONDS = 3, 10
 _LOSING = 1.5
 """A measurement that takes so many times the leader's is abandoned."""
 _LEAST_REQUESTS_FOR_LATENCY = 4
+_MOST_CUTS = 3
 
 
 class Screening(Sitting):
@@ -84,13 +85,27 @@ class Screening(Sitting):
         ):
             measurements.append(self.run("measuring", self.ledger.state.workload, limits, give_up_after))
         settings, context = self._with_fitted_length(settings)
-        proof = self.fill_context(context) if objective.name == "context" else None
+        proof = None
+        if objective.name == "context":
+            settings, context, proof = self._serve_longest(settings, context)
         outcome = Outcome(measurements=measurements, proof=proof, context=context)
         with self.ledger.lock:
             if outcome.status != "abandoned":
                 outcome = outcome.but(violations=objective.violations(outcome, self.ledger.history.reference))
             self.ledger.add_trial(settings, outcome, self.boot.number)
         self._trying, self._answered = None, True
+
+    def _serve_longest(self, settings: Settings, length: int) -> tuple[Settings, int, Measurement]:
+        """A shorter prompt is read sooner, so a length that misses a latency limit is cut until it keeps it."""
+        proof = self.fill_context(length)
+        for _ in range(_MOST_CUTS if settings else 0):
+            slos = (slo for slo in self.problem.objective.slos if slo.metric != "tpot")
+            excess = max((slo.observed_ms([proof]) / slo.limit_ms for slo in slos), default=0)
+            if excess <= 1 or (shorter := int(0.9 * length / excess) // 16 * 16) < self.ledger.state.workload.longest:
+                break
+            settings, length = self.problem.tidy(settings | {knobs.LENGTH: shorter}), shorter
+            proof = self.fill_context(length)
+        return settings, length, proof
 
     def _bar(self) -> tuple[float | None, float]:
         """After how long a measurement has clearly lost, and the log speed that may lead."""

@@ -26,6 +26,7 @@ class SimulatedBench:
         self._noise = random.Random(f"noise-{seed}")
         self._repeat_noise, self._boot_noise = repeat_noise, boot_noise
         self._cached, self._imported_with, self._facts = set(), None, None
+        self._config = world.resolve({"max-model-len": 1})
 
     def boot(self, order):
         world = self.world
