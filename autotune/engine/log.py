@@ -161,7 +161,9 @@ _HANDLERS = [(re.compile(pattern), handle) for pattern, handle in _PATTERNS]
 
 def _chunks(stream: TextIO) -> Iterator[str]:
     while chunk := stream.read(_CHUNK):
-        yield _COLOUR.sub("", chunk + stream.readline(_CHUNK)) + "\n"
+        # Most of a long log is one access line for each request, and those tell nothing.
+        lines = (line for line in (chunk + stream.readline(_CHUNK)).split("\n") if ' HTTP/1.1" ' not in line)
+        yield _COLOUR.sub("", "\n".join(lines)) + "\n"
 
 
 def _line(match: re.Match[str]) -> str:
