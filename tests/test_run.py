@@ -180,3 +180,8 @@ def test_plan_says_what_is_left_out_and_why(rig):
     for reason in ("has no experts", "on SM 89", "--lossless is set", "pinned", "Left out: GPU 2", "more GPUs"):
         assert reason in output
     assert not rig.boots()
+
+
+def test_settings_equal_in_effect_are_not_booted_and_the_summary_says_so(rig):
+    output = rig.run("--tune", "attention-backend=FLASH_ATTN").stdout
+    assert len(rig.show()["trials"]) == 1 and "Not tried" in output

@@ -141,6 +141,8 @@ def _remarks(result: Result, best: Trial, reference: Trial, folder: Path) -> lis
             for t in front
         )
         remarks.append(f"Context against speed: {'; '.join(pairs)}.")
+    if verdict and (untried := _untried(result)):
+        remarks.append(f"Not tried, being equal in effect to a trial, ruled out, or past the budget: {untried}.")
     took = format_seconds(result.state.progress.spent)
     spent = f"{len(result.history.trials)} trials on {len(result.history.boots)} boots in {took}."
     if (
@@ -153,6 +155,16 @@ def _remarks(result: Result, best: Trial, reference: Trial, folder: Path) -> lis
         return [*remarks, f"{spent} Nothing was left that promised a gain."]
     more = "" if verdict is None else " --trials N" if verdict.ended == "trials" else " --budget T"
     return [*remarks, f"{spent} To search on: autotune resume {shlex.quote(str(folder))}{more}"]
+
+
+def _untried(result: Result) -> str:
+    """The values that the user listed and no trial has."""
+    missing = []
+    for name, knob in result.problem.space.knobs.items():
+        held = {value_text(result.problem.holds(name, trial.settings)) for trial in result.history.trials}
+        if knob.asked and (values := [text for text in map(value_text, knob.values) if text not in held]):
+            missing.append(f"{name}={','.join(values[:8])}{',...' * (len(values) > 8)}")
+    return " ".join(missing)
 
 
 def _missed(trial: Trial) -> str:
