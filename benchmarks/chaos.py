@@ -38,6 +38,7 @@ def run_chaos(rig, faults, seed, gpus):
         driver = rig.start(*words, "--trials", 1000, stdout=subprocess.DEVNULL)
         goal = min(injected() + draw.randint(faults // 10 + 1, faults // 4 + 2), faults)
         wait_for(lambda goal=goal, driver=driver: injected() >= goal or driver.poll() is not None, seconds=3600)
+        assert driver.poll() != 0, "the study ran out of settings"
         time.sleep(draw.random())
         driver.send_signal(draw.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
         errors = driver.communicate()[1]

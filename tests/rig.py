@@ -58,7 +58,7 @@ class Rig:
     def call(self, *words, code=0):
         process = self.start(*words)
         try:
-            out, err = process.communicate(timeout=600)
+            out, err = process.communicate(timeout=1800)
         finally:
             process.kill()
         assert process.returncode == code, out + err

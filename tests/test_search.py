@@ -193,3 +193,13 @@ def test_a_large_headroom_is_left_free():
 def test_a_longer_context_is_not_bought_with_eager_mode():
     state = troubled_study(min_context="24K", concurrency=1, requests=1, budget=1000)
     assert state.best.context == 24576 and "enforce-eager" not in state.best.settings
+
+
+def test_a_kernel_that_runs_out_of_memory_does_not_condemn_sizes_that_served():
+    def starve_marlin(order, _):
+        if order.launch.args.get("linear-backend") == "marlin":
+            raise TrialFailedError(Failure(cause="warmup_oom"))
+        return order
+
+    state = troubled_study(starve_marlin, tune={"linear-backend": ["marlin", "humming", "torch"]}, boot_each=True)
+    assert len(state.history.trials) == 4

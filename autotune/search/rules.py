@@ -1,5 +1,6 @@
 """What cannot work: rules known beforehand, and those that each failure adds."""
 
+import math
 from collections.abc import Callable
 
 from autotune.engine import deployment as knobs
@@ -32,6 +33,7 @@ class Rules:
         self._floor = problem.objective.context_floor(history.reference)
         self._highest_share = highest_share(problem)
         self._working = [trial.settings for trial in history.trials if not trial.failure]
+        self._working_shapes = {self._deployment.shape(settings) for settings in self._working[-200:]}
         self._proven = {(name, value_text(value)) for settings in self._working for name, value in settings.items()}
         self._blocks = {
             self._deployment.shape(boot.proposal.booted).kv_dtype: boot.facts.block_size
@@ -45,7 +47,8 @@ class Rules:
             elif trial.violations.get("headroom", 0) > 0:
                 self._learn(trial.settings, Failure(cause=Cause.RUNTIME_OOM), Facts())
         for boot in history.boots.values():
-            if boot.failure and boot.retry and boot.retry.booted != boot.proposal.booted and not boot.served:
+            lowered = boot.confirms is None and boot.retry and boot.retry.booted != boot.proposal.booted
+            if boot.failure and lowered and not boot.served:
                 self._learned[f"boot {boot.number}"] = self._rule_for_limits(
                     boot.proposal.booted, boot.failure, boot.facts
                 )
@@ -92,22 +95,21 @@ class Rules:
     def _learn(self, settings: Settings, failure: Failure, facts: Facts) -> None:
         about_limits = failure.cause is Cause.INVALID_CONFIG and {knobs.SEQS, knobs.TOKENS} & set(failure.suspects)
         if failure.cause in (*OUT_OF_MEMORY, Cause.KV_CACHE_TOO_SMALL) or about_limits:
-            self._learned[settings_key(settings)] = self._rule_for_limits(settings, failure, facts)
-            return
+            rule = self._rule_for_limits(settings, failure, facts)
+            # If sizes that have served would fall under it, the memory went to something else, such as a kernel.
+            if not any(rule(settings, shape) for shape in self._working_shapes):
+                self._learned[settings_key(settings)] = rule
+                return
         failed = self._deployment.shape(settings)
         if failure.cause is Cause.WEIGHTS_OOM:
-            self._learned["weights"] = lambda _, shape: (
-                shape.model_shards <= failed.model_shards and not self._served(shape)
-            )
+            fewest = min((shape.model_shards for shape in self._working_shapes), default=math.inf)
+            self._learned["weights"] = lambda _, shape: shape.model_shards <= failed.model_shards < fewest
         elif failure.cause is Cause.GPU_BUSY and (most := facts.max_gpu_memory_utilization):
             self._learned["busy"] = lambda _, shape: shape.share > most
         blamed = self._blame(settings, failure)
         value = self._deployment.value
         if blamed:
             self._learned[settings_key(blamed)] = lambda other, _: all(value(other, k) == v for k, v in blamed.items())
-
-    def _served(self, shape: Shape) -> bool:
-        return any(self._deployment.shape(other).model_shards <= shape.model_shards for other in self._working[:1])
 
     def _blame(self, settings: Settings, failure: Failure) -> Settings:
         """The values that together are ruled out: those that set this launch apart from the nearest that works."""
@@ -141,9 +143,7 @@ class Rules:
             )
         if failure.cause in OUT_OF_MEMORY:
             # Whatever smaller limits free goes to the cache, so a share too high for one setting is suspect for all.
-            raised = knobs.SHARE in settings and not any(
-                self._deployment.shape(other).share >= failed.share for other in self._working[-200:]
-            )
+            raised = knobs.SHARE in settings and all(shape.share < failed.share for shape in self._working_shapes)
             return lambda _, shape: (
                 shape.share >= failed.share
                 and shape.kv_bytes >= failed.kv_bytes
