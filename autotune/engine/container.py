@@ -19,19 +19,22 @@ LABEL = "autotune.trial"
 _CACHES = ("/root/.cache/vllm", "/root/.cache/flashinfer", "/root/.cache/huggingface", "/root/.triton")
 
 
-def runtime(container: Container) -> str:
-    for name in [container.runtime] if container.runtime else ["docker", "podman"]:
-        if shutil.which(name):
-            return name
-    wanted = container.runtime or "docker or podman"
-    raise InputError(f"The image {container.image} needs {wanted}, which is not on PATH. Install it.")
+def with_runtime(launch: Launch) -> Launch:
+    """Where the launch names no runtime, the installed one that already has the image, or else the first."""
+    if (container := launch.container) is None:
+        return launch
+    wanted = [container.runtime] if container.runtime else ["docker", "podman"]
+    if not (installed := list(filter(shutil.which, wanted))):
+        raise InputError(f"The image {container.image} needs {' or '.join(wanted)}, which is not on PATH. Install it.")
+    having = (name for name in installed if not _run([name, "image", "inspect", container.image]).returncode)
+    return launch.but(container=container.but(runtime=next(having, installed[0])))
 
 
 def image_id(container: Container) -> str:
     """The digest of the image, which a study keeps to because tags such as `latest` move."""
-    inspect = [runtime(container), "image", "inspect", "--format", "{{.Id}}", container.image]
+    inspect = [container.runtime, "image", "inspect", "--format", "{{.Id}}", container.image]
     if (answer := _run(inspect)).returncode:
-        pulled = _run([runtime(container), "pull", container.image])
+        pulled = _run([container.runtime, "pull", container.image])
         if (answer := _run(inspect)).returncode:
             raise InputError(f"The image {container.image} cannot be found or pulled: {pulled.stderr.strip()}")
     return answer.stdout.strip()
@@ -52,7 +55,7 @@ def run_command(
     """The command that runs `vllm WORDS` in a container that removes itself."""
     container = launch.container
     assert container
-    program = runtime(container)
+    program = container.runtime
     argv = [program, "run", "--rm", "--label", LABEL, *extra, *_devices(program, gpus)]
     argv += [word for option in container.options for word in option]
     if not any(option[0] in ("--ipc", "--shm-size") for option in container.options):
@@ -74,7 +77,7 @@ def trial_options(container: Container, name: str, port: int, control: Path) -> 
 
 
 def removal_command(container: Container, name: str) -> list[str]:
-    program = runtime(container)
+    program = container.runtime
     return [program, "rm", "--force", *(["--time", "0"] if program == "podman" else []), name]
 
 

@@ -85,18 +85,18 @@ class Cluster:
         """An actor ends with its last handle, and its GPU goes back to the cluster."""
         self._posts = [post for post in self._posts if post.gpu is None or post.gpu in gpus]
 
-    def survey(self, launch: Launch, secrets: dict[str, str]) -> tuple[Install, Checkpoint]:
+    def survey(self, launch: Launch, secrets: dict[str, str]) -> tuple[Launch, Install, Checkpoint]:
         import ray
 
         firsts = {post.node: post for post in reversed(self._posts)}.values()
         answers = ray.get([p.actor.call.remote("survey", launch, [p.gpu] if p.gpu else [], secrets) for p in firsts])
         if problem := next((answer for answer in answers if isinstance(answer, Exception)), None):
             raise problem
-        if len(builds := {f"{install.version} {install.image_id[:19]}".strip() for install, _ in answers}) > 1:
+        if len(builds := {f"{install.version} {install.image_id[:19]}".strip() for _, install, _ in answers}) > 1:
             raise InputError(
                 f"The cluster's nodes have different vLLM builds ({', '.join(sorted(builds))}). Give them one."
             )
-        return cast(tuple[Install, Checkpoint], answers[0])
+        return cast(tuple[Launch, Install, Checkpoint], answers[0])
 
     def pool(self, install: Install, secrets: dict[str, str], patience: float) -> Pool:
         import ray

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from autotune.engine.container import with_runtime
 from autotune.engine.install import Install, probe_install
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
@@ -11,10 +12,12 @@ from autotune.launch.container_command import host_path
 from autotune.launch.launch import Launch
 
 
-def survey_host(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str]) -> tuple[Install, Checkpoint]:
+def survey_host(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str]) -> tuple[Launch, Install, Checkpoint]:
+    """The launch comes back with its container runtime chosen."""
     # The model first: a wrong name is found in a moment, and the probe takes a full import of vLLM.
     checkpoint = _checkpoint(launch, secrets)
-    return probe_install(launch, list(gpus[:1]), secrets), checkpoint
+    launch = with_runtime(launch)
+    return launch, probe_install(launch, list(gpus[:1]), secrets), checkpoint
 
 
 def _checkpoint(launch: Launch, secrets: dict[str, str]) -> Checkpoint:

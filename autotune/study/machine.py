@@ -44,7 +44,7 @@ def find_machine(
             raise
         notices.append(str(busy))
         gpus = [gpu.but(free_bytes=gpu.total_bytes) for gpu in of_one_model(gpus, notices)]
-    install, checkpoint = survey_host(launch, gpus, secrets)
+    launch, install, checkpoint = survey_host(launch, gpus, secrets)
     if gpus and install.cpu_only:
         if definition.gpu:
             raise InputError(f"--gpu {definition.gpu}: vLLM {install.version} is a CPU build. Use --gpu none.")
@@ -58,7 +58,7 @@ def find_machine(
         bench = LocalBench(install, secrets, patience)
         return Pool([Seat(bench, gpu) for gpu in gpus] or [Seat(bench)])
 
-    launch = _adapted(definition, install, on_cpu=not gpus, notices=notices)
+    launch = _adapted(launch, definition.demo, install, on_cpu=not gpus, notices=notices)
     deployment = Deployment(launch=launch, install=install, gpus=gpus, widest=len(gpus) or 1, checkpoint=checkpoint)
     return Machine(deployment, open_pool)
 
@@ -92,17 +92,16 @@ def _cluster(
     cluster = Cluster.join(address, on_cpu=definition.gpu == "none")
     share = check_value(knobs.SHARE, definition.launch.args.get(knobs.SHARE))
     cluster.keep(usable_gpus(cluster.gpus(), False, share, notices))
-    install, checkpoint = cluster.survey(definition.launch, secrets)
-    launch = _adapted(definition, install, on_cpu=not cluster.gpus(), notices=notices)
+    launch, install, checkpoint = cluster.survey(definition.launch, secrets)
+    launch = _adapted(launch, definition.demo, install, on_cpu=not cluster.gpus(), notices=notices)
     deployment = Deployment(
         launch=launch, install=install, gpus=cluster.gpus(), widest=cluster.widest(), checkpoint=checkpoint
     )
     return Machine(deployment, lambda install, _: cluster.pool(install, secrets, patience))
 
 
-def _adapted(definition: Definition, install: Install, on_cpu: bool, notices: list[str]) -> Launch:
-    launch = definition.launch
-    if definition.demo and on_cpu:
+def _adapted(launch: Launch, demo: bool, install: Install, on_cpu: bool, notices: list[str]) -> Launch:
+    if demo and on_cpu:
         launch = launch.but(args=_CPU_DEMO_ARGS | launch.args)
     if on_cpu and launch.container:
         launch = launch.but(container=launch.container.but(gpus=""))

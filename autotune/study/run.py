@@ -105,9 +105,9 @@ def _conduct_on(machine: Machine, state: State, store: Store, watcher: Watcher) 
 
 def _as_first_run(state: State, gpu: str | None) -> Definition:
     """With the image that the study began on, wherever its tag points now."""
-    definition, launch = state.definition, state.definition.launch
-    if launch.container:
-        launch = launch.but(container=launch.container.but(image=state.problem.deployment.install.image_id))
+    definition, launch, deployment = state.definition, state.definition.launch, state.problem.deployment
+    if container := deployment.launch.container:
+        launch = launch.but(container=container.but(image=deployment.install.image_id))
     return definition.but(launch=launch, gpu=gpu or definition.gpu)
 
 
