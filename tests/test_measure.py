@@ -61,3 +61,8 @@ def test_bench_counts_tokens_from_usage_and_notices_cut_streams(rig, monkeypatch
     measured = json.loads(answer.stdout)
     assert (measured["failed_requests"], measured["output_tokens"]) == (failed, 16 * (8 - failed))
     assert {"p50", "p95", "p99"} <= measured["ttft_ms"].keys() & measured["tpot_ms"].keys()
+
+
+def test_one_boot_each_proves_nothing_on_a_host_that_drifts():
+    assert estimate_gain([[74, 75]], [[52, 52]]).proven
+    assert not estimate_gain([[74, 75]], [[52, 52]], boot_noise=0.24).proven

@@ -30,10 +30,13 @@ class Gain(Record):
         return self.low > 1 + SMALLEST_GAIN
 
 
-def estimate_gain(winner: Sequence[Sequence[float]], baseline: Sequence[Sequence[float]]) -> Gain:
+def estimate_gain(
+    winner: Sequence[Sequence[float]], baseline: Sequence[Sequence[float]], boot_noise: float = 0
+) -> Gain:
     """From the speeds measured in each boot of each side.
 
     A boot's mean is one observation, since its repeats share whatever was odd about that boot.
+    `boot_noise` is any other evidence of the spread between boots, for when there is one boot each.
     """
     sides = [[[math.log(speed) for speed in boot] for boot in side] for side in (winner, baseline)]
     means = [[fmean(boot) for boot in side] for side in sides]
@@ -47,7 +50,7 @@ def estimate_gain(winner: Sequence[Sequence[float]], baseline: Sequence[Sequence
         freedom = sum(len(boot) - 1 for boot in repeats)
         noise = fmean(map(variance, repeats)) if repeats else ASSUMED_REPEAT_NOISE**2
         within = _t95(freedom or 100) * math.sqrt(sum(noise / len(side[0]) for side in sides))
-        margin = math.hypot(within, 1.96 * ASSUMED_BOOT_NOISE * math.sqrt(2))
+        margin = math.hypot(within, 1.96 * max(boot_noise, ASSUMED_BOOT_NOISE) * math.sqrt(2))
     ratio, low, high = (math.exp(difference + shift) for shift in (0, -margin, margin))
     return Gain(ratio=ratio, low=low, high=high, boots=boots)
 
