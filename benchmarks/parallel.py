@@ -4,7 +4,6 @@ Ray and the tuner are real. The servers are the tests' fake, which sleeps throug
 """
 
 import argparse
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -19,7 +18,10 @@ def search_boots(gpus, trials, boot_seconds, *options):
         rig = Rig(Path(scratch))
         rig.env |= {"FAKE_GPUS": str(gpus), "FAKE_BOOT": str(boot_seconds)}
         words = rig.run_words("--gpu", "all", "--budget", "8h", "--trials", trials + 1, *VARIANTS, *options)
-        assert rig.start(*words, stdout=subprocess.DEVNULL, stderr=None).wait() == 0
+        driver = rig.start(*words)
+        assert any("confirming" in line for line in driver.stdout), driver.stderr.read()
+        driver.terminate()
+        driver.communicate()
         assert not any(boot["shared"] for boot in rig.boots())
         return [boot for boot in rig.show()["boot_details"][1:] if boot["confirms"] is None]
 
@@ -33,7 +35,7 @@ def main():
     parser.add_argument("--boot-seconds", type=float, default=15)
     seconds = parser.parse_args().boot_seconds
     one, eight = (
-        len(boots) * 3600 / span(boots) for boots in (search_boots(1, 5, seconds), search_boots(8, 64, seconds))
+        len(boots) * 3600 / span(boots) for boots in (search_boots(1, 4, seconds), search_boots(8, 64, seconds))
     )
     print(f"Trials an hour: {one:.0f} on one logical GPU, {eight:.0f} on eight: {eight / one:.1f}x", flush=True)
     boots = search_boots(8, 48, seconds, "--tune", "tensor-parallel-size=1,2,4", "--per-gpu")

@@ -32,7 +32,7 @@ def test_a_launch_left_on_eager_is_moved_off_it_and_proved(rig):
 
 @pytest.mark.parametrize(("extra", "search_boots"), [([], 1), (["--boot-each"], 4)])
 def test_one_boot_screens_the_batch_limits(rig, extra, search_boots):
-    rig.env["FAKE_STEP"] = "0.01"
+    rig.env["FAKE_STEP"] = "0.04"
     rig.run("--tune", "max-num-seqs=1,2,4", *extra)
     study = rig.show()
     assert {trial["settings"].get("max-num-seqs") for trial in study["trials"]} == {None, 1, 2, 4}
