@@ -150,7 +150,7 @@ def _remarks(result: Result, best: Trial, reference: Trial, folder: Path) -> lis
         and verdict.ended == "budget"
         and len({trial.boot for trial in result.history.trials if trial.score}) == 1
     ):
-        spent += " The budget left no room to boot and confirm any other setting."
+        spent += " The budget left no room for a second boot of the search."
     if verdict and verdict.ended == "exhausted":
         return [*remarks, f"{spent} Nothing was left that promised a gain."]
     more = "" if verdict is None else " --trials N" if verdict.ended == "trials" else " --budget T"
