@@ -19,7 +19,6 @@ class Activity:
     lease: Lease
     proposal: Proposal
     started: float
-    confirming: bool
     step: str = "booting"
     owes_trial: bool = True
     """It holds one of the trials that --trials allows."""
@@ -101,7 +100,7 @@ class Ledger:
                 retry=proposal.but(retry_of=number),
             )
             self.put_boot(boot)
-            self.active[number] = Activity(lease, proposal, now, confirms is not None, owes_trial=confirms is None)
+            self.active[number] = Activity(lease, proposal, now, owes_trial=confirms is None)
             self.watcher.boot_began(boot)
             return boot
 

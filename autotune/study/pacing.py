@@ -1,6 +1,5 @@
 """How the budget is shared between searching and confirming."""
 
-from autotune.engine.deployment import Settings
 from autotune.search.history import Trial
 from autotune.search.search import Candidate
 from autotune.study.ledger import Ledger
@@ -11,14 +10,14 @@ _CONFIRMING_SHARE = 0.35
 _PAIRS_WANTED = 3
 
 
-def proof_seconds(ledger: Ledger, trial: Trial, settings: Settings | None = None, first: bool = True) -> float:
-    """For one confirming boot of the trial, or of other settings that are as fast. The first is also stressed."""
+def proof_seconds(ledger: Ledger, trial: Trial, first: bool = True) -> float:
+    """For one confirming boot of the trial. The first is also stressed."""
     load = trial.measurements[0]
     # The rest stands for the warm-up, the output checks and the stop.
     measuring = max(2 * load.seconds, min(REPEATS * load.seconds, REPEAT_SECONDS + load.seconds)) + 1.5 * min(
         load.seconds, 5
     )
-    booting = ledger.search.costs.boot(trial.settings if settings is None else settings, plain=True)
+    booting = ledger.search.costs.boot(trial.settings, plain=True)
     return booting + measuring + first * _stress_seconds(ledger, trial)
 
 
