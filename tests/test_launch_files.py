@@ -196,3 +196,25 @@ def test_damaged_files_are_read_or_refused(name):
 def test_dotted_keys_replace_whole_json_as_in_vllm():
     words = shlex.split("""m -cc.mode=0 --compilation-config '{"a": 1}' -O3 --max_num_seqs=2""")
     assert parse_flags(words)[1] == {"compilation-config": {"mode": 0}, "optimization-level": 3, "max-num-seqs": 2}
+
+
+def test_a_file_is_sourced_for_sure_only_if_its_condition_is_that_it_exists(tmp_path):
+    (tmp_path / "card.env").write_text("SEQS=64\n")
+    script = tmp_path / "serve.sh"
+    script.write_text("SEQS=8\n[ -f card.env ] && source card.env\nvllm serve m --max-num-seqs $SEQS\n")
+    assert read_launch(script)[0].args == {"max-num-seqs": 64}
+    script.write_text(script.read_text().replace("[ -f card.env ]", "nvidia-smi | grep -q H100"))
+    with pytest.raises(InputError, match="line 2: SEQS depends on a condition"):
+        read_launch(script)
+
+
+def test_secrets_in_a_containers_first_steps_are_not_kept(tmp_path):
+    def withheld(steps):
+        (tmp_path / "run.sh").write_text(f"docker run --entrypoint bash vllm/vllm-openai -c '{steps} && vllm serve m'")
+        return withhold_secrets(read_launch(tmp_path / "run.sh")[0])
+
+    launch, secrets = withheld("export HF_TOKEN=token-of-mine && pip install x")
+    assert secrets == {"HF_TOKEN": "token-of-mine"} and "of-mine" not in launch.model_dump_json()
+    assert launch.container.prelude.strip() == 'export HF_TOKEN="$HF_TOKEN" && pip install x'
+    with pytest.raises(InputError, match="spell out a key or token"):
+        withheld("hf auth login --token hf_" + "a" * 34)

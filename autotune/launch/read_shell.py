@@ -4,7 +4,7 @@ import contextlib
 import fnmatch
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,14 +14,17 @@ from tree_sitter import Language, Node, Parser
 from autotune.files import read_text
 from autotune.launch.read_command import RunScript, read_command
 from autotune.launch.scene import Reading, Scene
+from autotune.launch.shell_prelude import keep_prelude
 from autotune.launch.shell_tests import decide, decide_test
-from autotune.launch.shell_words import Words, text_of
+from autotune.launch.shell_variables import Variables
+from autotune.launch.shell_words import text_of
 
 _BASH = Language(tree_sitter_bash.language())
 _MOST_STEPS = 20_000
 _MOST_DEPTH = 8
 # They prepare a login or a tool, and hold nothing about the launch.
 _PROFILES = re.compile(r"\.?(bashrc|zshrc|bash_profile|profile)|conda\.sh|mamba\.sh|env")
+_FILE_TEST = re.compile(r"(\[+|test)\s+-[efrs]\s")
 
 
 class _ScriptEndedError(Exception):
@@ -44,15 +47,13 @@ def script_runner(reading: Reading, depth: int = 0) -> RunScript:
 class Script:
     def __init__(self, reading: Reading, scene: Scene, depth: int = 0) -> None:
         self._reading, self._scene, self._depth = reading, scene, depth
-        self._variables = {name: [value] for name, value in scene.env.items()}
-        self._exported = dict.fromkeys(scene.env)
-        self._export_all = False
+        self._variables = Variables(reading, scene)
         self._functions: dict[str, Node] = {}
-        self._doubt = 0
-        """The line of the condition that decides whether the present code runs, if the file does not."""
         self._conditions = 0
+        self._file_tests: set[int] = set()
+        """The lines that ask whether a file exists."""
         self._steps = 0
-        self.words = Words(reading, self._variables, in_container=bool(scene.container))
+        self.words = self._variables.words
 
     def read(self, text: str) -> None:
         with contextlib.suppress(_ScriptEndedError):
@@ -75,16 +76,18 @@ class Script:
         self._steps += 1
         if self._steps > _MOST_STEPS:
             self._reading.refuse(self.words.line(node), "the script is too long to follow. Keep just the launch.")
+        if node.type in ("command", "test_command") and _FILE_TEST.match(text_of(node)):
+            self._file_tests.add(self.words.line(node))
         match node.type:
             case "command":
                 return self._command(node, [])
             case "redirected_statement":
                 return self._redirected(node)
             case "variable_assignment":
-                self._assign(node)
+                self._variables.assign(node)
                 return True
             case "declaration_command" | "unset_command":
-                self._declare(node)
+                self._variables.declare(node)
             case "list":
                 return self._list(node)
             case "if_statement":
@@ -100,8 +103,10 @@ class Script:
             case "for_statement" | "while_statement" | "c_style_for_statement":
                 self._loop(node)
             case "subshell":
-                with self._subshell():
+                scene = self._scene
+                with self._variables.subshell(), contextlib.suppress(_ScriptEndedError):
                     self._run_all(node.named_children)
+                self._scene = scene
             case "program" | "compound_statement" | "do_group" | "pipeline" | "variable_assignments":
                 return self._run_all(node.named_children)
         return None
@@ -113,13 +118,12 @@ class Script:
     def _branch(self, taken: bool | None, nodes: Sequence[Node], decided_at: Node) -> bool | None:
         if taken is False:
             return None
-        before = self._doubt
-        self._doubt = before or (self.words.line(decided_at) if taken is None else 0)
         self._conditions += 1
         try:
-            return self._run_all(nodes)
+            with self._variables.in_doubt(self.words.line(decided_at) if taken is None else 0):
+                return self._run_all(nodes)
         finally:
-            self._doubt, self._conditions = before, self._conditions - 1
+            self._conditions -= 1
 
     def _list(self, node: Node) -> bool | None:
         left, right = node.named_children[0], node.named_children[-1]
@@ -142,13 +146,11 @@ class Script:
         self._branch(taken, [child for child in children[then:] if child not in others], children[0])
         if taken is True or not others:
             return
-        before = self._doubt
-        self._doubt = before or (self.words.line(children[0]) if taken is None else 0)
-        if others[0].type == "elif_clause":
-            self._if([*others[0].children, *others[1:]])
-        else:
-            self._branch(True, others[0].children, others[0])
-        self._doubt = before
+        with self._variables.in_doubt(self.words.line(children[0]) if taken is None else 0):
+            if others[0].type == "elif_clause":
+                self._if([*others[0].children, *others[1:]])
+            else:
+                self._branch(True, others[0].children, others[0])
 
     def _case(self, node: Node) -> None:
         value = self._reading.in_empty_environment(self.words.join(node.named_children[0]))
@@ -162,59 +164,10 @@ class Script:
     def _loop(self, node: Node) -> None:
         body, variable = node.child_by_field_name("body"), node.child_by_field_name("variable")
         if variable:
-            self._variables[text_of(variable)] = [
-                self._reading.unknown(self.words.line(node), "a loop sets this value")
-            ]
+            self._variables.make_unknown(text_of(variable), self.words.line(node), "a loop sets this value")
         # `while true` restarts one server; `while [ $# -gt 0 ]` reads options that nobody gave.
         taken = self._run_all(node.children_by_field_name("condition")) if text_of(node).startswith("while") else None
         self._branch(taken, [body] if body else [], node)
-
-    @contextlib.contextmanager
-    def _subshell(self) -> Iterator[None]:
-        variables, exported, scene = dict(self._variables), dict(self._exported), self._scene
-        with contextlib.suppress(_ScriptEndedError):
-            yield
-        self._variables.clear()
-        self._variables.update(variables)
-        self._exported, self._scene = exported, scene
-
-    def _assign(self, node: Node) -> str:
-        target, value = node.named_children[0], node.child_by_field_name("value")
-        name = text_of(target).partition("[")[0]
-        is_array = value is not None and value.type == "array"
-        values = (
-            self.words.split(value.named_children) if value and is_array else [self.words.join(value) if value else ""]
-        )
-        if any(child.type == "+=" for child in node.children):
-            earlier = self._variables.get(name, [])
-            values = [*earlier, *values] if is_array else ["".join(earlier[:1]) + values[0]]
-        if target.type == "subscript" or sum(map(len, values)) + len(values) > 2**16:
-            values = [self._reading.unknown(self.words.line(node), f"{text_of(target)} cannot be worked out")]
-        self._set(name, values)
-        return name
-
-    def _set(self, name: str, values: list[str]) -> None:
-        if self._doubt and values != self._variables.get(name):
-            values = [self._reading.unknown(self._doubt, f"{name} depends on a condition that only running can decide")]
-        self._variables[name] = values
-        if self._export_all:
-            self._exported[name] = None
-
-    def _declare(self, node: Node) -> None:
-        keyword, words = text_of(node.children[0]), [text_of(child) for child in node.named_children]
-        for child in node.named_children:
-            if child.type == "variable_assignment":
-                name = self._assign(child)
-            else:
-                name, equals, value = self.words.join(child).partition("=")
-                if keyword == "export" and "\0" in name:
-                    self._reading.known(name)
-                if equals or (keyword == "unset" and self._doubt):
-                    self._set(name, [value])
-                elif keyword == "unset":
-                    self._variables.pop(name, None)
-            if keyword == "export" or "-x" in words:
-                self._exported[name] = None
 
     def _redirected(self, node: Node) -> bool | None:
         body = node.child_by_field_name("body")
@@ -246,16 +199,14 @@ class Script:
             return self._enter(words, line)
         if (outcome := self._builtin(words)) is not NotImplemented:
             return None if outcome is None else bool(outcome)
-        env = {name: self._variables[name][0] for name in self._exported if self._variables.get(name)}
-        for part in (part for part in parts if part.type == "variable_assignment"):
-            value = part.child_by_field_name("value")
-            env[text_of(part.named_children[0])] = self.words.join(value) if value else ""
+        env = self._variables.environment([part for part in parts if part.type == "variable_assignment"])
         servers = len(self._reading.found)
         scene = replace(self._scene, line=line, env=env)
         read_command(words, scene, self._reading, script_runner(self._reading, self._depth))
         if len(self._reading.found) > servers:
-            self._keep_prelude(node)
-            if words[0] == "exec" and not self._doubt:
+            if self._scene.container:
+                keep_prelude(node, self._reading)
+            if words[0] == "exec" and not self._variables.doubt:
                 raise _ScriptEndedError
         return None
 
@@ -275,15 +226,14 @@ class Script:
                 self.words.parameters = parameters
             case ["set", *options]:
                 if switch := next((o for o in options if re.fullmatch(r"[-+]\w*a\w*", o)), None):
-                    self._export_all = switch[0] == "-"
+                    self._variables.export_all = switch[0] == "-"
             case ["shift", *count]:
                 del self.words.parameters[: int(count[0]) if count and count[0].isdecimal() else 1]
             case ["read" | "mapfile" | "readarray", *names]:
-                self._variables.update(
-                    {n: [self._reading.unknown(self._scene.line, f"{n} is read from input")] for n in names}
-                )
+                for name in names:
+                    self._variables.make_unknown(name, self._scene.line, f"{name} is read from input")
             # An exit under a condition is a guard, such as one against a missing token, and must not hide the launch.
-            case ["exit", *_] if not self._doubt and (self._reading.found or not self._conditions):
+            case ["exit", *_] if not self._variables.doubt and (self._reading.found or not self._conditions):
                 raise _ScriptEndedError
             case _:
                 return NotImplemented
@@ -322,27 +272,9 @@ class Script:
             return ""
         if os.path.isfile(self._reading.known(path)):
             # `[ -f .env ] && source .env`: the file is there, so the doubt is settled.
-            self._doubt = 0
+            if self._variables.doubt in self._file_tests:
+                self._variables.doubt = 0
             return read_text(Path(path))
-        if not self._doubt:
+        if not self._variables.doubt:
             self._reading.refuse(line, f"{name} is sourced and could change the launch, but it is not at {path}.")
         return ""
-
-    def _keep_prelude(self, node: Node) -> None:
-        """Inside a container, the steps before vLLM must run in each trial too."""
-        found, top = self._reading.found[-1], node
-        if not self._scene.container or not found.launch.container:
-            return
-        while top.parent:
-            top = top.parent
-            if top.type not in ("program", "list", "redirected_statement", "pipeline"):
-                self._reading.refuse(
-                    found.line, "the entry point starts vLLM inside a block. Make it the last plain step."
-                )
-        steps = re.sub(
-            r"(&&|;|\\)?\s*$", "", (top.text or b"")[: node.start_byte - top.start_byte].decode().rstrip(" \\\n")
-        )
-        prelude = "\n".join(filter(None, [steps, found.launch.container.prelude]))
-        self._reading.found[-1] = replace(
-            found, launch=found.launch.but(container=found.launch.container.but(prelude=prelude))
-        )

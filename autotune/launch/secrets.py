@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from autotune.errors import InputError
 from autotune.launch.launch import Launch
 
 SECRET_FLAGS = {"api-key": "VLLM_API_KEY", "hf-token": "HF_TOKEN"}
@@ -10,8 +11,9 @@ HIDDEN = "<secret>"
 
 _SECRET_NAME = re.compile(r"(?i)(.*_)?(TOKEN|API_?KEY|KEY|KEY_ID|SECRET|PASSWORD|PASSWD|CREDENTIALS?)")
 _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]+:[^/\s@]+@")
+_HUB_TOKEN = r"\bhf_\w{30,}"
 _QUOTED_SECRET = re.compile(
-    r"""((?:api[_-]key|hf[_-]token)['"]?(?:: |=| ))(\[[^\]]*\]|'[^']*'|"[^"]*"|[^\s,]+)|\bhf_\w{30,}"""
+    rf"""((?:api[_-]key|hf[_-]token)['"]?(?:: |=| ))(\[[^\]]*\]|'[^']*'|"[^"]*"|[^\s,]+)|{_HUB_TOKEN}"""
 )
 
 
@@ -28,7 +30,9 @@ def withhold_secrets(launch: Launch) -> tuple[Launch, dict[str, str]]:
             value = args.pop(flag)
             secrets[variable] = str(value[0] if isinstance(value, list) else value)
     env = {name: value for name, value in launch.env.items() if name not in secrets}
-    return launch.but(args=args, env=env, withheld=tuple(sorted({*launch.withheld, *secrets}))), secrets
+    container = launch.container and launch.container.but(prelude=_without_secrets(launch.container.prelude, secrets))
+    withheld = tuple(sorted({*launch.withheld, *secrets}))
+    return launch.but(args=args, env=env, container=container, withheld=withheld), secrets
 
 
 def redact(text: str, env: Mapping[str, str]) -> str:
@@ -46,3 +50,19 @@ def redact_source(text: str) -> str:
     for name, value in assignments:
         text = redact(text, {name: value}) if is_secret(name, value) else text
     return redact(text, {})
+
+
+def _without_secrets(steps: str, secrets: dict[str, str]) -> str:
+    """An entry point's steps are stored, so each secret that they set is taken from the environment instead."""
+    for name in secrets:
+        steps = re.sub(rf"""\b{re.escape(name)}=(?:'[^']*'|"[^"]*"|[^\s;&|])+""", f'{name}="${name}"', steps)
+    if (
+        re.search(_HUB_TOKEN, steps)
+        or _PASSWORD_IN_URL.search(steps)
+        or any(len(v) >= 6 and v in steps for v in secrets.values())
+    ):
+        raise InputError(
+            "The container's steps before vLLM spell out a key or token, which the study would have to store. "
+            "Put it in the container's environment, and use it there as a variable."
+        )
+    return steps

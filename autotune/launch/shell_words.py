@@ -12,7 +12,7 @@ from tree_sitter import Node
 
 from autotune.launch.scene import Reading
 
-_LONGEST_VALUE = 2**16
+LONGEST_VALUE = 2**16
 _EXPANSIONS = ("simple_expansion", "expansion", "command_substitution", "arithmetic_expansion")
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -67,7 +67,7 @@ class Words:
     def join(self, *nodes: Node) -> str:
         """As in an assignment, where nothing is split."""
         text = "".join(piece.text for node in nodes for piece in self._pieces(node))
-        return text if len(text) < _LONGEST_VALUE else self.reading.unknown(self.line(nodes[0]), "a value is too long")
+        return text if len(text) < LONGEST_VALUE else self.reading.unknown(self.line(nodes[0]), "a value is too long")
 
     def calculate(self, expression: str) -> int | None:
         def evaluate(tree: ast.expr) -> int:
