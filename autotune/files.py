@@ -19,7 +19,9 @@ def read_text(path: Path, limit: int = TYPED_FILE_LIMIT) -> str:
     """The file's text, without a byte-order mark and with Unix line ends."""
     try:
         if path.stat().st_size > limit:
-            raise InputError(f"{path} is larger than the limit of {limit // 2**20} MiB.")
+            raise InputError(
+                f"{path} is larger than the limit of {limit // 2**20} MiB. Check that it is the right file, or trim it."
+            )
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -42,7 +44,9 @@ def parse_yaml(text: str, name: object) -> list[Any]:
     while values:
         value, seen = values.pop(), seen + 1
         if seen > _MOST_VALUES:
-            raise InputError(f"{name} holds more than the limit of {_MOST_VALUES:,} values.")
+            raise InputError(
+                f"{name} holds more than the limit of {_MOST_VALUES:,} values. Trim its lists and aliases."
+            )
         values.extend(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
     return documents
 

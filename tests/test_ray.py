@@ -6,7 +6,7 @@ import json
 import psutil
 
 from tests.ray_nodes import LOCAL_ONLY, cluster, kill_node
-from tests.rig import wait_for
+from tests.rig import SMALL_LOAD, wait_for
 
 MIXED = ["--tune", "tensor-parallel-size=1,2,4", "--tune", "env.VARIANT=a,b,c,d", "--trials", "13"]
 
@@ -56,6 +56,19 @@ def test_gpus_keep_their_numbers_under_a_preset_list_and_a_lost_worker_is_replac
     assert [trial["cause"] for trial in study["trials"]] == [None] * 3
     assert "worker_lost" in {boot["cause"] for boot in study["boot_details"]}
     assert {card for boot in rig.boots() for card in boot["gpus"]} == {"2", "3"}
+
+
+def test_a_card_that_crashes_every_kernel_is_set_aside_and_a_setting_that_crashes_everywhere_is_blamed(rig):
+    rig.env |= {"FAKE_GPUS": "2", "FAKE_BOOT": "2"}
+    rig.fault("logs/illegal_memory_access_mtp", card="0")
+    output = rig.run("--gpu", "all", "--tune", "env.VARIANT=a,b,c,d,e", "--trials", "6").stdout
+    assert [trial["cause"] for trial in rig.show()["trials"]] == [None] * 6
+    assert "GPU 0 keeps failing" in output and sum(boot["gpus"] == ["0"] for boot in rig.boots()) == 3
+
+    del rig.env["FAKE_FAULTS"]
+    rig.fault("logs/illegal_memory_access_mtp", {"linear-backend": "marlin"})
+    output = rig.call("run", "model", "--gpu", "all", "--tune", "linear-backend=auto,marlin", *SMALL_LOAD).stdout
+    assert output.count("trial 1 failed (cuda_fault)") == 1 and "set aside" not in output
 
 
 def test_a_study_survives_the_loss_of_one_of_two_nodes(rig):

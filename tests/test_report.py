@@ -7,6 +7,9 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import autotune
+from autotune.report.analysis import contributions
+from autotune.report.result import Result
+from autotune.study.store import Store
 
 FORMAT_1 = Path(__file__).parent / "data/study-format-1"
 
@@ -21,6 +24,12 @@ def test_a_study_of_format_1_opens_whole(rig):
     assert (round(shown["gain"]["ratio"], 2), shown["boots"], shown["best_lossless"]["number"]) == (1.27, 5, 1)
     for form in ("yaml", "shell", "docker", "compose"):
         assert "fp8" in rig.call("export", "study", "--format", form).stdout
+
+
+def test_changes_that_were_never_measured_apart_are_credited_together(tmp_path):
+    result = Result(Store.open(shutil.copytree(FORMAT_1, tmp_path / "study")).load())
+    found = {changed: round(ratio, 2) for changed, ratio, _ in contributions(result, result.best, result.reference)}
+    assert found == {("kv-cache-dtype", "max-cudagraph-capture-size", "max-num-seqs"): 1.28}
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")

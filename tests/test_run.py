@@ -76,7 +76,7 @@ def test_context_is_maximised_proved_and_fast_enough(rig):
     study = rig.show()
     best = study["best"]
     assert best["score"] == best["settings"]["max-model-len"] > 70_000 and best["confirmed"] and best["lossy"]
-    assert not best["settings"].get("enforce-eager") and "Lossy" in output
+    assert not best["settings"].get("enforce-eager") and "Lossy" in output and "keeping 50% of" in output
     assert study["best_lossless"] and not study["best_lossless"]["lossy"]
     assert study["boots"] < 14
 
@@ -90,6 +90,15 @@ def test_a_fast_setting_with_wrong_answers_cannot_win(rig, fault):
     assert study["best"]["number"] == 0
 
 
+def test_speculation_is_tried_on_natural_text_and_kept_from_breaking_tools(rig):
+    rig.fault("bad_tool", {"speculative-config": {"method": "mtp", "num_speculative_tokens": 1}})
+    rig.set_model(num_nextn_predict_layers=1)
+    output = rig.run("--space", "speculative", "--", "--tool-call-parser", "hermes").stdout
+    trials = rig.show()["trials"]
+    drafts = {json.dumps(trial["changes"].get("speculative-config")): trial["cause"] for trial in trials}
+    assert len(drafts) == 6 and list(drafts.values()).count("wrong_output") == 1 and "natural" in output
+
+
 def test_a_degenerate_baseline_is_pointed_out(rig):
     rig.fault("garbage")
     assert "looks degenerate" in rig.run("--trials", "1").stdout
@@ -100,6 +109,28 @@ def test_a_finalist_that_crashes_on_its_plain_boot_is_not_recommended(rig):
     rig.run(*EAGER)
     study = rig.show()
     assert study["trials"][1]["cause"] == "runtime_oom" and study["best"]["number"] == 0
+    assert "the best that was proved" in study["summary"]
+
+
+def test_a_baseline_that_crashes_on_its_plain_boot_is_not_said_to_be_repaired(rig):
+    rig.fault("crash", boots=[3])
+    assert "The baseline failed its plain boot" in rig.run(*EAGER).stdout
+
+
+def test_a_baseline_that_crashes_last_of_all_is_repaired(rig):
+    rig.env["FAKE_STEP"] = "0.04"
+    rig.fault("crash", boots=[1])
+    rig.run("--tune", "max-num-seqs=1")
+    study = rig.show()
+    assert [trial["status"] for trial in study["trials"]][:2] == ["failed", "abandoned"] and study["best"]["confirmed"]
+
+
+def test_a_wider_winner_is_exported_with_the_gpus_that_it_needs(rig):
+    rig.env |= {"FAKE_GPUS": "2", "FAKE_STEP": "0.01"}
+    (rig.folder / "serve.sh").write_text("CUDA_VISIBLE_DEVICES=1 vllm serve model\n")
+    rig.run("--from", "serve.sh", "--gpu", "0,1", "--tune", "tensor-parallel-size=1,2")
+    assert read_launch(rig.folder / "study/best.sh")[0].env == {"CUDA_VISIBLE_DEVICES": "0,1"}
+    assert 'CUDA_VISIBLE_DEVICES="0,1" vllm' in rig.call("export", "study", "--format", "source").stdout
 
 
 def test_limits_that_nothing_meets_show_the_nearest_miss(rig):
@@ -121,6 +152,9 @@ def test_what_no_setting_cures_stops_the_study(rig):
     rig.fault("logs/driver_ptx_mismatch")
     assert "driver is missing or older" in rig.run(code=1).stdout
     assert len(rig.show()["trials"]) == 1
+
+    del rig.env["FAKE_FAULTS"]
+    assert "Your launch is already the best" in rig.run("--trials", "2").stdout
 
 
 def test_the_users_file_comes_back_tuned_and_secrets_stay_in_it(rig):

@@ -77,6 +77,14 @@ def test_a_kernel_that_failed_is_not_booted_again():
     assert tried.count("marlin") == 1 and tried.count("humming") >= 1
 
 
+def test_a_long_list_of_values_does_not_starve_a_short_one():
+    scenario = SCENARIOS["defaults are best"]._replace(cards=4)
+    space = {"env.VARIANT": [f"v{number}" for number in range(100)], "tensor-parallel-size": [1, 2, 4]}
+    posed = pose(scenario, 0, tune=space, per_gpu=True)
+    state = simulate_study(*posed, SimulatedBench(World(scenario, 0), 0), budget=50_000, trials=16)
+    assert {trial.settings.get("tensor-parallel-size", 1) for trial in state.history.trials} == {1, 2, 4}
+
+
 def test_noise_is_not_a_gain_and_a_gain_is_found():
     assert sum(claims_gain(seed, 1) for seed in range(12)) <= 1
     assert sum(claims_gain(seed, 1.15) for seed in range(12)) >= 10

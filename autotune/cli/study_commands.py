@@ -11,7 +11,7 @@ from autotune.errors import InputError
 from autotune.files import read_text
 from autotune.launch.secrets import redact_source
 from autotune.report import tables
-from autotune.report.export import caution, chosen_trial, export
+from autotune.report.export import caution, chosen_trial, export, left_to_edit
 from autotune.report.page import render_page
 from autotune.report.result import Result
 from autotune.report.summary import score_text, summarize
@@ -49,12 +49,14 @@ def export_trial(path: Path, form: str, number: int | None, output: Path | None,
     if form == "source":
         before, after = (redact_source(side).splitlines() for side in (read_text(Path(source)), text.lstrip("\ufeff")))
         warn("\n".join(difflib.unified_diff(before, after, source, "tuned", lineterm="", n=1)) or "Nothing changes.")
-    if warning := caution(result, trial):
+    for warning in filter(None, [caution(result, trial), form == "source" and left_to_edit(result, trial)]):
         warn(f"Warning: {warning}")
     if output is None:
         return click.echo(text.encode(), nl=False)
-    # The user's file may hold secrets, so its copy is no more open than it is.
-    _write(output, text, os.stat(source).st_mode if form == "source" else 0o777 if text.startswith("#!") else 0o666)
+    if form == "source":
+        # The user's file may hold secrets, so its copy is no more open than it is.
+        return _write(output, text, os.stat(source).st_mode, narrow=True)
+    return _write(output, text, 0o777 if text.startswith("#!") else 0o666)
 
 
 def write_report(path: Path, output: Path | None) -> None:
@@ -74,9 +76,12 @@ def _trial_row(result: Result, trial: Trial) -> tuple[str, ...]:
     return (str(trial.number), score, result.standing(trial), describe_settings(trial.settings))
 
 
-def _write(path: Path, text: str, mode: int) -> None:
+def _write(path: Path, text: str, mode: int, narrow: bool = False) -> None:
+    """`mode` is for a new file. With `narrow`, one that exists loses any permission beyond it."""
     try:
         path.touch(mode & 0o777)
+        if narrow and path.is_file():
+            path.chmod(path.stat().st_mode & mode)
         path.write_bytes(text.encode())
     except OSError as error:
         raise InputError(f"-o {path} cannot be written: {error.strerror}.") from None

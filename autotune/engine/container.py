@@ -44,6 +44,13 @@ def on_host_network(container: Container) -> bool:
     return any(option in (("--network", "host"), ("--net", "host")) for option in container.options)
 
 
+def with_shared_memory(container: Container) -> Container:
+    """vLLM's workers talk through it, and a runtime's default of 64 MB is too little."""
+    if any(option[0] in ("--ipc", "--shm-size") for option in container.options):
+        return container
+    return container.but(options=(*container.options, ("--shm-size", "8g")))
+
+
 def run_command(
     launch: Launch,
     words: list[str],
@@ -57,9 +64,7 @@ def run_command(
     assert container
     program = container.runtime
     argv = [program, "run", "--rm", "--label", LABEL, *extra, *_devices(program, gpus)]
-    argv += [word for option in container.options for word in option]
-    if not any(option[0] in ("--ipc", "--shm-size") for option in container.options):
-        argv += ["--shm-size", "8g"]
+    argv += [word for option in with_shared_memory(container).options for word in option]
     for mount in (*container.mounts, *_cache_mounts(container)):
         argv += ["--volume", mount]
     # A secret is named only, so that the process list does not show it.

@@ -23,6 +23,8 @@ SHARE, KV_BYTES, KV_DTYPE = "gpu-memory-utilization", "kv-cache-memory-bytes", "
 TENSOR_PARALLEL, SPECULATION = "tensor-parallel-size", "speculative-config"
 LINEAR, MOE, ATTENTION = "linear-backend", "moe-backend", "attention-backend"
 AUTO = "auto"
+SIZES = (SEQS, TOKENS, GRAPH_SIZE, LENGTH, SHARE, KV_BYTES)
+"""The knobs that choose how much, not which code runs. They act through a `Shape` alone."""
 
 GRAPH_SIZE_SPELLINGS = (
     "cudagraph-capture-sizes",

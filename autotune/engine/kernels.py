@@ -72,8 +72,6 @@ KERNEL_KNOBS = {"linear-backend": "linear", "moe-backend": "moe", "attention-bac
 
 def why_not(knob: str, value: str, checkpoint: Checkpoint, sm: int) -> str:
     """Why the kernel cannot serve this checkpoint on this GPU; empty if it may."""
-    if knob == "moe-backend" and checkpoint.layers and not checkpoint.moe:
-        return "the model has no experts"
     if knob == "attention-backend":
         mla = checkpoint.attention == "mla"
         gates, subject = (_MLA_ATTENTION, "MLA") if mla else (_ATTENTION, "this kind of attention")

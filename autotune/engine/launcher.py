@@ -33,17 +33,20 @@ class Launcher:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def start(self, order: dict[str, Any], waiting: Callable[[], bool]) -> int | None:
-        """The server's process group; None if the launcher died, or `waiting` gave up on it."""
+    def start(self, order: dict[str, Any], tick: Callable[[], None]) -> int | None:
+        """The server's process group; None if the launcher died. `tick` may raise to stop the wait."""
         assert self._process.stdin and self._process.stdout
         try:
             self._process.stdin.write(json.dumps(order).encode() + b"\n")
         except BrokenPipeError:
             return None
-        while not select.select([self._process.stdout], [], [], 0.1)[0]:
-            if not waiting():
-                self.close()
-                return None
+        try:
+            while not select.select([self._process.stdout], [], [], 0.1)[0]:
+                tick()
+        except BaseException:
+            # Or the next order would be given this one's answer.
+            self.close()
+            raise
         answer = self._process.stdout.readline()
         return int(answer) if answer else None
 

@@ -24,8 +24,8 @@ from autotune.launch.flags import render_flags
 from autotune.launch.launch import Launch
 from autotune.launch.secrets import redact
 
-# A trial is reached over plain HTTP on loopback, and its counters are read.
-_NOT_FOR_TRIALS = ("host", "port", "uds", "root-path", "disable-log-stats", "headless", "ssl-")
+# A trial is reached over plain HTTP on loopback, and its counters and its log are read.
+_NOT_FOR_TRIALS = ("host", "port", "uds", "root-path", "headless", "ssl-", "disable-log-stats", "uvicorn-log-level")
 # A silent boot that keeps a core busy is probably compiling. A hung collective spins too, hence a limit.
 _PATIENCE_WHILE_BUSY = 6
 _SHUTDOWN_SECONDS = 3
@@ -49,11 +49,16 @@ class Server:
         """Start, and wait for health as long as there is progress. `tick` may raise to stop the wait."""
         started = time.monotonic()
 
-        def waiting() -> bool:
+        def importing() -> None:
             tick()
-            return time.monotonic() - started < patience * _PATIENCE_WHILE_BUSY
+            if time.monotonic() - started > patience * _PATIENCE_WHILE_BUSY:
+                raise TimeoutError
 
-        self._group = launcher.start(self._order(), waiting)
+        try:
+            self._group = launcher.start(self._order(), importing)
+        except TimeoutError:
+            evidence = f"No progress for {time.monotonic() - started:.0f} s while importing vLLM."
+            return Failure(cause=Cause.TIMEOUT, evidence=evidence)
         if self._group is None:
             return Failure(cause=Cause.UNKNOWN, evidence="autotune_launcher ended before it started vLLM.")
         logged, worked, last_line, last_work = 0, 0.0, time.monotonic(), time.monotonic()

@@ -37,6 +37,9 @@ class Load(Record):
     seed: int
     limits: Limits | None = None
     give_up_after: float | None = None
+    """Seconds after which it has lost, and is returned as abandoned."""
+    time_left: float | None = None
+    """Seconds after which the budget has no room for it."""
 
 
 class Stopped(Record):

@@ -45,11 +45,10 @@ class LocalBench:
         )
         if failure := server.boot(self._launcher(order), self._patience, self._tick):
             raise TrialFailedError(failure)
-        self._deadline = float("inf")
         return Booted(facts=server.reading().facts, limits=server.limits.applied(), neighbours=before.processes)
 
     def measure(self, load: Load) -> Measurement:
-        with self._serving() as server:
+        with self._serving(load.time_left) as server:
             if load.limits and not server.limits.apply(load.limits):
                 evidence = "autotune_limits did not confirm the new batch limits."
                 raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence=evidence))
@@ -126,10 +125,11 @@ class LocalBench:
         return launcher
 
     @contextlib.contextmanager
-    def _serving(self) -> Iterator[Server]:
+    def _serving(self, time_left: float | None = None) -> Iterator[Server]:
         """Turns a request that failed into the failure behind it."""
         server = self._server
         assert server
+        self._deadline = time.monotonic() + (time_left or float("inf"))
         self._tick()
         try:
             yield server

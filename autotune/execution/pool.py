@@ -60,6 +60,11 @@ class Pool:
         nodes = Counter(seat.node for seat in self.seats if not (free_only and seat.busy))
         return max(nodes.values(), default=0)
 
+    def only_suspects_free(self, width: int) -> bool:
+        """Whether a lease of this width could be had now, but only with a seat whose last boot met a fault."""
+        sound = Counter(seat.node for seat in self.seats if not (seat.busy or seat.faults))
+        return max(sound.values(), default=0) < width <= self.widest(free_only=True)
+
     def lease(self, width: int, prefer: Lease | None = None) -> Lease | None:
         free = [seat for seat in self.seats if not seat.busy]
         if prefer and len(prefer.seats) >= width and all(seat in free for seat in prefer.seats):

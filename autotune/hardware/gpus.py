@@ -43,23 +43,8 @@ def list_gpus() -> list[Gpu]:
     """Every GPU on this host; none where there is no driver."""
     if not _started():
         return []
-    gpus = []
-    for index in range(pynvml.nvmlDeviceGetCount()):
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-        total, free = _memory(handle)
-        gpus.append(
-            Gpu(
-                index=index,
-                uuid=pynvml.nvmlDeviceGetUUID(handle),
-                name=pynvml.nvmlDeviceGetName(handle),
-                total_bytes=total,
-                free_bytes=free,
-                sm=major * 10 + minor,
-                driver=pynvml.nvmlSystemGetDriverVersion(),
-            )
-        )
-    return gpus
+    # A card that has fallen off the bus keeps its number, and answers nothing.
+    return list(filter(None, (_optional(_describe, index) for index in range(pynvml.nvmlDeviceGetCount()))))
 
 
 def find_gpus(names: str, present: Sequence[Gpu], setting: str = "--gpu") -> list[Gpu]:
@@ -80,16 +65,17 @@ def find_gpus(names: str, present: Sequence[Gpu], setting: str = "--gpu") -> lis
 
 
 def read_gpus(gpus: Sequence[Gpu]) -> GpuReading:
-    if not gpus or not _started():
+    """Empty if a card is lost: its server's failure will say so."""
+    handles = [_optional(pynvml.nvmlDeviceGetHandleByIndex, gpu.index) for gpu in gpus if _started()]
+    if not handles or None in handles:
         return GpuReading()
-    handles = [pynvml.nvmlDeviceGetHandleByIndex(gpu.index) for gpu in gpus]
     millijoules = [_optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle) for handle in handles]
     return GpuReading(
         free_bytes=min(_memory(handle)[1] for handle in handles),
         joules=sum(millijoules) / 1000 if all(millijoules) else None,
         clock_mhz=_optional(pynvml.nvmlDeviceGetClockInfo, handles[0], pynvml.NVML_CLOCK_SM),
         throttled=any(map(_throttled, handles)),
-        processes=max(len(compute_pids(gpu)) for gpu in gpus),
+        processes=max(len(_optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []) for handle in handles),
     )
 
 
@@ -116,6 +102,21 @@ def _started() -> bool:
     return True
 
 
+def _describe(index: int) -> Gpu:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    total, free = _memory(handle)
+    return Gpu(
+        index=index,
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        name=pynvml.nvmlDeviceGetName(handle),
+        total_bytes=total,
+        free_bytes=free,
+        sm=major * 10 + minor,
+        driver=pynvml.nvmlSystemGetDriverVersion(),
+    )
+
+
 def _memory(handle: Any) -> tuple[int, int]:
     """Total and free bytes, as CUDA counts them: without the part that the driver reserves."""
     if memory := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
@@ -123,7 +124,6 @@ def _memory(handle: Any) -> tuple[int, int]:
     if memory := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle):
         return memory.total, memory.free
     # A GPU with unified memory, such as the GB10, has no figure of its own.
-
     host = psutil.virtual_memory()
     return host.total, host.available
 

@@ -29,9 +29,9 @@ class ClientLostError(Exception):
 class LoadClient:
     """Keeps its processes between measurements: each takes a second to import the SDK."""
 
-    def __init__(self, cores: int | None = None) -> None:
+    def __init__(self) -> None:
         # Half the cores stay with the server.
-        self._most = min(max((cores or len(os.sched_getaffinity(0))) // 2, 1), _MOST_PROCESSES)
+        self._most = min(max(len(os.sched_getaffinity(0)) // 2, 1), _MOST_PROCESSES)
         self._needed = 1
         self._processes: list[subprocess.Popen[bytes]] = []
 

@@ -32,15 +32,6 @@ class _Axis:
         return round(self._start + share * (self._end - self._start), 1)
 
 
-def pareto_front(dots: Sequence[Dot], more_x_is_better: bool) -> list[Dot]:
-    """The dots that no other beats on both axes. More y is always better."""
-    front: list[Dot] = []
-    for dot in sorted(dots, key=lambda dot: (-dot.x if more_x_is_better else dot.x, -dot.y)):
-        if not front or dot.y > front[-1].y:
-            front.append(dot)
-    return front
-
-
 def scatter(dots: Sequence[Dot], line: Sequence[Dot], x_name: str, y_name: str) -> str:
     """The line is drawn in steps, through its dots in their order."""
     across = _Axis([dot.x for dot in (*dots, *line)], _LEFT, _WIDTH - _RIGHT)

@@ -41,12 +41,10 @@ def result_doubts(result: Result) -> list[str]:
     counts = {m.gpu_processes for boot in proofs for m in boot.measurements}
     if any(boot.neighbours for boot in boots) or len(counts) > 1:
         doubts.append("Another process was using the GPU. Its work shows in these figures; stop it and run again.")
-    early, late = (
-        result.objective.mean_speed(loads, 1) for loads in (reference.measurements, result.measurements(reference))
-    )
-    if abs(late / early - 1) > _DRIFT:
+    drift = result.objective.speed_ratio(result.measurements(reference), reference.measurements) - 1
+    if abs(drift) > _DRIFT:
         doubts.append(
-            f"The baseline's speed drifted by {late / early - 1:+.0%} between the start of the study and its end. "
+            f"The baseline's speed drifted by {drift:+.0%} between the start of the study and its end. "
             "The gain comes from neighbouring boots, but the search may have been misled."
         )
     if preemptions := max(m.preemptions for m in result.measurements(best)):

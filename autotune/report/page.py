@@ -7,8 +7,8 @@ from html import escape
 from pathlib import Path
 from statistics import fmean
 
-from autotune.report.analysis import contributions, limits_grid, memory_use
-from autotune.report.charts import Dot, pareto_front, scatter
+from autotune.report.analysis import contributions, limits_grid, memory_use, pareto_front
+from autotune.report.charts import Dot, scatter
 from autotune.report.result import Result
 from autotune.report.setup import setup_rows
 from autotune.report.summary import summarize
@@ -64,12 +64,17 @@ def _charts(result: Result) -> list[str]:
         (
             "Throughput against latency",
             front,
-            scatter(loads, pareto_front(loads, False), "request latency p95, ms", "tok/s"),
+            scatter(loads, pareto_front(loads, lambda dot: (-dot.x, dot.y)), "request latency p95, ms", "tok/s"),
         ),
         (
             "Context against speed",
             front,
-            scatter(lengths, pareto_front(lengths, True), "context, tokens", "tok/s of each request under the load"),
+            scatter(
+                lengths,
+                pareto_front(lengths, lambda dot: (dot.x, dot.y)),
+                "context, tokens",
+                "tok/s of each request under the load",
+            ),
         ),
         (
             "Best so far",
@@ -82,10 +87,13 @@ def _charts(result: Result) -> list[str]:
 
 def _contributions(result: Result, best: Trial, reference: Trial) -> str:
     rows = [
-        (knob, "never tried alone" if ratio is None else f"{ratio:.2f}x", str(pairs))
-        for knob, ratio, pairs in contributions(result, best, reference)
+        (" with ".join(changed), f"{ratio:.2f}x", str(pairs))
+        for changed, ratio, pairs in contributions(result, best, reference)
     ]
-    note = "The score with the change over the score without it, in pairs of trials that differ in nothing else."
+    note = (
+        "The score with the change over the score without it, in pairs of trials that differ in nothing else. "
+        "Changes that were never measured apart share a row."
+    )
     return (
         _section("What each change contributed", note, _table(("change", "effect", "pairs"), rows, (1, 2)))
         if rows

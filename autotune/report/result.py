@@ -6,12 +6,14 @@ from statistics import fmean, median
 from typing import Any
 
 from autotune.engine.advice import advise
+from autotune.engine.container import with_shared_memory
 from autotune.engine.deployment import Settings
 from autotune.engine.spelling import launch_with
 from autotune.launch.launch import Launch
 from autotune.measure.measurement import Measurement
 from autotune.search.cut import is_lossy
 from autotune.search.history import Boot, Outcome, Trial
+from autotune.study.devices import with_enough_gpus
 from autotune.study.state import State
 
 
@@ -40,7 +42,7 @@ class Result:
         self.confirmed = state.history.confirmed()
 
     def proofs(self, trial: Trial) -> list[Boot]:
-        return self.history.proofs(trial, self.state.progress.confirmed_from) if trial.number in self._proved else []
+        return self.history.proofs(trial, self.state.progress.confirmed_from) if trial.number in self._attempted else []
 
     def measurements(self, trial: Trial) -> list[Measurement]:
         return [m for boot in self.proofs(trial) for m in boot.measurements] or list(trial.measurements)
@@ -67,7 +69,10 @@ class Result:
         )
 
     def launch(self, trial: Trial) -> Launch:
-        return launch_with(self.deployment, trial.settings)
+        """With what its trials were given beyond the settings: enough GPUs, and a container's shared memory."""
+        launch = launch_with(self.deployment, trial.settings)
+        launch = with_enough_gpus(launch, self.deployment.gpus[: self.problem.gpus(trial.settings)])
+        return launch.but(container=launch.container and with_shared_memory(launch.container))
 
     def lossy(self, trial: Trial) -> bool:
         return is_lossy(trial.settings, self.problem.space.knobs, self.deployment)
@@ -78,6 +83,9 @@ class Result:
 
     def advice(self, trial: Trial) -> str:
         return advise(trial.failure, self.history.facts(trial))
+
+    def failed_finalists(self) -> list[Trial]:
+        return [trial for trial in self.history.trials if trial.failure and trial.number in self._attempted]
 
     def nearest_miss(self) -> Trial | None:
         return min((t for t in self.history.trials if t.status == "infeasible"), key=lambda t: t.miss, default=None)
@@ -117,5 +125,5 @@ class Result:
         }
 
     @functools.cached_property
-    def _proved(self) -> set[int | None]:
+    def _attempted(self) -> set[int | None]:
         return {boot.confirms for boot in self.history.boots.values()}

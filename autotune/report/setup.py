@@ -14,7 +14,7 @@ def setup_rows(state: State) -> list[tuple[str, str]]:
         "throughput": "the most output tokens a second" + " per GPU" * objective.per_gpu,
         "latency": "the lowest mean latency",
         "context": f"the longest context for {objective.streams} at a time, keeping "
-        "{objective.min_speed:.0%} of the speed",
+        f"{objective.min_speed:.0%} of the speed",
     }[objective.name]
     budget = format_seconds(allowance.seconds or default_budget(problem))
     return [

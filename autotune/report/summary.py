@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from autotune.report.analysis import context_tradeoff
 from autotune.report.doubts import result_doubts
 from autotune.report.export import run_command
 from autotune.report.result import Figures, Result
 from autotune.search.history import Trial
 from autotune.search.objective import Objective
-from autotune.search.space import describe_settings, value_text
+from autotune.search.space import describe_settings, shown_value, value_text
 from autotune.units import GIB, format_seconds
 
 Row = tuple[str, str, str]
@@ -38,7 +39,10 @@ def summarize(result: Result, folder: Path) -> Summary:
         )
     return Summary(
         headline=_headline(result, best, reference),
-        changes=[(name, _shown(result.deployment.given(name)), _shown(value)) for name, value in best.settings.items()],
+        changes=[
+            (name, shown_value(result.deployment.given(name)), shown_value(value))
+            for name, value in best.settings.items()
+        ],
         figures=_figure_rows(result, result.figures(reference), result.figures(best)),
         remarks=_remarks(result, best, reference, folder),
         warnings=[*result.state.progress.notes, *result_doubts(result)],
@@ -50,33 +54,21 @@ def score_text(objective: Objective, score: float) -> str:
     return f"{score:,.{0 if score >= 100 else 1}f} {objective.unit}"
 
 
-def context_tradeoff(result: Result) -> list[Trial]:
-    """The trials that no other beats on both context and speed, longest first."""
-    measured = sorted((t for t in result.history.trials if t.score), key=lambda t: -(t.context or 0))
-    front: list[Trial] = []
-    for trial in measured:
-        if not front or (result.figures(trial).single_stream or 0) > (result.figures(front[-1]).single_stream or 0):
-            front = [*(other for other in front if other.context != trial.context), trial]
-    return front
-
-
-def _shown(value: object) -> str:
-    return "default" if value is None else value_text(value)
-
-
 def _headline(result: Result, best: Trial, reference: Trial) -> str:
     score, verdict = score_text(result.objective, result.figures(best).score), result.verdict
     if verdict is None:
         return f"Unfinished. Trial {best.number} leads with {score}, which is not yet confirmed."
     gain = verdict.gain
-    if best.number == reference.number:
+    overruled = [trial.number for trial in result.failed_finalists()]
+    if best.number == reference.number and min(overruled, default=math.inf) > reference.number:
         whose = "Your launch" if not reference.settings else "The repaired launch"
-        tried = f"already the best found: {score}" if len(result.history.trials) > 1 else f"the only one tried: {score}"
+        tried = "already the best found" if len(result.history.trials) > 1 else "the only one tried"
+        tried = f"{'the best that was proved' if overruled else tried}: {score}"
         rival = (
             f" Trial {verdict.finalist} came out at {gain.ratio:.2f}x, which is within noise or worse." if gain else ""
         )
         return f"{whose} is {tried}.{rival}"
-    if gain is None:
+    if gain is None or best.number == reference.number:
         return f"Trial {best.number} gives {score}. The baseline failed its plain boot, so no gain can be stated."
     if gain.low == gain.high:
         return f"Trial {best.number} serves {score}, {gain.ratio:.2f}x the baseline's context."
@@ -118,11 +110,14 @@ def _figure_rows(result: Result, before: Figures, after: Figures) -> list[Row]:
 
 def _remarks(result: Result, best: Trial, reference: Trial, folder: Path) -> list[str]:
     remarks, verdict, first = [], result.verdict, result.history.trials[0]
-    if first.failure:
+    if first.failure and reference.settings:
         remarks.append(
-            f"Your launch failed ({first.failure.cause}): {first.failure.evidence} "
-            f"The baseline here is its repair, trial {reference.number}: {describe_settings(reference.settings)}."
+            f"Your launch failed ({first.failure.cause}): {first.failure.evidence} The baseline here is the first "
+            f"launch that works, trial {reference.number}: {describe_settings(reference.settings)}."
         )
+    for trial in result.failed_finalists():
+        if trial.number and trial.failure:
+            remarks.append(f"Trial {trial.number} failed its plain boot ({trial.failure.cause}), and is ruled out.")
     if reference.miss > 0:
         remarks.append(f"The baseline misses {_missed(reference)}.")
     remarks.append(

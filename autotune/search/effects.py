@@ -16,8 +16,6 @@ from autotune.search.memory import block_size
 from autotune.search.problem import Problem
 from autotune.search.space import value_text
 
-# These act through the shape alone.
-_SIZES = (knobs.SEQS, knobs.TOKENS, knobs.GRAPH_SIZE, knobs.SHARE, knobs.LENGTH, knobs.KV_BYTES)
 # The batch and the step at which the fixed cost of a step equals the rest, on a GPU and on a CPU.
 _HALF_BATCH, _HALF_STEP = (32, 5), (350, 75)
 _H100_PACE = 24_000
@@ -41,7 +39,7 @@ class Effect:
 class Effects:
     def __init__(self, problem: Problem, workload: Workload, reference: Trial) -> None:
         self._problem, self._deployment = problem, problem.deployment
-        self.choice_knobs = [name for name in problem.space.knobs if name not in _SIZES]
+        self.choice_knobs = [name for name in problem.space.knobs if name not in knobs.SIZES]
         prompt, output = workload.prompt_tokens.mean, workload.output_tokens.mean
         shared = workload.shared_prefix * workload.prompt_tokens.low
         self._workload = workload
@@ -84,7 +82,9 @@ class Effects:
         graphs = min(shape.prefill_graphs, step)
         chosen = {name: self._in_effect(name, settings, shape) for name in self.choice_knobs}
         others = tuple(
-            (name, value_text(value)) for name, value in settings.items() if name not in chosen and name not in _SIZES
+            (name, value_text(value))
+            for name, value in settings.items()
+            if name not in chosen and name not in knobs.SIZES
         )
         choices = tuple(chosen.values())
         decode_graphs = min(shape.decode_graphs, admitted)

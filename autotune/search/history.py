@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from autotune.engine.causes import Cause, Failure
+from autotune.engine.causes import INCURABLE, Cause, Failure
 from autotune.engine.deployment import Settings
 from autotune.engine.facts import Facts
 from autotune.measure.measurement import Measurement
@@ -122,6 +122,12 @@ class History:
     def reference(self) -> Trial | None:
         """The baseline, or the first repaired launch if the baseline failed."""
         return next((trial for trial in self.trials if trial.score is not None), None)
+
+    @property
+    def beyond_repair(self) -> Trial | None:
+        """The last trial, if nothing has served and no setting can cure its failure."""
+        last = self.trials[-1] if self.trials and self.reference is None else None
+        return last if last and last.failure and last.failure.cause in INCURABLE else None
 
     def facts(self, trial: Trial) -> Facts:
         return self.boots[trial.boot].facts if trial.boot in self.boots else Facts()

@@ -41,6 +41,10 @@ class Objective(Record):
     def mean_speed(self, measurements: Sequence[Measurement], gpus: int) -> float:
         return geometric_mean(self.speed(measurement, gpus) for measurement in measurements)
 
+    def speed_ratio(self, ours: Sequence[Measurement], theirs: Sequence[Measurement]) -> float:
+        """Of whole servers, whatever GPUs they have."""
+        return self.mean_speed(ours, 1) / self.mean_speed(theirs, 1)
+
     def score(self, outcome: Outcome, gpus: int) -> float | None:
         if outcome.status in ("failed", "abandoned"):
             return None
@@ -65,8 +69,7 @@ class Objective(Record):
         if outcome.context and (floor := self.context_floor(reference)):
             ratios["context"] = floor / outcome.context
         if self.name == "context" and reference and self.min_speed:
-            kept = self.mean_speed(outcome.measurements, 1) / self.mean_speed(reference.measurements, 1)
-            ratios["speed"] = self.min_speed / kept
+            ratios["speed"] = self.min_speed / self.speed_ratio(outcome.measurements, reference.measurements)
         free = [m.free_bytes for m in (*outcome.measurements, outcome.proof) if m and m.free_bytes is not None]
         if self.headroom and free:
             ratios["headroom"] = self.headroom / max(min(free), self.headroom / 3)

@@ -88,7 +88,7 @@ class Rules:
 
     def chance(self, settings: Settings, shape: Shape) -> float:
         """Of booting and answering well: each value that has never served is a risk."""
-        safe = (knobs.SEQS, knobs.TOKENS, knobs.GRAPH_SIZE, knobs.LENGTH, knobs.EAGER, knobs.SHARE)
+        safe = (*knobs.SIZES, knobs.EAGER)
         untried = sum(name not in safe and (name, value_text(v)) not in self._proven for name, v in settings.items())
         return 0.92**untried * self._memory.chance_to_hold(shape, max(shape.length, self._floor))
 
@@ -120,11 +120,10 @@ class Rules:
 
         changed = min(map(differences, self._working[-200:]), key=len, default=settings)
         untried = {k: v for k, v in changed.items() if k in settings and (k, value_text(v)) not in self._proven}
-        sizes = (knobs.SEQS, knobs.TOKENS, knobs.GRAPH_SIZE, knobs.LENGTH, knobs.SHARE)
         named = {name: value(settings, name) for name in failure.suspects}
         if named and not any(all(value(other, k) == v for k, v in named.items()) for other in self._working):
             return named
-        return {k: v for k, v in untried.items() if k not in sizes} or changed
+        return {k: v for k, v in untried.items() if k not in knobs.SIZES} or changed
 
     def _rule_for_limits(self, settings: Settings, failure: Failure, facts: Facts) -> Rule:
         failed = self._deployment.shape(settings)

@@ -25,7 +25,7 @@ _MOST_REPAIRS = 8
 _SMALL_SPACE = 400
 _BEAM_ROUNDS, _BEAM_WIDTH = 4, 2
 _ASKED_BONUS = 0.02
-"""The gain credited to a value that the user listed and no trial has had."""
+"""The least gain credited to a value that the user listed and no trial has had."""
 _CHANGE_PENALTY = 0.99
 _CACHE_TO_SPARE = 0.95
 """Higher limits for screening may leave no less than this of a cache that the load fills."""
@@ -61,6 +61,7 @@ class Search:
         self.rules = Rules(problem, history, self.memory)
         self.costs = Costs(problem, history)
         self._workload, self._pending = workload, pending
+        self._pending_values = {value for proposal in pending for value in self._asked_values(proposal.settings)}
         for trial in history.trials[self._counted :]:
             self._tried.add(settings_key(trial.settings))
             self._tried_values |= self._asked_values(trial.settings)
@@ -87,15 +88,17 @@ class Search:
         """The baseline, then one repair after another until something serves."""
         if not self.history.trials:
             return Proposal(settings={}, booted={}, reason="baseline")
-        last = self.history.trials[-1]
-        repaired = self._repair(last, self.problem.objective.min_context or 0)
-        if repaired is None or settings_key(repaired) in self._tried or last.number >= _MOST_REPAIRS:
-            return None
-        return Proposal(settings=repaired, booted=repaired, reason=f"repair of trial {last.number}")
+        failed = [trial for trial in self.history.trials if trial.failure]
+        spent = self._tried | self._booted()
+        for trial in reversed(failed) if len(failed) <= _MOST_REPAIRS else ():
+            repaired = self._repair(trial, self.problem.objective.min_context or 0)
+            if repaired is not None and settings_key(repaired) not in spent:
+                return Proposal(settings=repaired, booted=repaired, reason=f"repair of trial {trial.number}")
+        return None
 
     def candidates(self) -> list[Candidate]:
         """Settings worth a boot, by expected gain per second. A beam climbs from several starting points."""
-        booted = {settings_key(boot.proposal.settings) for boot in self.history.boots.values()}
+        booted = self._booted()
         taken = {self._boot_identity(proposal.settings) for proposal in self._pending}
         cold = {self.problem.deployment.compile_key(p.booted) for p in self._pending} - self.costs.compiled - {""}
         found: dict[object, Candidate] = {}
@@ -141,8 +144,8 @@ class Search:
                 return raised
         return settings
 
-    def next_limits(self, boot: Boot, booted: Limits) -> Candidate | None:
-        """The most promising batch limits that this boot can still screen."""
+    def other_limits(self, boot: Boot, booted: Limits) -> list[Candidate]:
+        """The batch limits that this boot can still screen, the most promising first."""
         problem, base = self.problem, boot.proposal.booted
         grid = itertools.product(problem.choices(knobs.SEQS, base), problem.choices(knobs.TOKENS, base))
         options = []
@@ -155,13 +158,17 @@ class Search:
             if problem.snap(settings) == settings and self.rules.allow(settings, effect.shape):
                 options.append((settings, effect))
         if not options:
-            return None
+            return []
         gains = self.beliefs.gains([effect for _, effect in options])
         screened = [
             Candidate(settings, gain + self._bonus(settings), self.costs.load, boot.gpus)
             for (settings, _), gain in zip(options, gains, strict=True)
         ]
-        return max(screened, key=lambda candidate: candidate.rate)
+        return sorted(screened, key=lambda candidate: -candidate.rate)
+
+    def _booted(self) -> set[str]:
+        """As proposed. A trial's own settings may differ, by a length that was fitted."""
+        return {settings_key(boot.proposal.settings) for boot in self.history.boots.values()}
 
     def _starting_points(self) -> tuple[list[Settings], list[Settings]]:
         """Those whose neighbours are all weighed, and those that must first prove promising."""
@@ -195,7 +202,7 @@ class Search:
 
     def _neighbours(self, settings: Settings) -> Iterator[Settings]:
         for name, knob in self.problem.space.knobs.items():
-            yield from (self.problem.tidy(settings | {name: value}) for value in knob.values)
+            yield from (self.problem.snap(settings | {name: value}) for value in knob.values)
 
     def _with_length(self, settings: Settings) -> Settings:
         """The context that a candidate is booted with."""
@@ -258,7 +265,10 @@ class Search:
         return {(name, value_text(self.problem.holds(name, settings))) for name in asked}
 
     def _bonus(self, settings: Settings) -> float:
-        return _ASKED_BONUS * bool(self._asked_values(settings) - self._tried_values)
+        """It grows with each boot, and faster for a short list, so that a long list cannot starve the others."""
+        untried = self._asked_values(settings) - self._tried_values - self._pending_values
+        waits = (len(self.history.boots) / len(self.problem.space.knobs[name].values) for name, _ in untried)
+        return _ASKED_BONUS * max((max(wait, 1) for wait in waits), default=0)
 
 
 def _raise_to(own: int, wanted: int, choices: Iterable[int | None]) -> int:

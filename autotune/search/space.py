@@ -41,6 +41,10 @@ def value_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 
+def shown_value(value: Any) -> str:
+    return "default" if value is None else value_text(value)
+
+
 def describe_settings(settings: dict[str, Any]) -> str:
-    shown = (f"{knob}={'default' if value is None else value_text(value)}" for knob, value in settings.items())
+    shown = (f"{knob}={shown_value(value)}" for knob, value in settings.items())
     return " ".join(shown) or "the launch as given"

@@ -78,8 +78,8 @@ class Confirmation:
             [[objective.speed(m, boot.gpus) for m in boot.measurements] for boot in side] for side in sides
         )
         # The baseline has had two boots, if the search's is counted. On a busy host they disagree.
-        early, late = (objective.mean_speed(seen.measurements, 1) for seen in (reference, sides[1][0]))
-        return estimate_gain(winner, baseline, boot_noise=abs(math.log(late / early)) / math.sqrt(2))
+        drift = objective.speed_ratio(sides[1][0].measurements, reference.measurements)
+        return estimate_gain(winner, baseline, boot_noise=abs(math.log(drift)) / math.sqrt(2))
 
     def _with_lossless(self, verdict: Verdict, finalists: list[Trial]) -> Verdict:
         def lossy(trial: Trial) -> bool:

@@ -79,6 +79,8 @@ class Allowance(Record):
 def define(spec: StudySpec) -> tuple[Definition, dict[str, str], list[str]]:
     """The definition, the launch's secrets, and notices."""
     launch, notices = _launch(spec)
+    if isinstance(keys := launch.args.get("api-key"), list) and len(keys) > 1:
+        notices.append("Exports take one API key, as VLLM_API_KEY. Only --format source keeps all of yours.")
     launch, secrets = withhold_secrets(launch)
     if spec.space and spec.tune:
         raise InputError(f"--space {spec.space} and --tune each say what to search. Give one of them.")
@@ -170,5 +172,10 @@ def _study_workload(spec: StudySpec, launch: Launch, tunes_speculation: bool, no
                 "tokens. For longer prompts, give your own with --workload FILE."
             )
     if spec.objective == "context":
+        if spec.workload or spec.prompt_tokens or spec.output_tokens or spec.requests or spec.rate:
+            notices.append(
+                "--objective context sends prompts that fill the context, and times one short request. Of the "
+                "workload's options, only --concurrency applies as given."
+            )
         return workload.single_stream().but(adjustable=())
     return workload

@@ -1,6 +1,7 @@
 """Which GPUs a study uses."""
 
 import os
+from collections.abc import Sequence
 
 import psutil
 
@@ -12,6 +13,7 @@ from autotune.units import GIB
 
 # A desktop takes up to this much of a card. A repair makes room for that; more means another workload.
 _DESKTOP_SHARE = 0.15
+_DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 
 
 def named_gpus(option: str | None, launch: Launch, present: list[Gpu]) -> tuple[list[Gpu], bool]:
@@ -48,6 +50,25 @@ def of_one_model(gpus: list[Gpu], notices: list[str]) -> list[Gpu]:
         others = ", ".join(f"{gpu.index} ({gpu.name})" for gpu in gpus if gpu not in kept)
         notices.append(f"A study uses one GPU model, here the {kept[0].name}. Left out: GPU {others}.")
     return kept
+
+
+def with_enough_gpus(launch: Launch, needed: Sequence[Gpu]) -> Launch:
+    """Where the launch names fewer GPUs than a trial needs, it is given these instead."""
+
+    def too_few(named: str) -> bool:
+        count = int(named.removeprefix("count=")) if named.startswith("count=") else named.count(",") + 1
+        return named not in ("", "all") and count < len(needed)
+
+    numbers = ",".join(str(gpu.index) for gpu in needed)
+    env = {name: value for name, value in launch.env.items() if name in _DEVICE_VARIABLES and too_few(value)}
+    launch = launch.but(env=launch.env | dict.fromkeys(env, numbers))
+    if not launch.container:
+        return launch
+    if too_few(launch.container.gpus):
+        launch = launch.but(container=launch.container.but(gpus=numbers))
+    # A container numbers the GPUs that it was given from zero.
+    inside = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(needed))))} if "CUDA_VISIBLE_DEVICES" in env else {}
+    return launch.but(env=launch.env | inside)
 
 
 def _launch_devices(launch: Launch, present: list[Gpu]) -> list[Gpu] | None:

@@ -48,6 +48,8 @@ class Ledger:
         self.lock = threading.RLock()
         self.active: dict[int, Activity] = {}
         self.budget = state.progress.allowance.seconds or default_budget(state.problem)
+        self.first_boot = len(state.history.boots)
+        """Of this run. Those before it came before a resume."""
         self._clock = clock
         self._zero = clock() - state.progress.spent
         self._ended_gpu_seconds = state.progress.gpu_seconds

@@ -4,7 +4,6 @@ import contextlib
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Literal
 
-from autotune.engine.causes import INCURABLE
 from autotune.errors import StudyError
 from autotune.execution.pool import Lease, Pool
 from autotune.search.history import Outcome, Proposal
@@ -21,7 +20,6 @@ class SearchLoop:
     def __init__(self, ledger: Ledger, pool: Pool) -> None:
         self._ledger, self._pool = ledger, pool
         self._running: dict[Future[bool], Lease] = {}
-        self._first_boot = len(ledger.history.boots)
         self._passed_over = 0
         self._ending: Ending = "exhausted"
 
@@ -70,17 +68,25 @@ class SearchLoop:
         search = ledger.updated_search(with_pending=True)
         if self._ending == "trials" or (time_left := search_time(ledger)) <= 0:
             return None
-        for boot in history.unanswered():
-            # One that ran out of time in this very run would only do so again.
-            gave_up = boot.number >= self._first_boot and not boot.failure
-            if boot.retry and not gave_up and ledger.problem.gpus(boot.retry.booted) <= self._pool.widest():
-                return boot.retry
+        if retry := self._due_retry():
+            return retry
         if history.reference is None:
             return None if ledger.active else self._first_launch()
         hopeful = [c for c in search.candidates() if worth_trying(ledger, c) and c.gpus <= self._pool.widest()]
         self._ending = "budget" if hopeful else "exhausted"
         chosen = self._choose([candidate for candidate in hopeful if candidate.seconds < time_left])
         return with_shortcuts(ledger, Proposal(settings=chosen.settings, booted=chosen.settings)) if chosen else None
+
+    def _due_retry(self) -> Proposal | None:
+        for boot in self._ledger.history.unanswered():
+            assert boot.retry
+            width = self._ledger.problem.gpus(boot.retry.booted)
+            # One that ran out of time in this very run would only do so again.
+            gave_up = boot.number >= self._ledger.first_boot and not boot.failure
+            waits_for_sound_gpus = boot.retry.faults and self._running and self._pool.only_suspects_free(width)
+            if not gave_up and not waits_for_sound_gpus and width <= self._pool.widest():
+                return boot.retry
+        return None
 
     def _first_launch(self) -> Proposal | None:
         ledger, trials = self._ledger, self._ledger.history.trials
@@ -90,8 +96,10 @@ class SearchLoop:
         if any(ledger.history.unanswered()):
             return None
         self._ending = "exhausted"
-        if trials and trials[-1].failure and trials[-1].failure.cause in INCURABLE:
-            return None
+        if stuck := ledger.history.beyond_repair:
+            # The user may have mended the machine since the last run.
+            again = Proposal(settings=stuck.settings, booted=stuck.settings, reason=f"trial {stuck.number} again")
+            return with_shortcuts(ledger, again) if (stuck.boot or 0) < ledger.first_boot else None
         proposal = ledger.search.first_launch()
         return proposal and with_shortcuts(ledger, proposal)
 

@@ -32,6 +32,13 @@ def search_time(ledger: Ledger) -> float:
     return ledger.remaining() - pair * min(max(pairs, 1), _PAIRS_WANTED)
 
 
+def time_to_screen(ledger: Ledger, candidate: Candidate) -> bool:
+    """Measuring takes seconds. But if it wins, its plain boot may compile where the leader's would not."""
+    costs, leader = ledger.search.costs, ledger.search.beliefs.ranked[0]
+    compiling = max(costs.boot(candidate.settings) - costs.boot(leader.settings), 0)
+    return search_time(ledger) >= 3 * candidate.seconds + compiling
+
+
 def worth_trying(ledger: Ledger, candidate: Candidate) -> bool:
     """A longer budget looks for smaller gains. A number of trials is taken as a wish to run that many."""
     if ledger.state.progress.allowance.trials:

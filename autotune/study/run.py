@@ -65,7 +65,8 @@ def resume_study(
         state = store.load()
         before = state.progress
         after = before.allowance.updated(allowance)
-        if before.verdict and (after.seconds, after.trials) == (before.allowance.seconds, before.allowance.trials):
+        same_limits = (after.seconds, after.trials) == (before.allowance.seconds, before.allowance.trials)
+        if before.verdict and same_limits and not state.history.beyond_repair:
             watcher.say("This study has finished. Give it a larger --budget or more --trials to search on.")
             return store
         notices: list[str] = []
@@ -88,7 +89,9 @@ def conduct(ledger: Ledger, pool: Pool) -> None:
         boots = len(ledger.history.boots)
         ending = SearchLoop(ledger, pool).run()
         if ending == "budget" and not ledger.history.trials:
-            raise StudyError("The budget ran out before the baseline had booted. Resume with a larger --budget.")
+            raise StudyError(
+                "The budget ran out before the baseline was measured. Give a larger --budget, or a smaller workload."
+            )
         verdict = Confirmation(ledger, pool).run().but(ended=ending)
         if verdict.winner is not None or ledger.remaining() <= 0 or len(ledger.history.boots) == boots:
             return ledger.save(verdict=verdict)

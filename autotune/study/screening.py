@@ -6,12 +6,11 @@ from autotune.engine import deployment as knobs
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.deployment import Settings
 from autotune.engine.live_limits import Limits
-from autotune.errors import StudyError
 from autotune.execution.bench import OutOfTimeError, TrialFailedError
 from autotune.measure.measurement import Measurement
 from autotune.measure.sizing import keep_rows_that_fit, size_workload
 from autotune.search.history import Outcome
-from autotune.study.pacing import search_time, worth_trying
+from autotune.study.pacing import time_to_screen, worth_trying
 from autotune.study.shortcuts import plainer_retry
 from autotune.study.sitting import MOST_FAULTS, Sitting
 
@@ -159,8 +158,9 @@ class Screening(Sitting):
             if self.limits is None or ledger.trials_left() <= 0 or not ledger.history.reference:
                 return None
             search = ledger.updated_search()
-            option = search.next_limits(self.boot, self.limits)
-            if option is None or not worth_trying(ledger, option) or search_time(ledger) < 3 * option.seconds:
+            options = search.other_limits(self.boot, self.limits)
+            option = next((o for o in options if worth_trying(ledger, o) and time_to_screen(ledger, o)), None)
+            if option is None:
                 return None
             if self._next_best_rate is None:
                 others = ledger.updated_search(with_pending=True).candidates()
@@ -176,8 +176,6 @@ class Screening(Sitting):
     def _settle(self, failure: Failure) -> bool:
         """Retry the proposal if the failure may not be its own, and otherwise record it as a trial."""
         ledger, proposal = self.ledger, self.boot.proposal
-        if failure.cause is Cause.DISK_FULL:
-            raise StudyError(f"vLLM ran out of disk space: {failure.evidence} Free some; the study so far is whole.")
         with ledger.lock:
             fault = self.is_machine_fault(failure)
             if self._answered:

@@ -6,6 +6,7 @@ from typing import Any
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.live_limits import Limits
 from autotune.engine.spelling import launch_with
+from autotune.errors import StudyError
 from autotune.execution.bench import BootOrder, Load, TrialFailedError
 from autotune.execution.pool import Lease
 from autotune.measure.measurement import Measurement
@@ -17,6 +18,8 @@ from autotune.study.ledger import Ledger
 MOST_FAULTS = 3
 """After so many faults under one proposal, its settings take the blame after all."""
 _PROOF_OUTPUT = 8
+_LOAD_GRACE_SECONDS = 60
+"""A boot that has been paid for may finish a load of this length, whatever is left of the budget."""
 
 
 class Sitting:
@@ -66,7 +69,9 @@ class Sitting:
         """Each load has text of its own, so that none is served from the prefix cache."""
         self._show(step)
         seed = hash((self.problem.seed, self.boot.number, next(self._loads))) % 2**32
-        return self.lease.bench.measure(Load(workload=workload, seed=seed, limits=limits, give_up_after=give_up_after))
+        time_left = max(self.ledger.remaining(), _LOAD_GRACE_SECONDS) if self.boot.confirms is None else None
+        load = Load(workload=workload, seed=seed, limits=limits, give_up_after=give_up_after, time_left=time_left)
+        return self.lease.bench.measure(load)
 
     def fill_context(self, length: int) -> Measurement:
         output = min(_PROOF_OUTPUT, length // 2)
@@ -104,10 +109,17 @@ class Sitting:
         return self.ledger.end_boot(self.boot, self._log)
 
     def is_machine_fault(self, failure: Failure) -> bool:
+        """A full disk is one that no retry mends, so it stops the study."""
+        if failure.cause is Cause.DISK_FULL:
+            raise StudyError(f"vLLM ran out of disk space: {failure.evidence} Free some; the study so far is whole.")
         if failure.cause is Cause.GPU_BUSY:
             # A share that fitted when the study began fails only because something else has come.
             fitted = all(self.shape.share * gpu.total_bytes < gpu.free_bytes - 2**29 for gpu in self.deployment.gpus)
             return fitted or "memory profiling" in failure.evidence
+        other_cards = not self.boot.proposal.faults and len(self.deployment.gpus) >= 2 * self.boot.gpus
+        if failure.cause in (Cause.CUDA_FAULT, Cause.DRIVER) and other_cards:
+            # One failing card looks just like a bad setting or driver. Other cards can tell them apart.
+            return True
         lost_driver = failure.cause is Cause.DRIVER and "PTX" not in failure.evidence and self.ledger.history.reference
         return failure.cause in (Cause.PORT_IN_USE, Cause.WORKER_LOST) or bool(lost_driver)
 

@@ -126,7 +126,10 @@ def _read_study_file(file: Path) -> dict[str, Any]:
         if key in _PATH_KEYS and isinstance(value, str):
             # Paths are relative to the file, so that it works from any folder.
             beside = file.parent / os.path.expanduser(value)
-            value = str(beside) if key in ("from", "out") or os.path.isfile(beside) or value[:1] in ".~" else value
+            there = os.path.exists(beside) if key == "model" else os.path.isfile(beside)
+            value = str(beside) if key in ("from", "out") or there or value[:1] in ".~" else value
+        elif key == "vllm" and isinstance(value, str) and "/" in value and os.path.isfile(file.parent / value):
+            value = shlex.quote(os.path.abspath(file.parent / value))
         if value is not None:
             options[fields[key]] = value
     return options

@@ -1,6 +1,6 @@
 """Which fault a boot meets.
 
-Boot faults: the name of a log in tests/data, hang_boot, steal_port, sigkill.
+Boot faults: the name of a log in tests/data, hang_boot, steal_port, disk_full, sigkill.
 Serving faults: crash, hang_request, truncate, garbage, garbage_after_load, bad_tool, flood.
 """
 
@@ -13,10 +13,10 @@ DATA = Path(__file__).parents[2] / "data"
 CHAOS = ["hang_boot", "steal_port", "sigkill", "crash", "hang_request", "truncate", "logs/illegal_memory_access_mtp"]
 
 
-def choose(args, boot):
+def choose(args, boot, cards):
     for rule in json.loads(os.environ.get("FAKE_FAULTS", "[]")):
         matches = all(args.get(flag) == value for flag, value in rule.get("when", {}).items())
-        if matches and boot in rule.get("boots", [boot]):
+        if matches and boot in rule.get("boots", [boot]) and rule.get("card") in (None, *cards):
             return rule["do"]
     draw = random.Random(f"{os.environ.get('FAKE_SEED')}-{boot}")
     return draw.choice(CHAOS) if boot and draw.random() < float(os.environ.get("FAKE_CHAOS", 0)) else ""

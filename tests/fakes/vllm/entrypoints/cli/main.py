@@ -56,7 +56,7 @@ def register(args):
         fcntl.flock(boots, fcntl.LOCK_EX)
         boots.seek(0)
         number = sum(1 for _ in boots)
-        fault = faults.choose(args, number)
+        fault = faults.choose(args, number, cards)
         env = {name: value for name, value in os.environ.items() if name.startswith(("VLLM", "OMP", "HF_", "NCCL"))}
         record = {"args": args, "pids": [os.getpid(), engine.pid], "gpus": cards, "shared": shared, "fault": fault}
         print(json.dumps(record | {"env": env}), file=boots)
@@ -109,6 +109,8 @@ def main():
     time.sleep(float(os.environ.get("FAKE_BOOT", 0)))
     if "/" in fault or fault == "steal_port":
         sys.exit(faults.log_of("logs/port_in_use" if fault == "steal_port" else fault))
+    if fault == "disk_full":
+        sys.exit("OSError: [Errno 28] No space left on device")
     if fault == "sigkill":
         os.kill(os.getpid(), signal.SIGKILL)
     time.sleep(3600 * (fault == "hang_boot"))
