@@ -1,7 +1,9 @@
 """The real `autotune` command, in a folder of its own, against the fake vLLM and NVML."""
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -64,6 +66,18 @@ class Rig:
         assert process.returncode == code, out + err
         assert "Traceback" not in err, err
         return subprocess.CompletedProcess(words, code, out, err)
+
+    @contextlib.contextmanager
+    def serving(self, *words):
+        """A fake server outside any study."""
+        command = ["vllm", "serve", *map(str, words)]
+        options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+        with subprocess.Popen(command, cwd=self.folder, env=self.env, **options) as server:
+            try:
+                assert any("startup complete" in line for line in server.stdout)
+                yield
+            finally:
+                os.killpg(server.pid, signal.SIGKILL)
 
     def run_words(self, *words):
         return ["run", "model", "--out", "study", *SMALL_LOAD, *words]

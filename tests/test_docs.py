@@ -1,0 +1,104 @@
+"""The commands and the API example in the docs, run as written against the fake vLLM and docker."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from autotune.cli.main import cli
+from autotune.engine.causes import Cause
+from tests.ray_nodes import LOCAL_ONLY, cluster
+from tests.rig import CONFIG, FAKES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODEL = "Qwen/Qwen3-8B-FP8"
+USERS_FILES = {
+    # It keeps every study short, and leaves the commands as they are.
+    "autotune.yaml": "trials: 1",
+    "serve.sh": f"vllm serve {MODEL} --max-model-len 8192",
+    "compose.yaml": json.dumps({"services": {"llm": {"image": "vllm/vllm-openai", "command": [MODEL]}}}),
+    "requests.jsonl": '{"prompt": "Once upon a time", "max_tokens": 20}',
+    "vllm.log": (ROOT / "tests/data/captured/v026_weights_oom.log").read_text(),
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    """Building and running the tuner's own image is left to the tests with podman."""
+    lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines())
+    return [line for line in lines if re.search(r"(^|\| )autotune ", line)]
+
+
+@pytest.fixture
+def user(rig):
+    """The rig, with the models, files and programs that the docs take for granted."""
+    for model in (MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct", "dense-8b-fp8", "moe-30b-nvfp4", "hybrid-moe-4b"):
+        (rig.folder / model).mkdir(parents=True)
+        (rig.folder / model / "config.json").write_text(json.dumps(CONFIG | {"max_position_embeddings": 32768}))
+    for name, text in USERS_FILES.items():
+        (rig.folder / name).write_text(text)
+    for name, target in (("autotune", "-m autotune"), ("docker", FAKES / "fake_docker.py")):
+        (rig.folder / "bin" / name).write_text(f'#!/bin/sh\nexec {sys.executable} {target} "$@"\n')
+        (rig.folder / "bin" / name).chmod(0o755)
+    rig.env |= {"FAKE_GPU_GIB": "80", "FAKE_STEP": "0.0005"}
+    return rig
+
+
+def run_line(rig, line):
+    done = subprocess.run(["bash", "-o", "pipefail", "-c", line], cwd=rig.folder, env=rig.env, capture_output=True)
+    assert done.returncode == 0 and b"Traceback" not in done.stderr, (line, done.stdout, done.stderr)
+
+
+def needs_a_service(line):
+    return "127.0.0.1:" in line
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_the_commands_of_a_page_run(user, page):
+    for line in commands(page):
+        if "studies/NAME" in line:
+            latest = max(user.folder.glob("studies/*/study.db"), key=lambda path: path.stat().st_mtime)
+            line = line.replace("studies/NAME", str(latest.parent))
+        if not needs_a_service(line):
+            run_line(user, line)
+
+
+def test_the_commands_that_need_a_service_run(user):
+    """Each service takes a free port, which stands in for the usual one."""
+    join, bench = (line for page in PAGES for line in commands(page) if needs_a_service(line))
+    with cluster([user.env | LOCAL_ONLY], gpus_each=1) as (address, _):
+        user.env |= LOCAL_ONLY
+        run_line(user, join.replace("127.0.0.1:6379", address))
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with user.serving(MODEL, "--host", "127.0.0.1", "--port", port):
+        run_line(user, bench.replace(":8000", f":{port}"))
+
+
+def test_a_docker_trial_is_given_its_gpu_and_published_on_loopback(user):
+    user.call("run", "--from", "compose.yaml", "--out", "study")
+    *_, options = map(json.loads, (user.folder / "state/containers.jsonl").read_text().splitlines())
+    assert re.fullmatch(r"127\.0\.0\.1:(\d+):\1", dict(options)["--publish"]) and user.boots()[-1]["gpus"] == ["0"]
+    assert user.show()["boot_details"][0]["screened"]
+
+
+def test_the_api_example_runs(user):
+    [example] = blocks(ROOT / "docs/api.md", "python")
+    output = subprocess.check_output([sys.executable, "-c", example], cwd=user.folder, env=user.env, text=True)
+    assert "vllm serve" in output and "confirmed" in output
+
+
+def test_the_docs_name_every_option_and_cause():
+    options, failures = ((ROOT / f"docs/{name}.md").read_text() for name in ("options", "failures"))
+    flags = {flag for command in cli.commands.values() for param in command.params for flag in param.opts[:1]}
+    assert [flag for flag in flags if flag[0] == "-" and flag not in options] == []
+    assert [cause for cause in Cause if f"`{cause}`" not in failures] == []
