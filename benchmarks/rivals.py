@@ -3,6 +3,7 @@
 A strategy is a generator: it yields settings, and is sent their score, or None for a crash.
 """
 
+import itertools
 import random
 
 import optuna
@@ -74,19 +75,22 @@ def run_rival(strategy, problem, bench, seed, time_left=lambda: None, is_wrong=l
         settings = problem.tidy(proposals.send(score))
         repeats = repeats + 1 if settings_key(settings) in scores else 0
         if not repeats:
-            measured = measure_once(problem, bench, settings, len(scores), time_left())
-            scores[settings_key(settings)] = None if is_wrong(settings) else measured
+            speeds = boot_and_measure(problem, bench, settings, len(scores), time_left())
+            scores[settings_key(settings)] = speeds[0] if speeds and not is_wrong(settings) else None
             yield settings, scores[settings_key(settings)]
         score = scores[settings_key(settings)]
 
 
-def measure_once(problem, bench, settings, number, time_left=None):
+def boot_and_measure(problem, bench, settings, number, time_left=None, repeats=1):
+    """Output tokens a second in each repeat; none if it crashed."""
     gpus = problem.deployment.gpus[: problem.gpus(settings)]
+    seeds = itertools.count(100 * number)
     try:
         bench.boot(BootOrder(launch=launch_with(problem.deployment, settings), gpus=gpus, time_left=time_left))
-        bench.measure(Load(workload=problem.workload.warm_up(), seed=2 * number))
-        return bench.measure(Load(workload=problem.workload, seed=2 * number + 1)).output_tokens_per_second
+        bench.measure(Load(workload=problem.workload.warm_up(), seed=next(seeds)))
+        loads = [bench.measure(Load(workload=problem.workload, seed=next(seeds))) for _ in range(repeats)]
+        return [load.output_tokens_per_second for load in loads]
     except TrialFailedError:
-        return None
+        return []
     finally:
         bench.stop()
