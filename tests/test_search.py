@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from autotune.engine.causes import Failure
-from autotune.engine.deployment import Deployment
+from autotune.engine.deployment import UNCOMPILED, Deployment
 from autotune.engine.install import Install, parse_help
 from autotune.engine.log import read_log
 from autotune.engine.spelling import launch_with
@@ -90,16 +90,32 @@ def test_noise_is_not_a_gain_and_a_gain_is_found():
     assert sum(claims_gain(seed, 1.15) for seed in range(12)) >= 10
 
 
-def test_capacity_is_predicted_from_one_real_boot():
-    """Two captured boots of a 30B NVFP4 mixture on an H100, each predicted from the other's shape or log."""
-    checkpoint = SCENARIOS["32 GB, NVFP4 MoE"].model
-    flags = "--enforce-eager --max-model-len auto --gpu-memory-utilization 0.276"
-    deployment = pose(SCENARIOS["tight cache"]._replace(card=H100, model=checkpoint, flags=flags), 0)[1].deployment
-    facts = read_log((CAPTURED / "v026_ctx_eager_default.log").read_text()).facts
-    memory = MemoryModel(deployment, [Boot(number=0, proposal=Proposal(settings={}, booted={}), facts=facts)])
-    lean = {"kv-cache-dtype": "fp8", "max-num-seqs": 1, "max-num-batched-tokens": 512}
-    real = read_log((CAPTURED / "v026_ctx_eager_lean_fp8.log").read_text()).facts.capacity
-    assert memory.capacity(deployment.shape(lean)) == pytest.approx(real, rel=0.05)
+LEAN = {"kv-cache-dtype": "fp8", "max-num-seqs": 1}
+# A 30B NVFP4 mixture on an H100, as in the captured logs.
+LONG_CONTEXT = SCENARIOS["32 GB, NVFP4 MoE"]._replace(card=H100, flags="--gpu-memory-utilization 0.276")
+
+
+@pytest.mark.parametrize(
+    ("base", "first", "settings", "other"),
+    [
+        ({"enforce-eager": True}, "eager_default", LEAN | {"max-num-batched-tokens": 512}, "eager_lean_fp8"),
+        ({}, "compiled_default", LEAN | {"max-num-batched-tokens": 1024}, "compiled_lean_fp8"),
+        ({}, "compiled_default", LEAN | UNCOMPILED | {"max-num-batched-tokens": 512}, "uncompiled_lean_fp8"),
+    ],
+)
+def test_capacity_is_predicted_from_one_real_boot(base, first, settings, other):
+    deployment = pose(LONG_CONTEXT, 0)[1].deployment
+    seen, real = (read_log((CAPTURED / f"v026_ctx_{name}.log").read_text()).facts for name in (first, other))
+    memory = MemoryModel(deployment, [Boot(number=0, proposal=Proposal(settings=base, booted=base), facts=seen)])
+    assert memory.capacity(deployment.shape(base | settings)) == pytest.approx(real.capacity, rel=0.05)
+
+
+def test_the_longest_context_forgoes_the_memory_that_compiling_takes():
+    scenario = LONG_CONTEXT._replace(flags="--gpu-memory-utilization 0.33", pins=("gpu-memory-utilization",))
+    posed = pose(scenario, 0, objective="context", concurrency=1)
+    state = simulate_study(*posed, SimulatedBench(World(scenario, 0), 0), budget=1500)
+    shape = state.problem.deployment.shape(state.best.settings)
+    assert shape.decode_graphs and not shape.compiled and state.best.number <= 3
 
 
 def deployment_with(help_file, scenario, without=()):

@@ -22,7 +22,10 @@ EAGER, GRAPH_SIZE, GRAPH_MODE = ("enforce-eager", "max-cudagraph-capture-size", 
 SHARE, KV_BYTES, KV_DTYPE = "gpu-memory-utilization", "kv-cache-memory-bytes", "kv-cache-dtype"
 TENSOR_PARALLEL, SPECULATION = "tensor-parallel-size", "speculative-config"
 LINEAR, MOE, ATTENTION = "linear-backend", "moe-backend", "attention-backend"
+COMPILE_MODE = "compilation-config.mode"
 AUTO = "auto"
+UNCOMPILED: Settings = {EAGER: False, GRAPH_MODE: "FULL_DECODE_ONLY", COMPILE_MODE: 0}
+"""CUDA graphs for decoding, without torch.compile."""
 SIZES = (SEQS, TOKENS, GRAPH_SIZE, LENGTH, SHARE, KV_BYTES)
 """The knobs that choose how much, not which code runs. They act through a `Shape` alone."""
 
@@ -96,9 +99,12 @@ class Deployment(Record):
         value = functools.partial(self.value, settings)
         length = value(LENGTH) or self.checkpoint.max_length
         seqs, tokens = self._batch_limits(value(SEQS), value(TOKENS))
-        compiled = not value(EAGER) and value("optimization-level") != 0
+        optimized = not value(EAGER) and value("optimization-level") != 0
+        compiled = optimized and value(COMPILE_MODE) not in (0, "NONE", "none")
         graphs = min(_count(value(GRAPH_SIZE)) or self.default_graph_size(settings, seqs), tokens)
-        mode = str(value(GRAPH_MODE)).upper() if compiled and self.gpus else "NONE"
+        mode = str(value(GRAPH_MODE)).upper()
+        if not (optimized and self.gpus) or ("PIECEWISE" in mode and not compiled):
+            mode = "NONE"
         shards = value(TENSOR_PARALLEL) * (value("pipeline-parallel-size") or 1)
         return Shape(
             seqs=seqs,

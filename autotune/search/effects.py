@@ -108,7 +108,7 @@ class Effects:
 
     def _in_effect(self, name: str, settings: Settings, shape: Shape) -> str:
         value = value_text(self._deployment.value(settings, name))
-        if name == knobs.GRAPH_MODE and not shape.compiled:
+        if name == knobs.GRAPH_MODE and not (shape.compiled or shape.decode_graphs):
             return "FULL_AND_PIECEWISE"
         if name in KERNEL_KNOBS and value != knobs.AUTO and is_kernel(value, self._automatic_kernel(name, shape)):
             return knobs.AUTO
@@ -144,6 +144,7 @@ class Effects:
             -0.08 * (chosen.get(knobs.GRAPH_MODE) == "PIECEWISE"),
             # The last step of a prompt is a short one, and gains from a graph even where full steps have none.
             0.005 * math.log2(min(max(shape.prefill_graphs, 32), step, 2048) / min(step, 2048)),
+            -0.15 * bool(shape.decode_graphs and not shape.compiled),  # Small kernels stay unfused.
             speculates * (0.15 if batch <= 8 else -0.05),
         )
 

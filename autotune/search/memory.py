@@ -6,7 +6,7 @@ level, so the formula's errors mostly cancel.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 from autotune.engine.deployment import Deployment, Shape
@@ -27,6 +27,7 @@ class _Anchor:
     facts: Facts
     cache_bytes: float
     token_bytes: float
+    peak_bytes: float
 
 
 class MemoryModel:
@@ -52,6 +53,16 @@ class MemoryModel:
         if shape not in self._predicted:
             self._predicted[shape] = self._predict(shape) if self._anchors else None
         return self._predicted[shape]
+
+    def capacity_at_best(self, shape: Shape) -> float | None:
+        """If compiling takes no memory: its result may be cached, and not every release is known to need any."""
+        if (capacity := self.capacity(shape)) is None or shape.kv_bytes or not self._total:
+            return capacity
+        anchor = self._nearest(shape)
+        if not shape.compiled or self._compiles_for_free(shape, anchor):
+            return capacity
+        spared = max(self._compile_bytes(shape) - self._step_bytes(shape, anchor), 0)
+        return capacity + spared / self._token_bytes(shape)
 
     def chance_to_hold(self, shape: Shape, tokens: int) -> float:
         """The further a prediction reaches from its anchor, the less it is trusted."""
@@ -81,7 +92,9 @@ class MemoryModel:
             token_bytes = facts.kv_needed_gib * GIB / facts.max_model_len
         elif facts.kv_available_gib is None:
             return None
-        return _Anchor(shape, facts, cache_bytes, token_bytes)
+        named = ((facts.weights_gib or 0) + (facts.graph_reserved_gib or 0)) * GIB + cache_bytes + _OUTSIDE_TORCH
+        peak = facts.activation_gib * GIB if facts.activation_gib else shape.share * self._total - named
+        return _Anchor(shape, facts, cache_bytes, token_bytes, max(peak, 0))
 
     def _nearest(self, shape: Shape) -> _Anchor:
         if shape not in self._nearest_to:
@@ -110,18 +123,32 @@ class MemoryModel:
         facts, seen = anchor.facts, anchor.shape
         weights = (facts.weights_gib or 0) * GIB
         graphs = (facts.graph_reserved_gib or 0) * GIB
-        unexplained = seen.share * self._total - weights - graphs - anchor.cache_bytes - _OUTSIDE_TORCH
-        peak = max(facts.activation_gib * GIB if facts.activation_gib else unexplained, 0)
-        # The forward pass grows with tokens and the sampler with sequences. The rest, such as a vision
-        # encoder, is taken to be fixed.
-        forward = min(self._forward_bytes(seen), peak)
-        sampler = min(peak - forward, _SAMPLER_BYTES_PER_LOGIT * seen.seqs * self._checkpoint.vocabulary)
-        activation = forward * self._forward_bytes(shape) / self._forward_bytes(seen) + sampler * shape.seqs / seen.seqs
+        activation = self._step_bytes(shape, anchor)
+        if shape.compiled and not self._compiles_for_free(shape, anchor):
+            activation = max(activation, self._compile_bytes(shape))
         if graphs and seen.decode_graphs:
             graphs *= _graph_count(shape) / _graph_count(seen)
         elif not seen.decode_graphs and self._reserves_graphs():
             graphs = _graph_count(shape) * self._checkpoint.layers * 2**17
         return weights * seen.model_shards / shape.model_shards + activation + graphs
+
+    def _step_bytes(self, shape: Shape, anchor: _Anchor) -> float:
+        """The parts of the peak that vary: the forward pass with tokens, and the sampler with sequences."""
+        seen = anchor.shape
+        forward = min(self._forward_bytes(seen), anchor.peak_bytes)
+        sampler = min(anchor.peak_bytes - forward, _SAMPLER_BYTES_PER_LOGIT * seen.seqs * self._checkpoint.vocabulary)
+        return forward * self._forward_bytes(shape) / self._forward_bytes(seen) + sampler * shape.seqs / seen.seqs
+
+    def _compile_bytes(self, shape: Shape) -> float:
+        """Inductor times its kernels on a stand-in for the embedding table, and vLLM counts that as the peak."""
+        return 2 * self._checkpoint.vocabulary * self._checkpoint.hidden_size / shape.tensor_parallel
+
+    def _compiles_for_free(self, shape: Shape, anchor: _Anchor) -> bool:
+        """The anchor got by with less, and either compiled afresh or has a compilation that this shape shares."""
+        seen = anchor.shape
+        shared = replace(shape, seqs=seen.seqs, share=seen.share) == seen
+        cheap = seen.compiled and anchor.peak_bytes < 0.95 * self._compile_bytes(seen)
+        return cheap and (shared or not anchor.facts.compile_cache_hit)
 
     def _forward_bytes(self, shape: Shape) -> float:
         checkpoint = self._checkpoint

@@ -82,7 +82,7 @@ class Rules:
         """False only when sure."""
         if 0 < shape.length < self._floor:
             return False
-        capacity = self._memory.capacity(shape) if self._memory.trusted else None
+        capacity = self._memory.capacity_at_best(shape) if self._memory.trusted else None
         most = self._memory.ceiling(shape) if capacity is None else capacity * _MEMORY_MARGIN
         return most >= max(shape.length, self._floor, 1)
 

@@ -174,10 +174,11 @@ class Search:
         """Those whose neighbours are all weighed, and those that must first prove promising."""
         problem, ranked = self.problem, self.beliefs.ranked
         leader = problem.snap(ranked[0].settings)
-        lean = self._with_limits(leader, Limits(problem.limits(leader).seqs, 2048))
+        leaner = [self._with_limits(leader, Limits(problem.limits(leader).seqs, 2048))]
         if problem.objective.name == "context":
-            lean = problem.tidy(leader | self._leanest())
-        homes = [leader, problem.snap(self.ceiling(leader)), problem.snap(lean) if self._may(lean, leader) else leader]
+            leaner = [problem.tidy(leader | self._leanest() | graphs) for graphs in ({}, knobs.UNCOMPILED)]
+        homes = [leader, problem.snap(self.ceiling(leader))]
+        homes += [problem.snap(lean) for lean in leaner if self._may(lean, leader)]
         floor = problem.objective.context_floor(self.history.reference)
         repaired = [self._repair(trial, floor) for trial in self.history.trials[-20:] if trial.failure]
         listed = [knob.values for knob in problem.space.knobs.values()]
@@ -201,8 +202,12 @@ class Search:
         return all(name in space and not space[name].asked for name in changed - {knobs.LENGTH, knobs.GRAPH_SIZE})
 
     def _neighbours(self, settings: Settings) -> Iterator[Settings]:
+        value = self.problem.deployment.value
         for name, knob in self.problem.space.knobs.items():
-            yield from (self.problem.snap(settings | {name: value}) for value in knob.values)
+            # Every value that the user listed must be within reach, wherever the leader is.
+            unmet = {k: wanted[0] for k, wanted in knob.when.items() if wanted and value(settings, k) not in wanted}
+            base = settings | unmet if knob.asked else settings
+            yield from (self.problem.snap(base | {name: chosen}) for chosen in knob.values)
 
     def _with_length(self, settings: Settings) -> Settings:
         """The context that a candidate is booted with."""

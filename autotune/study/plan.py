@@ -9,6 +9,7 @@ from autotune.measure.sizing import fit_context
 from autotune.search.cut import cut_space
 from autotune.search.problem import Problem
 from autotune.search.rules import highest_share
+from autotune.search.space import Knob
 from autotune.study.definition import Definition
 from autotune.units import GIB
 
@@ -29,7 +30,8 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
         raise InputError("--headroom is GPU memory to leave free, and this study runs on the CPU. Leave it out.")
     if shape.length and objective.name != "context":
         fit_context(definition.workload, shape.length)
-    space = cut_space(definition.knobs, deployment, definition.pins, definition.lossless, definition.text_only)
+    listed = _with_uncompiled(definition.knobs) if objective.name == "context" and deployment.gpus else definition.knobs
+    space = cut_space(listed, deployment, definition.pins, definition.lossless, definition.text_only)
     if any(knob.asked for knob in definition.knobs.values()) and not space.knobs and space.left_out:
         reasons = "; ".join(f"{cut.knob}: {cut.reason}" for cut in space.left_out)
         raise InputError(f"Nothing in the space can be tuned here ({reasons}). Give other knobs or values.")
@@ -50,6 +52,14 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
         boot_each=definition.boot_each,
     )
     return _with_share_for_headroom(problem) if objective.headroom else problem
+
+
+def _with_uncompiled(listed: dict[str, Knob]) -> dict[str, Knob]:
+    """Compiling takes memory from the cache, so a built-in space that chooses the graphs may also forgo it."""
+    if knobs.GRAPH_MODE not in listed or listed[knobs.GRAPH_MODE].asked or knobs.COMPILE_MODE in listed:
+        return listed
+    when = {name: (value,) for name, value in knobs.UNCOMPILED.items() if name != knobs.COMPILE_MODE}
+    return listed | {knobs.COMPILE_MODE: Knob(name=knobs.COMPILE_MODE, values=(None, 0), when=when)}
 
 
 def _with_share_for_headroom(problem: Problem) -> Problem:

@@ -63,17 +63,17 @@ class World:
     def resolve(self, args):
         seqs, tokens = (1024, 8192) if self.card.gib > 70 else (256, 2048)
         tokens = args.get("max-num-batched-tokens", tokens)
-        seqs, compiled = args.get("max-num-seqs", min(seqs, tokens)), not args.get("enforce-eager")
-        fp8_cache = args.get("kv-cache-dtype") == "fp8"
+        seqs, graphed = args.get("max-num-seqs", min(seqs, tokens)), not args.get("enforce-eager")
+        fp8_cache, compilation = args.get("kv-cache-dtype") == "fp8", args.get("compilation-config", {})
         native = "flashinfer_cutlass" if self.card.sm >= 100 else "marlin"
         return Config(
             linear=args.get("linear-backend", "cutlass" if self.checkpoint.format == "fp8" else native),
             moe=args.get("moe-backend", native) if self.checkpoint.moe else "",
             attention=args.get("attention-backend", "FLASHINFER" if fp8_cache and self.card.sm != 90 else "FLASH_ATTN"),
             fp8_cache=fp8_cache,
-            compiled=compiled,
-            mode=args.get("compilation-config", {}).get("cudagraph_mode", "FULL_AND_PIECEWISE") if compiled else "NONE",
-            graphs=min(args.get("max-cudagraph-capture-size", min(2 * seqs, 512)), tokens) * compiled,
+            compiled=graphed and compilation.get("mode") != 0,
+            mode=compilation.get("cudagraph_mode", "FULL_AND_PIECEWISE") if graphed else "NONE",
+            graphs=min(args.get("max-cudagraph-capture-size", min(2 * seqs, 512)), tokens) * graphed,
             seqs=seqs,
             tokens=tokens,
             length=args["max-model-len"],
@@ -100,11 +100,13 @@ class World:
         block = (1072 if config.fp8_cache else 544) if checkpoint.attention == "hybrid" else None
         peak = config.tokens * (checkpoint.feed_forward_size * 5 / config.shards + checkpoint.hidden_size * 10) / GIB
         peak += config.seqs * checkpoint.vocabulary * self._sampler_bytes / GIB
+        # A cold compile holds a copy of the embedding table. No winner may lean on a warm one.
+        peak = max(peak, config.compiled * 2 * checkpoint.vocabulary * checkpoint.hidden_size / config.shards / GIB)
         graphs = (
             checkpoint.layers
             / 48
             * (0.1 + config.graphs / (2500 if config.mode == "FULL_DECODE_ONLY" else 950))
-            * config.compiled
+            * bool(config.graphs)
         )
         room = config.cache_bytes / GIB or self.card.gib * config.share - weights - peak - graphs - 0.23
         capacity = int(room * GIB / self._token_bytes(config.fp8_cache, config.shards))
