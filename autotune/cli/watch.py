@@ -89,8 +89,10 @@ class _View(Watcher):
             self._console.print(Text(inert(text)))
 
     def boot_began(self, boot: Boot) -> None:
-        reason = f" ({boot.proposal.reason})" if boot.proposal.reason else ""
-        self._event(f"boot {boot.number} on {boot.where}{reason}: {describe_settings(boot.proposal.booted)}")
+        proposal = boot.proposal
+        reason = f" ({proposal.reason})" if proposal.reason else ""
+        raised = ", with room to screen higher limits" * (proposal.booted != proposal.settings)
+        self._event(f"boot {boot.number} on {boot.where}{reason}: {describe_settings(proposal.settings)}{raised}")
 
     def boot_ended(self, boot: Boot) -> None:
         assert self._ledger

@@ -37,6 +37,7 @@ class LocalBench:
         self._cancelled = threading.Event()
 
     def boot(self, order: BootOrder) -> Booted:
+        self._client.prepare()  # It imports while the server boots.
         before = read_gpus(order.gpus)
         self._gpus, self._free_before = order.gpus, before.free_bytes
         self._deadline = time.monotonic() + (order.time_left or float("inf"))

@@ -35,6 +35,10 @@ class LoadClient:
         self._needed = 1
         self._processes: list[subprocess.Popen[bytes]] = []
 
+    def prepare(self, count: int = 1) -> None:
+        """Start so many processes, without waiting for them."""
+        self._processes += [_start_process() for _ in range(count - len(self._processes))]
+
     def measure(
         self,
         endpoint: Endpoint,
@@ -79,7 +83,7 @@ class LoadClient:
         self._processes = []
 
     def _run(self, share: Share, endpoint: Endpoint, gpus: Sequence[Gpu], tick: Callable[[], None]) -> Measurement:
-        self._processes += [_start_process() for _ in range(share.processes - len(self._processes))]
+        self.prepare(share.processes)
         processes = self._processes[: share.processes]
         for index, process in enumerate(processes):
             _send(process, share.but(index=index).model_dump_json())

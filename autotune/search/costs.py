@@ -10,6 +10,8 @@ from autotune.search.problem import Problem
 # Guesses, as shares of a boot that compiles nothing, for what no boot has shown yet.
 _COMPILE_GUESS, _FIRST_JIT_GUESS = 2.0, 3.0
 _IMPORT_SECONDS = 40
+_SHARE_AFTER_IMPORTS = 0.5
+"""Of the first boot, which imports vLLM for all that are forked after it."""
 _RECENT = 100
 
 
@@ -26,6 +28,8 @@ class Costs:
         self._compile = median([*filter(None, compiles)] or [min(self._bare * _COMPILE_GUESS, 100)])
         plain = [seconds for boot, seconds in zip(served, bare, strict=True) if not boot.proposal.import_ahead]
         self._plain = min(plain, default=min(self._bare + _IMPORT_SECONDS, bare[0] if bare else 60))
+        if [boot.number for boot in served] == [0] and served[0].proposal.import_ahead:
+            self._bare *= _SHARE_AFTER_IMPORTS
         loads = [m.seconds for trial in history.trials[-_RECENT:] for m in trial.measurements]
         self.load = median(loads or [5.0])
 
