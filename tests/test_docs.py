@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODEL = "Qwen/Qwen3-8B-FP8"
 USERS_FILES = {
     # It keeps every study short, and leaves the commands as they are.
-    "autotune.yaml": "trials: 1",
+    "autotune.yaml": "trials: 1\nrequests: 4",
     "serve.sh": f"vllm serve {MODEL} --max-model-len 8192",
     "compose.yaml": json.dumps({"services": {"llm": {"image": "vllm/vllm-openai", "command": [MODEL]}}}),
     "requests.jsonl": '{"prompt": "Once upon a time", "max_tokens": 20}',
