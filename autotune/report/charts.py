@@ -6,7 +6,7 @@ from html import escape
 from typing import NamedTuple
 
 _WIDTH, _HEIGHT = 460, 300
-_LEFT, _RIGHT, _TOP, _BOTTOM = 66, 22, 12, 46
+_LEFT, _RIGHT, _TOP, _BOTTOM = 76, 34, 12, 46
 
 
 class Dot(NamedTuple):

@@ -87,7 +87,7 @@ def _charts(result: Result) -> list[str]:
 
 def _contributions(result: Result, best: Trial, reference: Trial) -> str:
     rows = [
-        (" with ".join(changed), f"{ratio:.2f}x", str(pairs))
+        (" + ".join(changed), f"{ratio:.2f}x", str(pairs))
         for changed, ratio, pairs in contributions(result, best, reference)
     ]
     note = (
@@ -161,10 +161,12 @@ def _failures(result: Result) -> str:
 
 
 def _trials(result: Result, folder: Path) -> str:
+    decimals = 0 if result.objective.name == "context" else 1
+
     def row(trial: Trial) -> list[str]:
         of = result.figures(trial) if trial.score else None
         numbers = (
-            (f"{of.score:,.1f}", f"{of.ttft_p95_ms:,.0f}", f"{of.tpot_p95_ms:,.1f}", f"{of.context:,}")
+            (f"{of.score:,.{decimals}f}", f"{of.ttft_p95_ms:,.0f}", f"{of.tpot_p95_ms:,.1f}", f"{of.context:,}")
             if of
             else [""] * 4
         )
