@@ -102,7 +102,7 @@ class Beliefs:
         mean, spread = self._surrogate.predict(effects, beside=self._of_trial[reference.number])
         fast_enough = chance_above_zero(mean - math.log(self._objective.min_speed or 1e-9), spread)
         contexts = np.array([max(self._context(effect.shape), 1) for effect in effects], dtype=float)
-        longer = np.log(contexts) - (self._log_context(leader) if leader.status == "complete" else 0)
+        longer = np.log(contexts) - (math.log(self._reach(leader)) if leader.status == "complete" else 0)
         error = _CAPACITY_ERROR if self._memory.trusted else 0.05
         at_the_maximum = contexts >= (self._problem.deployment.checkpoint.max_length or math.inf)
         gain = np.where(
@@ -119,6 +119,13 @@ class Beliefs:
         longest = shape.length or self._problem.deployment.checkpoint.max_length or 2**30
         capacity = self._memory.capacity(shape)
         return longest if capacity is None else self._objective.usable_length(capacity, longest)
+
+    def _reach(self, trial: Trial) -> int:
+        """Its context as candidates' are reckoned. vLLM fits whole blocks, so its own figure can be lower."""
+        boot, context = self._history.boots.get(trial.boot or 0), trial.context or 1
+        shape = boot and self._problem.deployment.shape(boot.proposal.booted)
+        fitted = boot and shape and not shape.length and boot.facts.max_model_len == context
+        return max(context, self._context(shape)) if shape and fitted else context
 
     def _log_context(self, trial: Trial) -> float:
         return math.log(trial.context) if self._objective.name == "context" and trial.context else 0
