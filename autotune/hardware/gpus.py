@@ -75,13 +75,12 @@ def read_gpus(gpus: Sequence[Gpu]) -> GpuReading:
         joules=sum(millijoules) / 1000 if all(millijoules) else None,
         clock_mhz=_optional(pynvml.nvmlDeviceGetClockInfo, handles[0], pynvml.NVML_CLOCK_SM),
         throttled=any(map(_throttled, handles)),
-        processes=max(len(_optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []) for handle in handles),
+        processes=max(len(_pids(handle)) for handle in handles),
     )
 
 
 def compute_pids(gpu: Gpu) -> list[int]:
-    handle = pynvml.nvmlDeviceGetHandleByIndex(gpu.index)
-    return [process.pid for process in _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []]
+    return _pids(pynvml.nvmlDeviceGetHandleByIndex(gpu.index))
 
 
 def link_distance(one: Gpu, other: Gpu) -> int:
@@ -115,6 +114,10 @@ def _describe(index: int) -> Gpu:
         sm=major * 10 + minor,
         driver=pynvml.nvmlSystemGetDriverVersion(),
     )
+
+
+def _pids(handle: Any) -> list[int]:
+    return [process.pid for process in _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []]
 
 
 def _memory(handle: Any) -> tuple[int, int]:

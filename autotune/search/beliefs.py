@@ -122,10 +122,11 @@ class Beliefs:
 
     def _reach(self, trial: Trial) -> int:
         """Its context as candidates' are reckoned. vLLM fits whole blocks, so its own figure can be lower."""
-        boot, context = self._history.boots.get(trial.boot or 0), trial.context or 1
-        shape = boot and self._problem.deployment.shape(boot.proposal.booted)
-        fitted = boot and shape and not shape.length and boot.facts.max_model_len == context
-        return max(context, self._context(shape)) if shape and fitted else context
+        assert trial.boot is not None
+        boot, context = self._history.boots[trial.boot], trial.context or 1
+        shape = self._problem.deployment.shape(boot.proposal.booted)
+        fitted = not shape.length and boot.facts.max_model_len == context
+        return max(context, self._context(shape)) if fitted else context
 
     def _log_context(self, trial: Trial) -> float:
         return math.log(trial.context) if self._objective.name == "context" and trial.context else 0
