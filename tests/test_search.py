@@ -163,6 +163,16 @@ def test_well_connected_gpus_are_preferred_and_a_failing_one_is_set_aside():
     assert pool.widest() == 3
 
 
+def test_a_node_that_is_given_up_only_after_its_boot_failed_is_set_aside():
+    alive = {"near", "far"}
+    seats = [Seat(None, node=node, reachable=lambda node=node: node in alive) for node in ("far", "far", "near")]
+    pool = Pool(seats)
+    far, near = pool.lease(2), pool.lease(1)
+    assert pool.release(far, machine_fault=True) == []
+    alive.remove("far")
+    assert pool.release(near) == seats[:2] and pool.seats == seats[2:]
+
+
 class PlainBootsDiffer(SimulatedBench):
     """`trouble` may raise or change the order of each plain boot, given how many came before."""
 

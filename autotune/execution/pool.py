@@ -82,9 +82,9 @@ class Pool:
         """Returns the seats that are now set aside: they fail too often, or their node is lost."""
         for seat in lease.seats:
             seat.busy, seat.faults = False, seat.faults + 1 if machine_fault else 0
-        lost = machine_fault and not lease.seats[0].reachable()
-        on_node = (seat for seat in self.seats if seat.node == lease.seats[0].node)
-        failing = [seat for seat in on_node if lost or seat.faults >= FAULTS_BEFORE_SETTING_ASIDE]
+        # Every node is asked, since Ray gives one up only some seconds after its boots have failed.
+        lost = {node for node, seat in {seat.node: seat for seat in self.seats}.items() if not seat.reachable()}
+        failing = [seat for seat in self.seats if seat.node in lost or seat.faults >= FAULTS_BEFORE_SETTING_ASIDE]
         self.seats = [seat for seat in self.seats if seat not in failing]
         return failing
 

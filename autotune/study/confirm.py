@@ -111,7 +111,8 @@ class Confirmation:
             boot = Proving(self._ledger, lease, self._ledger.begin_boot(lease, proposal, trial.number)).conduct(
                 trial, stress
             )
-            self._pool.release(lease, machine_fault=bool(boot.retry and boot.retry.faults > proposal.faults))
+            fault = bool(boot.retry and boot.retry.faults > proposal.faults)
+            self._ledger.note_set_aside(self._pool.release(lease, machine_fault=fault))
             if boot.retry is None:
                 return boot
             proposal, self._last_lease = boot.retry, None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.engine.deployment import Settings
-from autotune.execution.pool import Lease
+from autotune.execution.pool import Lease, Seat
 from autotune.search.history import Boot, Outcome, Proposal, Trial
 from autotune.search.search import Search
 from autotune.study.plan import default_budget
@@ -75,6 +75,10 @@ class Ledger:
             if text not in self.state.progress.notes:
                 self.save(notes=(*self.state.progress.notes, text))
                 self.watcher.say(text)
+
+    def note_set_aside(self, seats: list[Seat]) -> None:
+        for seat in seats:
+            self.note(f"{seat} keeps failing or cannot be reached, and is set aside.")
 
     def save(self, **changes: Any) -> None:
         with self.lock:

@@ -59,8 +59,7 @@ class SearchLoop:
 
     def _collect(self) -> None:
         for future in wait(self._running, return_when=FIRST_COMPLETED)[0]:
-            for seat in self._pool.release(self._running.pop(future), machine_fault=future.result()):
-                self._ledger.note(f"{seat} keeps failing or cannot be reached, and is set aside.")
+            self._ledger.note_set_aside(self._pool.release(self._running.pop(future), machine_fault=future.result()))
 
     def _next(self) -> Proposal | None:
         ledger, history = self._ledger, self._ledger.history
