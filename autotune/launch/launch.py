@@ -26,6 +26,12 @@ class Container(Record):
     ports: tuple[str, ...] = ()
     restart: str = ""
     gpus: str = ""
+    """`all`, `count=N`, or a list of cards."""
+
+
+def counted_gpus(gpus: str) -> int | None:
+    """How many a container's `gpus` asks for, where it leaves the choice of cards to the runtime."""
+    return int(gpus.removeprefix("count=")) if gpus.startswith("count=") else None
 
 
 class Launch(Record):

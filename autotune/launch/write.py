@@ -14,7 +14,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from autotune.launch.container_command import entry_words
 from autotune.launch.flags import render_flag, render_flags
-from autotune.launch.launch import Container, Launch
+from autotune.launch.launch import Container, Launch, counted_gpus
 from autotune.launch.read_compose import COMPOSE_OPTIONS
 
 DEFAULT_IMAGE = "vllm/vllm-openai:latest"
@@ -117,24 +117,20 @@ def _script(launch: Launch, header: Sequence[str], lines: list[str], command: Se
 def _gpu_options(runtime: str, gpus: str) -> list[tuple[str, str]]:
     if not gpus:
         return []
-    count = gpus.removeprefix("count=")
+    count = counted_gpus(gpus)
     if runtime == "podman":
-        names = gpus.split(",") if count == gpus else map(str, range(int(count)))
+        names = gpus.split(",") if count is None else map(str, range(count))
         return [("--device", f"nvidia.com/gpu={name}") for name in names]
-    return [("--gpus", count if gpus == "all" or count != gpus else f'"device={gpus}"')]
+    if count is not None:
+        return [("--gpus", str(count))]
+    return [("--gpus", gpus if gpus == "all" else f'"device={gpus}"')]
 
 
 def _gpu_reservation(gpus: str) -> dict[str, Any] | None:
     if not gpus:
         return None
-    count = gpus.removeprefix("count=")
-    which = (
-        {"count": "all"}
-        if gpus == "all"
-        else {"count": int(count)}
-        if count != gpus
-        else {"device_ids": gpus.split(",")}
-    )
+    count = gpus if gpus == "all" else counted_gpus(gpus)
+    which = {"device_ids": gpus.split(",")} if count is None else {"count": count}
     return {"resources": {"reservations": {"devices": [{"driver": "nvidia", **which, "capabilities": ["gpu"]}]}}}
 
 

@@ -8,7 +8,7 @@ import psutil
 from autotune.engine.container import container_of
 from autotune.errors import InputError
 from autotune.hardware.gpus import Gpu, compute_pids, find_gpus
-from autotune.launch.launch import Launch
+from autotune.launch.launch import Launch, counted_gpus
 from autotune.units import GIB
 
 # A desktop takes up to this much of a card. A repair makes room for that; more means another workload.
@@ -56,7 +56,7 @@ def with_enough_gpus(launch: Launch, needed: Sequence[Gpu]) -> Launch:
     """Where the launch names fewer GPUs than a trial needs, it is given these instead."""
 
     def too_few(named: str) -> bool:
-        count = int(named.removeprefix("count=")) if named.startswith("count=") else named.count(",") + 1
+        count = counted_gpus(named) or named.count(",") + 1
         return named not in ("", "all") and count < len(needed)
 
     numbers = ",".join(str(gpu.index) for gpu in needed)
@@ -75,8 +75,8 @@ def _launch_devices(launch: Launch, present: list[Gpu]) -> list[Gpu] | None:
     visible = present
     given = launch.container and (launch.container.gpus or launch.env.get("NVIDIA_VISIBLE_DEVICES", ""))
     if given and given != "all" and present:
-        count = given.removeprefix("count=")
-        visible = present[: int(count)] if count != given else find_gpus(given, present, "The launch's GPUs")
+        count = counted_gpus(given)
+        visible = find_gpus(given, present, "The launch's GPUs") if count is None else present[:count]
     if (listed := launch.env.get("CUDA_VISIBLE_DEVICES")) and present:
         # A container numbers the GPUs that it was given from zero.
         inside = [gpu.but(index=position) for position, gpu in enumerate(visible)]
