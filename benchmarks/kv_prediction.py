@@ -10,6 +10,7 @@ from autotune.execution.local import LocalBench
 from autotune.search.history import Boot, Proposal
 from autotune.search.memory import MemoryModel
 from autotune.search.space import describe_settings
+from autotune.study.machine import DEFAULT_PATIENCE
 from autotune.study.run import plan_study
 from autotune.study.spec import StudySpec
 
@@ -35,7 +36,7 @@ def main():
     parser.add_argument("--others", type=json.loads, default=OTHERS, help="a JSON list of settings")
     options = parser.parse_args()
     deployment = plan_study(StudySpec(model=options.model, args=options.flags, gpu=0)).problem.deployment
-    with contextlib.closing(LocalBench(deployment.install, {}, patience=300)) as bench:
+    with contextlib.closing(LocalBench(deployment.install, {}, patience=DEFAULT_PATIENCE)) as bench:
         first = boot_facts(bench, deployment, {})
         print(f"The launch holds {first.capacity} tokens.", flush=True)
         memory = MemoryModel(deployment, [Boot(number=0, proposal=Proposal(settings={}, booted={}), facts=first)])

@@ -9,6 +9,7 @@ from autotune.engine.server import Server
 from autotune.hardware.gpus import list_gpus
 from autotune.launch.flags import parse_flags
 from autotune.launch.launch import Launch
+from autotune.study.machine import DEFAULT_PATIENCE
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU_FLAGS = "--enforce-eager --dtype float32 --max-model-len 2048 --kv-cache-memory-bytes 1000000000"
@@ -22,7 +23,7 @@ def serving(vllm, model, flags):
     server = Server(launch, gpus, {}, live_limits=False, image="")
     with contextlib.closing(Launcher(server_env(launch, gpus, {}))) as launcher:
         try:
-            if failure := server.boot(launcher, patience=300, tick=lambda: None):
+            if failure := server.boot(launcher, patience=DEFAULT_PATIENCE, tick=lambda: None):
                 raise SystemExit(f"vLLM did not boot with {flags}: {failure.evidence}")
             yield server.endpoint
         finally:
