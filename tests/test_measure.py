@@ -1,9 +1,16 @@
+import contextlib
 import itertools
 import json
+import os
 import random
+from unittest import mock
 
 import pytest
 
+from autotune.engine.install import Install
+from autotune.execution.bench import BootOrder, Load, OutOfTimeError
+from autotune.execution.local import LocalBench
+from autotune.launch.launch import Launch
 from autotune.measure.prompts import arrival_times, request_body
 from autotune.measure.sizing import size_workload
 from autotune.measure.statistics import estimate_gain
@@ -49,15 +56,21 @@ def test_the_interval_holds_the_true_gain_95_times_in_100(boots):
     assert 930 <= sum(gain.low <= 1.1 <= gain.high for gain in gains) <= 985
 
 
+def test_a_load_that_outlasts_the_budget_is_cut_off_and_not_blamed(rig):
+    rig.fault("hang_request")
+    bench = LocalBench(Install(version="any", flags={}), {}, patience=60)
+    with mock.patch.dict(os.environ, rig.env), contextlib.closing(bench):
+        bench.boot(BootOrder(launch=Launch(model=str(rig.folder / "model")), gpus=()))
+        with pytest.raises(OutOfTimeError):
+            bench.measure(Load(workload=preset("default").burst(4, 16, 16), seed=0, time_left=1))
+
+
 @pytest.mark.parametrize(("fault", "failed"), [("", 0), ("truncate", 8)])
-def test_bench_counts_tokens_from_usage_and_notices_cut_streams(rig, monkeypatch, fault, failed):
+def test_bench_counts_tokens_from_usage_and_notices_cut_streams(rig, fault, failed):
     rig.fault(fault)
-    with monkeypatch.context() as patch:
-        for name, value in rig.env.items():
-            patch.setenv(name, value)
-        with serving("vllm", str(rig.folder / "model"), "") as endpoint:
-            rig.env["HTTP_PROXY"] = rig.env["http_proxy"] = "http://127.0.0.1:9"
-            answer = rig.call("bench", "--url", f"{endpoint.url}/v1", "--json", *SMALL_LOAD, code=int(bool(failed)))
+    with mock.patch.dict(os.environ, rig.env), serving("vllm", str(rig.folder / "model"), "") as endpoint:
+        rig.env["HTTP_PROXY"] = rig.env["http_proxy"] = "http://127.0.0.1:9"
+        answer = rig.call("bench", "--url", f"{endpoint.url}/v1", "--json", *SMALL_LOAD, code=int(bool(failed)))
     measured = json.loads(answer.stdout)
     assert (measured["failed_requests"], measured["output_tokens"]) == (failed, 16 * (8 - failed))
     assert {"p50", "p95", "p99"} <= measured["ttft_ms"].keys() & measured["tpot_ms"].keys()
