@@ -1,5 +1,6 @@
 """What a container runs, and where its paths are on the host."""
 
+import re
 import shlex
 from pathlib import PurePosixPath
 
@@ -12,6 +13,13 @@ def entry_words(launch: Launch, explicit: bool = False) -> list[str]:
     if launch.container and launch.container.prelude:
         return ["bash", "-c", f'{launch.container.prelude}\nexec {shlex.join(command)} "$@"', "--"]
     return command if explicit or launch.command else []
+
+
+def overwrites_variable(container: Container, name: str) -> bool:
+    """Whether the entry point exports a value of its own, and not one built on what the container was given."""
+    spelled = re.escape(name)
+    values = re.findall(rf"^[^#\n]*?\bexport\b[^\n;&]*\s{spelled}=(\S*)", container.prelude, re.MULTILINE)
+    return any(not re.search(rf"\$\{{?{spelled}\b", value) for value in values)
 
 
 def host_path(container: Container, path: str) -> str | None:

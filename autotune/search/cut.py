@@ -11,6 +11,7 @@ from autotune.engine.removed import REMOVED_FLAGS
 from autotune.engine.spelling import can_spell, check_value, full_flag_name
 from autotune.errors import InputError
 from autotune.files import suggestion
+from autotune.launch.container_command import overwrites_variable
 from autotune.launch.secrets import SECRET_FLAGS, is_secret
 from autotune.search.space import Knob, LeftOut, Space, value_text
 from autotune.search.space_file import knob_name, read_space
@@ -97,6 +98,9 @@ def _why_not_knob(knob: Knob, deployment: Deployment) -> str:
             return "a CPU has no CUDA graphs, and compiling takes minutes; add it with --tune"
         if name == knobs.KV_DTYPE:
             return "on a CPU, fp8 needs AVX-512; add it with --tune"
+    container = deployment.launch.container
+    if container and name.startswith("env.") and overwrites_variable(container, name[4:]):
+        return "the container's entry point exports its own value; move that to the container's environment"
     if name == knobs.SHARE and deployment.given(knobs.KV_BYTES):
         return f"--{knobs.KV_BYTES} fixes the size of the cache"
     if name == knobs.MOE and checkpoint.layers and not checkpoint.moe:
