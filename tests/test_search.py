@@ -13,8 +13,11 @@ from autotune.engine.spelling import launch_with
 from autotune.execution.bench import TrialFailedError
 from autotune.execution.pool import Pool, Seat
 from autotune.hardware.checkpoint import describe_checkpoint
-from autotune.search.history import Boot, Proposal
+from autotune.launch.launch import Container
+from autotune.search.costs import Costs
+from autotune.search.history import Boot, History, Proposal
 from autotune.search.memory import MemoryModel
+from autotune.study.plan import make_problem
 from benchmarks.false_gains import claims_gain
 from benchmarks.simulation.bench import SimulatedBench, simulate_study
 from benchmarks.simulation.scenarios import H100, SCENARIOS, pose
@@ -116,6 +119,40 @@ def test_the_longest_context_forgoes_the_memory_that_compiling_takes():
     state = simulate_study(*posed, SimulatedBench(World(scenario, 0), 0), budget=1500)
     shape = state.problem.deployment.shape(state.best.settings)
     assert shape.decode_graphs and not shape.compiled and state.best.number <= 3
+
+
+def test_a_context_that_only_rounding_promises_is_worth_no_boot():
+    class WholeBlocks(SimulatedBench):
+        def boot(self, order):
+            booted = super().boot(order)
+            fitted = int(booted.facts.max_model_len * 0.97) if order.launch.args["max-model-len"] == "auto" else None
+            return booted.but(facts=booted.facts.but(max_model_len=fitted)) if fitted else booted
+
+    scenario = LONG_CONTEXT._replace(flags="--gpu-memory-utilization 0.33", pins=("gpu-memory-utilization",))
+    posed = pose(scenario, 0, objective="context", concurrency=1)
+    exact, rounded = (
+        simulate_study(*posed, bench(World(scenario, 0), 0), budget=7200) for bench in (SimulatedBench, WholeBlocks)
+    )
+    assert len(rounded.history.boots) <= len(exact.history.boots)
+
+
+def test_a_cached_compilation_tells_what_a_new_one_costs():
+    problem, history = pose(SCENARIOS["tight cache"], 0)[1], History()
+    warm = read_log((CAPTURED / "v026_default_warm_plain.log").read_text()).facts
+    history.put_boot(
+        Boot(number=0, proposal=Proposal(settings={}, booted={}), facts=warm, served=True, boot_seconds=94)
+    )
+    costs = Costs(problem, history)
+    assert costs.boot({}) == pytest.approx(94)
+    assert costs.boot({"kv-cache-dtype": "fp8"}) - costs.boot({}) == pytest.approx(4 * warm.compile_seconds)
+
+
+def test_a_variable_that_the_entry_point_overwrites_is_not_tuned():
+    prelude = 'export A=1 B="${B:-2}" && python3 fix.py C=3\n# export D=4\nexport E_LONG=$E'
+    definition, problem = pose(SCENARIOS["tight cache"], 0, tune={f"env.{name}": [5, 6] for name in "ABCDE"})
+    launch = definition.launch.but(container=Container(image="vllm", prelude=prelude))
+    space = make_problem(definition, Deployment(**dict(problem.deployment) | {"launch": launch}), []).space
+    assert list(space.knobs) == ["env.B", "env.C", "env.D", "env.E"] and "entry point" in space.left_out[0].reason
 
 
 def deployment_with(help_file, scenario, without=()):

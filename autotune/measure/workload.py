@@ -94,6 +94,10 @@ class Workload(Record):
             vocabulary=self.vocabulary,
         )
 
+    def crowd(self, requests: int, context: int) -> "Workload":
+        """Short prompts, with answers long enough for all of them to be decoded in one step."""
+        return self.burst(requests, min(8, context // 2), min(max(self.output_tokens.high, 8), 128, context // 2))
+
     def warm_up(self) -> "Workload":
         """One wave with short answers: it reaches the same kernels, which compile on first use."""
         output = min(self.output_tokens.high, 24)

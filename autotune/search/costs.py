@@ -10,6 +10,8 @@ from autotune.search.problem import Problem
 # Guesses, as shares of a boot that compiles nothing, for what no boot has shown yet.
 _COMPILE_GUESS, _FIRST_JIT_GUESS = 2.0, 3.0
 _IMPORT_SECONDS = 40
+_CACHED_SHARE = 0.2
+"""Loading a cached compilation takes about this share of the time to make it."""
 _SHARE_AFTER_IMPORTS = 0.5
 """Of the first boot, which imports vLLM for all that are forked after it."""
 _RECENT = 100
@@ -25,7 +27,9 @@ class Costs:
         bare = [boot.boot_seconds - (boot.facts.compile_seconds or 0) for boot in served]
         self._bare = max(min(bare, default=60), 0.1)
         compiles = [boot.facts.compile_seconds for boot in served if not boot.facts.compile_cache_hit]
-        self._compile = median([*filter(None, compiles)] or [min(self._bare * _COMPILE_GUESS, 100)])
+        # The user's own launch has usually been compiled before the study.
+        implied = [boot.facts.compile_seconds / _CACHED_SHARE for boot in served if boot.facts.compile_seconds]
+        self._compile = median([*filter(None, compiles)] or implied or [min(self._bare * _COMPILE_GUESS, 100)])
         plain = [seconds for boot, seconds in zip(served, bare, strict=True) if not boot.proposal.import_ahead]
         self._plain = min(plain, default=min(self._bare + _IMPORT_SECONDS, bare[0] if bare else 60))
         if [boot.number for boot in served] == [0] and served[0].proposal.import_ahead:
@@ -35,8 +39,7 @@ class Costs:
 
     def boot(self, settings: Settings, plain: bool = False) -> float:
         key = self._deployment.compile_key(settings)
-        # Loading a cached compilation takes about a fifth as long as making it.
-        compiling = self._compile * (0.2 if key in self.compiled else 1) if key else 0
+        compiling = self._compile * (_CACHED_SHARE if key in self.compiled else 1) if key else 0
         jit = len(self._jit_kernels(settings) - self._built) * min(self._bare * _FIRST_JIT_GUESS, 240)
         return (self._plain if plain else self._bare) + compiling + jit
 

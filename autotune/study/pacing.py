@@ -48,8 +48,13 @@ def worth_trying(ledger: Ledger, candidate: Candidate) -> bool:
 
 def _stress_seconds(ledger: Ledger, trial: Trial) -> float:
     load, context = trial.measurements[0], trial.context or 0
+    workload, deployment = ledger.state.workload, ledger.problem.deployment
+    one_prompt = workload.prompt_tokens.mean / max(load.ttft_ms.p50 / 1000, 1e-3)
+    reading_rate = max(load.prompt_tokens / load.seconds, one_prompt)
+    # A GPU decodes a crowd about as fast as a few requests. A CPU pays for each token, as it does in a prompt.
+    crowd = workload.crowd(deployment.shape(trial.settings).seqs, context or workload.longest)
+    crowding = 0 if deployment.gpus else crowd.requests * crowd.longest / reading_rate
     if trial.proof:
-        return trial.proof.seconds + load.seconds
-    one_prompt = ledger.state.workload.prompt_tokens.mean / max(load.ttft_ms.p50 / 1000, 1e-3)
+        return trial.proof.seconds + max(crowding, load.seconds)
     # Attention makes a long prompt slower by the token.
-    return context / max(load.prompt_tokens / load.seconds, one_prompt) * (1 + context / 32_768) + min(load.seconds, 5)
+    return context / reading_rate * (1 + context / 32_768) + max(crowding, min(load.seconds, 5))

@@ -53,8 +53,7 @@ class Proving(Sitting):
             alone = (
                 measurements[-1] if workload.in_flight == 1 else self.run("timing one stream", workload.single_stream())
             )
-            output = min(max(workload.output_tokens.high, 8), 128, context // 2)
-            crowd = workload.burst(self.shape.seqs, min(8, context // 2), output).but(sampled=not self.random_weights)
+            crowd = workload.crowd(self.shape.seqs, context).but(sampled=not self.random_weights)
             self.run(f"stressing with {self.shape.seqs} requests", crowd)
             boot = boot.but(single_stream=alone, proof=self.fill_context(context), stressed=True)
         self.check_output()
