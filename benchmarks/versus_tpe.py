@@ -25,7 +25,6 @@ from autotune.study.run import plan_study
 from autotune.study.store import Store
 from benchmarks.rivals import boot_and_measure, run_rival, tpe_ignoring_crashes
 
-LOAD = {"prompt_tokens": 512, "output_tokens": 128, "concurrency": 192, "requests": 192}
 TIME_RATIO = 3
 
 
@@ -59,13 +58,15 @@ def read_spec():
     parser.add_argument("model")
     parser.add_argument("--flags", default="--max-model-len 8192 --kv-cache-memory-bytes 6000000000")
     parser.add_argument("--budget", default="10m", help="autotune's")
+    parser.add_argument("--requests", type=int, default=192, help="of 512 prompt and 128 output tokens, all at once")
     parser.add_argument("--pin", action="append", default=[])
     parser.add_argument("--out", default="studies/versus-tpe", help="a new folder for autotune's study")
     options = parser.parse_args()
     if Path(options.out).exists():
         parser.error(f"--out {options.out} exists, and a resumed study would not be timed whole")
+    load = {"prompt_tokens": 512, "output_tokens": 128, "concurrency": options.requests, "requests": options.requests}
     return StudySpec(
-        model=options.model, args=options.flags, gpu=0, budget=options.budget, pin=options.pin, out=options.out, **LOAD
+        model=options.model, args=options.flags, gpu=0, budget=options.budget, pin=options.pin, out=options.out, **load
     )
 
 

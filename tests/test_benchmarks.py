@@ -10,8 +10,8 @@ from autotune.search.space_file import read_space
 def test_both_tuners_search_one_space_from_the_same_launch(rig):
     pins = [f"--pin={name}" for name in read_space("default") if name != "kv-cache-dtype"]
     command = [sys.executable, "-m", "benchmarks.versus_tpe", "model", "--flags", "--max-model-len 1024", *pins]
-    env = rig.env | {"FAKE_STEP": "0.0001"}
-    done = subprocess.run([*command, "--out", "study"], cwd=rig.folder, env=env, capture_output=True, text=True)
+    command += ["--requests", "8", "--out", "study"]
+    done = subprocess.run(command, cwd=rig.folder, env=rig.env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     tried = re.findall(r"TPE trial \d: [\d,]+ tok/s, (.*)", done.stdout)
     assert tried == ["the launch as given", "kv-cache-dtype=fp8"] and "autotune / TPE = " in done.stdout
