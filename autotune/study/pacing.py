@@ -51,9 +51,9 @@ def _stress_seconds(ledger: Ledger, trial: Trial) -> float:
     workload, deployment = ledger.state.workload, ledger.problem.deployment
     one_prompt = workload.prompt_tokens.mean / max(load.ttft_ms.p50 / 1000, 1e-3)
     reading_rate = max(load.prompt_tokens / load.seconds, one_prompt)
-    # A GPU decodes a crowd about as fast as a few requests. A CPU pays for each token, as it does in a prompt.
+    # A GPU decodes a crowd about as fast as a few requests. A CPU pays for each token, twice as much as in a prompt.
     crowd = workload.crowd(deployment.shape(trial.settings).seqs, context or workload.longest)
-    crowding = 0 if deployment.gpus else crowd.requests * crowd.longest / reading_rate
+    crowding = 0 if deployment.gpus else 2 * crowd.requests * crowd.longest / reading_rate
     if trial.proof:
         return trial.proof.seconds + max(crowding, load.seconds)
     # Attention makes a long prompt slower by the token.
