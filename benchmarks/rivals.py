@@ -75,21 +75,24 @@ def run_rival(strategy, problem, bench, seed, time_left=lambda: None, is_wrong=l
         settings = problem.tidy(proposals.send(score))
         repeats = repeats + 1 if settings_key(settings) in scores else 0
         if not repeats:
-            speeds = boot_and_measure(problem, bench, settings, len(scores), time_left())
+            speeds = boot_and_measure(problem, bench, settings, len(scores), time_left)
             scores[settings_key(settings)] = speeds[0] if speeds and not is_wrong(settings) else None
             yield settings, scores[settings_key(settings)]
         score = scores[settings_key(settings)]
 
 
-def boot_and_measure(problem, bench, settings, number, time_left=None, repeats=1):
+def boot_and_measure(problem, bench, settings, number, time_left=lambda: None, repeats=1):
     """Output tokens a second in each repeat; none if it crashed."""
     gpus = problem.deployment.gpus[: problem.gpus(settings)]
     seeds = itertools.count(100 * number)
+
+    def speed(workload):
+        return bench.measure(Load(workload=workload, seed=next(seeds), time_left=time_left())).output_tokens_per_second
+
     try:
-        bench.boot(BootOrder(launch=launch_with(problem.deployment, settings), gpus=gpus, time_left=time_left))
-        bench.measure(Load(workload=problem.workload.warm_up(), seed=next(seeds)))
-        loads = [bench.measure(Load(workload=problem.workload, seed=next(seeds))) for _ in range(repeats)]
-        return [load.output_tokens_per_second for load in loads]
+        bench.boot(BootOrder(launch=launch_with(problem.deployment, settings), gpus=gpus, time_left=time_left()))
+        speed(problem.workload.warm_up())
+        return [speed(problem.workload) for _ in range(repeats)]
     except TrialFailedError:
         return []
     finally:
