@@ -12,7 +12,6 @@ import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
-from statistics import fmean
 
 from huggingface_hub import snapshot_download
 
@@ -20,6 +19,7 @@ import autotune
 from autotune.engine.environment import QUIET_AND_LOCAL
 from autotune.launch.flags import parse_flags, render_flags
 from autotune.measure.load import LoadClient
+from autotune.measure.statistics import estimate_gain
 from autotune.measure.workload import Span, Workload
 from benchmarks.servers import CPU_FLAGS, SMALL_MODEL, serving
 
@@ -49,12 +49,21 @@ def run_optimizer(command, vllm, model, folder, repeats):
     return {flag: value for flag, value in result["best"]["server_args"].items() if flag in SPACE}
 
 
-def play_off(vllm, model, changes):
+def speeds_of_one_boot(vllm, model, changes):
     with (
         serving(vllm, model, shlex.join([*shlex.split(LAUNCH), *render_flags(changes)])) as endpoint,
         closing(LoadClient()) as client,
     ):
-        return fmean([client.measure(endpoint, WORKLOAD, seed).output_tokens_per_second for seed in range(7)][1:])
+        return [client.measure(endpoint, WORKLOAD, seed).output_tokens_per_second for seed in range(7)][1:]
+
+
+def play_off(vllm, model, ours, theirs):
+    """Boots alternate, since a shared CPU drifts by more than close settings differ."""
+    boots = {"ours": [], "theirs": []}
+    for side, changes in [("ours", ours), ("theirs", theirs), ("theirs", theirs), ("ours", ours)] * 2:
+        boots[side].append(speeds_of_one_boot(vllm, model, changes))
+    gain = estimate_gain(boots["ours"], boots["theirs"])
+    print(f"Play-off: autotune / vllm-optimizer = {gain.ratio:.2f}, 95% from {gain.low:.2f} to {gain.high:.2f}")
 
 
 def main():
@@ -81,11 +90,7 @@ def main():
         flush=True,
     )
     if ours != theirs:
-        speeds = [play_off(options.vllm, model, changes) for changes in (ours, theirs)]
-        print(
-            f"Play-off: autotune {speeds[0]:.1f} tok/s, vllm-optimizer {speeds[1]:.1f} tok/s "
-            f"({speeds[0] / speeds[1]:.2f}x)"
-        )
+        play_off(options.vllm, model, ours, theirs)
 
 
 if __name__ == "__main__":
