@@ -13,6 +13,7 @@ from autotune.engine.spelling import launch_with
 from autotune.execution.bench import TrialFailedError
 from autotune.execution.pool import Pool, Seat
 from autotune.hardware.checkpoint import describe_checkpoint
+from autotune.launch.container_command import overwrites_variable
 from autotune.launch.launch import Container
 from autotune.search.costs import Costs
 from autotune.search.history import Boot, History, Proposal
@@ -153,6 +154,24 @@ def test_a_variable_that_the_entry_point_overwrites_is_not_tuned():
     launch = definition.launch.but(container=Container(image="vllm", prelude=prelude))
     space = make_problem(definition, Deployment(**dict(problem.deployment) | {"launch": launch}), []).space
     assert list(space.knobs) == ["env.B", "env.C", "env.D", "env.E"] and "entry point" in space.left_out[0].reason
+
+
+@pytest.mark.parametrize(
+    ("prelude", "overwrites"),
+    [
+        ("X=1", True),
+        ('cd /app && X="a b"; ls', True),
+        ("if true; then\n  Y=2 X=1\nfi", True),
+        ("declare -x X=1", True),
+        ("X=", True),
+        ('export X="--fast $X"', False),
+        ("X+=1", False),
+        ("X=1 python3 fix.py", False),
+        ("cat > notes <<END\nX=1\nEND", False),
+    ],
+)
+def test_an_assignment_overwrites_a_trials_variable_even_without_export(prelude, overwrites):
+    assert overwrites_variable(Container(image="vllm", prelude=prelude), "X") is overwrites
 
 
 def deployment_with(help_file, scenario, without=()):

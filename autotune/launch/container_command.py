@@ -2,9 +2,13 @@
 
 import re
 import shlex
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 
+from tree_sitter import Node
+
 from autotune.launch.launch import Container, Launch
+from autotune.launch.shell_words import parse, text_of
 
 
 def entry_words(launch: Launch, explicit: bool = False) -> list[str]:
@@ -16,10 +20,20 @@ def entry_words(launch: Launch, explicit: bool = False) -> list[str]:
 
 
 def overwrites_variable(container: Container, name: str) -> bool:
-    """Whether the entry point exports a value of its own, and not one built on what the container was given."""
-    spelled = re.escape(name)
-    values = re.findall(rf"^[^#\n]*?\bexport\b[^\n;&]*\s{spelled}=(\S*)", container.prelude, re.MULTILINE)
-    return any(not re.search(rf"\$\{{?{spelled}\b", value) for value in values)
+    """Whether the entry point sets a value of its own, and not one built on what the container was given.
+
+    It needs no `export` for that: a variable that came from the environment is exported already.
+    """
+    own_value = re.compile(rf"{re.escape(name)}=(?!.*\$\{{?{re.escape(name)}\b)", re.DOTALL)
+    return any(own_value.match(assignment) for assignment in _lasting_assignments(parse(container.prelude)))
+
+
+def _lasting_assignments(node: Node) -> Iterator[str]:
+    if node.type == "variable_assignment":
+        yield text_of(node)
+    elif node.type not in ("command", "subshell"):
+        for child in node.children:
+            yield from _lasting_assignments(child)
 
 
 def host_path(container: Container, path: str) -> str | None:

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
+from tree_sitter import Node
 
 from autotune.files import read_text
 from autotune.launch.read_command import RunScript, read_command
@@ -17,9 +16,8 @@ from autotune.launch.scene import Reading, Scene
 from autotune.launch.shell_prelude import keep_prelude
 from autotune.launch.shell_tests import decide, decide_test
 from autotune.launch.shell_variables import Variables
-from autotune.launch.shell_words import text_of
+from autotune.launch.shell_words import parse, text_of
 
-_BASH = Language(tree_sitter_bash.language())
 _MOST_STEPS = 20_000
 _MOST_DEPTH = 8
 # They prepare a login or a tool, and hold nothing about the launch.
@@ -62,7 +60,7 @@ class Script:
     def _parse(self, text: str) -> Node:
         # People comment inside a continued command with `# this`, which the grammar takes for an open backtick.
         text = re.sub(r"`#[^`\n]*`", "", text)
-        root = node = Parser(_BASH).parse(text.encode() + b"\n").root_node
+        root = node = parse(text)
         if root.has_error:
             while node.type != "ERROR" and (inner := next((c for c in node.children if c.has_error), None)):
                 node = inner

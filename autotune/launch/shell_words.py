@@ -8,11 +8,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from tree_sitter import Node
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
 
 from autotune.launch.scene import Reading
 
 LONGEST_VALUE = 2**16
+_BASH = Language(tree_sitter_bash.language())
 _EXPANSIONS = ("simple_expansion", "expansion", "command_substitution", "arithmetic_expansion")
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -32,6 +34,10 @@ class _Piece(NamedTuple):
 
 
 _WORD_BREAK = _Piece(" ", quoted=False)
+
+
+def parse(script: str) -> Node:
+    return Parser(_BASH).parse(script.encode() + b"\n").root_node
 
 
 def text_of(node: Node) -> str:

@@ -100,7 +100,7 @@ def _why_not_knob(knob: Knob, deployment: Deployment) -> str:
             return "on a CPU, fp8 needs AVX-512; add it with --tune"
     container = deployment.launch.container
     if container and name.startswith("env.") and overwrites_variable(container, name[4:]):
-        return "the container's entry point exports its own value; move that to the container's environment"
+        return "the container's entry point sets its own value; move that to the container's environment"
     if name == knobs.SHARE and deployment.given(knobs.KV_BYTES):
         return f"--{knobs.KV_BYTES} fixes the size of the cache"
     if name == knobs.MOE and checkpoint.layers and not checkpoint.moe:
