@@ -52,6 +52,17 @@ def test_a_shortcut_that_does_not_work_is_dropped_without_blame(rig, variable, n
     assert study["best"]["settings"]["max-num-seqs"] == 4
 
 
+@pytest.mark.parametrize(
+    ("own", "searching", "confirming"),
+    [({}, "the common cache", "/one-compilation"), ({"TRITON_CACHE_DIR": "/mine"}, "/mine", "/mine")],
+)
+def test_search_boots_share_triton_kernels_unless_the_user_chose_their_place(rig, own, searching, confirming):
+    rig.env |= own
+    rig.run("--trials", "1")
+    for number, place in enumerate([searching, confirming]):
+        assert f"Triton kernels are in {place}" in (rig.folder / f"study/logs/boot-{number}.log").read_text()
+
+
 def test_a_context_that_does_not_fit_is_repaired_and_then_kept(rig):
     rig.set_model(max_position_embeddings=131072)
     output = rig.run("--tune", "linear-backend=auto,marlin").stdout

@@ -39,9 +39,13 @@ def take_orders(lifeline: int, import_ahead: bool) -> dict[str, Any] | None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     if import_ahead:
+        users_triton_cache = os.environ.get("TRITON_CACHE_DIR")
         for module in SLOW_IMPORTS:
             with contextlib.suppress(ImportError):
                 importlib.import_module(module)
+        if not users_triton_cache:
+            with contextlib.suppress(ImportError, AttributeError):
+                share_triton_kernels()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while line := sys.stdin.readline():
         if os.fork() == 0:
@@ -53,6 +57,22 @@ def take_orders(lifeline: int, import_ahead: bool) -> dict[str, Any] | None:
             keep_server(order, lifeline)
             return order
     return None
+
+
+def share_triton_kernels() -> None:
+    """Compiling a model points Triton at a cache of that compilation's own, so vLLM builds its kernels again.
+
+    They go to Triton's usual cache instead, as they do on a boot that compiles nothing. Setting the variable
+    from the start would move the model's kernels too, out of the folder in which a plain boot looks for them.
+    """
+    worker = importlib.import_module("vllm.v1.worker.gpu_worker").Worker
+    warm_up = worker.compile_or_warm_up_model
+
+    def warm_up_from_common_cache(*args: Any, **kwargs: Any) -> Any:
+        os.environ.pop("TRITON_CACHE_DIR", None)
+        return warm_up(*args, **kwargs)
+
+    worker.compile_or_warm_up_model = warm_up_from_common_cache
 
 
 def keep_server(order: dict[str, Any], lifeline: int) -> None:

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from vllm import faults
 from vllm.fake_server import FakeServer
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.worker.gpu_worker import Worker
 
 GIB = 2**30
 
@@ -118,6 +119,8 @@ def main():
     seqs = args.get("max-num-seqs", min(256, tokens))
     log("Using FLASH_ATTN attention backend out of potential backends: ['FLASH_ATTN', 'FLASHINFER', 'TRITON_ATTN'].")
     length = size_cache(args, json.loads(Path(args["model"], "config.json").read_text()), seqs, tokens)
+    Worker().determine_available_memory()
+    log(f"Triton kernels are in {Worker().compile_or_warm_up_model()}")
     module, _, name = args.get("scheduler-cls", "").rpartition(".")
     config = SimpleNamespace(max_num_seqs=seqs, max_num_batched_tokens=tokens, async_scheduling=True)
     scheduler_class = getattr(importlib.import_module(module), name) if module else AsyncScheduler
