@@ -3,7 +3,6 @@
 A strategy is a generator: it yields settings, and is sent their score, or None for a crash.
 """
 
-import itertools
 import random
 
 import optuna
@@ -11,6 +10,9 @@ import optuna
 from autotune.engine.spelling import launch_with
 from autotune.execution.bench import BootOrder, Load, TrialFailedError
 from autotune.search.history import settings_key
+
+MOST_REPEATS = 200
+"""A rival that proposes nothing new so many times running has used up its space."""
 
 
 def uniform(problem, seed):
@@ -20,23 +22,35 @@ def uniform(problem, seed):
         yield {name: draw.choice(knob.values) for name, knob in problem.space.knobs.items()}
 
 
-def _tpe(problem, seed, crash_score):
-    knobs = problem.space.knobs
-    study = optuna.create_study(
-        direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=10)
-    )
-    held = {name: problem.holds(name, {}) for name in knobs}
-    study.enqueue_trial({name: knobs[name].values.index(v) for name, v in held.items() if v in knobs[name].values})
-    while True:
-        trial = study.ask()
-        settings = {}
-        for name, knob in knobs.items():
+class Tpe:
+    """Optuna's sampler, as the other tuners set it up."""
+
+    def __init__(self, problem, seed, crash_score):
+        self._knobs, self._crash_score = problem.space.knobs, crash_score
+        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=10)
+        self._study = optuna.create_study(direction="maximize", sampler=sampler)
+        held = {name: (knob.values, problem.holds(name, {})) for name, knob in self._knobs.items()}
+        self._study.enqueue_trial({name: values.index(v) for name, (values, v) in held.items() if v in values})
+
+    def ask(self):
+        trial, settings = self._study.ask(), {}
+        for name, knob in self._knobs.items():
             ordered = all(type(value) in (int, float) for value in knob.values)
             last = len(knob.values) - 1
             index = trial.suggest_int(name, 0, last) if ordered else trial.suggest_categorical(name, range(last + 1))
             settings[name] = knob.values[index]
-        score = (yield settings if trial.number else {}) or crash_score
-        study.tell(trial, score, state=optuna.trial.TrialState.FAIL if score is None else None)
+        return trial, settings if trial.number else {}
+
+    def tell(self, trial, score):
+        score = score or self._crash_score
+        self._study.tell(trial, score, state=optuna.trial.TrialState.FAIL if score is None else None)
+
+
+def _tpe(problem, seed, crash_score):
+    tpe = Tpe(problem, seed, crash_score)
+    while True:
+        trial, settings = tpe.ask()
+        tpe.tell(trial, (yield settings))
 
 
 def tpe_ignoring_crashes(problem, seed):
@@ -68,32 +82,27 @@ RIVALS = {
 }
 
 
-def run_rival(strategy, problem, bench, seed, time_left=lambda: None, is_wrong=lambda settings: False):
+def run_rival(strategy, problem, bench, seed, is_wrong):
     """Yields each trial's settings and score. A repeated setting is answered from memory, at no cost."""
     proposals, scores, score, repeats = strategy(problem, seed), {}, None, 0
-    while repeats < 200:
+    while repeats < MOST_REPEATS:
         settings = problem.tidy(proposals.send(score))
         repeats = repeats + 1 if settings_key(settings) in scores else 0
         if not repeats:
-            speeds = boot_and_measure(problem, bench, settings, len(scores), time_left)
-            scores[settings_key(settings)] = speeds[0] if speeds and not is_wrong(settings) else None
+            speed = _boot_and_measure(problem, bench, settings, len(scores))
+            scores[settings_key(settings)] = speed if speed and not is_wrong(settings) else None
             yield settings, scores[settings_key(settings)]
         score = scores[settings_key(settings)]
 
 
-def boot_and_measure(problem, bench, settings, number, time_left=lambda: None, repeats=1):
-    """Output tokens a second in each repeat; none if it crashed."""
+def _boot_and_measure(problem, bench, settings, number):
+    """Output tokens a second; None if it crashed."""
     gpus = problem.deployment.gpus[: problem.gpus(settings)]
-    seeds = itertools.count(100 * number)
-
-    def speed(workload):
-        return bench.measure(Load(workload=workload, seed=next(seeds), time_left=time_left())).output_tokens_per_second
-
     try:
-        bench.boot(BootOrder(launch=launch_with(problem.deployment, settings), gpus=gpus, time_left=time_left()))
-        speed(problem.workload.warm_up())
-        return [speed(problem.workload) for _ in range(repeats)]
+        bench.boot(BootOrder(launch=launch_with(problem.deployment, settings), gpus=gpus))
+        bench.measure(Load(workload=problem.workload.warm_up(), seed=100 * number))
+        return bench.measure(Load(workload=problem.workload, seed=100 * number + 1)).output_tokens_per_second
     except TrialFailedError:
-        return []
+        return None
     finally:
         bench.stop()

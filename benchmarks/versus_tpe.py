@@ -1,14 +1,14 @@
 """autotune against one-boot-a-trial TPE on a real GPU, with the same space and workload.
 
-The rival's first trial, the launch as given, runs before anything else, so that both tuners find the launch
-compiled, as a user's is. For that trial the rival is charged only autotune's quickest plain boot. Then
-autotune runs, and the rival goes on until it has had three times autotune's minutes, with whatever autotune
-compiled. Its winner is measured again on a fresh boot, outside its minutes; autotune's confirmation is inside its own.
+autotune runs first, alone, and is charged the clock. TPE then gets trials until its bill is three times that.
+Its servers share the card, so the clock would overcharge it. A trial is billed less than it could cost alone:
+a plain boot that compiles and captures nothing, and one load. The two winners meet in a play-off.
 """
 
 import argparse
 import contextlib
-import itertools
+import math
+import re
 import time
 from pathlib import Path
 from statistics import geometric_mean
@@ -16,90 +16,146 @@ from statistics import geometric_mean
 import optuna
 
 from autotune import StudySpec, run_study
-from autotune.execution.bench import OutOfTimeError
-from autotune.execution.local import LocalBench
+from autotune.engine.causes import Cause, Failure
+from autotune.execution.bench import TrialFailedError
+from autotune.measure.statistics import estimate_gain
+from autotune.search.history import settings_key
 from autotune.search.space import describe_settings
-from autotune.study.machine import DEFAULT_PATIENCE
-from autotune.study.pacing import REPEATS
-from autotune.study.run import plan_study
 from autotune.study.store import Store
-from benchmarks.rivals import boot_and_measure, run_rival, tpe_ignoring_crashes
+from benchmarks.rivals import MOST_REPEATS, Tpe
+from benchmarks.shared_card import SharedCard
 
 TIME_RATIO = 3
+PLAY_OFF_LOADS = 6
+LOST = 2
+"""A load that takes so many times the baseline's is cut short, and billed at the pace that it had."""
 
 
 class Rival:
-    def __init__(self, problem, bench):
-        self.scores, self._deadline = [], float("inf")
-        self._trials = run_rival(tpe_ignoring_crashes, problem, bench, seed=0, time_left=self._time_left)
+    def __init__(self, problem, card, boot_price, give_up_after):
+        self._problem, self._card = problem, card
+        self._boot_price, self._give_up_after = boot_price, give_up_after
+        # Of the two ways to treat a crash, this is the stronger in simulation.
+        self._tpe = Tpe(problem, problem.seed, crash_score=0.0)
+        self.scores, self.bill = {}, 0
 
-    def run(self, trials=None, seconds=float("inf")):
-        self._deadline = time.monotonic() + seconds
-        with contextlib.suppress(OutOfTimeError):
-            for settings, score in itertools.islice(self._trials, trials):
-                outcome = f"{score:,.0f} tok/s" if score else "failed"
-                print(f"TPE trial {len(self.scores)}: {outcome}, {describe_settings(settings)}", flush=True)
-                self.scores.append((score or 0, settings))
+    def search(self, seconds):
+        while self.bill < seconds:
+            affordable = math.ceil((seconds - self.bill) / self._boot_price)
+            if not (asked := self._ask(min(affordable, self._card.seats))):
+                return
+            candidates = list({settings_key(settings): settings for _, settings in asked}.values())
+            for settings, outcome in zip(candidates, self._measure(candidates), strict=True):
+                # The neighbours may be to blame.
+                doubtful = isinstance(outcome, Failure) and outcome.cause is not Cause.INVALID_CONFIG
+                self._record(settings, self._measure([settings])[0] if doubtful else outcome)
+            for trial, settings in asked:
+                self._tpe.tell(trial, self.scores[settings_key(settings)][0])
 
     def best(self):
-        return max(self.scores, key=lambda pair: pair[0])
+        return max(self.scores.values(), key=lambda pair: pair[0])
 
-    def _time_left(self):
-        # To the bench, zero means no limit.
-        return max(self._deadline - time.monotonic(), 1e-3)
+    def _ask(self, count):
+        """Until so many different settings wait. One that has had its trial is answered from memory, at no cost."""
+        asked = []
+        for _ in range(MOST_REPEATS):
+            trial, settings = self._tpe.ask()
+            if known := self.scores.get(settings_key(settings := self._problem.tidy(settings))):
+                self._tpe.tell(trial, known[0])
+            else:
+                asked.append((trial, settings))
+            if len({settings_key(settings) for _, settings in asked}) == count:
+                break
+        return asked
+
+    def _measure(self, candidates):
+        with self._card.serving(candidates) as benches:
+            return [bench if isinstance(bench, Failure) else self._speed(bench) for bench in benches]
+
+    def _speed(self, bench):
+        try:
+            return self._card.speed(bench, self._give_up_after)
+        except TrialFailedError as error:
+            return error.failure
+
+    def _record(self, settings, outcome):
+        """A failure is free."""
+        workload, speed = self._problem.workload, 0 if isinstance(outcome, Failure) else outcome
+        if speed:
+            self.bill += self._boot_price + workload.requests * workload.output_tokens.mean / speed
+        text = f"failed ({outcome.cause})" if isinstance(outcome, Failure) else f"{speed:,.0f} tok/s"
+        print(f"TPE trial {len(self.scores)}, at {self.bill:.0f} s: {text}, {describe_settings(settings)}", flush=True)
+        self.scores[settings_key(settings)] = speed, settings
+
+
+def least_boot_seconds(store, history):
+    """The quickest of the study's plain boots, without its compiling and its graph capture."""
+    seconds = []
+    for boot in history.boots.values():
+        if boot.served and not boot.proposal.import_ahead:
+            log = store.log_path(boot.number).read_text()
+            capturing = sum(map(int, re.findall(r"Graph capturing finished in (\d+) secs", log)))
+            seconds.append(boot.boot_seconds - (boot.facts.compile_seconds or 0) - capturing)
+    return min(seconds)
+
+
+def play_off(card, ours, theirs):
+    with card.serving([ours, theirs]) as benches:
+        if failures := [bench for bench in benches if isinstance(bench, Failure)]:
+            raise SystemExit(f"A winner did not boot for the play-off: {failures[0].evidence}")
+        speeds = [[], []]
+        for side in [0, 1, 1, 0] * (PLAY_OFF_LOADS // 2):
+            speeds[side].append(card.speed(benches[side]))
+    gain = estimate_gain([speeds[0]], [speeds[1]])
+    print(
+        f"Play-off: {geometric_mean(speeds[0]):,.0f} against {geometric_mean(speeds[1]):,.0f} tok/s. "
+        f"autotune / TPE = {gain.ratio:.2f}, 95% from {gain.low:.2f} to {gain.high:.2f}"
+    )
 
 
 def report(tuner, score, seconds, settings):
     print(f"{tuner}: {score:,.0f} tok/s in {seconds / 60:.1f} min, {describe_settings(settings)}", flush=True)
 
 
-def read_spec():
+def read_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--flags", default="--max-model-len 8192 --kv-cache-memory-bytes 6000000000")
-    parser.add_argument("--budget", default="10m", help="autotune's")
-    parser.add_argument("--requests", type=int, default=192, help="of 512 prompt and 128 output tokens, all at once")
+    parser.add_argument("--flags", required=True, help="must fix the cache's bytes, and take 1/seats of the card")
+    parser.add_argument("--seats", type=int, default=10, help="TPE's servers at a time; its first 10 are random")
+    parser.add_argument("--budget", default="9m", help="autotune's")
+    parser.add_argument("--requests", type=int, default=96, help="of 512 prompt and 128 output tokens, all at once")
+    parser.add_argument("--seed", type=int, default=0, help="of both tuners")
     parser.add_argument("--pin", action="append", default=[])
     parser.add_argument("--out", default="studies/versus-tpe", help="a new folder for autotune's study")
     options = parser.parse_args()
     if Path(options.out).exists():
         parser.error(f"--out {options.out} exists, and a resumed study would not be timed whole")
+    if "--kv-cache-memory-bytes" not in options.flags or options.seats < 2:
+        parser.error("servers share the card: give --kv-cache-memory-bytes in --flags, and --seats 2 or more")
     load = {"prompt_tokens": 512, "output_tokens": 128, "concurrency": options.requests, "requests": options.requests}
-    return StudySpec(
-        model=options.model, args=options.flags, gpu=0, budget=options.budget, pin=options.pin, out=options.out, **load
-    )
+    shared = {name: getattr(options, name) for name in ("model", "budget", "seed", "pin", "out")}
+    return StudySpec(args=options.flags, gpu=0, **shared, **load), options.seats
 
 
 def main():
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    spec = read_spec()
-    problem = plan_study(spec).problem
-    with contextlib.closing(LocalBench(problem.deployment.install, {}, DEFAULT_PATIENCE)) as bench:
-        rival = Rival(problem, bench)
-        rival.run(trials=1)
-        if not rival.best()[0]:
-            raise SystemExit("The launch as given does not serve. Give --flags that do.")
+    spec, seats = read_options()
+    started = time.monotonic()
+    ours = run_study(spec)
+    seconds, store = time.monotonic() - started, Store.open(ours.folder)
+    state = store.load()
+    if not state.best:
+        raise SystemExit("Nothing served. Give --flags that do.")
+    report("autotune", ours.best.score, seconds, state.best.settings)
 
-        started = time.monotonic()
-        ours = run_study(spec)
-        seconds, state = time.monotonic() - started, Store.open(ours.folder).load()
-        report("autotune", ours.best.score, seconds, state.best.settings)
-
-        charged = min(
-            boot.boot_seconds for boot in state.history.boots.values() if boot.served and boot.confirms is not None
-        )
-        started = time.monotonic()
-        rival.run(seconds=TIME_RATIO * seconds - charged)
-        rival_seconds, (claimed, winner) = charged + time.monotonic() - started, rival.best()
-        report("TPE, by its own measurement", claimed, rival_seconds, winner)
-
-        speeds = boot_and_measure(problem, bench, winner, 10_000, repeats=REPEATS)
-    if not speeds:
-        raise SystemExit("TPE's winner failed on a fresh boot.")
-    report("TPE, measured again", geometric_mean(speeds), rival_seconds, winner)
-    print(
-        f"autotune / TPE = {ours.best.score / geometric_mean(speeds):.2f}, in {seconds / rival_seconds:.2f} of the time"
-    )
+    boot_price = least_boot_seconds(store, state.history)
+    print(f"TPE pays {boot_price:.0f} s a boot.", flush=True)
+    with contextlib.closing(SharedCard(state.problem, seats)) as card:
+        rival = Rival(state.problem, card, boot_price, LOST * state.history.reference.measurements[0].seconds)
+        rival.search(TIME_RATIO * seconds)
+        claimed, winner = rival.best()
+        report("TPE", claimed, rival.bill, winner)
+        play_off(card, state.best.settings, winner)
 
 
 if __name__ == "__main__":

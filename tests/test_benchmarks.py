@@ -7,13 +7,24 @@ import sys
 from autotune.search.space_file import read_space
 
 
-def test_both_tuners_search_one_space_from_the_same_launch(rig):
-    pins = [f"--pin={name}" for name in read_space("default") if name != "kv-cache-dtype"]
-    command = [sys.executable, "-m", "benchmarks.versus_tpe", "model", "--flags", "--max-model-len 1024", *pins]
-    command += ["--requests", "8", "--out", "study"]
+def test_tpe_starts_from_the_launch_and_is_billed_for_what_served(rig):
+    rig.fault("captured/v026_weights_oom", when={"kv-cache-dtype": "fp8", "enforce-eager": True})
+    pins = [f"--pin={name}" for name in read_space("default") if name not in ("kv-cache-dtype", "enforce-eager")]
+    command = [sys.executable, "-m", "benchmarks.versus_tpe", "model", *pins, "--requests", "8", "--seats", "2"]
+    command += ["--flags", "--max-model-len 1024 --kv-cache-memory-bytes 2000000000", "--out", "study"]
     done = subprocess.run(command, cwd=rig.folder, env=rig.env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    tried = re.findall(r"TPE trial \d: [\d,]+ tok/s, (.*)", done.stdout)
-    assert tried == ["the launch as given", "kv-cache-dtype=fp8"] and "autotune / TPE = " in done.stdout
-    assert len(rig.boots()) == len(rig.show()["boot_details"]) + len(tried) + 1
-    assert not any(boot["shared"] for boot in rig.boots())
+
+    trials = re.findall(r"TPE trial \d, at (\d+) s: (.*?), ([^,]*)$", done.stdout, re.MULTILINE)
+    bills, outcomes, settings = zip(*trials, strict=True)
+    assert settings[0] == "the launch as given" and len(set(settings)) == len(settings) == 4
+    failed = settings.index("enforce-eager=true kv-cache-dtype=fp8")
+    assert [outcome.startswith("failed") for outcome in outcomes] == [n == failed for n in range(4)]
+    assert bills[failed] == bills[failed - 1] and int(bills[-1]) > int(bills[0])
+    assert "autotune / TPE = " in done.stdout and not rig.survivors()
+
+    # The study has the card to itself. Then come four trials, the failed one again, and the play-off.
+    ours = len(rig.show()["boot_details"])
+    assert not any(boot["shared"] for boot in rig.boots()[:ours])
+    assert len(rig.boots()) == ours + 4 + 1 + 2
+    assert [boot["shared"] for boot in rig.boots()[ours:] if boot["fault"]][-1] is False
