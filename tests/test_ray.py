@@ -49,7 +49,9 @@ def test_gpus_keep_their_numbers_under_a_preset_list_and_a_lost_worker_is_replac
     driver = rig.start(*rig.run_words("--gpu", "all", "--tune", "env.VARIANT=a,b"))
     wait_for(lambda: len(rig.boots()) >= 2)
     # The server's parent is its keeper, then comes the launcher, then the worker.
-    psutil.Process(rig.boots()[1]["pids"][0]).parents()[2].kill()
+    worker = psutil.Process(rig.boots()[1]["pids"][0]).parents()[2]
+    assert worker in psutil.Process(driver.pid).children(recursive=True), "not a process of this study"
+    worker.kill()
     out, errors = driver.communicate()
     assert driver.returncode == 0, out + errors
     study = rig.show()
