@@ -11,7 +11,10 @@ from pathlib import Path
 
 import psutil
 
+from tests.forked import call_forked
+
 FAKES = Path(__file__).parent / "fakes"
+NOT_INHERITED = ("CUDA_", "XDG_", "OMP_", "PYTHONDONTWRITEBYTECODE")
 SMALL_LOAD = ["--prompt-tokens", "16", "--output-tokens", "16", "--concurrency", "8", "--requests", "8"]
 CONFIG = {
     "max_position_embeddings": 4096,
@@ -35,9 +38,7 @@ class Rig:
         script = folder / "bin/vllm"
         script.write_text(f"#!{sys.executable}\nfrom vllm.entrypoints.cli.main import main\nmain()\n")
         script.chmod(0o755)
-        self.env = {
-            name: value for name, value in os.environ.items() if not name.startswith(("CUDA_", "XDG_", "OMP_"))
-        } | {
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)} | {
             "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
             "PYTHONPATH": f"{FAKES}:{FAKES.parents[1]}",
             "HOME": str(folder / "home"),
@@ -58,14 +59,19 @@ class Rig:
         return subprocess.Popen(command, cwd=self.folder, env=self.env, **options)
 
     def call(self, *words, code=0):
-        process = self.start(*words)
-        try:
-            out, err = process.communicate(timeout=1800)
-        finally:
-            process.kill()
-        assert process.returncode == code, out + err
-        assert "Traceback" not in err, err
-        return subprocess.CompletedProcess(words, code, out, err)
+        # Ray's workers, and a rig without the fakes, need the environment from the start.
+        if (
+            int(self.env.get("FAKE_GPUS", 1)) > 1
+            or "--ray-address" in words
+            or str(FAKES) not in self.env["PYTHONPATH"]
+        ):
+            command = [sys.executable, "-m", "autotune", *map(str, words)]
+            done = subprocess.run(command, cwd=self.folder, env=self.env, capture_output=True, text=True, timeout=1800)
+        else:
+            done = call_forked(list(map(str, words)), self.folder, self.env, timeout=600)
+        assert done.returncode == code, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
 
     @contextlib.contextmanager
     def serving(self, *words):

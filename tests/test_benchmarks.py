@@ -4,9 +4,12 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from autotune.search.space_file import read_space
 
 
+@pytest.mark.slow
 def test_tpe_starts_from_the_launch_and_is_billed_for_what_served(rig):
     rig.fault("captured/v026_weights_oom", when={"kv-cache-dtype": "fp8", "enforce-eager": True})
     pins = [f"--pin={name}" for name in read_space("default") if name not in ("kv-cache-dtype", "enforce-eager")]

@@ -62,6 +62,7 @@ def needs_a_service(line):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_commands_of_a_page_run(user, page):
     for line in commands(page):
         if "studies/NAME" in line:
@@ -71,6 +72,7 @@ def test_the_commands_of_a_page_run(user, page):
             run_line(user, line)
 
 
+@pytest.mark.slow
 def test_the_commands_that_need_a_service_run(user):
     """Each service takes a free port, which stands in for the usual one."""
     join, bench = (line for page in PAGES for line in commands(page) if needs_a_service(line))
@@ -91,6 +93,7 @@ def test_a_docker_trial_is_given_its_gpu_and_published_on_loopback(user):
     assert user.show()["boot_details"][0]["screened"]
 
 
+@pytest.mark.slow
 def test_the_api_example_runs(user):
     [example] = blocks(ROOT / "docs/api.md", "python")
     output = subprocess.check_output([sys.executable, "-c", example], cwd=user.folder, env=user.env, text=True)

@@ -4,9 +4,12 @@ import contextlib
 import json
 
 import psutil
+import pytest
 
 from tests.ray_nodes import LOCAL_ONLY, cluster, kill_node
 from tests.rig import SMALL_LOAD, wait_for
+
+pytestmark = pytest.mark.slow
 
 MIXED = ["--tune", "tensor-parallel-size=1,2,4", "--tune", "env.VARIANT=a,b,c,d", "--trials", "13"]
 

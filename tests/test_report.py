@@ -33,6 +33,7 @@ def test_changes_that_were_never_measured_apart_are_credited_together(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+@pytest.mark.slow
 def test_the_page_draws_offline_sorts_and_keeps_text_as_text(rig):
     markup = "<img src=x onerror=alert(1)>"
     rig.fault("captured/v026_linear_machete_on_fp8", {"linear-backend": "marlin"})

@@ -31,6 +31,7 @@ def test_a_launch_left_on_eager_is_moved_off_it_and_proved(rig):
 
 
 @pytest.mark.parametrize(("extra", "search_boots"), [([], 1), (["--boot-each"], 4)])
+@pytest.mark.slow
 def test_one_boot_screens_the_batch_limits(rig, extra, search_boots):
     rig.env["FAKE_STEP"] = "0.04"
     rig.run("--tune", "max-num-seqs=1,2,4", *extra)
@@ -44,6 +45,7 @@ def test_one_boot_screens_the_batch_limits(rig, extra, search_boots):
 @pytest.mark.parametrize(
     ("variable", "notice"), [("FAKE_NEW_SCHEDULER", "a boot of its own"), ("FAKE_NO_FORK", "imports it anew")]
 )
+@pytest.mark.slow
 def test_a_shortcut_that_does_not_work_is_dropped_without_blame(rig, variable, notice):
     rig.env[variable] = "1"
     output = rig.run("--tune", "max-num-seqs=2,4", "--", "--max-num-seqs", "1").stdout
@@ -101,6 +103,7 @@ def test_a_fast_setting_with_wrong_answers_cannot_win(rig, fault):
     assert study["best"]["number"] == 0
 
 
+@pytest.mark.slow
 def test_speculation_is_tried_on_natural_text_and_kept_from_breaking_tools(rig):
     rig.fault("bad_tool", {"speculative-config": {"method": "mtp", "num_speculative_tokens": 1}})
     rig.set_model(num_nextn_predict_layers=1)
@@ -128,6 +131,7 @@ def test_a_baseline_that_crashes_on_its_plain_boot_is_not_said_to_be_repaired(ri
     assert "The baseline failed its plain boot" in rig.run(*EAGER).stdout
 
 
+@pytest.mark.slow
 def test_a_baseline_that_crashes_last_of_all_is_repaired(rig):
     rig.env["FAKE_STEP"] = "0.04"
     rig.fault("crash", boots=[1])
@@ -136,6 +140,7 @@ def test_a_baseline_that_crashes_last_of_all_is_repaired(rig):
     assert [trial["status"] for trial in study["trials"]][:2] == ["failed", "abandoned"] and study["best"]["confirmed"]
 
 
+@pytest.mark.slow
 def test_a_wider_winner_is_exported_with_the_gpus_that_it_needs(rig):
     rig.env |= {"FAKE_GPUS": "2", "FAKE_STEP": "0.01"}
     (rig.folder / "serve.sh").write_text("CUDA_VISIBLE_DEVICES=1 vllm serve model\n")

@@ -22,6 +22,7 @@ def start_and_hang(rig, *extra, **options):
 
 @pytest.mark.parametrize("gpus", ["1", "2"], ids=["local", "ray"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.slow
 def test_a_stopped_study_leaves_nothing_and_resumes(rig, number, gpus):
     rig.env["FAKE_GPUS"] = gpus
     driver = start_and_hang(rig)
@@ -40,6 +41,7 @@ def test_a_stopped_study_leaves_nothing_and_resumes(rig, number, gpus):
     assert after["seconds"] > before["seconds"]
 
 
+@pytest.mark.slow
 def test_a_running_study_can_be_read_but_not_driven_twice(rig):
     driver = start_and_hang(rig)
     assert "already running" in rig.call("resume", "study", code=2).stderr
@@ -55,6 +57,7 @@ def test_a_running_study_can_be_read_but_not_driven_twice(rig):
     assert "driver changed from 580.1 to 590.2" in rig.call("resume", "study", "--trials", "1").stdout
 
 
+@pytest.mark.slow
 def test_a_study_outlives_its_terminal(rig):
     ours, theirs = pty.openpty()
     rig.env["TERM"] = "xterm"
@@ -80,6 +83,7 @@ def test_a_study_outlives_its_terminal(rig):
         ("captured/v026_linear_machete_on_fp8", "unsupported_backend"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_costs_one_trial(rig, fault, cause):
     rig.fault(fault, {"linear-backend": "marlin"})
     rig.run("--tune", "linear-backend=auto,marlin", "--patience", "3s")
@@ -101,6 +105,7 @@ def test_a_full_disk_under_a_finalist_does_not_rule_it_out(rig):
     assert rig.show()["best"]["confirmed"]
 
 
+@pytest.mark.slow
 def test_logs_are_bounded(rig):
     rig.fault("flood")
     rig.run("--trials", "1")
@@ -108,6 +113,7 @@ def test_logs_are_bounded(rig):
     assert len(log) < 5 * 2**20 and "KV cache size" in log and "was dropped" in log
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_study_with_its_data_whole(rig):
     driver = rig.start(*rig.run_words(*TUNE))
     wait_for(lambda: len(rig.boots()) >= 2)
