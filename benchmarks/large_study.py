@@ -26,7 +26,7 @@ def main():
         )
 
         started, search = time.perf_counter(), Search(state.problem, state.history)
-        search.update(state.workload)
+        search.update(state.workload, state.pace)
         search.candidates()
         print(f"One proposal, with nothing cached: {time.perf_counter() - started:.2f} s")
 

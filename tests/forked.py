@@ -1,7 +1,7 @@
 """The `autotune` command in a process forked from one that has imported it, which saves a second a call."""
 
 import importlib
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import subprocess
 import sys
@@ -10,6 +10,11 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preloaded"])
+
+
+def prepare():
+    """Start importing now, before a test changes this process's environment."""
+    multiprocessing.forkserver.ensure_running()
 
 
 def call_forked(words, cwd, env, timeout):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.forked import call_forked
+from tests.forked import call_forked, prepare
 
 FAKES = Path(__file__).parent / "fakes"
 NOT_INHERITED = ("CUDA_", "XDG_", "OMP_", "PYTHONDONTWRITEBYTECODE")
@@ -32,6 +32,7 @@ CONFIG = {
 class Rig:
     def __init__(self, folder):
         self.folder = folder
+        prepare()
         for name in ("bin", "model", "state", "home"):
             (folder / name).mkdir(parents=True)
         self.set_model()

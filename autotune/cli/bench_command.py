@@ -10,11 +10,14 @@ from autotune.engine.endpoint import Endpoint, EndpointError
 from autotune.errors import InputError, StudyError
 from autotune.measure.load import ClientLostError, LoadClient
 from autotune.measure.measurement import Measurement
-from autotune.measure.sizing import size_workload
+from autotune.measure.sizing import fit_context, size_workload
 from autotune.measure.workload import Workload
-from autotune.report.doubts import measurement_doubts
+from autotune.report.doubts import measurement_doubts, percentile_doubts
 from autotune.study.definition import workload_of
 from autotune.study.spec import build_spec
+
+_AS_IN_A_STUDY_OF = 600
+"""Seconds: the budget by which the workload is sized."""
 
 
 def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool) -> bool:
@@ -35,10 +38,11 @@ def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool)
             except ClientLostError as error:
                 raise StudyError(str(error)) from None
 
-        workload = size_workload(workload, context, 1, lambda pilot: run(pilot).seconds)
-        run(workload.warm_up())
+        if (fitted := fit_context(workload, context)) != workload and workload.named:
+            warn(f"Warning: The workload's lengths were shortened to fit the server's context of {context:,} tokens.")
+        workload = size_workload(fitted, lambda pilot: run(pilot).seconds, _AS_IN_A_STUDY_OF).workload
         measurement = run(workload)
-    for doubt in measurement_doubts([measurement], workload):
+    for doubt in [*measurement_doubts([measurement], workload), *percentile_doubts(["p95"], workload)]:
         warn(f"Warning: {doubt}")
     if measurement.failed_requests or measurement.stalled:
         warn(f"{measurement.failed_requests} requests failed. {measurement.error or 'The server stopped sending.'}")

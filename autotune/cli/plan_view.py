@@ -2,13 +2,17 @@
 
 from autotune.cli.screen import print_table, say
 from autotune.report.setup import setup_rows
+from autotune.search.history import History
+from autotune.search.search import Search
 from autotune.search.space import shown_value
+from autotune.study.budget import least_study, rounded_up
 from autotune.study.state import State
+from autotune.units import counted, format_budget
 
 
 def print_plan(state: State) -> None:
     space = state.problem.space
-    print_table(setup_rows(state))
+    print_table([*setup_rows(state), ("Estimate", _estimate(state))])
     say()
     say("Searched" if space.knobs else "No knob is left to search: the launch would only be proved.", bold=True)
     print_table((name, ", ".join(map(shown_value, knob.values))) for name, knob in space.knobs.items())
@@ -21,3 +25,17 @@ def print_plan(state: State) -> None:
     for note in state.progress.notes:
         say()
         say(note)
+
+
+def _estimate(state: State) -> str:
+    budget, search = state.budget, Search(state.problem, History())
+    search.update(state.workload, state.pace)
+    trial = search.costs.trial({}).likely
+    least = trial + least_study(search).likely
+    fits = (
+        f"room for about {counted(int((budget - least) / trial) + 2, 'boot')} of the search" if least < budget else ""
+    )
+    return (
+        f"the smallest useful study takes about {format_budget(rounded_up(least))}, so the budget "
+        f"{f'has {fits}' if fits else 'may be too small'}. This is a guess from the model's size; the first boot corrects it"
+    )

@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -40,15 +42,29 @@ def print_table(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> Non
 
 def print_summary(summary: "Summary") -> None:
     say()
-    say(summary.headline, bold=True)
-    if summary.figures:
+    say(_wrapped(summary.headline), bold=True)
+    if summary.verdict:
+        say(_wrapped(summary.verdict))
+    if summary.table:
         say()
-        print_table([("", "baseline", "best"), *summary.changes, *summary.figures], right=(1, 2))
+        print_table(summary.table, right=(1, 2))
     say()
     for remark in summary.remarks:
-        say(remark)
+        say(_wrapped(remark))
+    if summary.untried:
+        say("Not tried:")
+    for line in summary.untried:
+        say(_wrapped(f"  {line}"))
     for warning in summary.warnings:
-        say(f"Warning: {warning}")
-    if summary.command:
+        say(_wrapped(f"Warning: {warning}"))
+    for purpose, command in summary.commands:
         say()
-        say(f"Run it with: {summary.command}", bold=True)
+        # On a line of its own and unbroken, to be copied.
+        say(f"{purpose}:\n  {command}", bold=True)
+
+
+def _wrapped(text: str) -> str:
+    """Between words, where a terminal would break inside one."""
+    if not sys.stdout.isatty():
+        return text
+    return textwrap.fill(text, shutil.get_terminal_size().columns, break_long_words=False, break_on_hyphens=False)

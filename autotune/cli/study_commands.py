@@ -14,7 +14,8 @@ from autotune.report import tables
 from autotune.report.export import caution, chosen_trial, export, left_to_edit
 from autotune.report.page import render_page
 from autotune.report.result import Result
-from autotune.report.summary import score_text, summarize
+from autotune.report.summary import summarize
+from autotune.report.verdict_text import score_text
 from autotune.search.history import Trial
 from autotune.search.space import describe_settings
 from autotune.study.store import Store

@@ -17,12 +17,13 @@ from autotune.errors import StudyError
 from autotune.report.export import write_best
 from autotune.report.result import Result
 from autotune.report.setup import setup_rows
-from autotune.report.summary import score_text, summarize
-from autotune.search.history import Boot, Trial
+from autotune.report.summary import summarize
+from autotune.report.verdict_text import score_text
+from autotune.search.history import Boot, Step, Trial
 from autotune.search.space import describe_settings
 from autotune.study.ledger import Ledger, Watcher
 from autotune.study.store import Store
-from autotune.units import format_seconds
+from autotune.units import counted, format_seconds
 
 _PLAIN_STATUS_SECONDS = 30
 
@@ -38,7 +39,7 @@ def watch(conduct: Callable[[Watcher], Store]) -> int:
     except (KeyboardInterrupt, StudyError):
         if view.folder:
             with _terminal_may_be_gone():
-                warn(f"Stopped. Every finished trial is kept. To go on: autotune resume {shlex.quote(view.folder)}")
+                warn(f"Stopped. Every finished trial is kept. To go on:\n  autotune resume {shlex.quote(view.folder)}")
         raise
     assert store.folder
     result = Result(store.load())
@@ -78,7 +79,7 @@ class _View(Watcher):
             self.say(f"{label:<10}{text}")
         if ledger.history.trials:
             self.say(
-                f"Resuming after {len(ledger.history.trials)} trials, with {format_seconds(ledger.remaining())} left."
+                f"Resuming after {counted(len(ledger.history.trials), 'trial')}, with {format_seconds(ledger.remaining())} left."
             )
         if self._console.is_terminal:
             self._live.start()
@@ -91,7 +92,7 @@ class _View(Watcher):
     def boot_began(self, boot: Boot) -> None:
         proposal = boot.proposal
         reason = f" ({proposal.reason})" if proposal.reason else ""
-        raised = ", with room to screen higher limits" * (proposal.booted != proposal.settings)
+        raised = "; other batch limits will be measured on the same boot" * (proposal.booted != proposal.settings)
         self._event(f"boot {boot.number} on {boot.where}{reason}: {describe_settings(proposal.settings)}{raised}")
 
     def boot_ended(self, boot: Boot) -> None:
@@ -104,14 +105,14 @@ class _View(Watcher):
             self._event(
                 f"trial {boot.confirms} on a plain boot: {self._score(score)}{', misses a limit' * bool(boot.miss)}"
             )
-        elif not trials and boot.confirms is None:
+        elif not trials:
             self._event(f"boot {boot.number} was stopped before it gave a result")
 
     def trial_ended(self, trial: Trial) -> None:
         if trial.failure:
-            outcome = f"failed ({trial.failure.cause}): {trial.failure.evidence[:200]}"
+            outcome = f"failed ({trial.failure.cause}): {trial.failure.evidence}"
         else:
-            outcome = "abandoned, clearly slower" if trial.score is None else self._score(trial.score)
+            outcome = "stopped early, as it is clearly slower" if trial.score is None else self._score(trial.score)
             outcome += f"{', misses a limit' * bool(trial.miss)}: {describe_settings(trial.settings)}"
         self._event(f"trial {trial.number} {outcome}")
 
@@ -147,10 +148,17 @@ class _View(Watcher):
         assert ledger
         lines = []
         for number, activity in list(ledger.active.items()):
-            step = (activity.lease.bench.phase() or "starting") if activity.step == "booting" else activity.step
+            step = (activity.lease.bench.phase() or "starting") if activity.step is Step.BOOTING else activity.step
             lines.append(
                 f"boot {number} on {activity.lease}: {step}, {format_seconds(ledger.elapsed() - activity.started)}"
             )
         leader = ledger.problem.objective.best(ledger.history.trials)
         leading = f"trial {leader.number} leads with {self._score(leader.score or 0)}" if leader else "no leader yet"
-        return [*lines, f"{len(ledger.history.trials)} trials, {leading}, {format_seconds(ledger.remaining())} left"]
+        if confirming := [
+            n for number in list(ledger.active) if (n := ledger.history.boots[number].confirms) is not None
+        ]:
+            leading = f"confirming trial {confirming[0]}"
+        return [
+            *lines,
+            f"{counted(len(ledger.history.trials), 'trial')}, {leading}, {format_seconds(ledger.remaining())} left",
+        ]

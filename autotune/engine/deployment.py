@@ -22,12 +22,13 @@ EAGER, GRAPH_SIZE, GRAPH_MODE = ("enforce-eager", "max-cudagraph-capture-size", 
 SHARE, KV_BYTES, KV_DTYPE = "gpu-memory-utilization", "kv-cache-memory-bytes", "kv-cache-dtype"
 TENSOR_PARALLEL, SPECULATION = "tensor-parallel-size", "speculative-config"
 LINEAR, MOE, ATTENTION = "linear-backend", "moe-backend", "attention-backend"
-COMPILE_MODE = "compilation-config.mode"
+COMPILE_MODE, TEXT_ONLY = "compilation-config.mode", "language-model-only"
 AUTO = "auto"
 UNCOMPILED: Settings = {EAGER: False, GRAPH_MODE: "FULL_DECODE_ONLY", COMPILE_MODE: 0}
 """CUDA graphs for decoding, without torch.compile."""
 SIZES = (SEQS, TOKENS, GRAPH_SIZE, LENGTH, SHARE, KV_BYTES)
 """The knobs that choose how much, not which code runs. They act through a `Shape` alone."""
+_IN_SHAPE = {*SIZES, EAGER, GRAPH_MODE, COMPILE_MODE, KV_DTYPE, TENSOR_PARALLEL}
 
 GRAPH_SIZE_SPELLINGS = (
     "cudagraph-capture-sizes",
@@ -65,6 +66,8 @@ class Shape:
     tensor_parallel: int
     model_shards: int
     gpus: int
+    others: frozenset[tuple[str, str]] = frozenset()
+    """The settings that no size stands for, such as a kernel or a drafter. Each may take or free memory."""
 
 
 class Deployment(Record):
@@ -119,6 +122,7 @@ class Deployment(Record):
             tensor_parallel=value(TENSOR_PARALLEL),
             model_shards=shards,
             gpus=shards * (value("data-parallel-size") or 1),
+            others=frozenset((name, str(chosen)) for name, chosen in settings.items() if name not in _IN_SHAPE),
         )
 
     def default_graph_size(self, settings: Settings, seqs: int) -> int:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import http.client
 import json
+import time
 import urllib.error
 import urllib.request
 from collections import Counter
@@ -16,6 +17,10 @@ from autotune.record import Record
 
 class EndpointError(Exception):
     pass
+
+
+class RefusedError(EndpointError):
+    """The server works, and does not take this request."""
 
 
 class Counters(Record):
@@ -41,6 +46,8 @@ class Endpoint:
     def __init__(self, url: str, api_key: str = "") -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         self.api_key = api_key
+        self.last_answer = 0.0
+        self._tokenized: dict[str, list[int]] = {}
         # HTTP_PROXY would apply to loopback too.
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -59,7 +66,9 @@ class Endpoint:
         return json.loads(self._send(path, json.dumps({"model": self.model, **body}).encode(), timeout))
 
     def tokenize(self, text: str) -> list[int]:
-        return list(self.post("/tokenize", {"prompt": text})["tokens"])
+        if text not in self._tokenized:
+            self._tokenized[text] = list(self.post("/tokenize", {"prompt": text})["tokens"])
+        return self._tokenized[text]
 
     def counters(self) -> Counters:
         """Summed over engines; zero where the server has no metrics."""
@@ -76,8 +85,10 @@ class Endpoint:
             headers["Authorization"] = f"Bearer {self.api_key}"
         try:
             with self._opener.open(urllib.request.Request(self.url + path, body, headers), timeout=timeout) as reply:
-                return str(reply.read().decode(errors="replace"))
+                text, self.last_answer = str(reply.read().decode(errors="replace")), time.monotonic()
+                return text
         except urllib.error.HTTPError as error:
-            raise EndpointError(f"{path} answered {error.code}: {error.read(300).decode(errors='replace')}") from None
+            kind = RefusedError if error.code < 500 or error.code == 501 else EndpointError
+            raise kind(f"{path} answered {error.code}: {error.read(2000).decode(errors='replace')}") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise EndpointError(f"{path}: {getattr(error, 'reason', error)}") from None

@@ -66,6 +66,15 @@ _KNOWN = {
     "moe-backend": {name for gates in _MOE.values() for name in gates},
     "attention-backend": {*_ATTENTION, *_MLA_ATTENTION},
 }
+_FORMAT_NAMES = {
+    "nvfp4": "NVFP4",
+    "mxfp4": "MXFP4",
+    "fp8": "FP8",
+    "fp8_block": "block-wise FP8",
+    "int_weights": "AWQ, GPTQ or other integer",
+    "int8": "INT8",
+    "none": "unquantized",
+}
 KERNEL_KNOBS = {"linear-backend": "linear", "moe-backend": "moe", "attention-backend": "attention"}
 """Each with the layer that the log names."""
 
@@ -74,15 +83,15 @@ def why_not(knob: str, value: str, checkpoint: Checkpoint, sm: int) -> str:
     """Why the kernel cannot serve this checkpoint on this GPU; empty if it may."""
     if knob == "attention-backend":
         mla = checkpoint.attention == "mla"
-        gates, subject = (_MLA_ATTENTION, "MLA") if mla else (_ATTENTION, "this kind of attention")
+        gates, subject = (_MLA_ATTENTION, "MLA") if mla else (_ATTENTION, "attention other than MLA")
     elif checkpoint.format in (table := _LINEAR if knob == "linear-backend" else _MOE):
-        gates, subject = (table[checkpoint.format], f"{checkpoint.format.replace('none', 'unquantized')} weights")
+        gates, subject = table[checkpoint.format], f"{_FORMAT_NAMES[checkpoint.format]} weights"
     else:
         return ""
     if value not in _KNOWN[knob]:
         return ""
     if value not in gates:
-        return f"not made for {subject}"
+        return f"has no kernel for {subject}"
     return "" if sm in gates[value] else f"does not run {subject} on SM {sm}"
 
 

@@ -12,12 +12,14 @@ from autotune.engine.facts import FACT_PATTERNS, Facts
 from autotune.record import Record
 
 _CHUNK = 2**20
-_EVIDENCE_LENGTH = 600
+_EVIDENCE_LENGTH = 2000
+_MOST_REASONS = 12
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PREFIX = re.compile(r"^(?:.{0,60}?\| )?(?:\(\w[^)]*pid=\d+\) )*(?:[A-Z]+ [\d-]+ [\d:]+ \[[^\]]*\] )?")
 # These lines may quote an error that vLLM then works around.
 _HARMLESS = re.compile(r"\b(WARNING|INFO|DEBUG)\b|Skipping tactic|Warning: ")
 _WRAPPER = re.compile("initialization failed|See root cause|See stack trace|stack trace above|EngineDeadError")
+_AFTER_REASONS = re.compile(r"Traceback|Process |During handling|The above|For further|File \"|\[rank|[\w.]+Error\b")
 
 STARTING, WEIGHTS, COMPILING, PROFILING, CAPTURING, SERVING = (
     "starting",
@@ -124,7 +126,7 @@ class _Reader:
         outranks = self._failure and (self._failure.cause, cause) == (Cause.TOOLCHAIN, Cause.HOST_OOM)
         about_a_request = self._phase == SERVING and cause in (Cause.INVALID_CONFIG, Cause.MODEL_ACCESS)
         if (self._failure is None or outranks) and not about_a_request:
-            self._failure = Failure(cause=cause, evidence=_evidence(line), suspects=sign.suspects)
+            self._failure = Failure(cause=cause, evidence=_evidence(match), suspects=sign.suspects)
 
     def on_error(self, match: re.Match[str]) -> None:
         """An error with no known sign: the first one of a boot is the root, the last one of a crash."""
@@ -135,13 +137,13 @@ class _Reader:
         if not known or (self._phase == SERVING and not self._died) or self._is_wrapper():
             invalid = match[0].startswith(("Value error", "Assertion failed"))
             cause = Cause.INVALID_CONFIG if invalid else Cause.UNKNOWN
-            self._unexplained = Failure(cause=cause, evidence=_evidence(line))
+            self._unexplained = Failure(cause=cause, evidence=_evidence(match))
 
     def on_death(self, match: re.Match[str]) -> None:
         if not self._died:
             self._died = True
             if self._unexplained is None or match[0] == _DEATHS[0]:
-                self._unexplained = Failure(cause=Cause.UNKNOWN, evidence=_evidence(_line(match)))
+                self._unexplained = Failure(cause=Cause.UNKNOWN, evidence=_evidence(match))
 
     def _is_wrapper(self) -> bool:
         return bool(self._unexplained and any(death in self._unexplained.evidence for death in _DEATHS))
@@ -172,8 +174,16 @@ def _line(match: re.Match[str]) -> str:
     return text[max(text.rfind("\n", earliest, start) + 1, earliest) : start + _EVIDENCE_LENGTH].split("\n")[0]
 
 
-def _evidence(line: str) -> str:
-    return _PREFIX.sub("", line).strip()[:_EVIDENCE_LENGTH]
+def _evidence(match: re.Match[str]) -> str:
+    """The line without vLLM's prefix. One that ends in a colon has its reasons on the lines after it."""
+    lines = [_PREFIX.sub("", _line(match)).strip()]
+    following = match.string[match.start() : match.start() + 4 * _EVIDENCE_LENGTH].split("\n")[1:]
+    for line in following[:_MOST_REASONS] if lines[0].endswith(":") else ():
+        reason = _PREFIX.sub("", line).strip()
+        if not reason or _AFTER_REASONS.match(reason) or _HARMLESS.search(line):
+            break
+        lines.append(reason)
+    return " ".join(lines)[: 2 * _EVIDENCE_LENGTH]
 
 
 def _fact_value(name: str, text: str) -> Any:

@@ -86,7 +86,7 @@ class Server:
             return failure
         marker = self._folder / "exit"
         code = os.readlink(marker) if marker.is_symlink() else "unknown"
-        last = "".join(self.log().strip().splitlines()[-1:])[:300]
+        last = "".join(self.log().strip().splitlines()[-1:])[-2000:]
         cause = Cause.HOST_OOM if code in ("-9", "137") else Cause.UNKNOWN
         return Failure(cause=cause, evidence=f"vLLM ended with exit code {code}. Its last line: {last}")
 

@@ -3,7 +3,9 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from typing import TypeVar
 
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.endpoint import EndpointError
@@ -24,6 +26,8 @@ _MEMORY_WAIT_SECONDS = 30
 # A prompt is read in silence. Each so many tokens of it add one more span of patience.
 _TOKENS_PER_PATIENCE = 50_000
 
+Reply = TypeVar("Reply")
+
 
 class LocalBench:
     def __init__(self, install: Install, secrets: dict[str, str], patience: float) -> None:
@@ -40,7 +44,7 @@ class LocalBench:
         self._client.prepare()  # It imports while the server boots.
         before = read_gpus(order.gpus)
         self._gpus, self._free_before = order.gpus, before.free_bytes
-        self._deadline = time.monotonic() + (order.time_left or float("inf"))
+        self._allow(order.time_left)
         self._server = server = Server(
             order.launch, order.gpus, self._secrets, order.live_limits, self._install.image_id
         )
@@ -50,34 +54,32 @@ class LocalBench:
 
     def measure(self, load: Load) -> Measurement:
         with self._serving(load.time_left) as server:
-            if load.limits and not server.limits.apply(load.limits):
+            if (limits := load.limits) and not self._await(lambda: server.limits.apply(limits)):
                 evidence = "autotune_limits did not confirm the new batch limits."
                 raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence=evidence))
+            self._await(lambda: self._client.prepare_for(server.endpoint, load.workload))
             patience = self._patience * (1 + load.workload.longest // _TOKENS_PER_PATIENCE)
             measurement = self._client.measure(
                 server.endpoint, load.workload, load.seed, self._gpus, load.give_up_after, patience, self._tick
             )
             if measurement.stalled:
-                stall = Failure(cause=Cause.TIMEOUT, evidence=f"The server sent nothing for {patience:.0f} s.")
-                raise TrialFailedError(server.reading().failure or stall)
+                raise self._stall(patience)
             if measurement.failed_requests:
                 raise EndpointError(f"{measurement.failed_requests} requests failed. {measurement.error}")
             # The requests that were dropped must not weigh on the next measurement.
             deadline = time.monotonic() + 30
             while measurement.abandoned and server.endpoint.counters().running and time.monotonic() < deadline:
+                self._tick()
                 time.sleep(0.1)
             return measurement
 
-    def answer(self, context: int, tools: bool) -> Answers:
-        with self._serving() as server:
-            answers = collect_answers(server.endpoint, context, tools)
-            if answers.error:
-                server.endpoint.get("/health")
-            return answers
+    def answer(self, context: int, tools: bool, time_left: float) -> Answers:
+        with self._serving(time_left) as server:
+            return self._await(lambda: collect_answers(server.endpoint, context, tools))
 
-    def count_tokens(self, rows: Sequence[Row]) -> list[int]:
-        with self._serving() as server:
-            return [server.endpoint.post("/tokenize", row.body)["count"] for row in rows]
+    def count_tokens(self, rows: Sequence[Row], time_left: float) -> list[int]:
+        with self._serving(time_left) as server:
+            return self._await(lambda: [server.endpoint.post("/tokenize", row.body)["count"] for row in rows])
 
     def stop(self) -> Stopped:
         if (server := self._server) is None:
@@ -106,6 +108,33 @@ class LocalBench:
         while self._launchers:
             self._launchers.popitem()[1].close()
 
+    def _allow(self, seconds: float | None) -> None:
+        self._deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
+        self._tick()
+
+    def _await(self, ask: Callable[[], Reply]) -> Reply:
+        """Requests block, so they go in a thread that can be left behind. It ends when its server does."""
+        reply: Future[Reply] = Future()
+
+        def in_thread() -> None:
+            try:
+                reply.set_result(ask())
+            except Exception as error:
+                reply.set_exception(error)
+
+        threading.Thread(target=in_thread, daemon=True).start()
+        assert self._server
+        endpoint, started = self._server.endpoint, time.monotonic()
+        while not wait([reply], timeout=0.05).done:
+            self._tick()
+            if time.monotonic() - max(started, endpoint.last_answer) > self._patience:
+                raise self._stall(self._patience)
+        return reply.result()
+
+    def _stall(self, seconds: float) -> TrialFailedError:
+        stall = Failure(cause=Cause.TIMEOUT, evidence=f"The server sent nothing for {seconds:.0f} s.")
+        return TrialFailedError((self._server and self._server.reading().failure) or stall)
+
     def _tick(self) -> None:
         if self._cancelled.is_set() or time.monotonic() > self._deadline:
             raise OutOfTimeError
@@ -130,8 +159,7 @@ class LocalBench:
         """Turns a request that failed into the failure behind it."""
         server = self._server
         assert server
-        self._deadline = time.monotonic() + (time_left or float("inf"))
-        self._tick()
+        self._allow(time_left)
         try:
             yield server
         except ClientLostError as error:

@@ -29,11 +29,11 @@ class RayBench:
     def measure(self, load: Load) -> Measurement:
         return cast(Measurement, self._call("measure", load))
 
-    def answer(self, context: int, tools: bool) -> Answers:
-        return cast(Answers, self._call("answer", context, tools))
+    def answer(self, context: int, tools: bool, time_left: float) -> Answers:
+        return cast(Answers, self._call("answer", context, tools, time_left))
 
-    def count_tokens(self, rows: Sequence[Row]) -> list[int]:
-        return cast(list[int], self._call("count_tokens", rows))
+    def count_tokens(self, rows: Sequence[Row], time_left: float) -> list[int]:
+        return cast(list[int], self._call("count_tokens", rows, time_left))
 
     def stop(self) -> Stopped:
         # A lost actor's server is ended by its keeper.

@@ -23,6 +23,8 @@ class _Run:
     def __init__(self, share: Share) -> None:
         self.share, self.tally = share, Tally()
         self.last_progress = time.monotonic()
+        self.waiting = 0
+        """Requests that the server has yet to answer. Without any, its silence is no stall."""
         self.client = openai.AsyncOpenAI(
             base_url=f"{share.url}/v1",
             api_key=share.api_key or "unused",
@@ -42,6 +44,7 @@ class _Run:
         load = asyncio.create_task(self._offer(start))
         while not (await asyncio.wait([load], timeout=0.1))[0]:
             now = time.monotonic()
+            self.last_progress = self.last_progress if self.waiting else now
             self.tally.abandoned = now - start > (self.share.give_up_after or float("inf"))
             self.tally.stalled = now - self.last_progress > self.share.patience
             if self.tally.abandoned or self.tally.stalled or os.getppid() != parent:
@@ -78,20 +81,24 @@ class _Run:
         share, tally = self.share, self.tally
         body = request_body(share.workload, share.paragraphs, share.seed, number)
         sent = scheduled or time.monotonic()
-        first, tail = 0.0, b""
+        first, last, tail = 0.0, 0.0, b""
+        self.waiting += 1
         try:
             async with self._open(body) as response:
                 async for data in response.iter_bytes():
-                    self.last_progress = time.monotonic()
-                    first = first or self.last_progress
+                    # Lines that start with a colon only keep the connection alive.
+                    if any(line and not line.startswith(b":") for line in data.splitlines()):
+                        self.last_progress = last = time.monotonic()
+                        first = first or last
                     tally.chunks += data.count(b"data:")
                     tail = tail[-_TAIL_BYTES:] + data
             usage = _closing_usage(tail, body["max_tokens"] if body["ignore_eos"] else None)
         except (openai.OpenAIError, httpx2.HTTPError, OSError, ValueError) as error:
             tally.failed += 1
-            tally.error = tally.error or f"{type(error).__name__}: {error}"[:400]
+            tally.error = tally.error or f"{type(error).__name__}: {error}"[:2000]
         else:
-            tally.add(usage["prompt_tokens"], usage["completion_tokens"], sent, first, self.last_progress)
+            tally.add(usage["prompt_tokens"], usage["completion_tokens"], sent, first, last)
+        self.waiting -= 1
         tally.ended = time.monotonic()
 
     def _open(self, body: dict[str, Any]) -> Any:

@@ -19,7 +19,7 @@ BUSY_CLIENT = 0.85
 """A client process that uses more of a core than this may be what limits the result."""
 _STREAMS_PER_PROCESS = 64
 _MOST_PROCESSES = 16
-_POLL_SECONDS = 1.0
+_TICK_SECONDS, _POLL_SECONDS = 0.1, 1.0
 
 
 class ClientLostError(Exception):
@@ -39,6 +39,11 @@ class LoadClient:
         """Start so many processes, without waiting for them."""
         self._processes += [_start_process() for _ in range(count - len(self._processes))]
 
+    def prepare_for(self, endpoint: Endpoint, workload: Workload) -> tuple[str, list[list[int]]]:
+        """The model's name and the prose as its tokens. The endpoint remembers both."""
+        natural = workload.natural and not workload.rows
+        return endpoint.model, [endpoint.tokenize(f"{text}\n\n") for text in PROSE.split("\n\n")] if natural else []
+
     def measure(
         self,
         endpoint: Endpoint,
@@ -50,13 +55,13 @@ class LoadClient:
         tick: Callable[[], None] = lambda: None,
     ) -> Measurement:
         """`patience` is how long the server may send nothing. `tick` may raise to stop the measurement."""
-        natural = workload.natural and not workload.rows
+        model, paragraphs = self.prepare_for(endpoint, workload)
         share = Share(
             url=endpoint.url,
             api_key=endpoint.api_key,
-            model=endpoint.model,
+            model=model,
             workload=workload.but(rows=workload.rows[: workload.requests]),
-            paragraphs=[endpoint.tokenize(f"{text}\n\n") for text in PROSE.split("\n\n")] if natural else [],
+            paragraphs=paragraphs,
             seed=seed,
             index=0,
             processes=1,
@@ -93,13 +98,15 @@ class LoadClient:
         start = time.monotonic() + 0.005  # On Linux all processes share this clock.
         for process in processes:
             _send(process, str(start))
-        tallies = []
+        tallies, polled = [], start
         for process in processes:
             assert process.stdout
-            while not select.select([process.stdout], [], [], _POLL_SECONDS)[0]:
+            while not select.select([process.stdout], [], [], _TICK_SECONDS)[0]:
                 tick()
-                readings.append(read_gpus(gpus))
-                counters.append(endpoint.counters())
+                if time.monotonic() - polled > _POLL_SECONDS:
+                    readings.append(read_gpus(gpus))
+                    counters.append(endpoint.counters())
+                    polled = time.monotonic()
             tallies.append(Tally.model_validate_json(_receive(process)))
         readings.append(read_gpus(gpus))
         counters.append(endpoint.counters())

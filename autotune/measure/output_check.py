@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 from typing import Any
 
-from autotune.engine.endpoint import Endpoint, EndpointError
+from autotune.engine.endpoint import Endpoint, RefusedError
 from autotune.measure.workload import PROSE
 from autotune.record import Record
 
@@ -55,7 +55,10 @@ class Drift(Record):
 
 
 def collect_answers(endpoint: Endpoint, context: int, tools: bool) -> Answers:
-    """All prompts go at once, so that batched kernels run, and under a new salt, so that the cache is written."""
+    """All prompts go at once, so that batched kernels run, and under a new salt, so that the cache is written.
+
+    An engine that fails raises EndpointError: it has given no answer, right or wrong.
+    """
     try:
         tokens = endpoint.tokenize(PROSE)
         forced = [tokens[start : start + min(_FORCED_TOKENS, context - 1)] for start in _FORCED_STARTS]
@@ -65,8 +68,8 @@ def collect_answers(endpoint: Endpoint, context: int, tools: bool) -> Answers:
             decoded = threads.map(lambda prompt: _decode(endpoint, prompt), prompts)
             answers = Answers(forced=[value for values in scored for value in values], decoded=list(decoded))
         return answers.but(tool_calls=_call_tools(endpoint)) if tools else answers
-    except (EndpointError, LookupError, TypeError, ValueError) as error:
-        return Answers(error=f"{type(error).__name__}: {error}"[:300])
+    except (RefusedError, LookupError, TypeError, ValueError) as error:
+        return Answers(error=f"{type(error).__name__}: {error}"[:2000])
 
 
 def why_unusable(reference: Answers) -> str:
@@ -143,7 +146,7 @@ def _call_tools(endpoint: Endpoint) -> int:
             call = endpoint.post("/v1/chat/completions", body)["choices"][0]["message"]["tool_calls"][0]
             if call["function"]["name"] != "get_weather" or "city" not in json.loads(call["function"]["arguments"]):
                 return turn
-        except (EndpointError, LookupError, TypeError, ValueError):
+        except (RefusedError, LookupError, TypeError, ValueError):
             return turn
         messages.append({"role": "assistant", "tool_calls": [call]})
         messages.append({"role": "tool", "tool_call_id": call["id"], "content": "Sunny, 21 degrees."})

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from autotune.record import Record
 
 FILE_LIMIT = 256 * 2**20
 MOST_ROWS = 2000
-"""A measurement lasts seconds, so later rows are checked but never sent."""
+"""A measurement lasts seconds, so a study keeps a sample of so many rows."""
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
 _PASSED_ON = ("tools", "tool_choice", "response_format", "temperature", "top_p")
@@ -32,11 +32,20 @@ def read_requests(path: Path) -> list[Row]:
             row = _row(entry)
         except ValueError as error:
             raise InputError(f"{path}, line {line}: {error}.") from None
-        if row and len(rows) < MOST_ROWS:
+        if row:
             rows.append(row)
     if not rows:
         raise InputError(f'{path} holds no requests. Each line should look like {{"prompt": "..."}}.')
     return rows
+
+
+def sample_rows(rows: Sequence[Row], count: int) -> tuple[Row, ...]:
+    """So many rows, spread evenly from the lightest to the heaviest, in the file's order."""
+    if count >= len(rows):
+        return tuple(rows)
+    # A token has about four letters, and costs about four times as much to write as to read.
+    by_work = sorted(range(len(rows)), key=lambda at: len(str(rows[at].body)) + 16 * (rows[at].max_tokens or 0))
+    return tuple(rows[at] for at in sorted(by_work[int((step + 0.5) * len(rows) / count)] for step in range(count)))
 
 
 def _entries(text: str, path: Path) -> Iterator[tuple[int, Any]]:

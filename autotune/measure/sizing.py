@@ -1,46 +1,82 @@
-"""Sizing a workload once, on the baseline, so that a measurement lasts seconds on any hardware."""
+"""Sizing a workload once, on the baseline: time is saved on the number of requests, and the lengths are kept."""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from autotune.errors import InputError
+from autotune.measure.request_file import sample_rows
 from autotune.measure.workload import Span, Workload
 
-TARGET_SECONDS = 5.0
+_TARGET_SECONDS = 5.0
+# Shares of the budget, for one measurement.
+_TARGET_SHARE = 1 / 60
+_OWN_LENGTHS_SHARE = 1 / 100
+"""Above this, lengths that the user did not choose are replaced by shorter ones."""
+_MORE_REQUESTS_SHARE = 1 / 15
+"""Up to this, requests are added for a percentile, or for a sample of a file."""
+_LAST_RESORT_SHARE, _SHORTENED_SHARE = 1 / 8, 1 / 40
+"""Above the first, the search shortens a preset's lengths to the second."""
+
 _SMALLEST_SCALE = 1 / 32
 _LEAST_PROMPT, _LEAST_OUTPUT = 16, 8
 _MOST_WAVES = 64
+_ROWS_WANTED = 16
 
 
-def size_workload(workload: Workload, context: int, least_requests: int, run: Callable[[Workload], float]) -> Workload:
-    """`run` serves a workload and returns its seconds. Lengths grow from small, so a slow server is never swamped."""
-    workload = fit_context(workload, context)
-    if not workload.adjustable or workload.rate:
-        return workload.but(adjustable=())
-    wave = workload.but(requests=workload.in_flight)
-    scale = _SMALLEST_SCALE if {"prompt", "output"} & set(workload.adjustable) else 1.0
-    seconds = run(_scaled(wave, scale))
-    while scale < 1 and seconds * 2 <= TARGET_SECONDS * 1.5:
-        scale = min(1.0, scale * 2 ** math.floor(math.log2(TARGET_SECONDS * 1.5 / seconds)))
-        seconds = run(_scaled(wave, scale))
-    sized = _scaled(workload, scale)
+@dataclass(frozen=True)
+class Sizing:
+    workload: Workload
+    seconds: float
+    """Of one measurement on the baseline, as far as the pilot runs tell."""
+    shortened: Workload | None = None
+    """What the search sends instead, where the budget has no room for the user's lengths in every trial."""
+
+
+def target_seconds(budget: float) -> float:
+    """How long a measurement should last."""
+    return min(_TARGET_SECONDS, budget * _TARGET_SHARE)
+
+
+def size_workload(
+    workload: Workload,
+    run: Callable[[Workload], float],
+    budget: float,
+    least_requests: int = 1,
+    keep_lengths: bool = False,
+) -> Sizing:
+    """`run` serves a workload and returns its seconds. The workload must fit the context."""
+    if workload.rate:
+        run(workload.warm_up())
+        return Sizing(_with_requests(workload, workload.requests), workload.requests / workload.rate)
+    target = target_seconds(budget)
+    wave_seconds, scale = _time_one_wave(workload, run, target)
+    if not (workload.named or keep_lengths) and wave_seconds > max(budget * _OWN_LENGTHS_SHARE, 1.5 * target):
+        chosen = _scaled(workload, scale, workload.adjustable)
+        workload, wave_seconds = chosen, wave_seconds * work(chosen) / work(workload)
+    requests = workload.requests
     if "requests" in workload.adjustable:
-        waves = min(max(round(TARGET_SECONDS / seconds), 1), _MOST_WAVES)
-        sized = sized.but(requests=max(workload.concurrency * waves, least_requests))
-    return sized.but(adjustable=(), rows=sized.rows[: sized.requests])
+        wanted = math.ceil(max(least_requests, min(len(workload.rows), _ROWS_WANTED)) / workload.concurrency)
+        affordable = int(budget * _MORE_REQUESTS_SHARE / wave_seconds)
+        waves = max(min(round(target / wave_seconds), _MOST_WAVES), min(wanted, affordable), 1)
+        requests = workload.concurrency * waves
+    sized, seconds = _with_requests(workload, requests), wave_seconds * requests / workload.in_flight
+    shortened = _scaled(sized, min(budget * _SHORTENED_SHARE / seconds, 1), workload.adjustable)
+    last_resort = seconds > budget * _LAST_RESORT_SHARE and not keep_lengths and shortened != sized
+    return Sizing(sized, seconds, shortened if last_resort else None)
 
 
-def fit_context(workload: Workload, context: int) -> Workload:
-    """Shorten the lengths that the user left open until a request fits."""
-    scale = 1.0
-    while not workload.rows and _scaled(workload, scale).longest > context:
+def fit_context(workload: Workload, context: int, keep_lengths: bool = False) -> Workload:
+    """Shorten the lengths that the user gave no number for, until a request fits."""
+    scale, parts = 1.0, () if keep_lengths else workload.adjustable
+    while not workload.rows and (longest := _scaled(workload, scale, parts).longest) > context:
         if scale < 1e-4:
             raise InputError(
-                f"A request of {_scaled(workload, scale).longest} tokens does not fit the context of {context}. "
+                f"A request of {longest} tokens does not fit the context of {context}. "
                 "Lower --prompt-tokens or --output-tokens, or raise --max-model-len."
             )
         scale *= 0.8
-    return _scaled(workload, scale)
+    return _scaled(workload, scale, parts)
 
 
 def keep_rows_that_fit(workload: Workload, prompt_lengths: Sequence[int], context: int) -> Workload:
@@ -61,9 +97,33 @@ def keep_rows_that_fit(workload: Workload, prompt_lengths: Sequence[int], contex
     )
 
 
-def _scaled(workload: Workload, scale: float) -> Workload:
-    if "prompt" in workload.adjustable:
+def work(workload: Workload) -> float:
+    """The work of one request, in prompt tokens. A written token costs more, above all in a small batch."""
+    return workload.prompt_tokens.mean + workload.output_tokens.mean * max(64 / workload.in_flight, 4)
+
+
+def _time_one_wave(workload: Workload, run: Callable[[Workload], float], target: float) -> tuple[float, float]:
+    """The seconds for one request on every connection, and the scale of the longest lengths that were run.
+
+    Lengths grow from small, so that a slow server is never swamped. The rest is extrapolated.
+    """
+    wave = _with_requests(workload, workload.in_flight)
+    scale = 1.0 if workload.rows else _SMALLEST_SCALE
+    while True:
+        pilot = _scaled(wave, scale, ("prompt", "output"))
+        seconds = run(pilot)
+        if scale == 1 or seconds * 2 > target * 1.5:
+            return seconds * work(wave) / work(pilot), scale
+        scale = min(1.0, scale * 2 ** math.floor(math.log2(target * 1.5 / seconds)))
+
+
+def _with_requests(workload: Workload, requests: int) -> Workload:
+    return workload.but(requests=requests, adjustable=(), rows=sample_rows(workload.rows, requests))
+
+
+def _scaled(workload: Workload, scale: float, parts: Sequence[str]) -> Workload:
+    if "prompt" in parts:
         workload = workload.but(prompt_tokens=workload.prompt_tokens.scaled(scale, _LEAST_PROMPT))
-    if "output" in workload.adjustable:
+    if "output" in parts:
         workload = workload.but(output_tokens=workload.output_tokens.scaled(scale, _LEAST_OUTPUT))
     return workload

@@ -27,5 +27,14 @@ class Slo(Record):
     def observed_ms(self, measurements: Sequence[Measurement]) -> float:
         return float(statistics.median(getattr(getattr(m, f"{self.metric}_ms"), self.statistic) for m in measurements))
 
+    @property
+    def least_requests(self) -> int:
+        return requests_for_percentile(self.statistic)
+
     def __str__(self) -> str:
         return f"{self.metric}_{self.statistic}<={self.limit_ms:g}ms"
+
+
+def requests_for_percentile(statistic: str) -> int:
+    """The fewest requests of which one lies beyond the percentile, and four for a mean or a median."""
+    return 4 if statistic in ("mean", "p50") else round(100 / (100 - int(statistic[1:])))

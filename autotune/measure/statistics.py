@@ -1,59 +1,97 @@
 """How large a gain is, and how sure."""
 
 import math
-from collections.abc import Sequence
-from statistics import fmean, variance
+from collections.abc import Iterable, Sequence
+from statistics import NormalDist, fmean, variance
 
 from autotune.record import Record
 
-ASSUMED_BOOT_NOISE = 0.02
-"""The spread between boots of one launch, for when one boot each cannot show it."""
-ASSUMED_REPEAT_NOISE = 0.05
+ASSUMED_BOOT_NOISE = 0.03
+"""The standard deviation between boots of one launch, until the study has seen its own."""
+_ASSUMED_FREEDOM = 2
+"""The assumption weighs as much as so many repeated boots."""
 SMALLEST_GAIN = 0.01
-"""A change must be surely worth at least this much, or the user's own launch stays."""
+"""A gain is proved only if it is surely this large."""
+NEGLIGIBLE_GAIN = 0.05
+"""A gain that is not proved, and is surely below this, counts as none."""
+_MOST_BOOTS = 20
 
 # Student's t for a two-sided 95% interval, by degrees of freedom.
 _T95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
+Speeds = Sequence[Sequence[float]]
+"""The speeds that one launch was measured at, boot by boot."""
+
 
 class Gain(Record):
-    """Ratios to the baseline, where more than 1 is better."""
+    """A ratio to the baseline, where more than 1 is better, with its 95% interval."""
 
     ratio: float
     low: float
     high: float
     boots: int
-    """Of each side. With one, the interval rests on the assumed spread between boots."""
+    """The plain boots of each side. With none, a boot of the search stands in, and nothing is proved."""
 
     @property
     def proven(self) -> bool:
-        return self.low > 1 + SMALLEST_GAIN
+        return self.boots > 0 and self.low > 1 + SMALLEST_GAIN
+
+    @property
+    def negligible(self) -> bool:
+        return not self.proven and self.high < 1 + NEGLIGIBLE_GAIN
+
+    @property
+    def chance(self) -> float:
+        """The probability that the true ratio is above 1."""
+        if self.low == self.high:
+            return float(self.ratio > 1)
+        return NormalDist().cdf(1.96 * math.log(self.ratio) / math.log(self.high / self.ratio))
 
 
-def estimate_gain(
-    winner: Sequence[Sequence[float]], baseline: Sequence[Sequence[float]], boot_noise: float = 0
-) -> Gain:
-    """From the speeds measured in each boot of each side.
+class Noise(Record):
+    """The standard deviation of the logarithm of a boot's mean speed."""
 
-    A boot's mean is one observation, since its repeats share whatever was odd about that boot.
-    `boot_noise` is any other evidence of the spread between boots, for when there is one boot each.
+    spread: float
+    freedom: int
+
+    @classmethod
+    def of(cls, launches: Iterable[Speeds]) -> "Noise":
+        """Pooled over the launches that were booted more than once."""
+        repeated = [_boot_means(boots) for boots in launches if len(boots) > 1]
+        freedom = _ASSUMED_FREEDOM + sum(len(means) - 1 for means in repeated)
+        squares = sum(variance(means) * (len(means) - 1) for means in repeated)
+        return cls(spread=math.sqrt((squares + _ASSUMED_FREEDOM * ASSUMED_BOOT_NOISE**2) / freedom), freedom=freedom)
+
+    def margin(self, boots: int, other_boots: int) -> float:
+        """Half the 95% interval of a difference between two launches."""
+        t95 = _T95[self.freedom - 1] if self.freedom <= len(_T95) else 1.96 + 2.6 / self.freedom
+        return t95 * self.spread * math.sqrt(1 / boots + 1 / other_boots)
+
+
+def estimate_gain(winner: Speeds, baseline: Speeds, noise: Noise | None = None) -> Gain:
+    """A boot's mean is one observation, since its repeats share whatever was odd about that boot.
+
+    `noise` stands in for what these boots themselves show, where they are too few to show it.
     """
-    sides = [[[math.log(speed) for speed in boot] for boot in side] for side in (winner, baseline)]
-    means = [[fmean(boot) for boot in side] for side in sides]
-    difference = fmean(means[0]) - fmean(means[1])
-    if (boots := min(map(len, sides))) > 1:
-        freedom = sum(len(side) - 1 for side in means)
-        pooled = sum(variance(side) * (len(side) - 1) for side in means) / freedom
-        margin = _t95(freedom) * math.sqrt(pooled * sum(1 / len(side) for side in means))
-    else:
-        repeats = [boot for side in sides for boot in side if len(boot) > 1]
-        freedom = sum(len(boot) - 1 for boot in repeats)
-        noise = fmean(map(variance, repeats)) if repeats else ASSUMED_REPEAT_NOISE**2
-        within = _t95(freedom or 100) * math.sqrt(sum(noise / len(side[0]) for side in sides))
-        margin = math.hypot(within, 1.96 * max(boot_noise, ASSUMED_BOOT_NOISE) * math.sqrt(2))
+    noise = noise or Noise.of([winner, baseline])
+    repeats = [variance(map(math.log, boot)) / len(boot) for boot in (*winner, *baseline) if len(boot) > 1]
+    # Boots cannot agree better than their own repeats allow.
+    noise = noise.but(spread=max(noise.spread, math.sqrt(fmean(repeats or [0]))))
+    difference = fmean(_boot_means(winner)) - fmean(_boot_means(baseline))
+    margin = noise.margin(len(winner), len(baseline))
     ratio, low, high = (math.exp(difference + shift) for shift in (0, -margin, margin))
-    return Gain(ratio=ratio, low=low, high=high, boots=boots)
+    return Gain(ratio=ratio, low=low, high=high, boots=min(len(winner), len(baseline)))
 
 
-def _t95(freedom: int) -> float:
-    return _T95[freedom - 1] if freedom <= len(_T95) else 1.96 + 2.6 / freedom
+def boots_to_settle(ratio: float, noise: Noise) -> int:
+    """The boots of each side after which a gain of this size should be proved, or be shown to be negligible."""
+    distance = max(math.log(ratio / (1 + SMALLEST_GAIN)), math.log((1 + NEGLIGIBLE_GAIN) / ratio))
+    for boots in range(1, _MOST_BOOTS):
+        # With room for the estimate to move, or half of such plans would fall short.
+        if 1.4 * noise.but(freedom=max(noise.freedom, 2 * boots)).margin(boots, boots) < distance:
+            return boots
+    return _MOST_BOOTS
+
+
+def _boot_means(boots: Speeds) -> list[float]:
+    return [fmean(map(math.log, boot)) for boot in boots]

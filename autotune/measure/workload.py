@@ -1,12 +1,13 @@
 """The traffic that every trial of a study serves."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from autotune.errors import InputError
 from autotune.files import suggestion
-from autotune.measure.request_file import Row, read_requests
+from autotune.measure.request_file import MOST_ROWS, Row, read_requests, sample_rows
 from autotune.record import Record
 
 PROSE = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
@@ -57,7 +58,11 @@ class Workload(Record):
     rows: tuple[Row, ...] = ()
     vocabulary: int = 30_000
     adjustable: tuple[Literal["prompt", "output", "requests"], ...] = ()
-    """What the user left open, until the workload has been sized."""
+    """What the user gave no number for, until the workload has been sized."""
+    named: bool = False
+    """The user chose the lengths, by a preset or a number. Otherwise they may be chosen to suit the machine."""
+    file_rows: int = 0
+    """The requests in the user's file, of which `rows` may be a sample."""
 
     @property
     def longest(self) -> int:
@@ -67,6 +72,10 @@ class Workload(Record):
     def in_flight(self) -> int:
         """The most requests that the server can have at once."""
         return self.requests if self.rate else min(self.concurrency, self.requests)
+
+    @property
+    def lengths(self) -> str:
+        return f"{self.prompt_tokens} prompt and {self.output_tokens} output tokens"
 
     def largest_step(self, seqs: int) -> int:
         """No step can hold more tokens than this, so all larger budgets are alike."""
@@ -98,24 +107,33 @@ class Workload(Record):
         """Short prompts, with answers long enough for all of them to be decoded in one step."""
         return self.burst(requests, min(8, context // 2), min(max(self.output_tokens.high, 8), 128, context // 2))
 
-    def warm_up(self) -> "Workload":
-        """One wave with short answers: it reaches the same kernels, which compile on first use."""
+    def warm_up(self, share: float = 1) -> "Workload":
+        """One wave with short answers: it reaches the same kernels, which compile on first use.
+
+        On a slow server it has only this `share` of the prompts' tokens.
+        """
         output = min(self.output_tokens.high, 24)
         rows = tuple(row.but(max_tokens=min(row.max_tokens or output, output)) for row in self.rows)
         requests = min(self.in_flight, 8) if self.rate else self.in_flight
+        requests = math.ceil(requests * share) if rows else requests
         return self.but(
-            output_tokens=Span(output, output), rows=rows, concurrency=requests, requests=requests, rate=None
+            prompt_tokens=self.prompt_tokens.scaled(share, 16),
+            output_tokens=Span(output, output),
+            rows=rows,
+            concurrency=requests,
+            requests=requests,
+            rate=None,
         )
 
     def __str__(self) -> str:
         source = "own requests" if self.rows else "natural requests" if self.natural else "requests"
         pace = f"{self.rate:g} a second" if self.rate else f"concurrency {self.concurrency}"
-        lengths = f"{self.prompt_tokens} prompt and {self.output_tokens} output tokens"
         if self.rows and "requests" in self.adjustable:
-            return f"{len(self.rows)} {source}, {pace}"
+            return f"{self.file_rows or len(self.rows):,} {source}, {pace}"
         prefix = f", {self.shared_prefix:.0%} shared prefix" if self.shared_prefix else ""
         source = source.removesuffix("s") if self.requests == 1 else source
-        return f"{self.requests} {source} of {lengths}{prefix}, {pace}"
+        sample = f" (a sample of the file's {self.file_rows:,})" if self.file_rows > len(self.rows) else ""
+        return f"{self.requests} {source}{sample} of {self.lengths}{prefix}, {pace}"
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -134,7 +152,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def build_workload(
-    name: str,
+    name: str | None,
     prompt_tokens: Span | None,
     output_tokens: Span | None,
     concurrency: int | None,
@@ -144,6 +162,7 @@ def build_workload(
 ) -> Workload:
     """From a preset or a file of requests. What the user gave stays as given; the rest may be sized."""
     given = {"prompt": prompt_tokens, "output": output_tokens, "requests": requests}
+    named, name = bool(name or prompt_tokens or output_tokens), name or "default"
     if name.lower() in PRESETS:
         preset = PRESETS[name.lower()]
     elif Path(name).exists():
@@ -151,7 +170,8 @@ def build_workload(
             raise InputError(f"--prompt-tokens {prompt_tokens} cannot change the prompts in {name}. Leave it out.")
         rows = read_requests(Path(name))
         rows = [row.but(max_tokens=None) for row in rows] if output_tokens else rows
-        preset, given = PRESETS["default"] | {"rows": rows}, {"requests": requests}
+        preset = PRESETS["default"] | {"rows": sample_rows(rows, MOST_ROWS), "file_rows": len(rows)}
+        given = {"requests": requests}
     else:
         raise InputError(f"--workload {name} is neither a preset nor a file.{suggestion(name, PRESETS)}")
     if rate and concurrency:
@@ -164,4 +184,4 @@ def build_workload(
         "requests": requests or (max(8, round(rate * 15)) if rate else concurrency),
     }
     adjustable = [part for part, value in given.items() if value is None]
-    return Workload(**preset | chosen, rate=rate, adjustable=adjustable)
+    return Workload(**preset | chosen, rate=rate, adjustable=adjustable, named=named)

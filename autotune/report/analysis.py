@@ -1,58 +1,14 @@
 """What the trials say beyond who won."""
 
-import itertools
 from collections.abc import Callable, Iterable
-from statistics import geometric_mean
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from autotune.engine import deployment as knobs
 from autotune.report.result import Result
 from autotune.search.history import Trial
-from autotune.search.space import value_text
 from autotune.units import GIB
 
-_LARGEST_GROUP = 3
 Point = TypeVar("Point")
-
-
-class Contribution(NamedTuple):
-    knobs: tuple[str, ...]
-    """More than one where the changes were never measured apart."""
-    ratio: float
-    """Of the scores with and without them."""
-    pairs: int
-
-
-def contributions(result: Result, best: Trial, reference: Trial) -> list[Contribution]:
-    """Each change of the winner, from pairs of trials that differ in as little as possible. Nothing is modelled."""
-    problem, measured = result.problem, [trial for trial in result.history.trials if trial.score]
-    names = sorted({name for trial in measured for name in trial.settings})
-    if result.objective.name == "context":
-        names = [name for name in names if name != knobs.LENGTH]
-
-    def held(trial: Trial, name: str) -> str:
-        if name == knobs.GRAPH_SIZE and result.deployment.value(trial.settings, name) is None:
-            # The default size, written out, is the same setting.
-            return str(result.deployment.default_graph_size(trial.settings, problem.limits(trial.settings).seqs))
-        return value_text(problem.holds(name, trial.settings))
-
-    scores = {tuple(held(trial, name) for name in names): trial.score or 0 for trial in measured}
-    before, after = (tuple(held(trial, name) for name in names) for trial in (reference, best))
-    changed = [index for index in range(len(names)) if before[index] != after[index]]
-
-    def ratios(group: tuple[int, ...]) -> list[float]:
-        having = (values for values in scores if all(values[index] == after[index] for index in group))
-        twins = ((v, tuple(before[i] if i in group else own for i, own in enumerate(v))) for v in having)
-        return [scores[values] / scores[twin] for values, twin in twins if twin in scores]
-
-    # The baseline and the winner are always a pair, so every change is in some group.
-    sizes = (size for size in range(1, len(changed) + 1) if size <= _LARGEST_GROUP or size == len(changed))
-    found, explained = [], set[int]()
-    for group in (group for size in sizes for group in itertools.combinations(changed, size)):
-        if not explained.issuperset(group) and (seen := ratios(group)):
-            found.append(Contribution(tuple(names[index] for index in group), geometric_mean(seen), len(seen)))
-            explained.update(group)
-    return found
 
 
 def pareto_front(points: Iterable[Point], merits: Callable[[Point], tuple[float, float]]) -> list[Point]:

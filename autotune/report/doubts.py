@@ -1,10 +1,15 @@
 """Reasons to doubt a result, each with what to do about it."""
 
+from collections.abc import Iterable
+
 from autotune.engine import deployment as knobs
 from autotune.measure.load import BUSY_CLIENT
 from autotune.measure.measurement import Measurement
+from autotune.measure.slo import requests_for_percentile
 from autotune.measure.workload import Workload
 from autotune.report.result import Result
+from autotune.study.state import State
+from autotune.units import counted
 
 _DRIFT = 0.1
 _UNASKED_PREFIX_HITS = 0.1
@@ -32,6 +37,34 @@ def measurement_doubts(measurements: list[Measurement], workload: Workload) -> l
     return doubts
 
 
+def percentile_doubts(statistics: Iterable[str], workload: Workload) -> list[str]:
+    return [
+        f"A measurement has {counted(workload.requests, 'request')}, so its {statistic} is little more than its "
+        f"slowest. That percentile needs --requests {least} or more."
+        for statistic in sorted(set(statistics) - {"mean", "p50"})
+        if workload.requests < (least := requests_for_percentile(statistic))
+    ]
+
+
+def workload_doubts(state: State) -> list[str]:
+    """Where the study did not send quite what the user asked for."""
+    asked, sent, shortened = state.problem.workload, state.yardstick.workload, state.yardstick.shortened
+    if sent is None or state.problem.objective.name == "context":
+        return []
+    doubts = percentile_doubts((slo.statistic for slo in state.problem.objective.slos), sent)
+    if asked.named and not asked.rows and sent.longest < asked.longest:
+        doubts.append(
+            f"The workload's {asked.lengths} do not fit the context, so {sent.lengths} were sent. "
+            "Raise --max-model-len to measure the real ones."
+        )
+    if shortened:
+        doubts.append(
+            f"The budget had no room for the workload's lengths in every trial, so the search sent {shortened.lengths}. "
+            "The confirming boots sent the real ones. A larger budget avoids this."
+        )
+    return doubts
+
+
 def result_doubts(result: Result) -> list[str]:
     best, reference = result.best, result.reference
     if best is None or reference is None or not (proofs := result.proofs(best)):
@@ -42,7 +75,7 @@ def result_doubts(result: Result) -> list[str]:
     if any(boot.neighbours for boot in boots) or len(counts) > 1:
         doubts.append("Another process was using the GPU. Its work shows in these figures; stop it and run again.")
     drift = result.objective.speed_ratio(result.measurements(reference), reference.measurements) - 1
-    if abs(drift) > _DRIFT:
+    if abs(drift) > _DRIFT and not result.state.yardstick.shortened:
         doubts.append(
             f"The baseline's speed drifted by {drift:+.0%} between the start of the study and its end. "
             "The gain comes from neighbouring boots, but the search may have been misled."

@@ -11,6 +11,7 @@ from autotune.launch.rewrite import rewrite_source
 from autotune.launch.secrets import withhold_secrets
 from autotune.launch.write import as_compose, as_docker, as_shell, as_yaml, in_container
 from autotune.report.result import Result
+from autotune.report.verdict_text import headline, sureness
 from autotune.search.history import Trial
 from autotune.search.space import describe_settings
 
@@ -90,6 +91,7 @@ def _header(result: Result, trial: Trial) -> list[str]:
         f"Trial {trial.number}: {describe_settings(trial.settings)}",
         deployment.install.image_id and f"Image: {deployment.install.image_id}",
         "Lossy: it keeps numbers at a lower precision than the launch it came from." * result.lossy(trial),
+        *([headline(result), sureness(result)] if result.verdict and trial is result.best else []),
         caution(result, trial),
     ]
     return [line for line in lines if line]

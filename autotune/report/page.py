@@ -7,11 +7,13 @@ from html import escape
 from pathlib import Path
 from statistics import fmean
 
-from autotune.report.analysis import contributions, limits_grid, memory_use, pareto_front
+from autotune.report.analysis import limits_grid, memory_use, pareto_front
 from autotune.report.charts import Dot, scatter
+from autotune.report.remarks import contribution_text
 from autotune.report.result import Result
 from autotune.report.setup import setup_rows
 from autotune.report.summary import summarize
+from autotune.search.changes import contributions
 from autotune.search.history import Trial
 from autotune.search.space import describe_settings
 
@@ -22,19 +24,20 @@ def render_page(result: Result, folder: Path) -> str:
     summary, best, reference = summarize(result, folder), result.best, result.reference
     title = f"autotune: {Path(result.deployment.launch.model).name}, {result.objective.name}"
     remarks = [*map(_paragraph, summary.remarks), *(_paragraph(text, "warning") for text in summary.warnings)]
-    remarks += [f"<pre>{escape(summary.command)}</pre>"] if summary.command else []
-    diff = _table(("", "baseline", "best"), [*summary.changes, *summary.figures], (1, 2)) if summary.figures else ""
+    remarks += [f"{_paragraph(f'{purpose}:')}<pre>{escape(command)}</pre>" for purpose, command in summary.commands]
+    diff = _table(summary.table[0], summary.table[1:], (1, 2)) if summary.table else ""
+    untried = _section("Not tried", "", "".join(map(_paragraph, summary.untried))) if summary.untried else ""
     panels = _charts(result) if reference else []
     if best and reference:
-        panels += [_contributions(result, best, reference), _heat_map(result, best), _memory(result, best, reference)]
+        panels += [_contributions(result, best), _heat_map(result, best), _memory(result, best, reference)]
     style, script = (Path(__file__).with_suffix(suffix).read_text(encoding="utf-8") for suffix in (".css", ".js"))
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <link rel="icon" href="data:,"><title>{escape(title)}</title><style>{style}</style>
-{_paragraph(title, "soft")}<h1>{escape(summary.headline)}</h1>
+{_paragraph(title, "soft")}<h1>{escape(summary.headline)}</h1>{_paragraph(summary.verdict)}
 <div class="columns">{diff}<div>{"".join(remarks)}</div></div>
 <div class="columns">{"".join(panels)}</div>
-{_failures(result)}{_trials(result, folder)}
+{untried}{_failures(result)}{_trials(result, folder)}
 {_section("Setup", "", _table((), setup_rows(result.state)))}
 <script>{script}</script></html>
 """
@@ -85,13 +88,13 @@ def _charts(result: Result) -> list[str]:
     return [_section(title, note, chart + _KEY) for title, note, chart in charts]
 
 
-def _contributions(result: Result, best: Trial, reference: Trial) -> str:
+def _contributions(result: Result, best: Trial) -> str:
     rows = [
-        (" + ".join(changed), f"{ratio:.2f}x", str(pairs))
-        for changed, ratio, pairs in contributions(result, best, reference)
+        (" + ".join(change.knobs), contribution_text(result, change), str(change.pairs))
+        for change in contributions(result.problem, result.history, best.settings)
     ]
     note = (
-        "The score with the change over the score without it, in pairs of trials that differ in nothing else. "
+        "With the change against without it, in pairs of trials that differ in nothing else. "
         "Changes that were never measured apart share a row."
     )
     return (

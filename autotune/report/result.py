@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from statistics import fmean, median
+from statistics import fmean, geometric_mean, median
 from typing import Any
 
 from autotune.engine.advice import advise
@@ -11,6 +11,7 @@ from autotune.engine.deployment import Settings
 from autotune.engine.spelling import launch_with
 from autotune.launch.launch import Launch
 from autotune.measure.measurement import Measurement
+from autotune.measure.slo import Slo
 from autotune.search.cut import is_lossy
 from autotune.search.history import Boot, Outcome, Trial
 from autotune.study.devices import with_enough_gpus
@@ -40,9 +41,13 @@ class Result:
         self.objective, self.deployment = state.problem.objective, state.problem.deployment
         self.verdict, self.best, self.reference = state.progress.verdict, state.best, state.history.reference
         self.confirmed = state.history.confirmed()
+        self.finished = self.verdict is not None and not state.progress.reopened
 
     def proofs(self, trial: Trial) -> list[Boot]:
-        return self.history.proofs(trial, self.state.progress.confirmed_from) if trial.number in self._attempted else []
+        if trial.number not in self._attempted:
+            return []
+        since = (self.verdict or self.state.progress).confirmed_from
+        return self.history.proofs(trial, since) or self.history.proofs(trial)
 
     def measurements(self, trial: Trial) -> list[Measurement]:
         return [m for boot in self.proofs(trial) for m in boot.measurements] or list(trial.measurements)
@@ -50,23 +55,31 @@ class Result:
     def figures(self, trial: Trial) -> Figures:
         proofs, loads, gpus = self.proofs(trial), self.measurements(trial), self.problem.gpus(trial.settings)
         context = (proofs[0] if proofs else trial).context or 0
-        alone = next((boot.single_stream for boot in proofs if boot.single_stream), None)
+        alone = (
+            next((boot.single_stream for boot in self.history.proofs(trial) if boot.single_stream), None)
+            if proofs
+            else None
+        )
         streams = loads if self.state.workload.in_flight == 1 else [alone] if alone else []
         energy = [m.tokens_per_joule for m in loads if m.tokens_per_joule]
         long_prompts = [outcome.proof for outcome in (*proofs, trial) if outcome.proof]
         return Figures(
             score=self.objective.score(Outcome(measurements=loads, context=context), gpus) or 0,
-            throughput=fmean(m.output_tokens_per_second for m in loads),
+            throughput=geometric_mean(max(m.output_tokens_per_second, 1e-6) for m in loads),
             gpus=gpus,
             context=context,
             ttft_p95_ms=median(m.ttft_ms.p95 for m in loads),
             tpot_p95_ms=median(m.tpot_ms.p95 for m in loads),
             e2e_p95_ms=median(m.e2e_ms.p95 for m in loads),
-            single_stream=fmean(m.stream_speed for m in streams) if streams else None,
+            single_stream=geometric_mean(m.stream_speed for m in streams) if streams else None,
             cache_tokens=(proofs[0].facts if proofs else self.history.facts(trial)).capacity,
             free_bytes=min((m.free_bytes for m in (*loads, *long_prompts) if m.free_bytes is not None), default=None),
             tokens_per_joule=fmean(energy) if energy else None,
         )
+
+    def observed_ms(self, trial: Trial, slo: Slo) -> float:
+        long_prompt = self.objective.name == "context" and trial.proof
+        return slo.observed_ms([long_prompt] if long_prompt else self.measurements(trial))
 
     def launch(self, trial: Trial) -> Launch:
         """With what its trials were given beyond the settings: enough GPUs, and a container's shared memory."""

@@ -1,8 +1,8 @@
 """What a study runs on, and what it is after."""
 
-from autotune.study.plan import default_budget
+from autotune.measure.workload import Workload
 from autotune.study.state import State
-from autotune.units import GIB, format_seconds
+from autotune.units import GIB, counted, format_seconds
 
 
 def setup_rows(state: State) -> list[tuple[str, str]]:
@@ -16,7 +16,7 @@ def setup_rows(state: State) -> list[tuple[str, str]]:
         "context": f"the longest context for {objective.streams} at a time, keeping "
         f"{objective.min_speed:.0%} of the speed",
     }[objective.name]
-    budget = format_seconds(allowance.seconds or default_budget(problem))
+    budget = format_seconds(state.budget)
     return [
         ("Model", deployment.launch.model),
         ("vLLM", deployment.install.version + (f" in {container.image}" if container else "")),
@@ -28,11 +28,20 @@ def setup_rows(state: State) -> list[tuple[str, str]]:
             else "CPU",
         ),
         ("Objective", ", ".join([goal, *map(str, objective.slos)])),
-        ("Workload", f"{state.workload}{'; sized on the baseline to last seconds' * bool(state.workload.adjustable)}"),
+        ("Workload", _workload(state.workload)),
         (
             "Budget",
             budget
             + (" (the default; change it with --budget)" if not allowance.seconds else "")
-            + (f", {allowance.trials} trials at most" if allowance.trials else ""),
+            + (f", {counted(allowance.trials, 'trial')} at most" if allowance.trials else ""),
         ),
     ]
+
+
+def _workload(workload: Workload) -> str:
+    text = str(workload)
+    if "requests" in workload.adjustable and not workload.rate:
+        text += "; the number of requests follows the baseline's speed"
+    if workload.adjustable and not workload.named:
+        text += "; as you named no lengths, a slow machine gets shorter ones"
+    return text

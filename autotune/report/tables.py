@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from autotune.report.result import Result
 from autotune.report.summary import summarize
 from autotune.search.space import value_text
+from autotune.units import format_budget
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,13 +21,16 @@ def as_json(result: Result, folder: Path) -> dict[str, Any]:
     return {
         "objective": result.objective.name,
         "unit": result.objective.unit,
-        "finished": verdict is not None,
+        "finished": result.finished,
+        "verdict": verdict and verdict.status,
         "summary": summary.headline,
         "baseline": trials[0] if trials else None,
         "reference": result.reference and trials[result.reference.number],
         "best": result.best and trials[result.best.number],
         "best_lossless": trials[verdict.lossless] if verdict and verdict.lossless is not None else None,
         "gain": verdict.gain.model_dump() if verdict and verdict.gain else None,
+        "settling_budget": format_budget(verdict.settling_budget) if verdict and verdict.settling_budget else None,
+        "untried": [left.model_dump() for left in verdict.untried] if verdict else [],
         "warnings": summary.warnings,
         "model": deployment.launch.model,
         "vllm": deployment.install.version,

@@ -1,12 +1,14 @@
 """What the trials so far say about any setting: its effect, its speed, and the gain to expect from it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import variance
 
 import numpy as np
 
 from autotune.engine.deployment import Settings, Shape
+from autotune.measure.measurement import Measurement
+from autotune.measure.statistics import Noise
 from autotune.measure.workload import Workload
 from autotune.search.effects import Effect, Effects
 from autotune.search.history import History, Trial
@@ -29,7 +31,9 @@ _CAPACITY_ERROR = 0.005
 class Beliefs:
     """Call `update` after the history has changed. There must be a reference."""
 
-    def __init__(self, problem: Problem, workload: Workload, history: History) -> None:
+    def __init__(self, problem: Problem, workload: Workload, history: History, plain_boots_count: bool) -> None:
+        """Plain boots count unless they serve other lengths than the search."""
+        self._plain_boots_count = plain_boots_count
         self._problem, self._objective, self._history = problem, problem.objective, history
         assert history.reference
         self.effects = Effects(problem, workload, history.reference)
@@ -43,7 +47,7 @@ class Beliefs:
         self._memory = memory
         self._catch_up()
         usable = [trial for trial in self._history.trials if trial.measurements and not trial.failure]
-        values = {trial.number: self._value(trial) for trial in usable}
+        values = {trial.number: self._value(trial, trial.measurements) for trial in usable}
         if len(usable) > _MOST_OBSERVATIONS:
             best = sorted(usable, key=lambda t: -values[t.number] - self._log_context(t) * 100)[
                 : _MOST_OBSERVATIONS // 2
@@ -53,9 +57,18 @@ class Beliefs:
         observations = [
             Observation(self._of_trial[t.number], values[t.number], self._noise_of(t), t.boot or 0) for t in usable
         ]
+        speeds = {t.number: [self._speeds(t.measurements)] for t in usable}
+        for boot in self._history.boots.values() if self._plain_boots_count else ():
+            if boot.confirms in speeds and boot.measurements and not boot.failure:
+                trial = self._history.trials[boot.confirms]
+                if boot.number != trial.boot:
+                    speeds[trial.number].append(self._speeds(boot.measurements))
+                    value, noise = self._value(trial, boot.measurements), self.noise / len(boot.measurements) ** 0.5
+                    observations.append(Observation(self._of_trial[trial.number], value, noise, boot.number))
+        self.boot_noise = Noise.of(speeds.values())
         doubt = 4 if self._objective.slos else 1
-        self._surrogate = Surrogate(self.effects.choice_knobs, observations, doubt)
-        means = self._surrogate.predict([observation.effect for observation in observations])[0]
+        self._surrogate = Surrogate(self.effects.choice_knobs, observations, self.boot_noise.spread, doubt)
+        means = self._surrogate.predict([self._of_trial[trial.number] for trial in usable])[0]
         self._believed = {trial.number: float(mean) for trial, mean in zip(usable, means, strict=True)}
         self.ranked = sorted(usable, key=self._rank)
         """Best first, those that keep the limits before those that miss them."""
@@ -66,7 +79,7 @@ class Beliefs:
             observations += [
                 Observation(e, v, self.noise, -1 - i) for i, (e, v) in enumerate(zip(effects, guessed, strict=True))
             ]
-            self._surrogate = Surrogate(self.effects.choice_knobs, observations, doubt)
+            self._surrogate = Surrogate(self.effects.choice_knobs, observations, self.boot_noise.spread, doubt)
 
     def effect(self, settings: Settings, capacity: float | None = None) -> Effect:
         return self.effects.of(settings, capacity or self._memory.capacity(self._problem.deployment.shape(settings)))
@@ -74,21 +87,32 @@ class Beliefs:
     def key(self, effect: Effect) -> object:
         if self._objective.name != "context":
             return effect.key
-        return effect.key, round(math.log(max(self._context(effect.shape), 1), 1.02))
+        return effect.key, round(math.log(max(self.context(effect.shape), 1), 1.02))
 
     def speed(self, trial: Trial) -> float:
         """A logarithm, with the luck of the trial's own measurements discounted."""
         return self._believed[trial.number]
 
-    def finalists(self) -> list[Trial]:
+    def ahead(self, effects: Sequence[Effect], of: Trial) -> tuple[Array, Array]:
+        """How much faster than the trial each is, as a logarithm, and the standard deviation of that."""
+        return self._surrogate.predict(effects, beside=self._of_trial[of.number])
+
+    def effect_of(self, trial: Trial) -> Effect:
+        return self._of_trial[trial.number]
+
+    def lead(self, trial: Trial, other: Trial) -> float:
+        """How much better the trial is than the other, as a logarithm: in context where that differs, else in speed."""
+        longer = self._log_context(trial) - self._log_context(other)
+        return longer if abs(longer) > TIE / 2 else self.speed(trial) - self.speed(other)
+
+    def finalists(self) -> Iterator[Trial]:
         """The trials that keep every limit, best first. Of those that tie, the fewest changes come first."""
-        waiting, order = [trial for trial in self.ranked if trial.status == "complete"], []
+        waiting = [trial for trial in self.ranked if trial.status == "complete"]
         while waiting:
             ties = [t for t in waiting if self._log_context(t) >= self._log_context(waiting[0]) - TIE / 2]
             fastest = max(map(self.speed, ties))
-            order.append(min((t for t in ties if self.speed(t) >= fastest - TIE), key=lambda t: len(t.settings)))
-            waiting = [trial for trial in waiting if trial is not order[-1]]
-        return order
+            yield (best := min((t for t in ties if self.speed(t) >= fastest - TIE), key=lambda t: len(t.settings)))
+            waiting = [trial for trial in waiting if trial is not best]
 
     def gains(self, effects: Sequence[Effect]) -> Array:
         """The improvement over the leader to expect from each, as a logarithm."""
@@ -101,7 +125,7 @@ class Beliefs:
         assert reference
         mean, spread = self._surrogate.predict(effects, beside=self._of_trial[reference.number])
         fast_enough = chance_above_zero(mean - math.log(self._objective.min_speed or 1e-9), spread)
-        contexts = np.array([max(self._context(effect.shape), 1) for effect in effects], dtype=float)
+        contexts = np.array([max(self.context(effect.shape), 1) for effect in effects], dtype=float)
         longer = np.log(contexts) - (math.log(self._reach(leader)) if leader.status == "complete" else 0)
         error = _CAPACITY_ERROR if self._memory.trusted else 0.05
         at_the_maximum = contexts >= (self._problem.deployment.checkpoint.max_length or math.inf)
@@ -115,7 +139,8 @@ class Beliefs:
     def _rank(self, trial: Trial) -> tuple[float, ...]:
         return trial.status == "abandoned", trial.miss, -self._log_context(trial), -self.speed(trial)
 
-    def _context(self, shape: Shape) -> int:
+    def context(self, shape: Shape) -> int:
+        """The longest context that this shape is expected to serve."""
         longest = shape.length or self._problem.deployment.checkpoint.max_length or 2**30
         capacity = self._memory.capacity(shape)
         return longest if capacity is None else self._objective.usable_length(capacity, longest)
@@ -126,7 +151,7 @@ class Beliefs:
         boot, context = self._history.boots[trial.boot], trial.context or 1
         shape = self._problem.deployment.shape(boot.proposal.booted)
         fitted = not shape.length and boot.facts.max_model_len == context
-        return max(context, self._context(shape)) if fitted else context
+        return max(context, self.context(shape)) if fitted else context
 
     def _log_context(self, trial: Trial) -> float:
         return math.log(trial.context) if self._objective.name == "context" and trial.context else 0
@@ -147,8 +172,11 @@ class Beliefs:
             if not trial.failure:
                 self.seen.add(self.key(effect))
 
-    def _value(self, trial: Trial) -> float:
-        speed = self._objective.mean_speed(trial.measurements, self._problem.gpus(trial.settings))
+    def _speeds(self, measurements: Sequence[Measurement]) -> list[float]:
+        return [self._objective.speed(measurement, 1) for measurement in measurements]
+
+    def _value(self, trial: Trial, measurements: Sequence[Measurement]) -> float:
+        speed = self._objective.mean_speed(measurements, self._problem.gpus(trial.settings))
         missed = sum(max(trial.violations.get(str(slo), 0), 0) for slo in self._objective.slos)
         return math.log(speed) - _MISS_PENALTY * missed
 
@@ -156,7 +184,7 @@ class Beliefs:
         return _ABANDONED_NOISE if trial.status == "abandoned" else self.noise / math.sqrt(len(trial.measurements))
 
     def _repeat_noise(self, trials: Sequence[Trial]) -> float:
-        repeats = [[math.log(self._objective.speed(m, 1)) for m in t.measurements] for t in trials if t.score]
+        repeats = [list(map(math.log, self._speeds(trial.measurements))) for trial in trials if trial.score]
         squares = sum(variance(values) * (len(values) - 1) for values in repeats if len(values) > 1)
         freedom = sum(len(values) - 1 for values in repeats)
         return math.sqrt((squares + _REPEAT_NOISE_WEIGHT * _REPEAT_NOISE**2) / (freedom + _REPEAT_NOISE_WEIGHT))

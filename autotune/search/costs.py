@@ -1,53 +1,240 @@
-"""How long a boot will take, from the boots so far."""
+"""How long the steps of a study take: first guesses, which each observation replaces."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import median
 
-from autotune.engine.deployment import Settings
-from autotune.engine.kernels import KERNEL_KNOBS
-from autotune.search.history import History
-from autotune.search.problem import Problem
+import numpy as np
 
-# Guesses, as shares of a boot that compiles nothing, for what no boot has shown yet.
-_COMPILE_GUESS, _FIRST_JIT_GUESS = 2.0, 3.0
-_IMPORT_SECONDS = 40
+from autotune.engine import deployment as knobs
+from autotune.engine.deployment import Deployment, Settings
+from autotune.engine.kernels import KERNEL_KNOBS, attention_accepts
+from autotune.measure.measurement import Measurement
+from autotune.search.history import Boot, History, Step, Trial
+from autotune.search.problem import Problem
+from autotune.search.surrogate import Array
+from autotune.units import GIB
+
+_MOST_REPEATS = 4
+STRESS_SECONDS = 20
+"""A full batch forms in its first steps, so the stress is not served to its end on a slow server."""
+
+# Seconds, from boots of vLLM 0.26 on an H100. The first boot of a study rescales them.
+_START, _SECONDS_PER_GIB, _IMPORTS, _GRAPHS, _COMPILE, _NEW_KERNELS, _FLASHINFER_BUILD = 10, 0.7, 35, 10, 80, 10, 300
+_MOST_RESCALING = 1.5
+"""A first boot that is slower than that is slow for its weights or its cold caches."""
+_FIRST_SHARE = 0.3
+"""Of the first boot: what it pays only once, such as downloads, byte code and the disk's cache."""
 _CACHED_SHARE = 0.2
 """Loading a cached compilation takes about this share of the time to make it."""
-_SHARE_AFTER_IMPORTS = 0.5
-"""Of the first boot, which imports vLLM for all that are forked after it."""
+_BOOT_SCATTER = 0.08
 _RECENT = 100
 
 
-class Costs:
-    def __init__(self, problem: Problem, history: History) -> None:
-        self._deployment = deployment = problem.deployment
-        served = [boot for boot in history.boots.values() if boot.served][-_RECENT:]
-        self.compiled = {deployment.compile_key(boot.proposal.booted) for boot in served}
-        self._built = {kernel for boot in served for kernel in self._jit_kernels(boot.proposal.booted)}
-        # The quickest boot is the one that paid for nothing that is paid only once.
-        bare = [boot.boot_seconds - (boot.facts.compile_seconds or 0) for boot in served]
-        self._bare = max(min(bare, default=60), 0.1)
-        compiles = [boot.facts.compile_seconds for boot in served if not boot.facts.compile_cache_hit]
-        # The user's own launch has usually been compiled before the study.
-        implied = [boot.facts.compile_seconds / _CACHED_SHARE for boot in served if boot.facts.compile_seconds]
-        self._compile = median([*filter(None, compiles)] or implied or [min(self._bare * _COMPILE_GUESS, 100)])
-        plain = [seconds for boot, seconds in zip(served, bare, strict=True) if not boot.proposal.import_ahead]
-        self._plain = min(plain, default=min(self._bare + _IMPORT_SECONDS, bare[0] if bare else 60))
-        if [boot.number for boot in served] == [0] and served[0].proposal.import_ahead:
-            self._bare *= _SHARE_AFTER_IMPORTS
-        loads = [m.seconds for trial in history.trials[-_RECENT:] for m in trial.measurements]
-        self.load = median(loads or [5.0])
+@dataclass(frozen=True)
+class Seconds:
+    """An estimate. Work is begun on its low end, and a gain that has been found is protected with its high end."""
 
-    def boot(self, settings: Settings, plain: bool = False) -> float:
+    low: float = 0
+    likely: float = 0
+    high: float = 0
+
+    @classmethod
+    def about(cls, likely: float, factor: float) -> "Seconds":
+        return cls(likely / factor, likely, likely * factor)
+
+    def __add__(self, other: "Seconds") -> "Seconds":
+        return Seconds(self.low + other.low, self.likely + other.likely, self.high + other.high)
+
+    def __mul__(self, times: float) -> "Seconds":
+        return Seconds(self.low * times, self.likely * times, self.high * times)
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How long a study's measurements last."""
+
+    load: float = 5
+    """Seconds for one on the baseline, as sizing expects it."""
+    slowdown: float = 1
+    """How many times longer one of the confirmation takes, where the search has shortened the lengths."""
+    repeat_seconds: float = 12
+    """A measurement is repeated until they add up to this."""
+
+    def repeats(self, measurements: Sequence[Measurement]) -> bool:
+        """Whether to measure once more."""
+        return len(measurements) < _MOST_REPEATS and sum(m.seconds for m in measurements) < self.repeat_seconds
+
+
+class BootTimes:
+    """A Bayesian linear regression of a boot's time on its parts. The log itself gives the time of compiling."""
+
+    def __init__(self, deployment: Deployment, history: History) -> None:
+        self._deployment = deployment
+        self.compiled: set[str] = set()
+        self._built: set[tuple[str, str]] = set()
+        self._imported: dict[str, Settings] = {}
+        served: list[Boot] = []
+        rows, seconds = [], []
+        for boot in history.boots.values():
+            settings, ahead = boot.proposal.booted, boot.proposal.import_ahead
+            imports = not ahead or self._imported.get(boot.where) != _variables(settings)
+            self._imported |= {boot.where: _variables(settings)} if ahead else {}
+            if boot.served:
+                fresh = bool(boot.facts.compile_seconds and not boot.facts.compile_cache_hit)
+                rows.append(self._parts(settings, imports, fresh, first=not served))
+                seconds.append(max(boot.boot_seconds - (boot.facts.compile_seconds or 0), 0.01))
+                served.append(boot)
+                self._built |= self._flashinfer(settings)
+                if "flashinfer" in boot.facts.kernels.get("attention", "").lower():
+                    self._built.add((knobs.ATTENTION, "flashinfer"))
+                self.compiled.add(deployment.compile_key(settings))
+        self._fit(np.array(rows), np.array(seconds))
+        self._compile, self._load_compiled = self._compile_times(served)
+
+    def of(self, settings: Settings, plain: bool, after_trial: bool = False) -> Seconds:
+        """`after_trial` prices it as if a boot of the search had just compiled and built what it needs."""
         key = self._deployment.compile_key(settings)
-        compiling = self._compile * (_CACHED_SHARE if key in self.compiled else 1) if key else 0
-        jit = len(self._jit_kernels(settings) - self._built) * min(self._bare * _FIRST_JIT_GUESS, 240)
-        return (self._plain if plain else self._bare) + compiling + jit
+        fresh = bool(key) and key not in self.compiled and not after_trial
+        parts = self._parts(settings, plain or _variables(settings) not in self._imported.values(), fresh)
+        parts[4] *= not after_trial
+        likely = max(float(parts @ self._mean), 0.01)
+        spread = math.hypot(math.sqrt(max(parts @ self._covariance @ parts, 0)), _BOOT_SCATTER * likely)
+        booting = Seconds(max(likely - 1.5 * spread, likely / 4), likely, likely + spread)
+        return booting + (self._compile if fresh else self._load_compiled) * bool(key)
 
-    def trial(self, settings: Settings) -> float:
-        """With a warm-up and repeats, of which a long load gets none."""
-        return self.boot(settings) + self.load + 3 * min(self.load, 4)
+    def builds_flashinfer(self, settings: Settings) -> bool:
+        return bool(self._flashinfer(settings) - self._built)
 
-    def _jit_kernels(self, settings: Settings) -> set[tuple[str, str]]:
-        """FlashInfer builds its kernels on first use."""
-        values = {name: str(self._deployment.value(settings, name)).lower() for name in KERNEL_KNOBS}
+    def _parts(self, settings: Settings, imports: bool, fresh: bool, first: bool = False) -> Array:
+        graphs = (self._deployment.shape(settings).decode_graphs / 512) ** 0.5
+        builds = 0 if first else len(self._flashinfer(settings) - self._built)
+        return np.array([1, imports, graphs, fresh, builds, first], dtype=float)
+
+    def _fit(self, rows: Array, seconds: Array) -> None:
+        start = _START + _SECONDS_PER_GIB * self._deployment.checkpoint.weight_bytes / GIB
+        mean = np.array([start, _IMPORTS, _GRAPHS, _NEW_KERNELS, _FLASHINFER_BUILD, 0], dtype=float)
+        self._scale = 1.0
+        if len(rows):
+            lasting = seconds[0] * (1 - _FIRST_SHARE)
+            self._scale = min(lasting / (rows[0] @ mean), _MOST_RESCALING)
+            mean *= self._scale
+            mean[0], mean[5] = mean[0] + lasting - rows[0] @ mean, seconds[0] * _FIRST_SHARE
+        spread = mean * [0.7, 0.7, 0.7, 0.7, 0.25, 2]
+        self._mean, self._covariance = mean, np.diag(spread**2)
+        for row, observed in zip(rows[-_RECENT:], seconds[-_RECENT:], strict=True):
+            # A first build costs nothing where an earlier one is cached, whatever was expected of it.
+            self._covariance[4, 4] += row[4] * mean[4] ** 2
+            lean = self._covariance @ row
+            weights = lean / (row @ lean + (_BOOT_SCATTER * observed) ** 2)
+            self._mean = self._mean + weights * (observed - row @ self._mean)
+            self._covariance = self._covariance - np.outer(weights, lean)
+        self._mean = np.maximum(self._mean, 0)
+
+    def _compile_times(self, served: list[Boot]) -> tuple[Seconds, Seconds]:
+        """Of a new compilation, and of loading one from the cache."""
+        compiling = [boot for boot in served[-_RECENT:] if self._deployment.compile_key(boot.proposal.booted)]
+
+        def observed(cached: bool) -> Seconds | None:
+            boots = [boot for boot in compiling if bool(boot.facts.compile_cache_hit) == cached]
+            if later := [boot.facts.compile_seconds or 0 for boot in boots if boot is not served[0]]:
+                return Seconds.about(median(later), 1.15)
+            return Seconds(0.3, 0.8, 1.1) * (boots[0].facts.compile_seconds or 0) if boots else None
+
+        fresh, cached = observed(cached=False), observed(cached=True)
+        fresh = fresh or (cached * (1 / _CACHED_SHARE) if cached else Seconds.about(_COMPILE * self._scale, 1.7))
+        return fresh, cached or fresh * _CACHED_SHARE
+
+    def _flashinfer(self, settings: Settings) -> set[tuple[str, str]]:
+        """The kernels that FlashInfer builds on first use. vLLM also turns to it for a cache that others refuse."""
+        deployment = self._deployment
+        values = {name: str(deployment.value(settings, name)).lower() for name in KERNEL_KNOBS}
+        if deployment.gpus and values[knobs.ATTENTION] == knobs.AUTO:
+            usual = attention_accepts("flash_attn", deployment.shape(settings).kv_dtype, deployment.gpus[0].sm)
+            values[knobs.ATTENTION] = "flash_attn" if usual else "flashinfer"
         return {(name, value) for name, value in values.items() if "flashinfer" in value}
+
+
+class Costs:
+    """The time of a whole trial, and of a whole confirming boot."""
+
+    def __init__(self, problem: Problem, history: History, pace: Pace) -> None:
+        self._problem, self._history, self._pace = problem, history, pace
+        self.boots = BootTimes(problem.deployment, history)
+        loads = [m.seconds for trial in history.trials[-_RECENT:] for m in trial.measurements[:1]]
+        self.load = median(loads or [pace.load])
+        self._quickest_load = min(loads or [pace.load / 2])
+        boots = list(history.boots.values())[-_RECENT:]
+        around = [
+            sum(boot.steps.get(step, 0) for step in (Step.CHECKING, Step.WARMING_UP, Step.STOPPING))
+            for boot in boots
+            if boot.served and Step.STOPPING in boot.steps
+        ]
+        # The first boot's hold the first use of every kernel.
+        later = around[1:]
+        self._around = Seconds.about(median(later or around or [min(self.load, 5)]), 1.2 if later else 2)
+        stresses = [boot.steps[Step.STRESSING] for boot in boots if Step.STRESSING in boot.steps]
+        guess = Seconds(min(self._quickest_load / 2, 5), min(2 * self.load, STRESS_SECONDS), min(6 * self.load, 30))
+        self._stress = Seconds.about(stresses[-1], 1.3) if stresses else guess
+        prompts = [m for of in (*history.trials[-_RECENT:], *boots) for m in [of.proof] if m]
+        self._prompts = prompts + [boot.long_prompt for boot in history.boots.values() if boot.long_prompt]
+
+    def trial(self, settings: Settings, context: int = 0) -> Seconds:
+        """A boot of the search. `context` is the prompt that the trial has to serve, if any."""
+        boot = self.boots.of(settings, plain=self._problem.boot_each or not self._problem.deployment.install.python)
+        return boot + self._around + self._measuring(None, 1) + self.long_prompt(context)
+
+    def plain_boot(self, of: Trial | Settings, stress_context: int = 0, after_trial: bool = False) -> Seconds:
+        """A confirming boot. With `stress_context` it is stressed too, and serves a prompt of that length."""
+        trial, settings = (of, of.settings) if isinstance(of, Trial) else (None, of)
+        earlier = self._history.proofs(trial) if trial else []
+        if earlier:
+            load, slowdown = earlier[-1].measurements[0].seconds, 1.0
+        else:
+            load, slowdown = (trial.measurements[0].seconds if trial else None), self._pace.slowdown
+        seconds = self.boots.of(settings, True, after_trial) + self._around + self._measuring(load, slowdown)
+        if not stress_context:
+            return seconds
+        own = trial and trial.proof
+        return seconds + self._stress + (Seconds.about(own.seconds, 1.1) if own else self.long_prompt(stress_context))
+
+    def long_prompt(self, context: int) -> Seconds:
+        """From the longest prompt that has been timed. The further that is from this one, the wider the estimate."""
+        tokens, reference = context * self._problem.objective.streams, self._history.reference
+        if not tokens or reference is None:
+            return Seconds()
+        if not self._prompts:
+            load = reference.measurements[0]
+            return self._extrapolated(load, load.prompt_tokens / max(load.completed_requests, 1), context, 3)
+        nearest = min(self._prompts, key=lambda prompt: abs(math.log(max(prompt.prompt_tokens, 1) / tokens)))
+        doublings = abs(math.log2(tokens / max(nearest.prompt_tokens, 1)))
+        length = nearest.prompt_tokens / self._problem.objective.streams
+        return self._extrapolated(nearest, length, context, min(1.25 + 0.1 * doublings, 3))
+
+    def _extrapolated(self, seen: Measurement, length: float, context: int, factor: float) -> Seconds:
+        """Attention grows with the square of the length, and matches the other layers' work at `crossover` tokens."""
+        model = self._problem.deployment.checkpoint
+        attention = model.heads * model.head_size * model.full_layers
+        rest = model.layers * model.hidden_size * (3 * model.hidden_size + 3 * model.feed_forward_size)
+        crossover = rest / attention if rest and attention else 32_768
+        reading = (
+            seen.seconds if self._prompts else min(seen.seconds, seen.ttft_ms.p50 / 1000 * seen.completed_requests)
+        )
+        per_token = reading / max(seen.prompt_tokens, 1) / (1 + length / crossover)
+        return Seconds.about(per_token * context * self._problem.objective.streams * (1 + context / crossover), factor)
+
+    def _measuring(self, load: float | None, slowdown: float) -> Seconds:
+        def repeated(seconds: float) -> float:
+            return seconds * min(math.ceil(self._pace.repeat_seconds / seconds), _MOST_REPEATS)
+
+        if load is None:
+            # A setting is worth a second boot only if it is as quick as the leader, and perhaps much quicker.
+            quickest = self._quickest_load * slowdown
+            return Seconds(quickest / 2, repeated(quickest), 1.5 * repeated(quickest))
+        return Seconds.about(repeated(load * slowdown), 1.1 if slowdown == 1 else 1.5)
+
+
+def _variables(settings: Settings) -> Settings:
+    """vLLM is imported again whenever these change."""
+    return {name: value for name, value in settings.items() if name.startswith("env.")}

@@ -18,14 +18,13 @@ from autotune.search.space_file import knob_name, read_space
 
 _GPU_ONLY = (*kernels.KERNEL_KNOBS, knobs.GRAPH_MODE, knobs.GRAPH_SIZE, knobs.SHARE)
 _NOT_TUNABLE = ("host", "port", "model", "config", "scheduler-cls", "env.CUDA_VISIBLE_DEVICES", *SECRET_FLAGS)
-_TEXT_ONLY = "language-model-only"
 
 
 def cut_space(
     listed: dict[str, Knob], deployment: Deployment, pins: Collection[str], lossless: bool, text_only: bool
 ) -> Space:
     if text_only and deployment.checkpoint.multimodal:
-        listed = {_TEXT_ONLY: Knob(name=_TEXT_ONLY, values=(False, True))} | listed
+        listed = {knobs.TEXT_ONLY: Knob(name=knobs.TEXT_ONLY, values=(False, True))} | listed
     pinned = {_known_name(knob_name(pin), deployment, f"--pin {pin}") for pin in pins}
     kept, left_out = {}, []
     for knob in (_spelled_out(knob, deployment) for knob in listed.values()):

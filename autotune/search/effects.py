@@ -130,7 +130,7 @@ class Effects:
         # Launching each kernel from Python costs most where a step does least.
         launching = 0.0 if on_cpu or shape.decode_graphs >= batch else 4 / (1 + batch / 32)
         ungraphed = 0.0 if on_cpu or shape.prefill_graphs >= step else min(600 * self._quickness / step, 1.2) ** 1.5
-        weight_only = sum(kernel in _WEIGHT_ONLY for kernel in kernels) * self._computes_quantized()
+        weight_only = sum(kernel in _WEIGHT_ONLY for kernel in kernels) * self._auto_suits_large_batches()
         speculates = chosen.get(knobs.SPECULATION, "null") != "null"
         return (
             -math.log(1 + _HALF_BATCH[on_cpu] / batch),
@@ -148,7 +148,8 @@ class Effects:
             speculates * (0.15 if batch <= 8 else -0.05),
         )
 
-    def _computes_quantized(self) -> bool:
-        """Whether this GPU can do arithmetic in the checkpoint's format, which weight-only kernels forgo."""
-        needed = {"fp8": 89, "fp8_block": 89, "nvfp4": 100, "mxfp4": 100}.get(self._deployment.checkpoint.format)
-        return bool(needed and self._deployment.gpus and self._deployment.gpus[0].sm >= needed)
+    def _auto_suits_large_batches(self) -> bool:
+        """Whether vLLM's own choice is made for arithmetic: in the checkpoint's format, or Hopper's Machete."""
+        form, sm = self._deployment.checkpoint.format, self._deployment.gpus[0].sm if self._deployment.gpus else 0
+        needed = {"fp8": 89, "fp8_block": 89, "nvfp4": 100, "mxfp4": 100}.get(form)
+        return sm == 90 if form == "int_weights" else bool(needed and sm >= needed)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from enum import StrEnum
 from typing import Literal
 
 from pydantic import Field
@@ -17,6 +18,19 @@ def settings_key(settings: Settings) -> str:
     return json.dumps(settings, sort_keys=True)
 
 
+class Step(StrEnum):
+    """What a boot spends its time on."""
+
+    BOOTING = "booting"
+    CHECKING = "checking answers"
+    SIZING = "sizing the workload"
+    WARMING_UP = "warming up"
+    MEASURING = "measuring"
+    STRESSING = "stressing"
+    LONG_PROMPT = "serving a long prompt"
+    STOPPING = "stopping"
+
+
 class Proposal(Record):
     settings: Settings
     """Of the first trial on this boot."""
@@ -25,6 +39,8 @@ class Proposal(Record):
     reason: str = ""
     live_limits: bool = False
     import_ahead: bool = False
+    stressed: bool = False
+    """It is a plain boot that confirms its own trial."""
     retry_of: int | None = None
     faults: int = 0
     """How often the machine has failed under this proposal."""
@@ -80,6 +96,12 @@ class Boot(Outcome):
     stressed: bool = False
     neighbours: int = 0
     single_stream: Measurement | None = None
+    long_prompt: Measurement | None = None
+    """A prompt shorter than the context, timed to tell what a full one will cost."""
+    steps: dict[Step, float] = Field(default_factory=dict)
+    """Seconds, after the boot itself."""
+    overrules: bool = True
+    """Its failure rules out the trial that it confirms. That of an exported launch does not."""
     started: float = 0
     boot_seconds: float = 0
     seconds: float | None = None
@@ -87,19 +109,27 @@ class Boot(Outcome):
     retry: Proposal | None = None
     """What to boot if this one yields no trial."""
 
+    @property
+    def searches(self) -> bool:
+        return self.confirms is None and not self.proposal.stressed
+
 
 class History:
     def __init__(self) -> None:
         self.trials: list[Trial] = []
         self.boots: dict[int, Boot] = {}
+        self.version = 0
+        """It grows with every change."""
         self._answered: set[int | None] = set()
 
     def add_trial(self, trial: Trial) -> None:
+        self.version += 1
         self.trials.append(trial)
         self._answered.add(trial.boot)
 
     def put_boot(self, boot: Boot) -> None:
         """A plain boot, or wrong output after the load, overrules what screening saw."""
+        self.version += 1
         self.boots[boot.number] = boot
         failed = {"failure": boot.failure, "score": None, "boot": boot.number}
         if boot.confirms is None:
@@ -113,9 +143,9 @@ class History:
             trial = trial.but(
                 settings=boot.proposal.settings, context=boot.context, score=score, violations=boot.violations
             )
-        elif boot.failure and not boot.retry and not (trial is self.reference and self.proofs(trial)):
-            # A baseline that has been proved stays the yardstick, even if a later boot of it fails.
-            trial = trial.but(**failed)
+        elif boot.failure and boot.overrules and not boot.retry:
+            # A baseline that has served on a plain boot stays the reference, even if a later boot of it fails.
+            trial = trial if trial is self.reference and self.proofs(trial) else trial.but(**failed)
         self.trials[trial.number] = trial
 
     @property
@@ -132,6 +162,9 @@ class History:
     def facts(self, trial: Trial) -> Facts:
         return self.boots[trial.boot].facts if trial.boot in self.boots else Facts()
 
+    def find(self, settings: Settings) -> Trial | None:
+        return next((trial for trial in self.trials if trial.settings == settings), None)
+
     def proofs(self, trial: Trial, since: int = 0) -> list[Boot]:
         """The plain boots, from number `since` on, that measured this trial afresh."""
         boots = (boot for boot in self.boots.values() if boot.confirms == trial.number and boot.number >= since)
@@ -144,4 +177,4 @@ class History:
     def unanswered(self) -> Iterator[Boot]:
         """Search boots that were interrupted, or failed through no fault of their settings."""
         settled = {boot.proposal.retry_of for boot in self.boots.values()} | self._answered
-        return (b for b in self.boots.values() if b.retry and b.confirms is None and b.number not in settled)
+        return (b for b in self.boots.values() if b.retry and b.searches and b.number not in settled)

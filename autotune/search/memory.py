@@ -9,13 +9,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 
-from autotune.engine.deployment import Deployment, Shape
+from autotune.engine.deployment import TEXT_ONLY, Deployment, Shape
 from autotune.engine.facts import Facts
 from autotune.engine.kernels import is_quantized_kv, kv_dtype_bytes
 from autotune.search.history import Boot
 from autotune.units import GIB
 
 _MOST_ANCHORS = 16
+_ENCODER_GUESS = 1 * GIB
+"""A multimodal encoder with its activations, until a boot without it has been seen."""
 _OUTSIDE_TORCH = 0.25 * GIB
 # Sorting the logits of a full batch keeps about four float32 copies of them.
 _SAMPLER_BYTES_PER_LOGIT = 16
@@ -35,7 +37,9 @@ class MemoryModel:
         self._deployment, self._checkpoint = deployment, deployment.checkpoint
         self._total = deployment.gpus[0].total_bytes if deployment.gpus else 0
         anchors: dict[Shape, _Anchor] = {}
-        for boot in sorted(boots, key=lambda boot: -boot.number):
+        # The first boots have the fewest changes, so they hold for the most candidates.
+        newest = sorted(boots, key=lambda boot: -boot.number)
+        for boot in [*newest[: _MOST_ANCHORS - 2], *newest[::-1]]:
             if len(anchors) < _MOST_ANCHORS and (
                 anchor := self._anchor(deployment.shape(boot.proposal.booted), boot.facts)
             ):
@@ -55,10 +59,15 @@ class MemoryModel:
         return self._predicted[shape]
 
     def capacity_at_best(self, shape: Shape) -> float | None:
-        """If compiling takes no memory: its result may be cached, and not every release is known to need any."""
+        """If compiling takes no memory: its result may be cached, and not every release is known to need any.
+
+        None if nothing is known, as when every boot so far had a setting that this shape lacks.
+        """
         if (capacity := self.capacity(shape)) is None or shape.kv_bytes or not self._total:
             return capacity
         anchor = self._nearest(shape)
+        if not anchor.shape.others <= shape.others:
+            return None
         if not shape.compiled or self._compiles_for_free(shape, anchor):
             return capacity
         spared = max(self._compile_bytes(shape) - self._step_bytes(shape, anchor), 0)
@@ -130,7 +139,8 @@ class MemoryModel:
             graphs *= _graph_count(shape) / _graph_count(seen)
         elif not seen.decode_graphs and self._reserves_graphs():
             graphs = _graph_count(shape) * self._checkpoint.layers * 2**17
-        return weights * seen.model_shards / shape.model_shards + activation + graphs
+        encoder = _ENCODER_GUESS * ((TEXT_ONLY, "True") not in shape.others)
+        return weights * seen.model_shards / shape.model_shards + activation + graphs + encoder
 
     def _step_bytes(self, shape: Shape, anchor: _Anchor) -> float:
         """The parts of the peak that vary: the forward pass with tokens, and the sampler with sequences."""
@@ -177,8 +187,12 @@ def _graph_count(shape: Shape) -> float:
 
 
 def _distance(one: Shape, other: Shape) -> float:
+    """How poor an anchor `one` is for `other`. A setting that only the anchor had may be what took its memory."""
     return (
-        10 * (one.model_shards != other.model_shards)
+        20 * (not one.others <= other.others)
+        + 0.5 * len(other.others - one.others)
+        + 4 * ((TEXT_ONLY, "True") in one.others ^ other.others)
+        + 10 * (one.model_shards != other.model_shards)
         + 5 * (bool(one.kv_bytes) != bool(other.kv_bytes))
         + 3 * (bool(one.decode_graphs) != bool(other.decode_graphs))
         + 0.2 * (one.kv_dtype != other.kv_dtype)

@@ -12,6 +12,7 @@ from autotune.search.history import Outcome, Trial
 
 # A length that vLLM fitted has no slack, and the room varies a little from boot to boot.
 _CONTEXT_SLACK = 0.02
+_EQUAL_CONTEXT = 0.0075
 
 
 class Objective(Record):
@@ -57,6 +58,11 @@ class Objective(Record):
         """By score alone. The search chooses its finalists with more care."""
         sign = -1 if self.name == "latency" else 1
         return max((t for t in trials if t.status == "complete"), key=lambda t: sign * (t.score or 0), default=None)
+
+    def exact_ratio(self, trial: Trial, reference: Trial) -> float | None:
+        """The gain, where it has no error: a length that has been served is a fact. At equal lengths, speed decides."""
+        ratio = (trial.context or 1) / (reference.context or 1)
+        return ratio if self.name == "context" and abs(math.log(ratio)) > _EQUAL_CONTEXT else None
 
     def context_floor(self, reference: Outcome | None) -> int:
         if self.min_context or self.name == "context" or reference is None:

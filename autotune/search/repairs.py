@@ -40,7 +40,7 @@ class _Remedies:
                 yield from self._make_room()
             case Cause.WEIGHTS_OOM:
                 yield self._more_gpus()
-                yield ({"language-model-only": True} if "language-model-only" in self._problem.space.knobs else {})
+                yield (self._text_only())
             case Cause.GPU_BUSY if facts.max_gpu_memory_utilization:
                 yield {knobs.SHARE: max(round(facts.max_gpu_memory_utilization - 0.01, 2), 0.01)}
             case Cause.GRAPH_CAPTURE_OOM:
@@ -66,17 +66,20 @@ class _Remedies:
 
     def _make_room(self) -> Iterator[Settings]:
         problem, shape, estimate = self._problem, self._shape, self._facts.estimated_max_model_len
-        fitted: Settings = {knobs.LENGTH: knobs.AUTO} if self._floor < (shape.length or math.inf) else {}
-        if estimate and estimate >= max(self._floor, 256) and problem.objective.name != "context":
+        # `auto` takes up to the model's maximum, and a repair may not raise a context that the launch has set lower.
+        may_fit = not shape.length or shape.length >= problem.deployment.checkpoint.max_length > 0
+        fitted: Settings = {knobs.LENGTH: knobs.AUTO} if may_fit and self._floor < (shape.length or math.inf) else {}
+        if estimate and estimate >= max(self._floor, 256) and not (fitted and problem.objective.name == "context"):
             yield {knobs.LENGTH: max(problem.objective.usable_length(estimate, estimate), self._floor)}
         if (self._facts.kv_available_gib or 1) > 0 and (estimate or math.inf) >= max(self._floor, 256):
             yield fitted
         share = math.floor(min(highest_share(problem), _SAFE_SHARE) * 100) / 100
         more = {knobs.SHARE: share} if problem.deployment.gpus and share > shape.share and not shape.kv_bytes else {}
-        yield more | self._lean(min(shape.tokens, 2048)) | fitted
+        yield more | self._lean(min(shape.tokens, 2048)) | self._text_only() | fitted
         yield self._more_gpus()
         yield self._lean(512) | ({} if problem.space.lossless else {knobs.KV_DTYPE: "fp8"})
         yield {knobs.EAGER: True}
+        yield ({knobs.LENGTH: shape.length // 4} if shape.length // 4 >= max(self._floor, 256) else {})
 
     def _make_valid(self, failure: Failure) -> Iterator[Settings]:
         facts, deployment = self._facts, self._problem.deployment
@@ -108,10 +111,12 @@ class _Remedies:
         return {knobs.SHARE: round(min(self._shape.share, 0.98) - points, 3)} if self._shape.share > 0.5 else {}
 
     def _more_gpus(self) -> Settings:
-        wider = [
-            n for n in self._problem.choices(knobs.TENSOR_PARALLEL, self._settings) if n > self._shape.tensor_parallel
-        ]
+        degrees = filter(None, self._problem.choices(knobs.TENSOR_PARALLEL, self._settings))
+        wider = [degree for degree in degrees if degree > self._shape.tensor_parallel]
         return {knobs.TENSOR_PARALLEL: min(wider)} if wider else {}
+
+    def _text_only(self) -> Settings:
+        return {knobs.TEXT_ONLY: True} if knobs.TEXT_ONLY in self._problem.space.knobs else {}
 
     def _automatic_kernels(self) -> Settings:
         return dict.fromkeys(KERNEL_KNOBS, knobs.AUTO)

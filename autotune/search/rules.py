@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from autotune.engine import deployment as knobs
 from autotune.engine.causes import OUT_OF_MEMORY, Cause, Failure
@@ -41,11 +42,15 @@ class Rules:
             if boot.facts.block_size
         }
         self._learned: dict[str, Rule] = {}
+        self._taught_by: dict[str, str] = {}
         for trial in history.trials:
             if trial.failure and trial.boot is not None:
                 self._learn(trial.settings, trial.failure, history.facts(trial))
             elif trial.violations.get("headroom", 0) > 0:
                 self._learn(trial.settings, Failure(cause=Cause.RUNTIME_OOM), Facts())
+            else:
+                continue
+            self._taught_by = dict.fromkeys(self._learned, f"trial {trial.number}") | self._taught_by
         for boot in history.boots.values():
             lowered = boot.confirms is None and boot.retry and boot.retry.booted != boot.proposal.booted
             if boot.failure and lowered and not boot.served:
@@ -54,11 +59,15 @@ class Rules:
                 )
 
     def allow(self, settings: Settings, shape: Shape) -> bool:
-        return (
-            self.is_valid(settings, shape)
-            and self.fits(shape)
-            and not any(rule(settings, shape) for rule in self._learned.values())
-        )
+        return not self.why_not(settings, shape)
+
+    def why_not(self, settings: Settings, shape: Shape) -> str:
+        if not self.is_valid(settings, shape):
+            return "does not go together with the other settings on this machine"
+        if not self.fits(shape):
+            return "leaves too little memory for the context"
+        broken = next((key for key, rule in self._learned.items() if rule(settings, shape)), None)
+        return f"would fail as {self._taught_by.get(broken, broken)} did" if broken else ""
 
     def is_valid(self, settings: Settings, shape: Shape) -> bool:
         deployment = self._deployment
@@ -97,7 +106,8 @@ class Rules:
         if failure.cause in (*OUT_OF_MEMORY, Cause.KV_CACHE_TOO_SMALL) or about_limits:
             rule = self._rule_for_limits(settings, failure, facts)
             # If sizes that have served would fall under it, the memory went to something else, such as a kernel.
-            if not any(rule(settings, shape) for shape in self._working_shapes):
+            others = self._deployment.shape(settings).others
+            if not any(rule(settings, replace(shape, others=others)) for shape in self._working_shapes):
                 self._learned[settings_key(settings)] = rule
                 return
         failed = self._deployment.shape(settings)
@@ -126,7 +136,15 @@ class Rules:
         return {k: v for k, v in untried.items() if k not in knobs.SIZES} or changed
 
     def _rule_for_limits(self, settings: Settings, failure: Failure, facts: Facts) -> Rule:
+        """A value that has never served may itself be the cause, so then the rule holds only beside it."""
         failed = self._deployment.shape(settings)
+        unproven = failed.others.difference(*(shape.others for shape in self._working_shapes))
+        rule = self._rule_for_sizes(failed, settings, failure, facts)
+        if failure.cause is Cause.INVALID_CONFIG:
+            return rule
+        return lambda other, shape: unproven <= shape.others and rule(other, shape)
+
+    def _rule_for_sizes(self, failed: Shape, settings: Settings, failure: Failure, facts: Facts) -> Rule:
         if least := facts.min_max_num_batched_tokens:
             return lambda _, shape: shape.tokens < least and shape.kv_dtype == failed.kv_dtype
         if knobs.SEQS in failure.suspects:

@@ -2,8 +2,10 @@
 
 import itertools
 import math
+import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from autotune.engine import deployment as knobs
 from autotune.engine.causes import Cause, Failure
@@ -12,7 +14,7 @@ from autotune.engine.live_limits import Limits
 from autotune.measure.workload import Workload
 from autotune.search import sampler
 from autotune.search.beliefs import Beliefs
-from autotune.search.costs import Costs
+from autotune.search.costs import Costs, Pace, Seconds
 from autotune.search.effects import Effect
 from autotune.search.history import Boot, History, Proposal, Trial, settings_key
 from autotune.search.memory import MemoryModel
@@ -24,6 +26,8 @@ from autotune.search.space import value_text
 _MOST_REPAIRS = 8
 _SMALL_SPACE = 400
 _BEAM_ROUNDS, _BEAM_WIDTH = 4, 2
+_MOST_NEIGHBOURS, _MOST_LIMITS = 128, 16
+"""Of one setting, and the values of one batch limit: a larger space is sampled, so that a proposal stays quick."""
 _ASKED_BONUS = 0.02
 """The least gain credited to a value that the user listed and no trial has had."""
 _CHANGE_PENALTY = 0.99
@@ -37,12 +41,13 @@ class Candidate:
     settings: Settings
     gain: float
     """Expected, as a logarithm."""
-    seconds: float
+    cost: Seconds
     gpus: int
+    context: int
 
     @property
     def rate(self) -> float:
-        return self.gain / self.seconds * _CHANGE_PENALTY ** len(self.settings)
+        return self.gain / self.cost.likely * _CHANGE_PENALTY ** len(self.settings)
 
 
 class Search:
@@ -54,12 +59,16 @@ class Search:
         self._tried_values: set[tuple[str, str]] = set()
         self._tried: set[str] = set()
         self._counted = 0
+        self._known: object = None
 
-    def update(self, workload: Workload, pending: Sequence[Proposal] = ()) -> None:
+    def update(self, workload: Workload, pace: Pace, pending: Sequence[Proposal] = ()) -> None:
         problem, history = self.problem, self.history
+        if (known := (history.version, workload, pace, pending)) == self._known:
+            return
+        self._known = known
         self.memory = MemoryModel(problem.deployment, list(history.boots.values())[-200:])
         self.rules = Rules(problem, history, self.memory)
-        self.costs = Costs(problem, history)
+        self.costs = Costs(problem, history, pace)
         self._workload, self._pending = workload, pending
         self._pending_values = {value for proposal in pending for value in self._asked_values(proposal.settings)}
         for trial in history.trials[self._counted :]:
@@ -67,7 +76,7 @@ class Search:
             self._tried_values |= self._asked_values(trial.settings)
         self._counted = len(history.trials)
         if history.reference:
-            self._beliefs = self._beliefs or Beliefs(problem, workload, history)
+            self._beliefs = self._beliefs or Beliefs(problem, workload, history, pace.slowdown == 1)
             self._beliefs.update(self.memory, [proposal.settings for proposal in pending])
 
     @property
@@ -100,7 +109,7 @@ class Search:
         """Settings worth a boot, by expected gain per second. A beam climbs from several starting points."""
         booted = self._booted()
         taken = {self._boot_identity(proposal.settings) for proposal in self._pending}
-        cold = {self.problem.deployment.compile_key(p.booted) for p in self._pending} - self.costs.compiled - {""}
+        cold = {self.problem.deployment.compile_key(p.booted) for p in self._pending} - self.costs.boots.compiled - {""}
         found: dict[object, Candidate] = {}
         visited: set[str] = set()
         homes, frontier = self._starting_points()
@@ -147,7 +156,7 @@ class Search:
     def other_limits(self, boot: Boot, booted: Limits) -> list[Candidate]:
         """The batch limits that this boot can still screen, the most promising first."""
         problem, base = self.problem, boot.proposal.booted
-        grid = itertools.product(problem.choices(knobs.SEQS, base), problem.choices(knobs.TOKENS, base))
+        grid = itertools.product(*(self.some_values(name, base, _MOST_LIMITS) for name in (knobs.SEQS, knobs.TOKENS)))
         options = []
         for settings in (problem.with_limits(base, seqs, tokens) for seqs, tokens in grid):
             effect = self.beliefs.effect(settings, boot.facts.capacity)
@@ -160,11 +169,30 @@ class Search:
         if not options:
             return []
         gains = self.beliefs.gains([effect for _, effect in options])
+        load = Seconds.about(self.beliefs.ranked[0].measurements[0].seconds, 1.5)
         screened = [
-            Candidate(settings, gain + self._bonus(settings), self.costs.load, boot.gpus)
+            Candidate(settings, gain + self._bonus(settings), load, boot.gpus, boot.facts.max_model_len or 0)
             for (settings, _), gain in zip(options, gains, strict=True)
         ]
         return sorted(screened, key=lambda candidate: -candidate.rate)
+
+    def some_values(self, name: str, settings: Settings, most: int) -> Sequence[Any]:
+        """The knob's values, or so many of them at random, with those first that the user listed and no trial had."""
+        values = self.problem.choices(name, settings)
+        if len(values) <= most:
+            return values
+        shuffled = random.Random(f"{self.problem.seed}-{len(self.history.trials)}-{name}").sample(values, len(values))
+        return sorted(shuffled, key=lambda value: (name, value_text(value)) in self._tried_values)[:most]
+
+    def one_change(self, settings: Settings, name: str, chosen: Any) -> Settings:
+        """Every value that the user listed must be within reach, so its conditions are met along with it."""
+        knob, value = self.problem.space.knobs[name], self.problem.deployment.value
+        unmet = {k: wanted[0] for k, wanted in knob.when.items() if wanted and value(settings, k) not in wanted}
+        return self._with_length(self.problem.snap(settings | (unmet if knob.asked else {}) | {name: chosen}))
+
+    def weigh(self, offered: Iterable[Settings]) -> list[Candidate]:
+        """Those that are allowed, and differ in effect from every trial."""
+        return [candidate for _, candidate in self._weigh(offered)]
 
     def _booted(self) -> set[str]:
         """As proposed. A trial's own settings may differ, by a length that was fitted."""
@@ -194,7 +222,8 @@ class Search:
 
     def _leanest(self) -> Settings:
         seqs = [n for n in self.problem.choices(knobs.SEQS, {}) if n and n >= self.problem.objective.streams]
-        return ({knobs.SEQS: min(seqs)} if seqs else {}) | {knobs.TOKENS: 1024}
+        text_only = {knobs.TEXT_ONLY: True} if knobs.TEXT_ONLY in self.problem.space.knobs else {}
+        return ({knobs.SEQS: min(seqs)} if seqs else {}) | {knobs.TOKENS: 1024} | text_only
 
     def _may(self, settings: Settings, leader: Settings) -> bool:
         space = self.problem.space.knobs
@@ -202,12 +231,11 @@ class Search:
         return all(name in space and not space[name].asked for name in changed - {knobs.LENGTH, knobs.GRAPH_SIZE})
 
     def _neighbours(self, settings: Settings) -> Iterator[Settings]:
-        value = self.problem.deployment.value
-        for name, knob in self.problem.space.knobs.items():
-            # Every value that the user listed must be within reach, wherever the leader is.
-            unmet = {k: wanted[0] for k, wanted in knob.when.items() if wanted and value(settings, k) not in wanted}
-            base = settings | unmet if knob.asked else settings
-            yield from (self.problem.snap(base | {name: chosen}) for chosen in knob.values)
+        listed = self.problem.space.knobs
+        few = sum(len(knob.values) for knob in listed.values()) <= _MOST_NEIGHBOURS
+        most = _MOST_NEIGHBOURS if few else max(_MOST_NEIGHBOURS // len(listed), 1)
+        for name in listed:
+            yield from (self.one_change(settings, name, chosen) for chosen in self.some_values(name, settings, most))
 
     def _with_length(self, settings: Settings) -> Settings:
         """The context that a candidate is booted with."""
@@ -237,7 +265,9 @@ class Search:
             # Of the settings that may keep a limit, the quickest to boot is often far from the quickest to serve.
             needed = self._must_differ(settings) * math.exp(3 * min(sum(effect.guesses) - leading, 0.1))
             gain = (gain + needed) * self.rules.chance(settings, effect.shape) + self._bonus(settings)
-            yield (key, Candidate(settings, gain, self.costs.trial(settings), self.problem.gpus(settings)))
+            context = self.beliefs.context(effect.shape)
+            cost = self.costs.trial(settings, context if self.problem.objective.name == "context" else 0)
+            yield key, Candidate(settings, gain, cost, self.problem.gpus(settings), context)
 
     def _must_differ(self, settings: Settings) -> bool:
         """While no trial keeps the context or the headroom, a setting that may is worth a boot at any speed."""

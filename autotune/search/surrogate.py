@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.engine import deployment as knobs
-from autotune.measure.statistics import ASSUMED_BOOT_NOISE
 from autotune.search.effects import Effect
 
 Array = NDArray[np.float64]
@@ -48,7 +47,9 @@ class Observation:
 
 
 class Surrogate:
-    def __init__(self, choice_knobs: Sequence[str], observations: Sequence[Observation], size_doubt: float = 1) -> None:
+    def __init__(
+        self, choice_knobs: Sequence[str], observations: Sequence[Observation], boot_noise: float, size_doubt: float
+    ) -> None:
         """`size_doubt` widens the model where limits on latency make the batch limits matter more."""
         self._choice_variance = np.array([_CHOICE_SPREAD.get(k, _OTHER_CHOICE_SPREAD) for k in choice_knobs]) ** 2
         self._size_variance = (_SIZE_SPREAD * size_doubt) ** 2
@@ -59,7 +60,7 @@ class Surrogate:
         self._level = residuals[0]
         covariance = (
             self._covariance(self._seen)
-            + ASSUMED_BOOT_NOISE**2 * (self._boots[:, None] == self._boots)
+            + boot_noise**2 * (self._boots[:, None] == self._boots)
             + np.diag([observation.noise**2 for observation in observations])
         )
         self._inverse = np.linalg.inv(covariance)

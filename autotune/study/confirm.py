@@ -1,122 +1,126 @@
-"""Choosing the winner, and only then measuring it against the baseline in fresh, alternating boots."""
+"""Confirmation: plain boots that make a finalist safe to export, and then tell how sure its gain is."""
 
-import math
+from dataclasses import replace
 
+from autotune.engine.deployment import Settings
 from autotune.errors import StudyError
 from autotune.execution.pool import Lease, Pool
-from autotune.measure.statistics import Gain, estimate_gain
-from autotune.search.beliefs import TIE
-from autotune.search.cut import is_lossy
 from autotune.search.history import Boot, Proposal, Trial
+from autotune.study.budget import first_plain_boot
+from autotune.study.comparison import Comparison, compare
+from autotune.study.finalist import choose_finalist
 from autotune.study.ledger import Ledger
-from autotune.study.pacing import proof_seconds
 from autotune.study.proving import Proving
-from autotune.study.state import Verdict
+from autotune.study.state import Ending, Verdict
+from autotune.study.verdict import best_lossless, judge, kept_or_replaced
 
-_MOST_FINALISTS = 3
-_MOST_PAIRS = 5
-_WORTH_KNOWING = 1.05
-"""Once the gain is surely below this and still not proved, more boots are not worth their time."""
+_MOST_PAIRS = 6
+"""That one run adds for a finalist. A resume that is meant to settle a verdict adds as many as it takes."""
+_MOST_PAIRS_TO_SETTLE = 24
 
 
 class Confirmation:
-    def __init__(self, ledger: Ledger, pool: Pool) -> None:
-        self._ledger, self._pool = ledger, pool
-        self._problem, self._history = ledger.problem, ledger.history
+    def __init__(self, ledger: Ledger, pool: Pool, settles: Trial | None = None) -> None:
+        """`settles` is the finalist of an unsure verdict. It is then kept, unless it fails."""
+        self._ledger, self._pool, self._history = ledger, pool, ledger.history
+        self._settles = settles.number if settles else None
         self._last_lease: Lease | None = None
+        self._given_up: set[int | None] = set()
+        """The trials whose plain boot was cut off, or failed without ruling them out."""
 
-    def run(self) -> Verdict:
-        for attempt in range(_MOST_FINALISTS):
-            if self._history.reference is None or (attempt and self._ledger.remaining() <= 0):
-                break
-            finalists = self._ledger.updated_search().beliefs.finalists()
-            if not finalists:
-                break
-            if self._proved(finalists[0]) and (verdict := self._compare(finalists[0])):
-                return self._with_lossless(verdict, finalists)
-        # Every finalist failed its plain boot. The user's own launch may still stand.
-        reference = self._history.reference
-        stands = reference and reference.status == "complete" and self._proved(reference)
-        return Verdict(winner=reference.number if reference and stands else None)
+    def advance(self) -> bool:
+        """Make the finalist safe, or else compare it with the baseline. False if nothing was left to boot."""
+        boots = len(self._history.boots)
+        finalist = self._finalist()
+        if isinstance(finalist, dict):
+            self._boot(finalist, stress=True)
+        elif finalist and finalist.number not in self._history.confirmed():
+            self._boot_if_it_fits(finalist, stress=True)
+        elif finalist and finalist is not self._history.reference:
+            self._compare(finalist)
+        return len(self._history.boots) > boots
 
-    def _compare(self, finalist: Trial) -> Verdict | None:
-        """None if a later boot of the finalist fails."""
-        reference = self._history.reference
-        assert reference
-        if reference.number == finalist.number:
-            return Verdict(winner=finalist.number)
-        if not self._proved(reference):
-            # The baseline misses a limit or crashes, so whatever keeps the limits wins.
-            seen = self._gain(finalist, reference) if self._proofs(reference) else None
-            return Verdict(winner=finalist.number, finalist=finalist.number, gain=seen)
-        while not self._settled(gain := self._gain(finalist, reference), finalist, reference):
-            # ABBA order: a steady drift then weighs on both sides alike.
-            for trial in (reference, finalist) if gain.boots % 2 else (finalist, reference):
-                if len(self._proofs(trial)) <= gain.boots and self._boot(trial, stress=False).failure:
-                    return None if trial is finalist else _decide(gain, finalist, reference)
-        return _decide(gain, finalist, reference)
+    def verdict(self, ended: Ending) -> Verdict:
+        ledger, finalist = self._ledger, self._finalist(may_add_trial=False)
+        assert not isinstance(finalist, dict)
+        rival = finalist if finalist is not self._history.reference else None
+        comparison = self._comparison(rival) if rival and rival.number in self._history.confirmed() else None
+        verdict = judge(ledger.updated_search(), ledger.budget(), finalist, comparison, ended)
+        verdict = verdict.but(confirmed_from=self._since(finalist))
+        return kept_or_replaced(self._history, ledger.state.progress.verdict, verdict)
 
-    def _settled(self, gain: Gain, finalist: Trial, reference: Trial) -> bool:
-        self._ledger.updated_search()
-        pair = sum(proof_seconds(self._ledger, trial, first=False) for trial in (finalist, reference))
-        if gain.low == gain.high or gain.boots >= _MOST_PAIRS or self._ledger.remaining() < pair:
-            return True
-        if gain.boots == 1:
-            return gain.high < 1
-        # Every look at the data is a chance to be fooled, so an early stop asks for more than the last look.
-        clear = math.log(gain.low) > 0.3 * math.log(gain.ratio) if gain.boots < 4 else True
-        return (gain.proven and clear) or (not gain.proven and (gain.high < _WORTH_KNOWING or gain.ratio < 1))
-
-    def _gain(self, finalist: Trial, reference: Trial) -> Gain:
-        objective, sides = self._problem.objective, [self._proofs(trial) for trial in (finalist, reference)]
-        if objective.name == "context":
-            # A length that has been served is a fact and has no error. At equal lengths, speed decides.
-            ratio = (sides[0][0].context or 1) / (sides[1][0].context or 1)
-            if abs(math.log(ratio)) > TIE / 2:
-                return Gain(ratio=ratio, low=ratio, high=ratio, boots=1)
-        winner, baseline = (
-            [[objective.speed(m, boot.gpus) for m in boot.measurements] for boot in side] for side in sides
+    def _finalist(self, may_add_trial: bool = True) -> Trial | Settings | None:
+        if self._settles is not None and (kept := self._history.trials[self._settles]).status == "complete":
+            return kept
+        budget = self._ledger.budget()
+        may_add_trial = may_add_trial and self._settles is None and None not in self._given_up
+        return choose_finalist(
+            self._ledger.updated_search(), budget if may_add_trial else replace(budget, trials_left=0)
         )
-        # The baseline has had two boots, if the search's is counted. On a busy host they disagree.
-        drift = objective.speed_ratio(sides[1][0].measurements, reference.measurements)
-        return estimate_gain(winner, baseline, boot_noise=abs(math.log(drift)) / math.sqrt(2))
 
-    def _with_lossless(self, verdict: Verdict, finalists: list[Trial]) -> Verdict:
-        def lossy(trial: Trial) -> bool:
-            return is_lossy(trial.settings, self._problem.space.knobs, self._problem.deployment)
+    def _compare(self, finalist: Trial) -> None:
+        standing = self._ledger.state.progress.verdict
+        if standing and standing.finalist == finalist.number and not standing.unsure:
+            return
+        comparison = self._comparison(finalist)
+        reference, ours, theirs = comparison.reference, len(comparison.ours), len(comparison.theirs)
+        unsafe = not reference.miss and reference.number not in self._history.confirmed()
+        most = _MOST_PAIRS if self._settles is None else _MOST_PAIRS_TO_SETTLE
+        if not comparison.settled and min(ours, theirs) < most:
+            boots = len(self._history.boots)
+            # ABBA order: a steady drift then weighs on both sides alike.
+            for trial in (reference, finalist) if theirs % 2 or theirs < ours else (finalist, reference):
+                if len(self._history.proofs(trial, self._since(finalist))) > min(ours, theirs):
+                    continue
+                # The baseline is stressed only if it may be what is exported.
+                stress = trial is reference and unsafe and not comparison.finalist_wins
+                if not self._boot_if_it_fits(trial, stress):
+                    break
+            if len(self._history.boots) > boots:
+                return
+        if comparison.finalist_wins:
+            lossless = best_lossless(self._ledger.updated_search(), finalist)
+            if lossless and lossless is not reference and lossless.number not in self._history.confirmed():
+                self._boot_if_it_fits(lossless, stress=True, needed=False)
+        elif unsafe:
+            self._boot_if_it_fits(reference, stress=True)
 
-        if verdict.winner is None or not lossy(self._history.trials[verdict.winner]):
-            return verdict
-        for trial in (trial for trial in finalists if not lossy(trial)):
-            if self._ledger.remaining() < proof_seconds(self._ledger, trial) or self._proved(trial):
-                return verdict.but(lossless=trial.number)
-        return verdict
+    def _comparison(self, finalist: Trial) -> Comparison:
+        same_workload = self._ledger.state.yardstick.shortened is None
+        return compare(self._ledger.updated_search(), finalist, self._since(finalist), same_workload)
 
-    def _proofs(self, trial: Trial) -> list[Boot]:
-        return self._history.proofs(trial, since=self._ledger.state.progress.confirmed_from)
+    def _since(self, finalist: Trial | None) -> int:
+        progress = self._ledger.state.progress
+        kept = progress.verdict and finalist and progress.verdict.finalist == finalist.number
+        return progress.verdict.confirmed_from if progress.verdict and kept else progress.confirmed_from
 
-    def _proved(self, trial: Trial) -> bool:
-        """Boots and stresses the trial, unless an interrupted run of this confirmation already has."""
-        boot = next((boot for boot in self._proofs(trial) if boot.stressed), None) or self._boot(trial, stress=True)
-        return boot.status == "complete"
+    def _boot_if_it_fits(self, trial: Trial, stress: bool, needed: bool = True) -> bool:
+        """True if it served. A boot without which nothing is exported is begun whenever it may end in time."""
+        search, budget = self._ledger.updated_search(), self._ledger.budget()
+        seconds = first_plain_boot(search, trial) if stress else search.costs.plain_boot(trial)
+        fits = seconds.low <= budget.deadline if stress and needed else seconds.likely <= budget.left
+        if trial.number in self._given_up or not (fits or (needed and seconds.high <= budget.deadline)):
+            return False
+        boot = self._boot(self._history.trials[trial.number], stress)
+        return bool(boot.measurements) and not boot.failure
 
-    def _boot(self, trial: Trial, stress: bool) -> Boot:
-        settings = self._history.trials[trial.number].settings  # Its first plain boot may have shortened the context.
-        proposal = Proposal(settings=settings, booted=settings, reason=f"confirming trial {trial.number}")
+    def _boot(self, finalist: Trial | Settings, stress: bool) -> Boot:
+        if isinstance(finalist, Trial):
+            number, settings, reason = finalist.number, finalist.settings, f"confirming trial {finalist.number}"
+        else:
+            number, settings, reason = None, finalist, "a new trial, confirmed on the same boot"
+        proposal = Proposal(settings=settings, booted=settings, reason=reason, stressed=number is None)
         while True:
             # The same cards for both sides, and nothing else running.
-            lease = self._last_lease = self._pool.lease(self._problem.gpus(trial.settings), prefer=self._last_lease)
+            lease = self._last_lease = self._pool.lease(self._ledger.problem.gpus(settings), prefer=self._last_lease)
             if lease is None:
                 raise StudyError("Too few GPUs are left to confirm the result. Check them, and resume the study.")
-            boot = Proving(self._ledger, lease, self._ledger.begin_boot(lease, proposal, trial.number)).conduct(
-                trial, stress
-            )
+            boot = Proving(self._ledger, lease, self._ledger.begin_boot(lease, proposal, number)).conduct(stress)
             fault = bool(boot.retry and boot.retry.faults > proposal.faults)
             self._ledger.note_set_aside(self._pool.release(lease, machine_fault=fault))
-            if boot.retry is None:
-                return boot
-            proposal, self._last_lease = boot.retry, None
-
-
-def _decide(gain: Gain, finalist: Trial, reference: Trial) -> Verdict:
-    return Verdict(winner=(finalist if gain.proven else reference).number, finalist=finalist.number, gain=gain)
+            if not (boot.retry and boot.failure):
+                break
+            proposal, number, self._last_lease = boot.retry, boot.confirms, None
+        if boot.retry or (boot.failure and number is not None):
+            self._given_up.add(number)
+        return boot

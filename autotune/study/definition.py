@@ -113,8 +113,7 @@ def workload_of(spec: StudySpec, usual_concurrency: int = DEFAULT_CONCURRENCY) -
         prompt = Span.parse(spec.prompt_tokens) if spec.prompt_tokens else None
     with reading("output-tokens"):
         output = Span.parse(spec.output_tokens) if spec.output_tokens else None
-    name = spec.workload or "default"
-    return build_workload(name, prompt, output, spec.concurrency, spec.requests, spec.rate, usual_concurrency)
+    return build_workload(spec.workload, prompt, output, spec.concurrency, spec.requests, spec.rate, usual_concurrency)
 
 
 def _launch(spec: StudySpec) -> tuple[Launch, list[str]]:

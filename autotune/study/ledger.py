@@ -7,9 +7,9 @@ from typing import Any
 
 from autotune.engine.deployment import Settings
 from autotune.execution.pool import Lease, Seat
-from autotune.search.history import Boot, Outcome, Proposal, Trial
+from autotune.search.history import Boot, Outcome, Proposal, Step, Trial
 from autotune.search.search import Search
-from autotune.study.plan import default_budget
+from autotune.study.budget import Budget
 from autotune.study.state import State
 from autotune.study.store import Store
 
@@ -19,7 +19,7 @@ class Activity:
     lease: Lease
     proposal: Proposal
     started: float
-    step: str = "booting"
+    step: Step = Step.BOOTING
     owes_trial: bool = True
     """It holds one of the trials that --trials allows."""
 
@@ -47,7 +47,7 @@ class Ledger:
         self.search = Search(state.problem, state.history)
         self.lock = threading.RLock()
         self.active: dict[int, Activity] = {}
-        self.budget = state.progress.allowance.seconds or default_budget(state.problem)
+        self.total = state.budget
         self.first_boot = len(state.history.boots)
         """Of this run. Those before it came before a resume."""
         self._clock = clock
@@ -58,7 +58,10 @@ class Ledger:
         return self._clock() - self._zero
 
     def remaining(self) -> float:
-        return self.budget - self.elapsed()
+        return self.total - self.elapsed()
+
+    def budget(self) -> Budget:
+        return Budget(self.total, self.remaining(), self.trials_left())
 
     def trials_left(self) -> float:
         owed = sum(activity.owes_trial for activity in self.active.values())
@@ -66,7 +69,7 @@ class Ledger:
 
     def updated_search(self, with_pending: bool = False) -> Search:
         pending = [activity.proposal for activity in self.active.values()] if with_pending else []
-        self.search.update(self.state.workload, pending)
+        self.search.update(self.state.search_workload, self.state.pace, pending)
         return self.search
 
     def note(self, text: str) -> None:
@@ -100,6 +103,7 @@ class Ledger:
                 number=number,
                 proposal=proposal,
                 confirms=confirms,
+                overrules=not self._is_settled(confirms),
                 where=str(lease),
                 gpus=len(lease.seats),
                 started=now,
@@ -140,10 +144,16 @@ class Ledger:
             self.history.add_trial(trial)
             if boot in self.active:
                 self.active[boot].owes_trial = False
-            # Confirming boots from before this trial would not alternate with those to come.
-            self.save(verdict=None, confirmed_from=len(self.history.boots))
+            self.save(confirmed_from=self.first_boot)
             self.watcher.trial_ended(trial)
             return trial
+
+    def _is_settled(self, trial: int | None) -> bool:
+        """Whether a verdict that stands rests on this trial."""
+        verdict, reference = self.state.progress.verdict, self.history.reference
+        if verdict is None or verdict.winner is None or reference is None:
+            return False
+        return trial in (verdict.winner, reference.number)
 
     def _gpu_seconds(self) -> float:
         running = sum((self.elapsed() - a.started) * len(a.lease.seats) for a in self.active.values())

@@ -2,18 +2,17 @@
 
 import contextlib
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Literal
 
 from autotune.errors import StudyError
 from autotune.execution.pool import Lease, Pool
 from autotune.search.history import Outcome, Proposal
 from autotune.search.search import Candidate
+from autotune.study.budget import least_study, may_boot, reserve, rounded_up, worth_trying
 from autotune.study.ledger import Ledger
-from autotune.study.pacing import search_time, worth_trying
 from autotune.study.screening import Screening
 from autotune.study.shortcuts import with_shortcuts
-
-Ending = Literal["budget", "trials", "exhausted"]
+from autotune.study.state import Ending
+from autotune.units import format_budget
 
 
 class SearchLoop:
@@ -21,6 +20,7 @@ class SearchLoop:
         self._ledger, self._pool = ledger, pool
         self._running: dict[Future[bool], Lease] = {}
         self._passed_over = 0
+        self._warned = False
         self._ending: Ending = "exhausted"
 
     def run(self) -> Ending:
@@ -50,10 +50,9 @@ class SearchLoop:
                 if lease is None:
                     break
                 screening = Screening(ledger, lease, ledger.begin_boot(lease, proposal))
-                time_left = max(search_time(ledger), 1)
-            future: Future[bool] = threads.submit(screening.conduct, time_left) if threads else Future()
+            future: Future[bool] = threads.submit(screening.conduct) if threads else Future()
             if not threads:
-                future.set_result(screening.conduct(time_left))
+                future.set_result(screening.conduct())
             self._running[future], started = lease, True
         return started
 
@@ -65,16 +64,28 @@ class SearchLoop:
         ledger, history = self._ledger, self._ledger.history
         self._ending = "trials" if ledger.trials_left() <= 0 else "budget"
         search = ledger.updated_search(with_pending=True)
-        if self._ending == "trials" or (time_left := search_time(ledger)) <= 0:
+        budget = ledger.budget()
+        if self._ending == "trials":
             return None
-        if retry := self._due_retry():
-            return retry
+        held, retry = reserve(search, budget), self._due_retry()
+        if retry and (not history.reference or search.costs.trial(retry.booted).low + held.safe.high <= budget.left):
+            return retry if budget.left > 0 else None
         if history.reference is None:
-            return None if ledger.active else self._first_launch()
-        hopeful = [c for c in search.candidates() if worth_trying(ledger, c) and c.gpus <= self._pool.widest()]
-        self._ending = "budget" if hopeful else "exhausted"
-        chosen = self._choose([candidate for candidate in hopeful if candidate.seconds < time_left])
+            return None if ledger.active or budget.left <= 0 else self._first_launch()
+        hopeful = [c for c in search.candidates() if worth_trying(budget, c) and c.gpus <= self._pool.widest()]
+        self._ending = "budget" if hopeful or any(history.unanswered()) else "exhausted"
+        if hopeful and sum(boot.served for boot in history.boots.values()) == 1 and not held.has_gain:
+            self._warn_if_short(least_study(search, hopeful[0]).likely - budget.left)
+        chosen = self._choose([candidate for candidate in hopeful if may_boot(search, budget, held, candidate)])
         return with_shortcuts(ledger, Proposal(settings=chosen.settings, booted=chosen.settings)) if chosen else None
+
+    def _warn_if_short(self, missing: float) -> None:
+        if missing > 0 and not self._warned:
+            self._warned, needed = True, format_budget(rounded_up(self._ledger.total + missing))
+            self._ledger.watcher.say(
+                f"The budget looks too small: to try one more setting and confirm it, the study needs about {needed}. "
+                "It goes on with what it has, and can be resumed with more."
+            )
 
     def _due_retry(self) -> Proposal | None:
         for boot in self._ledger.history.unanswered():

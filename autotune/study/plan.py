@@ -13,8 +13,6 @@ from autotune.search.space import Knob
 from autotune.study.definition import Definition
 from autotune.units import GIB
 
-_GPU_BUDGET, _CPU_BUDGET = 3600.0, 600.0
-
 
 def make_problem(definition: Definition, deployment: Deployment, notices: list[str]) -> Problem:
     checkpoint, shape, objective = deployment.checkpoint, deployment.shape({}), definition.objective
@@ -29,7 +27,7 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
     if objective.headroom and not deployment.gpus:
         raise InputError("--headroom is GPU memory to leave free, and this study runs on the CPU. Leave it out.")
     if shape.length and objective.name != "context":
-        fit_context(definition.workload, shape.length)
+        fit_context(definition.workload, shape.length, keep_lengths=bool(objective.slos))
     listed = _with_uncompiled(definition.knobs) if objective.name == "context" and deployment.gpus else definition.knobs
     space = cut_space(listed, deployment, definition.pins, definition.lossless, definition.text_only)
     if any(knob.asked for knob in definition.knobs.values()) and not space.knobs and space.left_out:
@@ -72,10 +70,6 @@ def _with_share_for_headroom(problem: Problem) -> Problem:
     shares = {*(share for share in knob.values if share and share < highest), highest, round(highest - 0.02, 2)}
     listed = problem.space.knobs | {knobs.SHARE: knob.but(values=tuple(sorted(shares)))}
     return Problem(**dict(problem) | {"space": problem.space.but(knobs=listed)})
-
-
-def default_budget(problem: Problem) -> float:
-    return _GPU_BUDGET if problem.deployment.gpus else _CPU_BUDGET
 
 
 def narrowest_trial(problem: Problem) -> int:

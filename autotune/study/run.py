@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import time
 from pathlib import Path
 
-from autotune.errors import InputError, StudyError
+from autotune.errors import InputError
 from autotune.execution.pool import Pool
 from autotune.launch.read import read_launch
 from autotune.launch.secrets import withhold_secrets
@@ -32,6 +33,7 @@ def folder_of(spec: StudySpec, definition: Definition) -> Path:
 
 
 def run_study(spec: StudySpec, watcher: Watcher) -> Store:
+    began = time.monotonic()
     definition, secrets, notices = define(spec)
     allowance, folder = Allowance.of(spec), folder_of(spec, definition)
     if store := Store.find(folder):
@@ -53,7 +55,7 @@ def run_study(spec: StudySpec, watcher: Watcher) -> Store:
     state = State(definition, problem, Progress(allowance=allowance))
     with only_driver(folder):
         store = Store.create(folder, state)
-        _conduct_on(machine, state, store, watcher)
+        _conduct_on(machine, state, store, watcher, began)
     return store
 
 
@@ -61,12 +63,12 @@ def resume_study(
     store: Store, allowance: Allowance, watcher: Watcher, secrets: dict[str, str] | None = None, gpu: str | None = None
 ) -> Store:
     assert store.folder
+    began = time.monotonic()
     with only_driver(store.folder):
         state = store.load()
         before = state.progress
         after = before.allowance.updated(allowance)
-        same_limits = (after.seconds, after.trials) == (before.allowance.seconds, before.allowance.trials)
-        if before.verdict and same_limits and not state.history.beyond_repair:
+        if not goes_on(state, after):
             watcher.say("This study has finished. Give it a larger --budget or more --trials to search on.")
             return store
         notices: list[str] = []
@@ -75,32 +77,53 @@ def resume_study(
         changes = check_same_machine(state.problem.deployment, machine.deployment)
         for change in changes:
             watcher.say(change)
-        state.progress = before.but(
-            allowance=after, verdict=None, notes=tuple(dict.fromkeys([*before.notes, *changes]))
-        )
-        _conduct_on(machine, state, store, watcher)
+        state.progress = reopened(before, after).but(notes=tuple(dict.fromkeys([*before.notes, *changes])))
+        _conduct_on(machine, state, store, watcher, began)
     return store
 
 
+def goes_on(state: State, allowance: Allowance) -> bool:
+    """Whether a resume with this allowance has anything to do."""
+    progress, verdict = state.progress, state.progress.verdict
+    if verdict is None or progress.reopened or state.history.beyond_repair:
+        return True
+    # Such a verdict comes from a release that exported no unsure gain.
+    undecided = verdict.unsure and verdict.finalist is not None and verdict.settling_budget is None
+    return undecided or (allowance.seconds, allowance.trials) != (progress.allowance.seconds, progress.allowance.trials)
+
+
+def reopened(progress: Progress, allowance: Allowance) -> Progress:
+    verdict = progress.verdict
+    if verdict and allowance.trials != progress.allowance.trials:
+        verdict = verdict.but(settling_budget=verdict.settling_budget and 1)  # More trials ask for more search.
+    return progress.but(allowance=allowance, verdict=verdict, reopened=verdict is not None)
+
+
 def conduct(ledger: Ledger, pool: Pool) -> None:
-    """Search, then confirm. If no finalist stands, its failure is a lesson and the search goes on."""
+    """Search, and confirm the leader. Each plain boot corrects the estimates, so the search may then go on."""
     ledger.watcher.begin(ledger)
-    while True:
-        boots = len(ledger.history.boots)
-        ending = SearchLoop(ledger, pool).run()
-        if ending == "budget" and not ledger.history.trials:
-            raise StudyError(
-                "The budget ran out before the baseline was measured. Give a larger --budget, or a smaller workload."
-            )
-        verdict = Confirmation(ledger, pool).run().but(ended=ending)
-        if verdict.winner is not None or ledger.remaining() <= 0 or len(ledger.history.boots) == boots:
-            return ledger.save(verdict=verdict)
+    standing = ledger.state.progress.verdict
+    if standing and standing.unsure and standing.finalist is not None:
+        settling = Confirmation(ledger, pool, settles=ledger.history.trials[standing.finalist])
+        while settling.advance():
+            pass
+        done = ledger.total <= (standing.settling_budget or 0)
+        ledger.save(verdict=settling.verdict(standing.ended), reopened=not done)
+        if done:
+            return
+    search, confirmation = SearchLoop(ledger, pool), Confirmation(ledger, pool)
+    ending = search.run()
+    while confirmation.advance():
+        ending = search.run()
+    ledger.save(verdict=confirmation.verdict(ending), reopened=False)
 
 
-def _conduct_on(machine: Machine, state: State, store: Store, watcher: Watcher) -> None:
+def _conduct_on(machine: Machine, state: State, store: Store, watcher: Watcher, began: float) -> None:
+    """The budget has run since `began`: asking vLLM for its flags and starting Ray count too."""
     with contextlib.closing(
         machine.open_pool(state.problem.deployment.install, narrowest_trial(state.problem))
     ) as pool:
+        state.progress = state.progress.but(spent=state.progress.spent + time.monotonic() - began)
         ledger = Ledger(state, store, watcher, pool.clock)
         ledger.save()
         conduct(ledger, pool)

@@ -8,34 +8,39 @@ from autotune.engine.deployment import Settings
 from autotune.engine.live_limits import Limits
 from autotune.execution.bench import OutOfTimeError, TrialFailedError
 from autotune.measure.measurement import Measurement
-from autotune.measure.sizing import keep_rows_that_fit, size_workload
-from autotune.search.history import Outcome
-from autotune.study.pacing import time_to_screen, worth_trying
+from autotune.measure.sizing import fit_context, keep_rows_that_fit, size_workload
+from autotune.search.history import Outcome, Step
+from autotune.study.budget import may_boot, may_screen, reserve, search_deadline, worth_trying
 from autotune.study.shortcuts import plainer_retry
 from autotune.study.sitting import MOST_FAULTS, Sitting
 
-_MOST_REPEATS, _REPEAT_SECONDS = 3, 10
+_MOST_REPEATS = 3
 _LOSING = 1.5
 """A measurement that takes so many times the leader's is abandoned."""
 _LEAST_REQUESTS_FOR_LATENCY = 4
 _MOST_CUTS = 3
+_FEWEST_SCREENED = 3
+"""Settings beside the baseline that a study measures where it needs no boot for them, however little they promise."""
+_MATTERS_SHARE, _PROBE_SHARE = 0.05, 0.015
+"""Of the budget: a prompt of full length that may take more than the first is timed with one of the second."""
 
 
 class Screening(Sitting):
     _trying: Settings | None = None
-    _answered = False
-    """The proposal has had its trial."""
+    _trials = 0
+    """On this boot. After the first, the proposal has been answered."""
     _next_best_rate: float | None = None
     """The gain a second to expect from another boot instead."""
 
-    def conduct(self, time_left: float | None) -> bool:
+    def conduct(self) -> bool:
         """True if the machine was at fault."""
         failure = None
         try:
-            self.start(time_left)
+            self.start()
             self.check_output()
             self._warm_up()
             self._try(self.boot.proposal.settings)
+            self._time_long_prompt()
             while (settings := self._next_settings()) is not None:
                 self._try(settings)
             self.check_output()
@@ -52,23 +57,44 @@ class Screening(Sitting):
         return fault
 
     def _warm_up(self) -> None:
-        if self.ledger.state.yardstick.workload:
-            self.run("warming up", self.ledger.state.workload.warm_up())
-            return
-        workload, objective = self.problem.workload, self.problem.objective
+        ledger, workload, objective = self.ledger, self.problem.workload, self.problem.objective
+        if ledger.state.yardstick.workload:
+            return self.warm_up()
         if workload.rows:
-            workload = keep_rows_that_fit(workload, self.lease.bench.count_tokens(workload.rows), self.context)
+            with self.doing(Step.SIZING):
+                lengths = self.lease.bench.count_tokens(workload.rows, self.time_left(booting=False))
+            workload = keep_rows_that_fit(workload, lengths, self.context)
             if dropped := len(self.problem.workload.rows) - len(workload.rows):
-                self.ledger.note(f"{dropped} of the workload's requests do not fit the context, and are not sent.")
+                ledger.note(f"{dropped} of the workload's requests do not fit the context, and are not sent.")
         # Kernels that compile on first use must not make the server look slow to the sizing.
-        self.run("warming up", workload.burst(min(workload.in_flight, 4), min(16, self.context // 2), 4))
-        least = _LEAST_REQUESTS_FOR_LATENCY if objective.slos or objective.name == "latency" else 1
-        workload = size_workload(
-            workload, self.context, least, lambda pilot: self.run("sizing the workload", pilot).seconds
+        self.run(Step.SIZING, workload.burst(min(workload.in_flight, 4), min(16, self.context // 2), 4))
+        least = [_LEAST_REQUESTS_FOR_LATENCY if objective.name == "latency" else 1]
+        sizing = size_workload(
+            fit_context(workload, self.context, keep_lengths=bool(objective.slos)),
+            lambda pilot: self.run(Step.SIZING, pilot).seconds,
+            ledger.total,
+            least_requests=max(least + [slo.least_requests for slo in objective.slos]),
+            keep_lengths=bool(objective.slos),
         )
-        self.ledger.fix_yardstick(workload=workload)
-        self.ledger.watcher.say(f"The workload is fixed at {workload}.")
-        self.run("warming up", workload.warm_up())
+        ledger.fix_yardstick(workload=sizing.workload, shortened=sizing.shortened, seconds=sizing.seconds)
+        ledger.watcher.say(f"Each measurement is {sizing.workload}.")
+        if ledger.state.pace.load / 2 > self.time_left(booting=False):
+            raise OutOfTimeError
+        return None
+
+    def _time_long_prompt(self) -> None:
+        """The winner must serve a prompt of full length, and short ones say little about how long that takes."""
+        ledger, reference, longest = self.ledger, self.ledger.history.reference, 0
+        if self.problem.objective.name == "context" or not reference or reference.boot != self.boot.number:
+            return
+        for _ in range(_MOST_CUTS):
+            with ledger.lock:
+                costs = ledger.updated_search().costs
+            lengths = (self.context >> halvings for halvings in range(self.context.bit_length()))
+            length = next((n for n in lengths if costs.long_prompt(n).likely <= _PROBE_SHARE * ledger.total), 0)
+            if costs.long_prompt(self.context).high < _MATTERS_SHARE * ledger.total or length < max(2 * longest, 64):
+                return
+            self.record(long_prompt=self.fill_context(longest := length))
 
     def _try(self, settings: Settings) -> None:
         self._trying = settings
@@ -78,11 +104,11 @@ class Screening(Sitting):
         # Only a setting that may lead is worth repeating.
         while not measurements or (
             len(measurements) < _MOST_REPEATS
-            and sum(measurement.seconds for measurement in measurements) < _REPEAT_SECONDS
+            and self.ledger.state.pace.repeats(measurements)
             and not measurements[-1].abandoned
             and math.log(objective.mean_speed(measurements, self.boot.gpus)) > to_beat
         ):
-            measurements.append(self.run("measuring", self.ledger.state.workload, limits, give_up_after))
+            measurements.append(self.run(Step.MEASURING, self.ledger.state.search_workload, limits, give_up_after))
         settings, context = self._with_fitted_length(settings)
         proof = None
         if objective.name == "context":
@@ -92,7 +118,7 @@ class Screening(Sitting):
             if outcome.status != "abandoned":
                 outcome = outcome.but(violations=objective.violations(outcome, self.ledger.history.reference))
             self.ledger.add_trial(settings, outcome, self.boot.number)
-        self._trying, self._answered = None, True
+        self._trying, self._trials = None, self._trials + 1
 
     def _serve_longest(self, settings: Settings, length: int) -> tuple[Settings, int, Measurement]:
         """A shorter prompt is read sooner, so a length that misses a latency limit is cut until it keeps it."""
@@ -132,8 +158,12 @@ class Screening(Sitting):
             )
         )
 
-    def start(self, time_left: float | None = None) -> None:
-        super().start(time_left)
+    def time_left(self, booting: bool) -> float:
+        with self.ledger.lock:
+            return search_deadline(self.ledger.updated_search(), self.ledger.budget(), booting)
+
+    def start(self) -> None:
+        super().start()
         proposal = self.boot.proposal
         if self.limits is None and proposal.booted != proposal.settings:
             raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence="autotune_limits is not at work."))
@@ -157,18 +187,19 @@ class Screening(Sitting):
         with ledger.lock:
             if self.limits is None or ledger.trials_left() <= 0 or not ledger.history.reference:
                 return None
-            search = ledger.updated_search()
-            options = search.other_limits(self.boot, self.limits)
-            option = next((o for o in options if worth_trying(ledger, o) and time_to_screen(ledger, o)), None)
+            search, budget = ledger.updated_search(), ledger.budget()
+            held, owed = reserve(search, budget), len(ledger.history.trials) <= _FEWEST_SCREENED
+            options = (o for o in search.other_limits(self.boot, self.limits) if owed or worth_trying(budget, o))
+            option = next((o for o in options if may_screen(search, budget, held, o, self._trials)), None)
             if option is None:
                 return None
             if self._next_best_rate is None:
                 others = ledger.updated_search(with_pending=True).candidates()
-                self._next_best_rate = others[0].rate if others else 0
+                self._next_best_rate = next((c.rate for c in others if may_boot(search, budget, held, c)), 0)
             # With few trials left, each counts as much as a boot.
             scarce = ledger.trials_left() < 20
-            boot_seconds = search.costs.trial(self.boot.proposal.booted)
-            if option.gain / (boot_seconds if scarce else option.seconds) < 0.3 * self._next_best_rate:
+            seconds = (search.costs.trial(self.boot.proposal.booted) if scarce else option.cost).likely
+            if option.gain / seconds < 0.3 * self._next_best_rate:
                 return None
             ledger.active[self.boot.number].owes_trial = True
             return option.settings
@@ -178,7 +209,7 @@ class Screening(Sitting):
         ledger, proposal = self.ledger, self.boot.proposal
         with ledger.lock:
             fault = self.is_machine_fault(failure)
-            if self._answered:
+            if self._trials:
                 self.record(failure=failure)
                 if self._trying is not None and not fault and "autotune_limits" not in failure.evidence:
                     ledger.add_trial(self._trying, Outcome(failure=failure), self.boot.number)

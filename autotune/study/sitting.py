@@ -1,6 +1,8 @@
 """The steps that every boot shares, whether it searches or confirms."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from autotune.engine.causes import Cause, Failure
@@ -11,15 +13,14 @@ from autotune.execution.bench import BootOrder, Load, TrialFailedError
 from autotune.execution.pool import Lease
 from autotune.measure.measurement import Measurement
 from autotune.measure.output_check import find_corruption, why_unusable
+from autotune.measure.sizing import target_seconds
 from autotune.measure.workload import Workload
-from autotune.search.history import Boot
+from autotune.search.history import Boot, Step
 from autotune.study.ledger import Ledger
 
 MOST_FAULTS = 3
 """After so many faults under one proposal, its settings take the blame after all."""
 _PROOF_OUTPUT = 8
-_LOAD_GRACE_SECONDS = 60
-"""A boot that has been paid for may finish a load of this length, whatever is left of the budget."""
 
 
 class Sitting:
@@ -39,14 +40,18 @@ class Sitting:
     def random_weights(self) -> bool:
         return bool(self.deployment.given("load-format") == "dummy")
 
-    def start(self, time_left: float | None = None) -> None:
+    def time_left(self, booting: bool) -> float:
+        """Seconds after which the next step is cut off."""
+        raise NotImplementedError
+
+    def start(self) -> None:
         proposal = self.boot.proposal
         order = BootOrder(
             launch=launch_with(self.deployment, proposal.booted),
             gpus=self.lease.gpus,
             live_limits=proposal.live_limits,
             import_ahead=proposal.import_ahead,
-            time_left=time_left,
+            time_left=self.time_left(booting=True),
         )
         booted = self.lease.bench.boot(order)
         self.limits = booted.limits
@@ -64,19 +69,25 @@ class Sitting:
         self.ledger.save()
 
     def run(
-        self, step: str, workload: Workload, limits: Limits | None = None, give_up_after: float | None = None
+        self, step: Step, workload: Workload, limits: Limits | None = None, give_up_after: float | None = None
     ) -> Measurement:
         """Each load has text of its own, so that none is served from the prefix cache."""
-        self._show(step)
         seed = hash((self.problem.seed, self.boot.number, next(self._loads))) % 2**32
-        time_left = max(self.ledger.remaining(), _LOAD_GRACE_SECONDS) if self.boot.confirms is None else None
+        time_left = self.time_left(booting=False)
         load = Load(workload=workload, seed=seed, limits=limits, give_up_after=give_up_after, time_left=time_left)
-        return self.lease.bench.measure(load)
+        with self.doing(step):
+            return self.lease.bench.measure(load)
+
+    def warm_up(self) -> None:
+        """It lasts no longer than a measurement should, however long the workload takes."""
+        workload, seconds = self.ledger.state.workload, self.ledger.state.yardstick.seconds or 1e-9
+        wave = seconds * workload.in_flight / workload.requests
+        self.run(Step.WARMING_UP, workload.warm_up(min(target_seconds(self.ledger.total) / wave, 1)))
 
     def fill_context(self, length: int) -> Measurement:
         output = min(_PROOF_OUTPUT, length // 2)
         workload = self.problem.workload.burst(self.problem.objective.streams, length - output, output)
-        return self.run(f"serving {length:,} tokens", workload)
+        return self.run(Step.LONG_PROMPT, workload)
 
     def check_output(self) -> None:
         """The first server's answers become the reference for all others, and for itself after the load."""
@@ -85,9 +96,9 @@ class Sitting:
             self.ledger.note("The output check says nothing here, because the weights are random.")
         if self.random_weights or (yardstick.answers and not yardstick.checks_output):
             return
-        self._show("checking answers")
         tools = bool(self.deployment.given("tool-call-parser"))
-        answers = self.lease.bench.answer(self.context, tools)
+        with self.doing(Step.CHECKING):
+            answers = self.lease.bench.answer(self.context, tools, self.time_left(booting=False))
         if yardstick.answers is None:
             unusable = why_unusable(answers)
             self.ledger.fix_yardstick(answers=answers, checks_output=not unusable)
@@ -99,8 +110,8 @@ class Sitting:
             raise TrialFailedError(Failure(cause=Cause.WRONG_OUTPUT, evidence=corruption))
 
     def stop(self) -> None:
-        self._show("stopping")
-        stopped = self.lease.bench.stop()
+        with self.doing(Step.STOPPING):
+            stopped = self.lease.bench.stop()
         self._log = stopped.log or self._log
         if not self.boot.served and stopped.log:
             self.boot = self.boot.but(facts=stopped.facts)
@@ -127,5 +138,12 @@ class Sitting:
         """Whether one of the tuner's own hooks is in a traceback."""
         return f"{name}.py" in self._log or f"No module named '{name}'" in self._log
 
-    def _show(self, step: str) -> None:
-        self.ledger.active[self.boot.number].step = step
+    @contextlib.contextmanager
+    def doing(self, step: Step) -> Iterator[None]:
+        """Shows the step, and times it."""
+        self.ledger.active[self.boot.number].step, started = step, self.ledger.elapsed()
+        try:
+            yield
+        finally:
+            seconds = self.boot.steps.get(step, 0) + self.ledger.elapsed() - started
+            self.boot = self.boot.but(steps=self.boot.steps | {step: seconds})

@@ -17,7 +17,7 @@ from autotune.search.history import Boot, Trial
 from autotune.search.problem import Problem
 from autotune.search.sampler import direction, optuna_trial
 from autotune.study.definition import Definition
-from autotune.study.state import Progress, State, Yardstick
+from autotune.study.state import Progress, State, Status, Verdict, Yardstick
 
 FORMAT = 1
 DATABASE = "study.db"
@@ -92,6 +92,8 @@ class Store:
         boots = [Boot.model_validate(value) for key, value in attrs.items() if key.startswith("boot_")]
         for boot in sorted(boots, key=lambda boot: boot.number):
             state.history.put_boot(boot)
+        if (verdict := state.progress.verdict) and verdict.status is None:
+            state.progress = state.progress.but(verdict=_with_status(verdict, state.progress))
         return state
 
     def put(self, **records: Record) -> None:
@@ -107,7 +109,7 @@ class Store:
             self.optuna.add_trial(optuna_trial(problem, trial, {"trial": _plain(trial)}))
 
     def log_path(self, boot: int) -> Path | None:
-        return self.folder / "logs" / f"boot-{boot}.log" if self.folder else None
+        return log_path(self.folder, boot) if self.folder else None
 
     def put_log(self, boot: int, log: str) -> None:
         """Past a total size, only the end of each further log is kept."""
@@ -118,6 +120,10 @@ class Store:
             if self._log_bytes is None:
                 self._log_bytes = sum(file.stat().st_size for file in path.parent.iterdir())
             self._log_bytes += path.write_text(log if self._log_bytes < _LOG_SPACE else log[-16_384:], encoding="utf-8")
+
+
+def log_path(folder: Path, boot: int) -> Path:
+    return folder / "logs" / f"boot-{boot}.log"
 
 
 @contextlib.contextmanager
@@ -143,6 +149,16 @@ def _writing(folder: Path | None) -> Iterator[None]:
             f"Cannot write to {folder}: {_first_line(error.__cause__ or error)}. If the disk is full, free some "
             "space; the study so far is whole."
         ) from error
+
+
+def _with_status(verdict: Verdict, progress: Progress) -> Verdict:
+    """For a verdict that was stored without one. Then, only a proved gain made the finalist the winner."""
+    status: Status = "inconclusive"
+    if verdict.winner is not None and verdict.winner == verdict.finalist:
+        status = "proved"
+    elif verdict.winner is not None and (verdict.gain.negligible if verdict.gain else verdict.ended == "exhausted"):
+        status = "no_gain"
+    return verdict.but(status=status, confirmed_from=progress.confirmed_from)
 
 
 def _url(folder: Path) -> str:

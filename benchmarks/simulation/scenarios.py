@@ -37,13 +37,13 @@ class Scenario(NamedTuple):
     cards: int
     model: Model
     flags: str
-    load: tuple[int, int, int, int]
-    """Requests, prompt tokens, output tokens, concurrency."""
+    load: tuple[int, ...]
+    """Requests, prompt tokens, output tokens, concurrency. Empty where the options name the workload."""
     pins: tuple[str, ...] = ()
     defaults_win: bool = False
 
 
-def _model(gib, read, work, **shape):
+def model(gib, read, work, **shape):
     shape = {
         "head_size": 128,
         "heads": 32,
@@ -59,13 +59,13 @@ RTX_5090 = Card("RTX 5090", 31.4, 120, 0.53, 0.42)
 RTX_4090 = Card("RTX 4090", 23.5, 89, 0.30, 0.33)
 RTX_5060_TI = Card("RTX 5060 Ti", 15.5, 120, 0.13, 0.10)
 
-DENSE_8B = _model(8.9, 1, 1, layers=36, kv_heads=8, hidden_size=4096, feed_forward_size=12288, format="fp8")
-DENSE_14B = _model(15.3, 1.75, 1.8, layers=40, kv_heads=8, hidden_size=5120, feed_forward_size=17408, format="fp8")
-MOE_35B = _model(
+DENSE_8B = model(8.9, 1, 1, layers=36, kv_heads=8, hidden_size=4096, feed_forward_size=12288, format="fp8")
+DENSE_14B = model(15.3, 1.75, 1.8, layers=40, kv_heads=8, hidden_size=5120, feed_forward_size=17408, format="fp8")
+MOE_35B = model(
     20, 1.0, 0.45, layers=48, kv_heads=4, hidden_size=2048, feed_forward_size=6144, format="nvfp4", moe=True
 )
-DENSE_27B = _model(18.5, 2.1, 1.8, layers=48, kv_heads=8, hidden_size=5120, feed_forward_size=25600, format="nvfp4")
-HYBRID_30B = _model(
+DENSE_27B = model(18.5, 2.1, 1.8, layers=48, kv_heads=8, hidden_size=5120, feed_forward_size=25600, format="nvfp4")
+HYBRID_30B = model(
     17.5, 0.9, 0.45, layers=40, full_layers=10, kv_heads=2, head_size=256, hidden_size=2048,
     feed_forward_size=4608, format="int_weights", moe=True, attention="hybrid",
 )  # fmt: skip
@@ -96,8 +96,7 @@ SCENARIOS = {
 
 def pose(scenario, seed, **options):
     """The definition and the problem, made as the product makes them."""
-    requests, prompt, output, concurrency = scenario.load
-    load = {"requests": requests, "prompt_tokens": prompt, "output_tokens": output, "concurrency": concurrency}
+    load = dict(zip(("requests", "prompt_tokens", "output_tokens", "concurrency"), scenario.load, strict=False))
     definition = define(
         StudySpec(model="simulated", args=scenario.flags, pin=scenario.pins, seed=seed, **load | options)
     )[0]

@@ -76,7 +76,7 @@ class World:
             graphs=min(args.get("max-cudagraph-capture-size", min(2 * seqs, 512)), tokens) * graphed,
             seqs=seqs,
             tokens=tokens,
-            length=args["max-model-len"],
+            length=args.get("max-model-len", self.checkpoint.max_length),
             share=args.get("gpu-memory-utilization", 0.92),
             cache_bytes=args.get("kv-cache-memory-bytes", 0),
             shards=args.get("tensor-parallel-size", 1),
@@ -114,7 +114,7 @@ class World:
             weights_gib=weights,
             graph_reserved_gib=graphs or None,
             kv_available_gib=None if config.cache_bytes else round(room, 2),
-            max_model_len=capacity if config.length == "auto" else config.length,
+            max_model_len=min(capacity, checkpoint.max_length) if config.length == "auto" else config.length,
             block_size=block,
             kernels={
                 layer: getattr(config, layer) for layer in ("linear", "moe", "attention") if getattr(config, layer)

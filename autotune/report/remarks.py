@@ -1,0 +1,115 @@
+"""The sentences under a study's table: what each change brings, what failed, and what was left untried."""
+
+import math
+from pathlib import Path
+
+from autotune.engine.kernels import is_quantized_kv
+from autotune.report.analysis import context_tradeoff
+from autotune.report.result import Result
+from autotune.report.verdict_text import missed_text, score_text
+from autotune.search.changes import Contribution, contributions
+from autotune.search.history import Trial
+from autotune.search.space import describe_settings, shown_value
+from autotune.study.store import log_path
+
+_MOST_VALUES_SHOWN, _MOST_LINES = 8, 16
+
+
+def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
+    said, verdict, first = [], result.verdict, result.history.trials[0]
+    if first.failure and reference.settings:
+        said.append(
+            f"Your launch failed ({first.failure.cause}): {first.failure.evidence} The baseline here is the first "
+            f"launch that works, trial {reference.number}: {describe_settings(reference.settings)}."
+        )
+    for trial in result.failed_finalists():
+        if trial.number and trial.failure:
+            said.append(f"Trial {trial.number} failed its plain boot ({trial.failure.cause}), and is ruled out.")
+    if reference.miss > 0:
+        said.append(f"The baseline misses {missed_text(reference)}.")
+    if brought := contributions(result.problem, result.history, best.settings):
+        parts = (f"{' with '.join(change.knobs)} {contribution_text(result, change)}" for change in brought)
+        said.append(f"What each change brought in the search: {'; '.join(parts)}.")
+    said.append(_precision(result, best))
+    if verdict and verdict.lossless is not None:
+        other = result.history.trials[verdict.lossless]
+        proved = "confirmed" if other.number in result.confirmed else "not confirmed by a plain boot"
+        score = score_text(result.objective, result.figures(other).score)
+        said.append(f"Best lossless: trial {other.number}, {score} ({proved}): {describe_settings(other.settings)}.")
+    if result.objective.name != "context":
+        said.append(_workload(result))
+    elif len(front := context_tradeoff(result)) > 1:
+        pairs = (
+            f"{t.context:,} tokens at {result.figures(t).single_stream or 0:,.1f} tok/s (trial {t.number})"
+            for t in front
+        )
+        said.append(f"Context against speed: {'; '.join(pairs)}.")
+    return [text for text in said if text]
+
+
+def contribution_text(result: Result, change: Contribution) -> str:
+    longer = result.objective.name == "context" and abs(change.context - 1) > 0.005
+    parts = [f"{change.context:.2f}x the context"] * longer + [f"{change.speed:.2f}x the speed"]
+    return " and ".join(parts) + ", and keeps a limit" * change.keeps_limits
+
+
+def limit_remarks(result: Result, nearest: Trial) -> list[str]:
+    """What would help, where no setting keeps the limits."""
+    workload, advice = result.state.workload, []
+    slos = {str(slo): slo for slo in result.objective.slos}
+    for name, excess in ((name, excess) for name, excess in nearest.violations.items() if excess > 0):
+        if slo := slos.get(name):
+            reached = math.ceil(1.1 * slo.limit_ms * math.exp(excess))
+            ways = [f"loosen it to --slo '{slo.metric}_{slo.statistic}<={reached}ms'"]
+            if workload.rate:
+                ways.append("lower --rate")
+            elif workload.concurrency > 1:
+                ways.append(
+                    f"serve fewer at once (try --concurrency {max(int(workload.concurrency / math.exp(excess)), 1)})"
+                )
+            ways.append("use a smaller or more quantized model" if slo.metric == "tpot" else "send shorter requests")
+            advice.append(f"To keep {name}: {', '.join(ways)}, or add a GPU.")
+        elif name == "context":
+            advice.append(
+                f"The longest context that was served is {nearest.context:,} tokens. Lower --min-context to it."
+            )
+        else:
+            advice.append(f"Lower --{'min-speed' if name == 'speed' else name} by {-math.expm1(-excess):.0%} or more.")
+    return [*advice, _workload(result), f"`autotune export --trial {nearest.number}` gives the nearest, unconfirmed."]
+
+
+def failure_remarks(result: Result, folder: Path) -> list[str]:
+    latest = {trial.failure.cause: (trial, trial.failure) for trial in result.history.trials if trial.failure}
+    return [
+        f"Trial {trial.number} failed ({cause}): {failure.evidence} {result.advice(trial)}"
+        + (f" Log: {log_path(folder, trial.boot)}" if trial.boot is not None else "")
+        for cause, (trial, failure) in latest.items()
+    ]
+
+
+def untried_lines(result: Result) -> list[str]:
+    untried, lines = result.verdict.untried if result.verdict else (), []
+    for left in untried[:_MOST_LINES]:
+        shown, more = left.values[:_MOST_VALUES_SHOWN], len(left.values) - _MOST_VALUES_SHOWN
+        lines.append(
+            f"{left.knob}={','.join(map(shown_value, shown))}{f' and {more} more' * (more > 0)}: {left.reason}"
+        )
+    return lines + ["and more, which `autotune show --json` lists"] * (len(untried) > _MOST_LINES)
+
+
+def _precision(result: Result, best: Trial) -> str:
+    kv_dtype = result.deployment.shape(best.settings).kv_dtype
+    if result.lossy(best):
+        text = "Lossy: it keeps numbers at a lower precision than your launch."
+    else:
+        kept = f"; the {kv_dtype} KV cache is your launch's own" * is_quantized_kv(kv_dtype)
+        text = f"No change lowers the precision{kept}." * bool(best.settings)
+    checked = result.state.yardstick.checks_output and result.verdict
+    return f"{text} Its answers passed the output check, before and after the load.".strip() if checked else text
+
+
+def _workload(result: Result) -> str:
+    said = f"Measured with {result.state.workload}."
+    if result.problem.workload.named or not {"prompt", "output"} <= set(result.problem.workload.adjustable):
+        return said
+    return f"{said} You named no workload, so autotune chose these lengths. Give yours with --workload."

@@ -1,0 +1,106 @@
+"""A study's verdict in words: the headline, and how sure it is."""
+
+import math
+
+from autotune.measure.statistics import NEGLIGIBLE_GAIN, Gain
+from autotune.report.result import Result
+from autotune.search.history import Trial
+from autotune.search.objective import Objective
+from autotune.search.space import describe_settings
+from autotune.study.state import Verdict
+from autotune.units import counted
+
+
+def figure_text(figure: float) -> str:
+    return f"{figure:,.{0 if figure >= 100 else 1}f}"
+
+
+def score_text(objective: Objective, score: float) -> str:
+    return f"{figure_text(score)} {objective.unit}"
+
+
+def gain_text(gain: Gain) -> str:
+    """The interval of the ratio, and what it rests on."""
+    boots = f"{counted(gain.boots, 'plain boot')} each" if gain.boots else "the baseline's first boot alone"
+    return f"95% interval {gain.low:.2f}x to {gain.high:.2f}x, from {boots}"
+
+
+def missed_text(trial: Trial) -> str:
+    return " and ".join(
+        f"{name} by {math.expm1(excess):.0%}" for name, excess in trial.violations.items() if excess > 0
+    )
+
+
+def headline(result: Result) -> str:
+    best, reference, verdict = result.best, result.reference, result.verdict
+    if best is None or reference is None:
+        return _nothing_exported(result)
+    score = score_text(result.objective, result.figures(best).score)
+    if verdict is None:
+        return f"Unfinished. Trial {best.number} leads with {score}, which is not yet confirmed."
+    gain = verdict.gain
+    if best.number == reference.number and verdict.status != "proved":
+        return _launch_stays(result, verdict, reference, score)
+    if gain is None or best.number == reference.number:
+        return f"Trial {best.number} gives {score}. The baseline failed its plain boot, so no gain can be stated."
+    if gain.low == gain.high:
+        return f"Trial {best.number} serves {score}, {gain.ratio:.2f}x the baseline's context."
+    of = "speed at the same context" if result.objective.name == "context" else "speed"
+    keeps = "keeps the limits that the baseline misses. It " * bool(reference.miss)
+    return f"Trial {best.number} {keeps}gives {score}, {gain.ratio:.2f}x the baseline's {of} ({gain_text(gain)})."
+
+
+def sureness(result: Result) -> str:
+    """One line that starts with the verdict's name. Empty while there is none."""
+    if (verdict := result.verdict) is None:
+        return ""
+    exported = verdict.winner is not None and verdict.winner == verdict.finalist
+    if verdict.status == "proved":
+        meaning = "The improvement is beyond the noise between boots."
+    elif verdict.status == "likely":
+        meaning = "It is probably better, and is exported, but the boots so far do not prove it."
+    elif verdict.status == "no_gain":
+        meaning = (
+            f"Nothing that was tried is {NEGLIGIBLE_GAIN:.0%} better." if result.best else "No setting helps enough."
+        )
+    elif exported:
+        meaning = "It is exported as the better bet, but the boots disagree too much to tell."
+    elif verdict.gain:
+        meaning = "The boots so far cannot tell whether that is a gain."
+    else:
+        meaning = "The study could not tell whether there is a better launch."
+    return f"Verdict: {verdict.status}. {meaning}"
+
+
+def _launch_stays(result: Result, verdict: Verdict, reference: Trial, score: str) -> str:
+    whose = "The repaired launch" if reference.settings else "Your launch"
+    if len(result.history.trials) == reference.number + 1:
+        standing = "is the only one tried"
+    elif result.failed_finalists():
+        standing = "is the best that was proved"
+    else:
+        standing = "is already the best found" if verdict.status == "no_gain" else "stays for now"
+    return f"{whose} {standing}: {score}.{_rival(result, verdict)}"
+
+
+def _rival(result: Result, verdict: Verdict) -> str:
+    if verdict.finalist is None:
+        return ""
+    if verdict.gain:
+        return f" Trial {verdict.finalist} came out at {verdict.gain.ratio:.2f}x ({gain_text(verdict.gain)})."
+    score = score_text(result.objective, result.figures(result.history.trials[verdict.finalist]).score)
+    return f" Trial {verdict.finalist} led the search with {score}, but no plain boot has checked it."
+
+
+def _nothing_exported(result: Result) -> str:
+    verdict, trials = result.verdict, result.history.trials
+    if (miss := result.nearest_miss()) and not any(trial.status == "complete" for trial in trials):
+        nearest = f"trial {miss.number} ({describe_settings(miss.settings)})"
+        return f"No setting keeps the limits. The nearest is {nearest}, which misses {missed_text(miss)}."
+    if verdict is None:
+        return "Unfinished, and no trial has been measured yet."
+    if not verdict.settling_budget:
+        return "No launch could be proved."
+    if result.reference is None:
+        return f"The budget ran out before {'a repaired launch' if trials else 'the baseline'} was measured."
+    return f"The budget ran out before a launch could be checked for export.{_rival(result, verdict)}"

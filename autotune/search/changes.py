@@ -1,0 +1,135 @@
+"""What each change of a launch brings, and the launch without the changes that bring nothing."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from autotune.engine import deployment as knobs
+from autotune.engine.deployment import Settings
+from autotune.search.cut import is_lossy
+from autotune.search.history import History, Trial
+from autotune.search.problem import Problem
+from autotune.search.search import Search
+from autotune.search.space import value_text
+
+_LARGEST_GROUP = 3
+_MOST_GROUPED = 12
+_LEAST_WORTH, _LEAST_WORTH_OF_A_SACRIFICE = 0.01, 0.02
+"""A change must bring the first. One that is lossy, or replaces the user's own value, must bring the second."""
+_LOSSY_MEMORY_MARGIN = 1.15
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """What changes bring, as measured in pairs of trials that differ in nothing else. More than 1 is better."""
+
+    knobs: tuple[str, ...]
+    """More than one where the changes were never measured apart."""
+    speed: float
+    context: float
+    keeps_limits: bool
+    """Without them a limit was missed."""
+    pairs: int
+
+
+def contributions(problem: Problem, history: History, settings: Settings) -> list[Contribution]:
+    """Of each change from the reference to these settings. Nothing is modelled."""
+    reference, measured = history.reference, [trial for trial in history.trials if trial.score]
+    assert reference
+    names = sorted({name for trial in measured for name in trial.settings} | set(settings))
+    if problem.objective.name == "context":
+        names = [name for name in names if name != knobs.LENGTH]
+
+    def held(of: Settings) -> tuple[str, ...]:
+        return tuple(_in_force(problem, of, name) for name in names)
+
+    trials = {held(trial.settings): trial for trial in measured}
+    before, after = held(reference.settings), held(settings)
+    changed = [index for index in range(len(names)) if before[index] != after[index]]
+
+    def pairs(group: tuple[int, ...]) -> list[tuple[Trial, Trial]]:
+        having = (values for values in trials if all(values[index] == after[index] for index in group))
+        twins = {v: tuple(before[i] if i in group else own for i, own in enumerate(v)) for v in having}
+        found = {values: (trials[values], trials[twin]) for values, twin in twins.items() if twin in trials}
+        # Changes act on each other, so a pair with these very settings overrules those with others.
+        return [found[after]] if after in found else list(found.values())
+
+    def speed(trial: Trial) -> float:
+        return problem.objective.mean_speed(trial.measurements, problem.gpus(trial.settings))
+
+    largest = _LARGEST_GROUP if len(changed) <= _MOST_GROUPED else 1
+    sizes = (size for size in range(1, len(changed) + 1) if size <= largest or size == len(changed))
+    listed, explained = [], set[int]()
+    for group in (group for size in sizes for group in itertools.combinations(changed, size)):
+        if not explained.issuperset(group) and (seen := pairs(group)):
+            explained.update(group)
+            listed.append(
+                Contribution(
+                    knobs=tuple(names[index] for index in group),
+                    speed=geometric_mean(speed(ours) / speed(theirs) for ours, theirs in seen),
+                    context=geometric_mean((ours.context or 1) / (theirs.context or 1) for ours, theirs in seen),
+                    keeps_limits=any(theirs.miss > ours.miss for ours, theirs in seen),
+                    pairs=len(seen),
+                )
+            )
+    return listed
+
+
+def without_idle_changes(search: Search, trial: Trial, measured_only: bool = False) -> Settings:
+    """The trial's settings, less each change that a pair of trials or the model of speed rates at nothing.
+
+    With `measured_only`, a change goes only if it cannot matter, or if both rate it at nothing.
+    """
+    problem, reference = search.problem, search.history.reference
+    assert reference
+    settings, offered = trial.settings, {*problem.space.knobs, knobs.GRAPH_SIZE}
+    changed = [name for name in settings if name in offered and settings[name] != reference.settings.get(name)]
+    # The graph size comes last, because its default follows the batch limits.
+    changed.sort(key=lambda name: (name == knobs.GRAPH_SIZE, -_least_worth(problem, settings, name)))
+    for name in changed[:_MOST_GROUPED]:
+        back = {name: reference.settings[name]} if name in reference.settings else {}
+        simpler = problem.tidy({other: value for other, value in settings.items() if other != name} | back)
+        if name in settings and _is_idle(search, trial, settings, simpler, name, measured_only):
+            settings = simpler
+    return settings
+
+
+def _is_idle(search: Search, trial: Trial, settings: Settings, simpler: Settings, name: str, sure: bool) -> bool:
+    problem, beliefs = search.problem, search.beliefs
+    twin, effects = search.history.find(simpler), [beliefs.effect(settings), beliefs.effect(simpler)]
+    if (twin and twin.status != "complete") or not _keeps_context(search, trial, settings, simpler, name):
+        return False
+    least, (ours, theirs) = _least_worth(problem, settings, name), beliefs.ahead(effects, of=trial)[0]
+    modelled_idle = ours - theirs < least and theirs > -2 * least
+    pair = next((c for c in contributions(problem, search.history, settings) if c.knobs == (name,)), None)
+    if pair is None:
+        return effects[0].key == effects[1].key or (modelled_idle and not sure)
+    measured_idle = math.log(pair.speed) < least
+    return not pair.keeps_limits and (measured_idle and modelled_idle if sure else measured_idle or modelled_idle)
+
+
+def _keeps_context(search: Search, trial: Trial, settings: Settings, simpler: Settings, name: str) -> bool:
+    if twin := search.history.find(simpler):
+        return (twin.context or 0) >= (trial.context or 0)
+    shape, context = search.problem.deployment.shape(simpler), trial.context or 0
+    if not search.rules.allow(simpler, shape):
+        return False
+    context *= search.problem.objective.streams
+    if search.memory.trusted or search.problem.objective.name != "context":
+        return search.memory.chance_to_hold(shape, context) > 0.95
+    # The memory model only advises here. That is worth a boot for precision, and not for tidiness.
+    lossy = is_lossy({name: settings.get(name)}, search.problem.space.knobs, search.problem.deployment)
+    return lossy and (search.memory.capacity(shape) or 0) > _LOSSY_MEMORY_MARGIN * context
+
+
+def _least_worth(problem: Problem, settings: Settings, name: str) -> float:
+    lossy = is_lossy({name: settings.get(name)}, problem.space.knobs, problem.deployment)
+    return _LEAST_WORTH_OF_A_SACRIFICE if lossy or problem.deployment.given(name) is not None else _LEAST_WORTH
+
+
+def _in_force(problem: Problem, settings: Settings, name: str) -> str:
+    if name == knobs.GRAPH_SIZE and problem.deployment.value(settings, name) is None:
+        # The default size, written out, is the same setting.
+        return str(problem.deployment.default_graph_size(settings, problem.limits(settings).seqs))
+    return value_text(problem.holds(name, settings))

@@ -1,0 +1,86 @@
+"""A finalist against the baseline: the gain, how sure it is, and which of the two is exported."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+
+from autotune.measure.statistics import Gain, Noise, Speeds, estimate_gain
+from autotune.search.cut import is_lossy
+from autotune.search.history import Boot, Outcome, Trial
+from autotune.search.search import Search
+from autotune.study.state import Status
+
+_LIKELY, _PROBABLE = 0.9, 0.7
+"""Chances that the finalist is the better launch: for the verdict `likely`, and for being exported."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    finalist: Trial
+    reference: Trial
+    ours: list[Boot]
+    theirs: list[Boot]
+    """The plain boots of the finalist, and those of the reference."""
+    gain: Gain
+    noise: Noise
+    lossy: bool
+    surely_misses: bool
+    """The reference misses a limit by more than noise explains."""
+
+    @property
+    def status(self) -> Status:
+        if self.gain.proven or self.surely_misses:
+            return "proved"
+        if self.reference.miss:
+            return "likely"
+        if self.gain.negligible:
+            return "no_gain"
+        return "likely" if self.gain.chance >= _LIKELY else "inconclusive"
+
+    @property
+    def finalist_wins(self) -> bool:
+        """Precision is given up only for a gain that is likely."""
+        probable = self.status == "inconclusive" and self.gain.chance >= _PROBABLE and not self.lossy
+        return probable or self.status in ("proved", "likely")
+
+    @property
+    def settled(self) -> bool:
+        """Every look at the data is a chance to be fooled, so stopping early asks for more than the last look."""
+        gain = self.gain
+        if gain.low == gain.high or self.surely_misses:
+            return True
+        if gain.boots < 2:
+            return gain.boots == 1 and gain.high < 1 and not self.reference.miss
+        clear = gain.proven and (gain.boots >= 5 or math.log(gain.low) > 0.25 * math.log(gain.ratio))
+        return clear or self.status == "no_gain"
+
+
+def compare(search: Search, finalist: Trial, since: int, same_workload: bool) -> Comparison:
+    """From the plain boots numbered `since` and up. The finalist must have one.
+
+    `same_workload` says that the search measured what plain boots measure, so that its boots can stand in.
+    """
+    problem, history, objective = search.problem, search.history, search.problem.objective
+    reference = history.reference
+    assert reference
+    ours, theirs = history.proofs(finalist, since), history.proofs(reference, since)
+
+    def speeds(trial: Trial, outcomes: list[Boot] | list[Trial]) -> Speeds:
+        return [[objective.speed(m, problem.gpus(trial.settings)) for m in of.measurements] for of in outcomes]
+
+    sides = speeds(finalist, ours), speeds(reference, theirs)
+    enough = min(len(ours), len(theirs)) > 1
+    # The first boot of a study runs on a cold host, so it tells of the noise only until plain boots can.
+    noise = Noise.of(sides) if enough or not same_workload else search.beliefs.boot_noise
+    if exact := objective.exact_ratio(finalist, reference):
+        gain = Gain(ratio=exact, low=exact, high=exact, boots=1)
+    elif ours and theirs:
+        gain = estimate_gain(*sides, noise)
+    else:
+        own = sides[0] if same_workload and ours else speeds(finalist, [finalist])
+        gain = estimate_gain(own, speeds(reference, [reference]), noise).but(boots=0)
+    seen: list[Outcome] = [*theirs] or [reference]
+    misses = [max(objective.violations(outcome, None).values(), default=0) for outcome in seen]
+    surely = reference.violations.get("context", 0) > 0 or fmean(misses) > noise.margin(len(misses), 10**6)
+    lossy = is_lossy(finalist.settings, problem.space.knobs, problem.deployment)
+    return Comparison(finalist, reference, ours, theirs, gain, noise, lossy, bool(reference.miss) and surely)
