@@ -133,9 +133,8 @@ def report(rows, flat_rows):
 
     found = [row for row in rows if row["measured"] >= 1.1]
     ample = [row for row in rows if row["boots"] >= 20 and row["noise"] <= 0.03 and row["exists"] >= 1.2]
-    print(
-        "Simulated. After each row come the seeds of its exceptions.\n\n| Studies that | Target | Result |\n|---|---|---|"
-    )
+    print("Simulated. After each row come the seeds of its exceptions.\n")
+    print("| Studies that | Target | Result |\n|---|---|---|")
     share("end within 110% of the budget", "95%", rows, lambda row: row["used"] <= 1.1)
     share("give up early, with 8 boots or more", "none", [r for r in rows if r["boots"] >= 8], lambda r: r["gave_up"])
     share(

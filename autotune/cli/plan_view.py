@@ -32,10 +32,9 @@ def _estimate(state: State) -> str:
     search.update(state.workload, state.pace)
     trial = search.costs.trial({}).likely
     least = trial + least_study(search).likely
-    fits = (
-        f"room for about {counted(int((budget - least) / trial) + 2, 'boot')} of the search" if least < budget else ""
-    )
+    boots = counted(int((budget - least) / trial) + 2, "boot")
+    fits = f"has room for about {boots} of the search" if least < budget else "may be too small"
     return (
-        f"the smallest useful study takes about {format_budget(rounded_up(least))}, so the budget "
-        f"{f'has {fits}' if fits else 'may be too small'}. This is a guess from the model's size; the first boot corrects it"
+        f"the smallest useful study takes about {format_budget(rounded_up(least))}, so the budget {fits}. "
+        "This is a guess from the model's size; the first boot corrects it"
     )

@@ -78,9 +78,8 @@ class _View(Watcher):
         for label, text in [*setup_rows(ledger.state), ("Searching", knobs), ("Study", self.folder)]:
             self.say(f"{label:<10}{text}")
         if ledger.history.trials:
-            self.say(
-                f"Resuming after {counted(len(ledger.history.trials), 'trial')}, with {format_seconds(ledger.remaining())} left."
-            )
+            trials = counted(len(ledger.history.trials), "trial")
+            self.say(f"Resuming after {trials}, with {format_seconds(ledger.remaining())} left.")
         if self._console.is_terminal:
             self._live.start()
         self._ticker.start()

@@ -1,6 +1,7 @@
 """The bench on this machine."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -54,7 +55,7 @@ class LocalBench:
 
     def measure(self, load: Load) -> Measurement:
         with self._serving(load.time_left) as server:
-            if (limits := load.limits) and not self._await(lambda: server.limits.apply(limits)):
+            if load.limits and not self._await(functools.partial(server.limits.apply, load.limits)):
                 evidence = "autotune_limits did not confirm the new batch limits."
                 raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence=evidence))
             self._await(lambda: self._client.prepare_for(server.endpoint, load.workload))

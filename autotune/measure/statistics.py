@@ -12,6 +12,8 @@ _ASSUMED_FREEDOM = 2
 """The assumption weighs as much as so many repeated boots."""
 SMALLEST_GAIN = 0.01
 """A gain is proved only if it is surely this large."""
+_SMALLEST_GAIN_OF_ONE_PAIR = 0.15
+"""One boot of each side shows nothing of the noise between boots, which may be several times what is assumed."""
 NEGLIGIBLE_GAIN = 0.05
 """A gain that is not proved, and is surely below this, counts as none."""
 _MOST_BOOTS = 20
@@ -30,11 +32,12 @@ class Gain(Record):
     low: float
     high: float
     boots: int
-    """The plain boots of each side. With none, a boot of the search stands in, and nothing is proved."""
+    """The plain boots of each side. With none, boots of the search stand in, and nothing is proved."""
 
     @property
     def proven(self) -> bool:
-        return self.boots > 0 and self.low > 1 + SMALLEST_GAIN
+        least = SMALLEST_GAIN if self.boots > 1 or self.low == self.high else _SMALLEST_GAIN_OF_ONE_PAIR
+        return self.boots > 0 and self.low > 1 + least
 
     @property
     def negligible(self) -> bool:

@@ -59,8 +59,8 @@ def workload_doubts(state: State) -> list[str]:
         )
     if shortened:
         doubts.append(
-            f"The budget had no room for the workload's lengths in every trial, so the search sent {shortened.lengths}. "
-            "The confirming boots sent the real ones. A larger budget avoids this."
+            f"The budget had no room for the workload's lengths in every trial, so the search sent "
+            f"{shortened.lengths}. The confirming boots sent the real ones. A larger budget avoids this."
         )
     return doubts
 

@@ -51,7 +51,7 @@ def summarize(result: Result, folder: Path) -> Summary:
 
 
 def _resume_commands(result: Result, folder: Path) -> list[tuple[str, str]]:
-    resume, verdict, progress = f"autotune resume {shlex.quote(str(folder))}", result.verdict, result.state.progress
+    resume, verdict = f"autotune resume {shlex.quote(str(folder))}", result.verdict
     if verdict is None or not result.finished:
         return [("The study is running, or was stopped. To go on", resume)]
     more_trials = f" --trials {2 * max(len(result.history.trials), 3)}" * (verdict.ended == "trials")

@@ -189,6 +189,7 @@ class Costs:
         """A confirming boot. With `stress_context` it is stressed too, and serves a prompt of that length."""
         trial, settings = (of, of.settings) if isinstance(of, Trial) else (None, of)
         earlier = self._history.proofs(trial) if trial else []
+        load: float | None
         if earlier:
             load, slowdown = earlier[-1].measurements[0].seconds, 1.0
         else:

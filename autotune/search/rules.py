@@ -148,8 +148,12 @@ class Rules:
         if least := facts.min_max_num_batched_tokens:
             return lambda _, shape: shape.tokens < least and shape.kv_dtype == failed.kv_dtype
         if knobs.SEQS in failure.suspects:
-            most = facts.max_num_seqs_limit or failed.seqs - 1
-            return lambda _, shape: shape.seqs > most and shape.decode_graphs > 0
+            # The limit is the cache's number of blocks, so it moves with the room that a setting leaves.
+            most, room = facts.max_num_seqs_limit or failed.seqs - 1, self._memory.capacity(failed)
+            return lambda _, shape: (
+                shape.decode_graphs > 0
+                and shape.seqs > most * ((self._memory.capacity(shape) or room) / room if room else 1)
+            )
         if failure.cause is Cause.KV_CACHE_TOO_SMALL:
             return lambda _, shape: (
                 shape.kv_dtype == failed.kv_dtype

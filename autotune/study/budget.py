@@ -43,15 +43,19 @@ class Reserve:
     sure: float = 0
     """For the boots after that, which tell how sure its gain is."""
     has_gain: bool = False
+    out_of_reach: bool = False
+    """The leader's plain boot cannot end in time. Nothing is held for it, since another trial's may be quicker."""
 
 
 def reserve(search: Search, budget: Budget) -> Reserve:
     history, reference = search.history, search.history.reference
     leader = next(search.beliefs.finalists(), None) if reference else None
-    # A repair of a launch that does not boot is a gain too.
-    if reference is None or leader is None or not leader.settings:
+    if reference is None or leader is None:
         return Reserve()
     safe = Seconds() if leader.number in history.confirmed() else first_plain_boot(search, leader)
+    # A repair of a launch that does not boot is a gain too.
+    if not leader.settings or safe.low > budget.deadline:
+        return Reserve(out_of_reach=safe.low > budget.deadline)
     if leader is reference or not needs_comparing(search, leader):
         return Reserve(safe, 0, has_gain=True)
     ours, theirs = (search.costs.plain_boot(trial).likely for trial in (leader, reference))
@@ -80,7 +84,7 @@ def time_needed(search: Search, candidate: Candidate) -> Seconds:
 def may_boot(search: Search, budget: Budget, held: Reserve, candidate: Candidate) -> bool:
     needed = time_needed(search, candidate)
     if not held.has_gain:
-        return needed.low <= budget.left
+        return (candidate.cost.high if held.out_of_reach else needed.low) <= budget.left
     sure = 0 if candidate.gain >= LARGE_GAIN else held.sure
     return max(needed.likely, candidate.cost.likely + held.safe.high) + sure <= budget.left
 

@@ -77,7 +77,8 @@ def compare(search: Search, finalist: Trial, since: int, same_workload: bool) ->
     elif ours and theirs:
         gain = estimate_gain(*sides, noise)
     else:
-        own = sides[0] if same_workload and ours else speeds(finalist, [finalist])
+        searched = [] if same_workload and finalist.boot in (boot.number for boot in ours) else speeds(finalist, [finalist])
+        own = searched + sides[0] * same_workload
         gain = estimate_gain(own, speeds(reference, [reference]), noise).but(boots=0)
     seen: list[Outcome] = [*theirs] or [reference]
     misses = [max(objective.violations(outcome, None).values(), default=0) for outcome in seen]
