@@ -99,6 +99,11 @@ def best_gain(world, state, base):
     return reached / base
 
 
+def measured_gain(state, trial):
+    objective, reference = state.problem.objective, state.history.reference
+    return objective.exact_ratio(trial, reference) or objective.speed_ratio(trial.measurements, reference.measurements)
+
+
 def run_one(seed, has_gains=True, watcher=None):
     world, definition, problem, bench, boots, noise = draw_study(seed, has_gains)
     unit = boot_unit(world, bench, definition.launch.args)
@@ -109,11 +114,20 @@ def run_one(seed, has_gains=True, watcher=None):
     searched = reference and any(trial.number > reference.number for trial in history.trials)
     # It stopped with half of its budget unspent, and either tried nothing or has nothing to show.
     row["gave_up"] = left > boots / 2 and (not searched or verdict.winner is None)
-    row |= {"measured": 1, "exported": None, "exists": 1, "dead": bool(history.trials and history.trials[0].failure)}
+    row |= {
+        "measured": 1,
+        "showed": False,
+        "exported": None,
+        "exists": 1,
+        "dead": bool(history.trials and history.trials[0].failure),
+    }
+    row["changed"] = verdict.winner is not None and verdict.winner == verdict.finalist
     if reference:
         base = true_merit(world, state, reference.settings)
-        row["measured"] = (
-            max(true_merit(world, state, t.settings) for t in history.trials if t.status == "complete") / base
+        true = {t.number: true_merit(world, state, t.settings) / base for t in history.trials if t.status == "complete"}
+        row["measured"] = max(true.values())
+        row["showed"] = any(
+            ratio >= 1.1 and measured_gain(state, history.trials[n]) >= 1.1 for n, ratio in true.items()
         )
         row["exported"] = state.best and true_merit(world, state, state.best.settings) / base
         row["exists"] = best_gain(world, state, base) if has_gains else 1
@@ -131,18 +145,21 @@ def report(rows, flat_rows):
         seeds = missed if len(missed) < count else [row["seed"] for row in among if holds(row)]
         print(f"| {what} | {target} | {count} of {len(among)} ({count / max(len(among), 1):.1%}) |", *seeds[:12])
 
+    def exports_gain(row):
+        return (row["exported"] or 0) >= min(1.1, 0.97 * row["measured"])
+
     found = [row for row in rows if row["measured"] >= 1.1]
     ample = [row for row in rows if row["boots"] >= 20 and row["noise"] <= 0.03 and row["exists"] >= 1.2]
     print("Simulated. After each row come the seeds of its exceptions.\n")
     print("| Studies that | Target | Result |\n|---|---|---|")
     share("end within 110% of the budget", "95%", rows, lambda row: row["used"] <= 1.1)
     share("give up early, with 8 boots or more", "none", [r for r in rows if r["boots"] >= 8], lambda r: r["gave_up"])
-    share(
-        "export a measured gain of 10%", "95%", found, lambda r: (r["exported"] or 0) >= min(1.1, 0.97 * r["measured"])
-    )
+    share("export a true gain of 10% that measured so", "95%", [row for row in found if row["showed"]], exports_gain)
+    share("export a true gain of 10%, however it measured", "95%", found, exports_gain)
     share("export a launch that is 3% slower", "under 2%", rows, lambda row: (row["exported"] or 1) <= 0.97)
     share("prove a gain, of 20% or more, in 20 boots", "80%", ample, lambda row: row["verdict"] == "proved")
     share("prove a gain where none exists", "under 5%", flat_rows, lambda row: row["verdict"] == "proved")
+    share("export a change where no gain exists", "", flat_rows, lambda row: row["changed"])
     kept = [(row["exported"] or 1) / row["measured"] for row in found]
     print(f"\nExported against the best measured: median {median(kept):.3f}; {sum(k >= 0.95 for k in kept)} within 5%.")
     print(

@@ -7,8 +7,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import autotune
-from autotune.report.analysis import contributions
 from autotune.report.result import Result
+from autotune.search.changes import contributions
 from autotune.study.store import Store
 
 FORMAT_1 = Path(__file__).parent / "data/study-format-1"

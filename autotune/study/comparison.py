@@ -8,10 +8,13 @@ from autotune.measure.statistics import Gain, Noise, Speeds, estimate_gain
 from autotune.search.cut import is_lossy
 from autotune.search.history import Boot, Outcome, Trial
 from autotune.search.search import Search
+from autotune.search.surrogate import chance_above_zero
 from autotune.study.state import Status
 
 _LIKELY, _PROBABLE = 0.9, 0.7
 """Chances that the finalist is the better launch: for the verdict `likely`, and for being exported."""
+_LEAST_BET = 1.02
+"""An inconclusive gain below this is not worth changing a launch for."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Comparison:
     """The plain boots of the finalist, and those of the reference."""
     gain: Gain
     noise: Noise
+    believed_chance: float
+    """That the finalist is the faster, by all the boots of the study, those of similar trials included."""
     lossy: bool
     surely_misses: bool
     """The reference misses a limit by more than noise explains."""
@@ -40,8 +45,9 @@ class Comparison:
     @property
     def finalist_wins(self) -> bool:
         """Precision is given up only for a gain that is likely."""
-        probable = self.status == "inconclusive" and self.gain.chance >= _PROBABLE and not self.lossy
-        return probable or self.status in ("proved", "likely")
+        chance = max(self.gain.chance, self.believed_chance)
+        probable = self.gain.ratio > _LEAST_BET and chance >= (_LIKELY if self.lossy else _PROBABLE)
+        return probable if self.status == "inconclusive" else self.status != "no_gain"
 
     @property
     def settled(self) -> bool:
@@ -77,11 +83,15 @@ def compare(search: Search, finalist: Trial, since: int, same_workload: bool) ->
     elif ours and theirs:
         gain = estimate_gain(*sides, noise)
     else:
-        searched = [] if same_workload and finalist.boot in (boot.number for boot in ours) else speeds(finalist, [finalist])
+        searched = (
+            [] if same_workload and finalist.boot in (boot.number for boot in ours) else speeds(finalist, [finalist])
+        )
         own = searched + sides[0] * same_workload
         gain = estimate_gain(own, speeds(reference, [reference]), noise).but(boots=0)
     seen: list[Outcome] = [*theirs] or [reference]
     misses = [max(objective.violations(outcome, None).values(), default=0) for outcome in seen]
     surely = reference.violations.get("context", 0) > 0 or fmean(misses) > noise.margin(len(misses), 10**6)
     lossy = is_lossy(finalist.settings, problem.space.knobs, problem.deployment)
-    return Comparison(finalist, reference, ours, theirs, gain, noise, lossy, bool(reference.miss) and surely)
+    ahead, doubt = search.beliefs.ahead([search.beliefs.effect_of(finalist)], of=reference)
+    believed = float(chance_above_zero(ahead - math.log(_LEAST_BET), doubt)[0]) if same_workload and not exact else 0
+    return Comparison(finalist, reference, ours, theirs, gain, noise, believed, lossy, bool(reference.miss) and surely)

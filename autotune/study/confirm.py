@@ -99,7 +99,9 @@ class Confirmation:
         search, budget = self._ledger.updated_search(), self._ledger.budget()
         seconds = first_plain_boot(search, trial) if stress else search.costs.plain_boot(trial)
         fits = seconds.low <= budget.deadline if stress and needed else seconds.likely <= budget.left
-        if trial.number in self._given_up or not (fits or (needed and seconds.high <= budget.deadline)):
+        # Only the baseline's first plain boot, which the gain rests on, may run into the budget's grace.
+        first = needed and not self._history.proofs(trial) and seconds.high <= budget.deadline
+        if trial.number in self._given_up or not (fits or first):
             return False
         boot = self._boot(self._history.trials[trial.number], stress)
         return bool(boot.measurements) and not boot.failure

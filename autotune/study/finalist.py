@@ -7,7 +7,7 @@ from autotune.measure.statistics import NEGLIGIBLE_GAIN
 from autotune.search.beliefs import TIE
 from autotune.search.changes import without_idle_changes
 from autotune.search.history import Trial
-from autotune.search.search import Search
+from autotune.search.search import Candidate, Search
 from autotune.search.surrogate import chance_above_zero
 from autotune.study.budget import LARGE_GAIN, Budget, first_plain_boot
 
@@ -27,9 +27,11 @@ def choose_finalist(search: Search, budget: Budget) -> Trial | Settings | None:
     leader = ranked[0]
     checked = next((trial for trial in ranked if trial.number in safe and trial is not reference), None)
     if leader is reference:
+        if shot := long_shot(search, budget):
+            return shot.settings
         leader = _open_rival(search, ranked) or checked or reference
     if leader is reference:
-        return _long_shot(search, budget) or reference
+        return reference
     if checked and leader.number not in safe:
         ahead = search.beliefs.lead(leader, checked) > TIE
         leader = leader if ahead and _has_time_to_change(search, budget, leader) else checked
@@ -83,13 +85,11 @@ def _open_rival(search: Search, ranked: list[Trial]) -> Trial | None:
     return rivals[int(chances.argmax())] if chances.max() > _OPEN_CHANCE else None
 
 
-def _long_shot(search: Search, budget: Budget) -> Settings | None:
+def long_shot(search: Search, budget: Budget) -> Candidate | None:
     """With time for one boot only, the likeliest large gain is of more use than the user's own launch again."""
     reference = search.history.reference
     assert reference
     if reference.settings or budget.trials_left <= 0 or search.problem.objective.name == "context":
         return None
     hopeful = sorted((c for c in search.candidates() if c.gain >= LARGE_GAIN), key=lambda c: -c.gain)
-    return next(
-        (c.settings for c in hopeful if search.costs.plain_boot(c.settings, c.context).low <= budget.left), None
-    )
+    return next((c for c in hopeful if search.costs.plain_boot(c.settings, c.context).low <= budget.left), None)

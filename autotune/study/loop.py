@@ -7,7 +7,8 @@ from autotune.errors import StudyError
 from autotune.execution.pool import Lease, Pool
 from autotune.search.history import Outcome, Proposal
 from autotune.search.search import Candidate
-from autotune.study.budget import least_study, may_boot, reserve, rounded_up, worth_trying
+from autotune.study.budget import least_study, may_boot, reserve, rounded_up, time_needed, worth_trying
+from autotune.study.finalist import long_shot
 from autotune.study.ledger import Ledger
 from autotune.study.screening import Screening
 from autotune.study.shortcuts import with_shortcuts
@@ -76,6 +77,9 @@ class SearchLoop:
         self._ending = "budget" if hopeful or any(history.unanswered()) else "exhausted"
         if hopeful and sum(boot.served for boot in history.boots.values()) == 1 and not held.has_gain:
             self._warn_if_short(least_study(search, hopeful[0]).likely - budget.left)
+        shot = None if held.has_gain or ledger.active else long_shot(search, budget)
+        if shot and time_needed(search, shot).likely > budget.left:
+            return None  # The confirmation tries it, on a plain boot that can be exported at once.
         chosen = self._choose([candidate for candidate in hopeful if may_boot(search, budget, held, candidate)])
         return with_shortcuts(ledger, Proposal(settings=chosen.settings, booted=chosen.settings)) if chosen else None
 
