@@ -86,7 +86,7 @@ def compare(search: Search, finalist: Trial, since: int, same_workload: bool) ->
         searched = (
             [] if same_workload and finalist.boot in (boot.number for boot in ours) else speeds(finalist, [finalist])
         )
-        own = searched + sides[0] * same_workload
+        own = [*searched, *(sides[0] if same_workload else [])]
         gain = estimate_gain(own, speeds(reference, [reference]), noise).but(boots=0)
     seen: list[Outcome] = [*theirs] or [reference]
     misses = [max(objective.violations(outcome, None).values(), default=0) for outcome in seen]
