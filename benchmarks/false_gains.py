@@ -1,4 +1,4 @@
-"""How often a simulated study claims a gain: where all settings are equal, and where one is 15% faster."""
+"""How often a simulated study proves a gain: where all settings are equal, and where one is 15% faster."""
 
 import argparse
 from concurrent.futures import ProcessPoolExecutor
@@ -35,8 +35,9 @@ def claims_gain(seed, gain):
     scenario = SCENARIOS["tight cache"]
     world = FlatWorld(scenario, seed, gain)
     bench = SimulatedBench(world, seed, repeat_noise=0.05, boot_noise=0.02)
-    winner = simulate_study(*pose(scenario, seed, tune=SPACE), bench, budget=3600).best
-    return winner.number != 0 if gain == 1 else winner.settings.get("linear-backend") == world._fast
+    state = simulate_study(*pose(scenario, seed, tune=SPACE), bench, budget=3600)
+    proved = state.progress.verdict.status == "proved"
+    return proved and (gain == 1 or state.best.settings.get("linear-backend") == world._fast)
 
 
 def main():
@@ -44,7 +45,7 @@ def main():
     parser.add_argument("--studies", type=int, default=200)
     studies = parser.parse_args().studies
     with ProcessPoolExecutor() as processes:
-        for gain, what in ((1, "All settings equal: a gain was claimed"), (1.15, "A true gain of 15%: it was found")):
+        for gain, what in ((1, "All settings equal: a gain was proved"), (1.15, "A true gain of 15%: it was proved")):
             count = sum(processes.map(claims_gain, range(studies), [gain] * studies))
             print(f"Simulated. {what} in {count} of {studies} studies ({count / studies:.1%}).")
 

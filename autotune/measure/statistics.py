@@ -6,8 +6,8 @@ from statistics import NormalDist, fmean, variance
 
 from autotune.record import Record
 
-ASSUMED_BOOT_NOISE = 0.03
-"""The standard deviation between boots of one launch, until the study has seen its own."""
+ASSUMED_BOOT_NOISE = 0.04
+"""The standard deviation between boots of one launch, until the study has seen its own. An H100 gave 0% to 8%."""
 _ASSUMED_FREEDOM = 2
 """The assumption weighs as much as so many repeated boots."""
 SMALLEST_GAIN = 0.01

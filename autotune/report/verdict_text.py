@@ -55,7 +55,9 @@ def sureness(result: Result) -> str:
     if (verdict := result.verdict) is None:
         return ""
     exported = verdict.winner is not None and verdict.winner == verdict.finalist
-    if verdict.status == "proved":
+    if verdict.status == "proved" and verdict.gain and verdict.gain.low == verdict.gain.high:
+        meaning = "A plain boot has served a prompt of that length."
+    elif verdict.status == "proved":
         meaning = "The improvement is beyond the noise between boots."
     elif verdict.status == "likely":
         meaning = "It is probably better, and is exported, but the boots so far do not prove it."

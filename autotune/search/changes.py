@@ -61,12 +61,13 @@ def contributions(problem: Problem, history: History, settings: Settings) -> lis
     largest = _LARGEST_GROUP if len(changed) <= _MOST_GROUPED else 1
     sizes = (size for size in range(1, len(changed) + 1) if size <= largest or size == len(changed))
     listed, explained = [], set[int]()
+    written = settings.keys() | reference.settings  # A default that merely follows another knob is not named.
     for group in (group for size in sizes for group in itertools.combinations(changed, size)):
         if not explained.issuperset(group) and (seen := pairs(group)):
             explained.update(group)
             listed.append(
                 Contribution(
-                    knobs=tuple(names[index] for index in group),
+                    knobs=tuple(names[index] for index in group if names[index] in written) or (names[group[0]],),
                     speed=geometric_mean(speed(ours) / speed(theirs) for ours, theirs in seen),
                     context=geometric_mean((ours.context or 1) / (theirs.context or 1) for ours, theirs in seen),
                     keeps_limits=any(theirs.miss > ours.miss for ours, theirs in seen),

@@ -84,7 +84,7 @@ def compare(search: Search, finalist: Trial, since: int, same_workload: bool) ->
         gain = estimate_gain(*sides, noise)
     else:
         searched = (
-            [] if same_workload and finalist.boot in (boot.number for boot in ours) else speeds(finalist, [finalist])
+            [] if same_workload and finalist.boot in [boot.number for boot in ours] else speeds(finalist, [finalist])
         )
         own = [*searched, *(sides[0] if same_workload else [])]
         gain = estimate_gain(own, speeds(reference, [reference]), noise).but(boots=0)
