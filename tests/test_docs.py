@@ -40,7 +40,8 @@ def commands(page):
 @pytest.fixture
 def user(rig):
     """The rig, with the models, files and programs that the docs take for granted."""
-    for model in (MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct", "dense-8b-fp8", "moe-30b-nvfp4", "hybrid-moe-4b"):
+    measured = ("dense-8b-fp8", "moe-30b-nvfp4", "dense-7b-w4a16", "hybrid-mtp")
+    for model in (MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct", *measured):
         (rig.folder / model).mkdir(parents=True)
         (rig.folder / model / "config.json").write_text(json.dumps(CONFIG | {"max_position_embeddings": 32768}))
     for name, text in USERS_FILES.items():

@@ -31,7 +31,7 @@ def test_logs_read_as_labelled(path, expected):
     assert {name: facts[name] for name in expected.get("facts", {})} == expected.get("facts", {})
     assert advise(reading.failure, reading.facts)
     if reading.failure:
-        assert reading.failure.evidence in path.read_text()
+        assert reading.failure.evidence[:60] in path.read_text()
         assert "See root cause" not in reading.failure.evidence or expected["cause"] == "host_oom"
 
 
@@ -65,3 +65,12 @@ def test_memory_does_not_grow_with_the_log():
     assert cause(stream) == "kv_cache_too_small"
     assert tracemalloc.get_traced_memory()[1] < 30_000_000
     tracemalloc.stop()
+
+
+def test_an_error_keeps_the_lines_that_hold_its_reason():
+    log = (
+        "ERROR 12-26 23:40:11 [core.py:1] ValueError: Failed to find a kernel that can implement the WNA16 linear "
+        "layer. Reasons: \nERROR 12-26 23:40:11 [core.py:1]  HummingLinearKernel cannot implement due to: Humming is "
+        "not installed\n"
+    )
+    assert read_log(log).failure.evidence.endswith("Humming is not installed")

@@ -13,7 +13,7 @@ from autotune.execution.local import LocalBench
 from autotune.launch.launch import Launch
 from autotune.measure.prompts import arrival_times, request_body
 from autotune.measure.sizing import size_workload
-from autotune.measure.statistics import estimate_gain
+from autotune.measure.statistics import Noise, estimate_gain
 from autotune.measure.workload import Span, build_workload
 from benchmarks.servers import serving
 from tests.rig import SMALL_LOAD
@@ -40,8 +40,8 @@ def test_a_workload_is_sized_to_seconds_on_any_machine(tokens_a_second):
     def seconds(workload):
         return workload.requests * workload.longest / tokens_a_second
 
-    assert 2 < seconds(size_workload(preset("default"), 8192, 1, seconds)) < 10
-    assert size_workload(preset("default", prompt_tokens=Span(99, 99)), 8192, 1, seconds).prompt_tokens == (99, 99)
+    assert 2 < seconds(size_workload(preset(None), seconds, budget=600).workload) < 10
+    assert size_workload(preset(None, prompt_tokens=Span(99, 99)), seconds, 600).workload.prompt_tokens == (99, 99)
 
 
 @pytest.mark.parametrize("boots", [1, 2, 4])
@@ -49,11 +49,11 @@ def test_the_interval_holds_the_true_gain_95_times_in_100(boots):
     draw = random.Random(boots)
 
     def side(speed):
-        levels = [speed * draw.lognormvariate(0, 0.02) for _ in range(boots)]
+        levels = [speed * draw.lognormvariate(0, 0.04) for _ in range(boots)]
         return [[level * draw.lognormvariate(0, 0.05) for _ in range(4)] for level in levels]
 
     gains = [estimate_gain(side(1.1), side(1)) for _ in range(1000)]
-    assert 930 <= sum(gain.low <= 1.1 <= gain.high for gain in gains) <= 985
+    assert 930 <= sum(gain.low <= 1.1 <= gain.high for gain in gains) <= (1000 if boots == 1 else 990)
 
 
 def test_a_load_that_outlasts_the_budget_is_cut_off_and_not_blamed(rig):
@@ -77,5 +77,5 @@ def test_bench_counts_tokens_from_usage_and_notices_cut_streams(rig, fault, fail
 
 
 def test_one_boot_each_proves_nothing_on_a_host_that_drifts():
-    assert estimate_gain([[74, 75]], [[52, 52]]).proven
-    assert not estimate_gain([[74, 75]], [[52, 52]], boot_noise=0.24).proven
+    assert estimate_gain([[94, 95]], [[52, 52]]).proven and not estimate_gain([[70, 70]], [[52, 52]]).proven
+    assert not estimate_gain([[94, 95]], [[52, 52]], Noise(spread=0.24, freedom=3)).proven

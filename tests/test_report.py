@@ -28,7 +28,7 @@ def test_a_study_of_format_1_opens_whole(rig):
 
 def test_changes_that_were_never_measured_apart_are_credited_together(tmp_path):
     result = Result(Store.open(shutil.copytree(FORMAT_1, tmp_path / "study")).load())
-    found = {changed: round(ratio, 2) for changed, ratio, _ in contributions(result, result.best, result.reference)}
+    found = {c.knobs: round(c.speed, 2) for c in contributions(result.problem, result.history, result.best.settings)}
     assert found == {("kv-cache-dtype", "max-cudagraph-capture-size", "max-num-seqs"): 1.28}
 
 

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from autotune.launch.read import read_launch
+from tests.rig import SMALL_LOAD
 
 EAGER = ["--tune", "enforce-eager=true,false", "--", "--enforce-eager"]
 
@@ -170,7 +171,7 @@ def test_what_no_setting_cures_stops_the_study(rig):
     assert len(rig.show()["trials"]) == 1
 
     del rig.env["FAKE_FAULTS"]
-    assert "Your launch is already the best" in rig.run("--trials", "2").stdout
+    assert "Your launch is the only one tried" in rig.run("--trials", "2").stdout
 
 
 def test_the_users_file_comes_back_tuned_and_secrets_stay_in_it(rig):
@@ -235,3 +236,18 @@ def test_plan_says_what_is_left_out_and_why(rig):
 def test_settings_equal_in_effect_are_not_booted_and_the_summary_says_so(rig):
     output = rig.run("--tune", "attention-backend=FLASH_ATTN").stdout
     assert len(rig.show()["trials"]) == 1 and "Not tried" in output
+
+
+@pytest.mark.slow
+def test_a_confirming_boot_that_sends_only_keep_alives_ends_with_the_budget(rig):
+    rig.fault("keep_alive", boots=[2])
+    rig.run("--budget", "30s", *EAGER, code=1)
+    study = rig.show()
+    assert study["verdict"] == "inconclusive" and study["seconds"] < 45
+
+
+def test_a_printed_command_is_not_wrapped_and_plan_gives_an_estimate(rig):
+    rig.env["COLUMNS"], folder = "40", "a-study-with-a-name-that-is-much-longer-than-the-terminal-is-wide"
+    output = rig.call("run", "model", "--out", folder, *SMALL_LOAD, "--trials", "1").stdout
+    assert f"\n  autotune resume {folder} --" in output and "1 trial on 2 boots" in output
+    assert "Estimate" in rig.call("plan", "model").stdout

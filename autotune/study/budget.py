@@ -78,13 +78,18 @@ def needs_comparing(search: Search, finalist: Trial) -> bool:
 
 def time_needed(search: Search, candidate: Candidate) -> Seconds:
     """For its trial, and for the plain boot without which it would be of no use."""
-    return candidate.cost + search.costs.plain_boot(candidate.settings, candidate.context, after_trial=True)
+    deployment = search.problem.deployment
+    # vLLM compiles anew for the length that `auto` came to, unless that is the model's maximum.
+    fitted = not deployment.shape(candidate.settings).length and candidate.context < deployment.checkpoint.max_length
+    return candidate.cost + search.costs.plain_boot(candidate.settings, candidate.context, after_trial=not fitted)
 
 
 def may_boot(search: Search, budget: Budget, held: Reserve, candidate: Candidate) -> bool:
     needed = time_needed(search, candidate)
     if not held.has_gain:
-        return (candidate.cost.high if held.out_of_reach else needed.low) <= budget.left
+        # A first build that is cut off leaves nothing behind, so it is not begun on hope.
+        hoped = needed.likely if search.costs.boots.builds_flashinfer(candidate.settings) else needed.low
+        return (candidate.cost.high if held.out_of_reach else hoped) <= budget.left
     sure = 0 if candidate.gain >= LARGE_GAIN else held.sure
     return max(needed.likely, candidate.cost.likely + held.safe.high) + sure <= budget.left
 

@@ -1,6 +1,9 @@
 """Choosing the launch to confirm. These functions decide, and do nothing."""
 
 import math
+from dataclasses import astuple
+
+import numpy as np
 
 from autotune.engine.deployment import Settings
 from autotune.measure.statistics import NEGLIGIBLE_GAIN
@@ -13,7 +16,7 @@ from autotune.study.budget import LARGE_GAIN, Budget, first_plain_boot
 
 _MOST_FINALISTS = 4
 """That pass a plain boot, after one search. Past that the differences between them are noise."""
-_MOST_SIMPLIFIED = 2
+_MOST_SIMPLIFIED, _MOST_WEIGHED = 2, 32
 _OPEN_CHANCE = 0.2
 """A trial with this chance of a gain that matters keeps the baseline from being called the best."""
 
@@ -35,10 +38,17 @@ def choose_finalist(search: Search, budget: Budget) -> Trial | Settings | None:
     if checked and leader.number not in safe:
         ahead = search.beliefs.lead(leader, checked) > TIE
         leader = leader if ahead and _has_time_to_change(search, budget, leader) else checked
-    elif leader.number not in safe and first_plain_boot(search, leader).low > budget.deadline:
-        better = (t for t in ranked if t is not reference and search.beliefs.lead(t, reference) > TIE)
-        leader = next((t for t in better if first_plain_boot(search, t).low <= budget.deadline), leader)
+    elif leader.number not in safe and first_plain_boot(search, leader).high > budget.deadline:
+        better = [t for t in ranked[:_MOST_WEIGHED] if search.beliefs.lead(t, reference) > TIE]
+        leader = max([leader, *better], key=lambda trial: _gain_in_time(search, budget, trial))
     return _simplified(search, budget, leader)
+
+
+def _gain_in_time(search: Search, budget: Budget, trial: Trial) -> float:
+    """Its lead over the baseline, times the chance that its plain boot ends before the deadline."""
+    assert search.history.reference
+    chance = np.interp(budget.deadline, astuple(first_plain_boot(search, trial)), (0.05, 0.5, 0.95), left=0)
+    return float(chance) * search.beliefs.lead(trial, search.history.reference)
 
 
 def _simplified(search: Search, budget: Budget, leader: Trial) -> Trial | Settings:
@@ -91,5 +101,6 @@ def long_shot(search: Search, budget: Budget) -> Candidate | None:
     assert reference
     if reference.settings or budget.trials_left <= 0 or search.problem.objective.name == "context":
         return None
-    hopeful = sorted((c for c in search.candidates() if c.gain >= LARGE_GAIN), key=lambda c: -c.gain)
+    large = (c for c in search.candidates() if c.gain >= LARGE_GAIN)
+    hopeful = sorted((c for c in large if not search.costs.boots.builds_flashinfer(c.settings)), key=lambda c: -c.gain)
     return next((c for c in hopeful if search.costs.plain_boot(c.settings, c.context).low <= budget.left), None)

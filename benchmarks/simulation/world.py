@@ -168,7 +168,8 @@ class World:
         return load[0] * load[2] / self.seconds(config, facts.kv_cache_tokens, load)
 
     def compile_key(self, config):
-        return json.dumps(config._replace(seqs=0, share=0, cache_bytes=0)) if config.compiled else ""
+        length = self.checkpoint.max_length if config.length == "auto" else config.length  # It is fitted afterwards.
+        return json.dumps(config._replace(seqs=0, share=0, cache_bytes=0, length=length)) if config.compiled else ""
 
     @functools.cache  # noqa: B019
     def _kernel_costs(self, linear, moe, attention, mode, shards):

@@ -78,6 +78,10 @@ class FakeServer:
             print(faults.log_of("logs/runtime_oom_long_prompt"), flush=True)
             os._exit(1)
         await asyncio.sleep(3600 * (self.fault == "hang_request"))
+        while self.fault == "keep_alive":
+            writer.write(b": ping\n\n")
+            await writer.drain()
+            await asyncio.sleep(0.2)
         count = body["max_tokens"]
         async with self.admitted():
             # Several tokens to a chunk, as speculation sends them.

@@ -1,7 +1,7 @@
 """Which fault a boot meets.
 
 Boot faults: the name of a log in tests/data, hang_boot, steal_port, disk_full, sigkill.
-Serving faults: crash, hang_request, truncate, garbage, garbage_after_load, bad_tool, flood.
+Serving faults: crash, hang_request, keep_alive, truncate, garbage, garbage_after_load, bad_tool, flood.
 """
 
 import json

@@ -1,0 +1,110 @@
+"""What a study hands over, and how sure it says that is. On the simulated clock."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from autotune.report.export import export
+from autotune.report.page import render_page
+from autotune.report.result import Result
+from autotune.report.summary import summarize
+from benchmarks.false_gains import FlatWorld
+from benchmarks.simulation.bench import SimulatedBench, resume_simulated, simulate_study
+from benchmarks.simulation.scenarios import SCENARIOS, pose
+from benchmarks.simulation.world import World
+
+SCENARIO = SCENARIOS["defaults are best"]
+MARLIN = {"linear-backend": ["auto", "marlin"]}
+
+
+class ScriptedBench(SimulatedBench):
+    """The boots of each launch are faster or slower by the factors of `luck`, in turn, and by 1 after that."""
+
+    def __init__(self, gain, luck=None):
+        super().__init__(FlatWorld(SCENARIO, 0, gain), 0, repeat_noise=0.004, boot_noise=0)
+        self._script = {kernel: iter(factors) for kernel, factors in (luck or {}).items()}
+
+    def boot(self, order):
+        booted = super().boot(order)
+        self._luck = 1 / next(self._script.get(self._config.linear, iter(())), 1)
+        return booted
+
+
+def study(gain, budget, luck=None, scenario=SCENARIO, **options):
+    bench = ScriptedBench(gain, luck)
+    return simulate_study(*pose(scenario, 0, **{"tune": MARLIN} | options), bench, budget), bench
+
+
+def text_of(state):
+    summary = summarize(Result(state), Path("study"))
+    lines = [summary.headline, summary.verdict, *summary.remarks, *summary.untried, *summary.warnings]
+    return "\n".join([*lines, *(command for _, command in summary.commands)])
+
+
+def test_a_gain_that_two_noisy_pairs_do_not_prove_is_exported_with_its_interval():
+    state, _ = study(1.16, 850, {"marlin": [1, 0.94, 1.06], "cutlass": [1, 0.96, 1.04]})
+    verdict, result = state.progress.verdict, Result(state)
+    assert verdict.status == "likely" and state.best.settings == {"linear-backend": "marlin"}
+    interval = f"{verdict.gain.low:.2f}x to {verdict.gain.high:.2f}x"
+    for text in (text_of(state), render_page(result, Path("study")), export(result, result.best, "yaml")):
+        assert interval in text and "likely" in text and "already the best" not in text
+
+
+def test_the_printed_budget_settles_an_unsure_verdict_with_confirming_boots_alone():
+    state, bench = study(1.3, 850, {"marlin": [1, 0.7, 1.2], "cutlass": [1, 1.25, 0.9]})
+    verdict, boots, trials = state.progress.verdict, len(state.history.boots), len(state.history.trials)
+    assert verdict.status == "inconclusive" and verdict.gain.low < 1 < verdict.gain.ratio
+    assert re.search(r"autotune resume study --budget \d", text_of(state)) and "already the best" not in text_of(state)
+    resume_simulated(state, bench, verdict.settling_budget)
+    assert state.progress.verdict.status == "proved" and len(state.history.trials) == trials
+    assert {boot.confirms for boot in list(state.history.boots.values())[boots:]} == {0, 1}
+
+
+def test_already_the_best_is_said_only_when_the_boots_show_it():
+    ample, short = (study(1, budget)[0] for budget in (3600, 200))
+    assert ample.progress.verdict.status == "no_gain" and "already the best found" in text_of(ample)
+    assert short.progress.verdict.status == "inconclusive" and "already the best" not in text_of(short)
+
+
+def test_the_baseline_is_neither_confirmed_against_itself_nor_stressed_for_nothing():
+    slower, faster = (study(gain, 3600)[0].history for gain in (0.7, 1.5))
+    assert [(boot.confirms, boot.stressed) for boot in slower.boots.values() if not boot.searches] == [(0, True)]
+    assert [boot.confirms for boot in faster.boots.values() if boot.stressed] == [1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "idle"),
+    [
+        ("--compilation-config.cudagraph_capture_sizes=[1,2,4,8,16]", {"max-cudagraph-capture-size": [2048]}),
+        ("", {"kv-cache-dtype": ["auto", "fp8"]}),
+    ],
+)
+def test_the_winner_carries_no_change_that_brought_nothing(flags, idle):
+    scenario = SCENARIO._replace(flags=f"{SCENARIO.flags} {flags}")
+    state, _ = study(1.3, 7200, scenario=scenario, tune=MARLIN | idle)
+    assert any(idle.keys() & trial.settings for trial in state.history.trials)
+    assert state.best.settings == {"linear-backend": "marlin"}
+    assert re.search(r"each change brought in the search: linear-backend 1\.(29|3\d)x", text_of(state))
+
+
+def test_each_untried_value_has_its_own_reason():
+    posed = pose(SCENARIO, 0, tune={"attention-backend": ["FLASH_ATTN", "FLASHINFER"]})
+    state = simulate_study(*posed, SimulatedBench(World(SCENARIO, 0), 0), budget=500)
+    assert "attention-backend=FLASH_ATTN: is what vLLM chooses by itself" in text_of(state)
+    assert re.search(r"attention-backend=FLASHINFER: no time was left.*first build", text_of(state))
+    assert not any("FLASHINFER" in str(boot.proposal.booted) for boot in state.history.boots.values())
+
+
+def test_the_summary_has_one_column_and_one_figure_where_the_launch_stays():
+    state, _ = study(0.7, 3600, scenario=SCENARIO._replace(flags="--max-model-len 8192 --kv-cache-dtype fp8"))
+    summary = summarize(Result(state), Path("study"))
+    assert summary.table[0] == ("", "baseline") and dict(summary.table)["Throughput, tok/s"] in summary.headline
+    assert "Lossless" not in text_of(state)
+
+
+def test_limits_that_nothing_keeps_end_with_the_nearest_miss_and_advice():
+    state, _ = study(1.3, 3600, slo=["tpot_p50<=1ms"])
+    summary = summarize(Result(state), Path("study"))
+    assert state.best is None and "nearest is trial 1" in summary.headline and summary.table[0][-1] == "nearest"
+    assert re.search(r"loosen it to --slo 'tpot_p50<=\d+ms'.*--concurrency", text_of(state))
