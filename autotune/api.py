@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import optuna
 
 from autotune.launch.flags import render_flags
-from autotune.report.export import write_best
+from autotune.report.best_files import write_best
 from autotune.report.result import Result
 from autotune.report.tables import as_frame
 from autotune.study import run
@@ -46,7 +46,7 @@ class Study:
 
     @property
     def best(self) -> BestLaunch | None:
-        """The confirmed winner. None while the study is unfinished, or if nothing could be proved."""
+        """The launch that is exported. None until the study has a verdict, or if no launch passed a plain boot."""
         result = self._result
         if result.verdict is None or result.best is None:
             return None

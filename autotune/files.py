@@ -1,12 +1,17 @@
 """The files that users type, read the same way everywhere."""
 
 import difflib
+import io
+import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import ScalarNode
 
 from autotune.errors import InputError
 
@@ -15,14 +20,44 @@ TYPED_FILE_LIMIT = 2**20
 _MOST_VALUES = 100_000
 
 
+class _Decimal(float):
+    """A number such as 1.10, which as text stays as it was typed."""
+
+    typed: str
+
+    def __str__(self) -> str:
+        return self.typed
+
+
+class _AsTyped(SafeConstructor):
+    """Hashes, versions and dates look like numbers to YAML, and must not change for that."""
+
+    def number(self, node: ScalarNode) -> object:
+        text = str(node.value)
+        if re.fullmatch(r"-?(0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)", text):
+            return int(text)
+        if not re.fullmatch(r"-?(0|[1-9]\d*)?(\.\d+|\.\d+e[-+]\d\d?|e-\d\d?)", text):
+            return text
+        number = _Decimal(text)
+        number.typed = text
+        return number
+
+
+for _tag in ("int", "float", "timestamp"):
+    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_tag}", _AsTyped.number)
+
+
 def read_text(path: Path, limit: int = TYPED_FILE_LIMIT) -> str:
     """The file's text, without a byte-order mark and with Unix line ends."""
     try:
-        if path.stat().st_size > limit:
+        # A device or a pipe has no size, and may have no end.
+        with path.open("rb") as file:
+            data = file.read(limit + 1) if path.stat().st_size <= limit else None
+        if data is None or len(data) > limit:
             raise InputError(
                 f"{path} is larger than the limit of {limit // 2**20} MiB. Check that it is the right file, or trim it."
             )
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -35,7 +70,9 @@ def read_text(path: Path, limit: int = TYPED_FILE_LIMIT) -> str:
 def parse_yaml(text: str, name: object) -> list[Any]:
     """Every document in the text that is not empty, as plain data."""
     try:
-        documents = [item for item in YAML(typ="safe", pure=True).load_all(text) if item is not None]
+        yaml = YAML(typ="safe", pure=True)
+        yaml.Constructor = _AsTyped
+        documents = [item for item in yaml.load_all(text) if item is not None]
     except MarkedYAMLError as error:
         raise InputError(_yaml_problem(error, text, name)) from None
     except (YAMLError, ValueError, TypeError, AssertionError, RecursionError) as error:
@@ -59,6 +96,12 @@ def read_mapping(path: Path) -> dict[str, Any]:
     if len(mapping) < len(documents[0]):
         raise InputError(f"{path} has one key twice, in two spellings. Keep one.")
     return mapping
+
+
+def check_characters(value: Any, name: object) -> None:
+    """An escape such as \\ud83d, or a stray byte in an argument, gives text that cannot be stored or sent."""
+    if re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False, default=str)):
+        raise InputError(f"{name} holds a broken character, such as half an emoji. Remove or retype it.")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -9,4 +9,8 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     def but(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
+        copy = self.model_copy(update=changes)
+        # Cached properties are kept beside the fields, and would answer for the old values.
+        for cached in copy.__dict__.keys() - type(self).model_fields:
+            del copy.__dict__[cached]
+        return copy

@@ -19,7 +19,7 @@ def parse_seconds(text: str) -> float:
 def parse_count(value: object) -> int:
     """Read a number as vLLM does: `32k` is 32,000 and `32K` is 32,768."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT]?)", str(value).strip())
-    if not match:
+    if not match or not (match[2] or float(match[1]).is_integer()):
         raise ValueError(f"{value!r} is not a count; write it as 32768, 32K (32,768) or 32k (32,000)")
     number, suffix = match.groups()
     power = " kmgt".index(suffix.lower() or " ")

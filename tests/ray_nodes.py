@@ -1,14 +1,13 @@
 """A Ray cluster on loopback, with each node in a process group of its own."""
 
 import contextlib
-import os
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from tests.processes import has_ended, kill_group
 from tests.rig import wait_for
 
 LOCAL_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "disabled"}
@@ -30,12 +29,6 @@ node = Node(options, head=False)
 print("runtime started")
 time.sleep(3600)
 """
-
-
-def kill_node(node):
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(node.pid, signal.SIGKILL)
-    node.wait()
 
 
 @contextlib.contextmanager
@@ -61,7 +54,7 @@ def cluster(envs, gpus_each):
                 start_new_session=True,
             )
             nodes.append(node)
-            stack.callback(kill_node, node)
-            wait_for(lambda log=log, node=node: "runtime started" in log.read_text() or node.poll() is not None)
-            assert node.poll() is None, log.read_text()
+            stack.callback(kill_group, node)
+            wait_for(lambda log=log, node=node: "runtime started" in log.read_text() or has_ended(node))
+            assert not has_ended(node), log.read_text()
         yield f"127.0.0.1:{port}", nodes

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from tests.forked import call_forked, prepare
+from tests.processes import kill_group
 
 FAKES = Path(__file__).parent / "fakes"
 NOT_INHERITED = ("CUDA_", "XDG_", "OMP_", "PYTHONDONTWRITEBYTECODE")
@@ -84,7 +84,7 @@ class Rig:
                 assert any("startup complete" in line for line in server.stdout)
                 yield
             finally:
-                os.killpg(server.pid, signal.SIGKILL)
+                kill_group(server)
 
     def run_words(self, *words):
         return ["run", "model", "--out", "study", *SMALL_LOAD, *words]

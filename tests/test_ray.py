@@ -6,7 +6,8 @@ import json
 import psutil
 import pytest
 
-from tests.ray_nodes import LOCAL_ONLY, cluster, kill_node
+from tests.processes import kill_group
+from tests.ray_nodes import LOCAL_ONLY, cluster
 from tests.rig import SMALL_LOAD, wait_for
 
 pytestmark = pytest.mark.slow
@@ -84,7 +85,7 @@ def test_a_study_survives_the_loss_of_one_of_two_nodes(rig):
         words = ["--ray-address", address, "--tune", "env.VARIANT=a,b,c,d,e,f", "--trials", "7"]
         driver = rig.start(*rig.run_words(*words))
         wait_for(lambda: any(boot["gpus"][0] in "23" for boot in rig.boots()[1:]))
-        kill_node(second)
+        kill_group(second)
         out, errors = driver.communicate()
     assert driver.returncode == 0, out + errors
     study = rig.show()

@@ -5,7 +5,6 @@ import json
 import os
 import shlex
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -23,6 +22,7 @@ from autotune.launch.write import as_compose, as_docker, as_shell, as_yaml
 from autotune.measure.output_check import collect_answers, find_corruption
 from benchmarks.output_check import WRONG_ROPE
 from benchmarks.servers import CPU_FLAGS, SMALL_MODEL, serving
+from tests.processes import has_ended, kill_group
 from tests.ray_nodes import LOCAL_ONLY, cluster
 from tests.rig import wait_for
 
@@ -67,15 +67,14 @@ def test_a_study_through_ray_and_then_its_best_yaml(real, model):
     def answers():
         with contextlib.suppress(EndpointError):
             return endpoint.post("/v1/completions", {"prompt": "The capital of France is", "temperature": 0})
-        assert server.poll() is None
+        assert not has_ended(server)
 
     try:
         wait_for(answers, seconds=600)
         assert "Paris" in answers()["choices"][0]["text"]
         assert 'enable_prefix_caching="False"' in endpoint.get("/metrics")
     finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
+        kill_group(server)
 
 
 def test_the_output_check_tells_drift_from_corruption(model):

@@ -8,6 +8,7 @@ from typing import Any
 from autotune.cli.screen import print_json, print_table, say, warn
 from autotune.engine.endpoint import Endpoint, EndpointError
 from autotune.errors import InputError, StudyError
+from autotune.launch.secrets import redact
 from autotune.measure.load import ClientLostError, LoadClient
 from autotune.measure.measurement import Measurement
 from autotune.measure.sizing import fit_context, size_workload
@@ -23,25 +24,32 @@ _AS_IN_A_STUDY_OF = 600
 def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool) -> bool:
     """True if every request succeeded."""
     workload = workload_of(build_spec(options))
+    if not ((api_key := api_key.strip()).isascii() and api_key.isprintable()):
+        raise InputError("--api-key holds a character that no key can have. Copy it again.")
     endpoint = Endpoint(url if "://" in url else f"http://{url}", api_key)
+    if "@" in endpoint.url:
+        raise InputError("--url holds a user or a password, which vLLM does not take. Give its key with --api-key.")
     try:
-        context = json.loads(endpoint.get("/v1/models"))["data"][0].get("max_model_len") or 2**30
-    except (EndpointError, ValueError, LookupError, TypeError) as error:
+        listed = {str(model["id"]): model for model in json.loads(endpoint.get("/v1/models"))["data"]}
+        context = int(listed[endpoint.model].get("max_model_len") or 2**30)
+    except (EndpointError, ValueError, LookupError, TypeError, OverflowError) as error:
+        why = f"it has no {error}" if isinstance(error, KeyError) else redact(str(error), {"API_KEY": api_key})
         raise InputError(
-            f"--url {url} is not a server that lists its model ({error}). Check it, and --api-key."
+            f"--url {url} is not a server that lists its model ({why}). Check it, and --api-key."
         ) from None
     with contextlib.closing(LoadClient()) as client:
 
         def run(load: Workload) -> Measurement:
             try:
                 return client.measure(endpoint, load, seed=secrets.randbits(32))
-            except ClientLostError as error:
+            except (ClientLostError, EndpointError) as error:
                 raise StudyError(str(error)) from None
 
         if (fitted := fit_context(workload, context)) != workload and workload.named:
             warn(f"Warning: The workload's lengths were shortened to fit the server's context of {context:,} tokens.")
         workload = size_workload(fitted, lambda pilot: run(pilot).seconds, _AS_IN_A_STUDY_OF).workload
         measurement = run(workload)
+    measurement = measurement.but(error=redact(measurement.error, {"API_KEY": api_key}))
     for doubt in [*measurement_doubts([measurement], workload), *percentile_doubts(["p95"], workload)]:
         warn(f"Warning: {doubt}")
     if measurement.failed_requests or measurement.stalled:

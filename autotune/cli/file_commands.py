@@ -11,7 +11,8 @@ from autotune.engine.log import SERVING, read_log
 from autotune.engine.removed import dead_settings
 from autotune.launch.flags import render_flag
 from autotune.launch.read import read_launch
-from autotune.launch.secrets import HIDDEN, redact, withhold_secrets
+from autotune.launch.secret_signs import HIDDEN
+from autotune.launch.secrets import redact, withhold_secrets
 
 
 def show_launch(file: Path, service: str | None, as_json: bool) -> None:

@@ -19,6 +19,9 @@ def cli() -> None:
     """Find the fastest or longest-context vLLM launch on your own GPUs, and prove it."""
 
 
+cli.command_class = options.OnceEach
+
+
 @cli.command(cls=options.WithVllmFlags)
 @options.study
 def run(config: Path | None, **given: Any) -> int:
@@ -150,7 +153,9 @@ def main() -> None:
         error.show()
         code = BAD_INPUT
     except (InputError, StudyError) as error:
-        click.echo(f"Error: {error}", err=True)
+        from autotune.launch.secrets import redact
+
+        click.echo(f"Error: {redact(str(error), {})}", err=True)
         code = BAD_INPUT if isinstance(error, InputError) else NOTHING_USABLE
     except click.Abort:
         code = INTERRUPTED

@@ -8,6 +8,11 @@ import click
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _DEFAULT_STUDY_FILE = Path("autotune.yaml")
+_CANNOT_BE_COMBINED = {
+    "--space": "Give one; a space file can start from a built-in space with `extends:`.",
+    "--gpu": "List the GPUs in one, as in --gpu 0,1.",
+} | dict.fromkeys(["--from", "--config", "--workload", "--objective"], "A study has one.")
+"""Whoever repeats these wants both. Others are repeated to override a script's defaults."""
 
 
 def _group(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -87,7 +92,21 @@ study = _group(
 )
 
 
-class WithVllmFlags(click.Command):
+class OnceEach(click.Command):
+    """Click would keep the last of two values in silence."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        mentions = self.make_parser(ctx).parse_args(list(args))[2]
+        for option in dict.fromkeys(mentions):
+            takes_one = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
+            if takes_one and mentions.count(option) > 1 and not ctx.resilient_parsing:
+                if advice := _CANNOT_BE_COMBINED.get(name := option.opts[-1]):
+                    raise click.UsageError(f"{name} is given twice. {advice}", ctx)
+                click.echo(f"Warning: {name} is given twice, and the last one counts.", err=True)
+        return super().parse_args(ctx, args)
+
+
+class WithVllmFlags(OnceEach):
     """Whatever follows `--` is vLLM's, and arrives as `args`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

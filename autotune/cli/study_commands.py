@@ -9,16 +9,18 @@ import click
 from autotune.cli.screen import print_json, print_summary, print_table, say, warn
 from autotune.errors import InputError
 from autotune.files import read_text
+from autotune.launch.read import read_launch
 from autotune.launch.secrets import redact_source
 from autotune.report import tables
-from autotune.report.export import caution, chosen_trial, export, left_to_edit
+from autotune.report.export import caution, chosen_trial, export, left_out, left_to_edit
 from autotune.report.page import render_page
 from autotune.report.result import Result
+from autotune.report.source_export import edits_since
 from autotune.report.summary import summarize
 from autotune.report.verdict_text import score_text
 from autotune.search.history import Trial
 from autotune.search.space import describe_settings
-from autotune.study.store import Store
+from autotune.study.store import DATABASE, Store, belongs_to_study
 
 _TRIALS_SHOWN = 40
 
@@ -42,15 +44,21 @@ def show_study(path: Path, as_json: bool, as_csv: bool) -> None:
 
 
 def export_trial(path: Path, form: str, number: int | None, output: Path | None, force: bool) -> None:
-    result, _ = _open(path)
+    result, folder = _open(path)
     trial, source = chosen_trial(result, number), result.state.definition.source
-    if output and source and output.exists() and os.path.exists(source) and output.samefile(source) and not force:
-        raise InputError(f"-o {output} is your own launch file. Add --force to overwrite it, or choose another name.")
-    text = export(result, trial, form)
+    if output:
+        _check_output(output, folder, "" if force else source)
+    text, warnings = export(result, trial, form), [caution(result, trial)]
     if form == "source":
-        before, after = (redact_source(side).splitlines() for side in (read_text(Path(source)), text.lstrip("\ufeff")))
-        warn("\n".join(difflib.unified_diff(before, after, source, "tuned", lineterm="", n=1)) or "Nothing changes.")
-    for warning in filter(None, [caution(result, trial), form == "source" and left_to_edit(result, trial)]):
+        launch = read_launch(Path(source), result.state.definition.service)[0]
+        sides = (redact_source(side, launch).splitlines() for side in (read_text(Path(source)), text.lstrip("\ufeff")))
+        diff = difflib.unified_diff(next(sides), next(sides), source, "tuned", lineterm="", n=1)
+        warn("\n".join(diff) or "Nothing changes.")
+        edits = ", ".join(edits_since(result.state))
+        warnings += [left_to_edit(result, trial), edits and f"Your edits since the study are kept, untried: {edits}."]
+    else:
+        warnings.append(left_out(result, trial, form))
+    for warning in filter(None, warnings):
         warn(f"Warning: {warning}")
     if output is None:
         return click.echo(text.encode(), nl=False)
@@ -62,6 +70,8 @@ def export_trial(path: Path, form: str, number: int | None, output: Path | None,
 
 def write_report(path: Path, output: Path | None) -> None:
     result, folder = _open(path)
+    if output:
+        _check_output(output, folder, result.state.definition.source)
     _write(output := output or folder / "report.html", render_page(result, folder), 0o666)
     say(f"Wrote {output}")
 
@@ -70,6 +80,16 @@ def _open(path: Path) -> tuple[Result, Path]:
     store = Store.open(path)
     assert store.folder
     return Result(store.load()), store.folder
+
+
+def _check_output(output: Path, folder: Path, source: str) -> None:
+    def is_same(other: str | Path) -> bool:
+        return os.path.exists(output) and os.path.exists(other) and os.path.samefile(output, other)
+
+    if belongs_to_study(output) or is_same(folder / DATABASE):
+        raise InputError(f"-o {output} is one of a study's own files. Choose another name.")
+    if is_same(source):
+        raise InputError(f"-o {output} is your own launch file. Choose another name, or give `export` --force.")
 
 
 def _trial_row(result: Result, trial: Trial) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from autotune.cli.screen import inert, print_summary, warn
 from autotune.errors import StudyError
-from autotune.report.export import write_best
+from autotune.report.best_files import write_best
 from autotune.report.result import Result
 from autotune.report.setup import setup_rows
 from autotune.report.summary import summarize
@@ -43,8 +43,10 @@ def watch(conduct: Callable[[Watcher], Store]) -> int:
         raise
     assert store.folder
     result = Result(store.load())
-    write_best(result, store.folder)
+    notices = write_best(result, store.folder)
     with _terminal_may_be_gone():
+        for notice in notices:
+            warn(notice)
         print_summary(summarize(result, store.folder))
     return 0 if result.best else 1
 

@@ -1,5 +1,6 @@
 """Trials in docker or podman."""
 
+import contextlib
 import json
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from autotune.launch.launch import Container, Launch
 HOOKS_INSIDE = "/autotune/hooks"
 CONTROL_INSIDE = "/autotune/control"
 LABEL = "autotune.trial"
+_ANSWER_SECONDS, _PULL_SECONDS = 60, 3600
 # What the official image fills as it compiles and downloads.
 _CACHES = ("/root/.cache/vllm", "/root/.cache/flashinfer", "/root/.cache/huggingface", "/root/.triton")
 
@@ -34,7 +36,7 @@ def image_id(container: Container) -> str:
     """The digest of the image, which a study keeps to because tags such as `latest` move."""
     inspect = [container.runtime, "image", "inspect", "--format", "{{.Id}}", container.image]
     if (answer := _run(inspect)).returncode:
-        pulled = _run([container.runtime, "pull", container.image])
+        pulled = _run([container.runtime, "pull", container.image], _PULL_SECONDS)
         if (answer := _run(inspect)).returncode:
             raise InputError(f"The image {container.image} cannot be found or pulled: {pulled.stderr.strip()}")
     return answer.stdout.strip()
@@ -86,6 +88,12 @@ def removal_command(container: Container, name: str) -> list[str]:
     return [program, "rm", "--force", *(["--time", "0"] if program == "podman" else []), name]
 
 
+def remove(command: list[str]) -> None:
+    if command:
+        with contextlib.suppress(InputError):
+            _run(command)
+
+
 def container_of(pid: int) -> tuple[str, str] | None:
     """The runtime and name of the container that a process is in, if it is in one."""
     try:
@@ -118,5 +126,8 @@ def _cache_mounts(container: Container) -> list[str]:
     return mounts
 
 
-def _run(argv: list[str]) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+def _run(argv: list[str], seconds: float = _ANSWER_SECONDS) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        raise InputError(f"`{' '.join(argv[:3])}` did not end within {seconds:.0f} s. Check that it works.") from None

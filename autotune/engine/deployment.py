@@ -20,7 +20,7 @@ Settings = dict[str, Any]
 SEQS, TOKENS, LENGTH = "max-num-seqs", "max-num-batched-tokens", "max-model-len"
 EAGER, GRAPH_SIZE, GRAPH_MODE = ("enforce-eager", "max-cudagraph-capture-size", "compilation-config.cudagraph_mode")
 SHARE, KV_BYTES, KV_DTYPE = "gpu-memory-utilization", "kv-cache-memory-bytes", "kv-cache-dtype"
-TENSOR_PARALLEL, SPECULATION = "tensor-parallel-size", "speculative-config"
+TENSOR_PARALLEL, DATA_PARALLEL, SPECULATION = "tensor-parallel-size", "data-parallel-size", "speculative-config"
 LINEAR, MOE, ATTENTION = "linear-backend", "moe-backend", "attention-backend"
 COMPILE_MODE, TEXT_ONLY = "compilation-config.mode", "language-model-only"
 AUTO = "auto"
@@ -121,7 +121,7 @@ class Deployment(Record):
             kv_dtype="fp8" if value(KV_DTYPE) == AUTO and self.checkpoint.quantized_kv else value(KV_DTYPE),
             tensor_parallel=value(TENSOR_PARALLEL),
             model_shards=shards,
-            gpus=shards * (value("data-parallel-size") or 1),
+            gpus=shards * (value(DATA_PARALLEL) or 1),
             others=frozenset((name, str(chosen)) for name, chosen in settings.items() if name not in _IN_SHAPE),
         )
 

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import http.client
 import json
+import math
 import time
 import urllib.error
 import urllib.request
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -63,7 +64,10 @@ class Endpoint:
         return self._send(path, None, timeout)
 
     def post(self, path: str, body: dict[str, Any], timeout: float = 300) -> Any:
-        return json.loads(self._send(path, json.dumps({"model": self.model, **body}).encode(), timeout))
+        try:
+            return json.loads(self._send(path, json.dumps({"model": self.model, **body}).encode(), timeout))
+        except ValueError:
+            raise EndpointError(f"{path} did not answer with JSON") from None
 
     def tokenize(self, text: str) -> list[int]:
         if text not in self._tokenized:
@@ -72,11 +76,13 @@ class Endpoint:
 
     def counters(self) -> Counters:
         """Summed over engines; zero where the server has no metrics."""
-        totals: Counter[str] = Counter()
+        totals: dict[str, float] = defaultdict(float)
         with contextlib.suppress(EndpointError, ValueError):
             lines = [line for line in self.get("/metrics", 2).splitlines() if line.startswith(tuple(_METRICS))]
             for family in text_string_to_metric_families("\n".join(lines)):
-                totals.update({_METRICS[s.name]: s.value for s in family.samples if s.name in _METRICS})
+                for sample in family.samples:
+                    if sample.name in _METRICS and math.isfinite(sample.value):
+                        totals[_METRICS[sample.name]] += sample.value
         return Counters(**totals)
 
     def _send(self, path: str, body: bytes | None, timeout: float) -> str:

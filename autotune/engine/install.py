@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from autotune.engine import container
@@ -15,7 +14,7 @@ from autotune.engine.log import read_log
 from autotune.errors import InputError
 from autotune.hardware.gpus import Gpu
 from autotune.launch.launch import Launch
-from autotune.launch.secrets import redact
+from autotune.launch.secrets import redact, with_secrets
 from autotune.record import Record
 
 _PROBE_SECONDS = 600
@@ -82,10 +81,8 @@ def probe_install(launch: Launch, gpus: list[Gpu], secrets: dict[str, str]) -> I
             argv = container.run_command(launch, list(words), gpus, secrets, image=image_id)
         return _run(launch, argv, gpus, secrets)
 
-    with ThreadPoolExecutor() as threads:
-        version = None if python else threads.submit(ask, "--version")
-        flags = _read_flags(ask("serve", "--help=all"), launch, secrets)
-    named = re.search(r"^\d+\.\d+\S*", version.result().stdout if version else identity, re.MULTILINE)
+    flags = _read_flags(ask("serve", "--help=all"), launch, secrets)
+    named = re.search(r"^\d+\.\d+\S*", identity if python else ask("--version").stdout, re.MULTILINE)
     install = Install(version=named[0] if named else "unknown", flags=flags, python=python, image_id=image_id)
     if identity:
         cached.parent.mkdir(parents=True, exist_ok=True)
@@ -125,7 +122,7 @@ def _interpreter(launch: Launch) -> str:
 def _run(launch: Launch, argv: list[str], gpus: list[Gpu], secrets: dict[str, str]) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
-            argv,
+            with_secrets(argv, secrets),
             env=server_env(launch, gpus, secrets) | {"COLUMNS": "200"},
             cwd=launch.directory or None,
             stdin=subprocess.DEVNULL,
@@ -135,4 +132,5 @@ def _run(launch: Launch, argv: list[str], gpus: list[Gpu], secrets: dict[str, st
             timeout=_PROBE_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise InputError(f"{argv[0]} could not be run: {error}. Check --vllm.") from None
+        why = error.strerror if isinstance(error, OSError) else f"it did not end within {_PROBE_SECONDS} s"
+        raise InputError(f"{argv[0]} could not be run: {why}. Check --vllm.") from None

@@ -5,10 +5,9 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
@@ -19,10 +18,11 @@ from autotune.engine.endpoint import Endpoint, EndpointError
 from autotune.engine.launcher import Launcher
 from autotune.engine.live_limits import SCHEDULER_CLASS, LiveLimits
 from autotune.engine.log import LogReading, read_log
+from autotune.engine.process_group import ProcessGroup
 from autotune.hardware.gpus import Gpu
 from autotune.launch.flags import render_flags
 from autotune.launch.launch import Launch
-from autotune.launch.secrets import redact
+from autotune.launch.secrets import redact, with_secrets
 
 # A trial is reached over plain HTTP on loopback, and its counters and its log are read.
 _NOT_FOR_TRIALS = ("host", "port", "uds", "root-path", "headless", "ssl-", "disable-log-stats", "uvicorn-log-level")
@@ -39,7 +39,7 @@ class Server:
         self._folder = Path(tempfile.mkdtemp(prefix="autotune-"))
         (self._folder / "log").touch()
         self._port = _free_port()
-        self._group: int | None = None
+        self._group: ProcessGroup | None = None
         self._cleanup = container.removal_command(launch.container, self._folder.name) if launch.container else []
         self.endpoint = Endpoint(f"http://127.0.0.1:{self._port}")
         self.limits = LiveLimits(self._folder / "control", self.endpoint)
@@ -78,7 +78,7 @@ class Server:
         return None
 
     def ended(self) -> bool:
-        return (self._folder / "exit").is_symlink() or not psutil.pid_exists(self._group or 0)
+        return (self._folder / "exit").is_symlink() or not (self._group and self._group.has_leader())
 
     def failure(self) -> Failure:
         """Why a server that has ended did so."""
@@ -100,19 +100,15 @@ class Server:
 
     def stop(self) -> None:
         """End the whole group: the engine does not follow its parent."""
-        if self._cleanup:
-            subprocess.run(self._cleanup, capture_output=True)
-        # The keeper outlives SIGTERM, and holds the group's id so that no stranger can come to own it.
+        container.remove(self._cleanup)
         for number, seconds in ((signal.SIGTERM, _SHUTDOWN_SECONDS), (signal.SIGKILL, 30)):
-            if self._group and any(self._members()):
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(self._group, number)
+            if self._group:
+                self._group.signal(number)
             deadline = time.monotonic() + seconds
-            while any(member.pid != self._group for member in self._members()) and time.monotonic() < deadline:
+            while self._group and self._group.followers() and time.monotonic() < deadline:
                 time.sleep(0.02)
-        if self._cleanup:
-            # Again, in case the runtime was still creating the container the first time.
-            subprocess.run(self._cleanup, capture_output=True)
+        # Again, in case the runtime was still creating the container the first time.
+        container.remove(self._cleanup)
         self._group = None
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -134,7 +130,7 @@ class Server:
             options = container.trial_options(inside, self._folder.name, self._port, self.limits.folder)
             argv = container.run_command(launch, words, self._gpus, self._secrets, self._image, options)
         return {
-            "argv": argv,
+            "argv": with_secrets(argv, self._secrets),
             "env": env,
             "directory": launch.directory,
             "folder": str(self._folder),
@@ -156,18 +152,12 @@ class Server:
     def _work_done(self) -> float:
         """CPU seconds, and a second for each 10 MB read or written: a download uses little CPU."""
         work = 0.0
-        for member in self._members():
+        for member in self._group.members() if self._group else ():
             with contextlib.suppress(psutil.Error, OSError, ValueError):
                 work += sum(member.cpu_times()[:4])
                 traffic = member.io_counters()
                 work += (traffic.read_chars + traffic.write_chars) / 1e7
         return work
-
-    def _members(self) -> Iterator[psutil.Process]:
-        for pid in psutil.pids():
-            with contextlib.suppress(psutil.Error, ProcessLookupError, PermissionError):
-                if os.getpgid(pid) == self._group and (member := psutil.Process(pid)).status() != "zombie":
-                    yield member
 
 
 def _free_port() -> int:

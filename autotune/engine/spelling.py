@@ -14,7 +14,7 @@ from autotune.units import parse_count
 
 _OLD_NVFP4_KERNELS = ("cutlass", "marlin", "flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_cudnn")
 _COUNTS = (knobs.LENGTH, knobs.TOKENS, knobs.KV_BYTES, knobs.SEQS, knobs.GRAPH_SIZE)
-_WHOLE_NUMBERS = (knobs.TENSOR_PARALLEL, "pipeline-parallel-size", "data-parallel-size")
+_WHOLE_NUMBERS = (knobs.TENSOR_PARALLEL, "pipeline-parallel-size", knobs.DATA_PARALLEL)
 
 
 def full_flag_name(name: str, install: Install) -> str | None:

@@ -15,6 +15,7 @@ _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Under `uv run`, Ray would ship the working directory to each worker.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
     "RAY_NUM_THREADS_ENV_VARS": "",
 }
 # Despite its name this works on Linux. Without it Ray finds its address by connecting to a public one,
@@ -64,10 +65,13 @@ def join(address: str) -> None:
 
 @contextlib.contextmanager
 def _own_signals() -> Iterator[None]:
-    """Ray replaces the handler for SIGTERM."""
-    handler = signal.getsignal(signal.SIGTERM)
+    """Ray replaces the handler for SIGTERM with one that exits at once, both in Python and below it."""
+    handler, install = signal.getsignal(signal.SIGTERM), signal.signal
     try:
-        yield
+        with mock.patch(
+            "signal.signal", lambda number, new: handler if number == signal.SIGTERM else install(number, new)
+        ):
+            yield
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)

@@ -34,6 +34,13 @@ class Checkpoint(Record):
     latent_size: int = 0
     multimodal: bool = False
     mtp: bool = False
+    digest: str = ""
+    """Of its whole configuration."""
+
+    def is_same_as(self, other: "Checkpoint") -> bool:
+        """As far as both are known: weights may have been downloaded since, and older studies have no digest."""
+        unknown = {name for name in ("weight_bytes", "digest") if not (getattr(self, name) and getattr(other, name))}
+        return self.model_dump(exclude=unknown) == other.model_dump(exclude=unknown)
 
 
 def describe_checkpoint(config: Config, weight_bytes: int) -> Checkpoint:

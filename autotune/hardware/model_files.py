@@ -1,5 +1,6 @@
 """Finding a model's metadata, in a folder or on the Hub, without fetching its weights."""
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -24,7 +25,11 @@ def read_checkpoint(model: str, revision: str | None, env: Mapping[str, str], ov
     config = _read_json(path / "config.json") | overrides
     if (path / "hf_quant_config.json").exists() and not config.get("quantization_config"):
         config["quantization_config"] = _read_json(path / "hf_quant_config.json").get("quantization")
-    return describe_checkpoint(config, _weight_bytes(path))
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
+    try:
+        return describe_checkpoint(config, _weight_bytes(path)).but(digest=digest)
+    except (AttributeError, ArithmeticError, LookupError, TypeError, ValueError):
+        raise InputError(f"{path / 'config.json'} has a value of the wrong kind. Download the model again.") from None
 
 
 def _read_json(path: Path) -> Config:

@@ -26,6 +26,8 @@ SHORT_FLAGS = {
 }
 # Names and hashes stay text even where they look like numbers.
 _TEXT_FLAG = re.compile(r"model|tokenizer|.*(name|revision|key|token|template|path|dir)")
+# Only in these is 1.10 surely the same as 1.1.
+_QUANTITY_FLAG = re.compile(r"(utilization|gb|ratio|fraction|factor|rate|threshold|seconds|timeout|size|space)$")
 _LIST_FLAG = re.compile(r"served-model-name|api-key|.*(sizes|modules|patterns|processors|layers|domains)")
 _SWITCH = re.compile(r"(enable|disable|enforce|trust|skip|async|calculate)-(?!.*endpoints).*|.*-only")
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})?(\.\d+)?")
@@ -55,8 +57,16 @@ def typed_value(name: str, text: str) -> Any:
         except (ValueError, RecursionError):
             raise InputError(f"--{name} {text} is not valid JSON. Put it in single quotes.") from None
     if _NUMBER.fullmatch(text) and text.strip("-") and not _TEXT_FLAG.fullmatch(name):
-        return float(text) if "." in text else int(text)
+        number = float(text) if "." in text else int(text)
+        return number if str(number) == text or _QUANTITY_FLAG.search(name) else text
     return text
+
+
+def variable_text(value: Any) -> str:
+    """A value from YAML or JSON as an environment variable. vLLM reads its switches as 1 and 0."""
+    if isinstance(value, dict | list):
+        return json.dumps(value, separators=(",", ":"), default=str)
+    return str(int(value) if isinstance(value, bool) else value).strip()
 
 
 def find_mentions(words: Sequence[str]) -> tuple[list[str], list[Mention]]:
@@ -107,7 +117,7 @@ def render_flag(name: str, value: Any) -> list[str]:
     if isinstance(value, bool):
         return [f"--{name}" if value else f"--no-{name}"]
     texts = [
-        json.dumps(item, separators=(",", ":"), ensure_ascii=False) if isinstance(item, dict) else str(item)
+        json.dumps(item, separators=(",", ":"), ensure_ascii=False) if isinstance(item, dict | list) else str(item)
         for item in (value if isinstance(value, list) else [value])
     ]
     if len(texts) == 1 and isinstance(value, str) and value.startswith("-"):
@@ -145,7 +155,7 @@ def _set_dotted(dotted: Args, mention: Mention) -> None:
         value = [*(earlier if isinstance(earlier, list) else []), *text.split(",")]
     else:
         try:
-            value = json.loads(text)
+            json.dumps(value := json.loads(text), allow_nan=False)
         except (ValueError, RecursionError):
             value = text
     dotted.update(with_nested(dotted, name, value))

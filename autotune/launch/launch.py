@@ -24,6 +24,8 @@ class Container(Record):
     # The rest is for exports only: a trial has its own name, port and GPUs, and never restarts.
     name: str = ""
     ports: tuple[str, ...] = ()
+    networks: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Those of a compose file, by their full names, each with its definition there."""
     restart: str = ""
     gpus: str = ""
     """`all`, `count=N`, or a list of cards."""
@@ -46,3 +48,5 @@ class Launch(Record):
     container: Container | None = None
     withheld: tuple[str, ...] = ()
     """Variables that the launch needs and whose values are secret."""
+    not_carried: tuple[str, ...] = ()
+    """The settings of the user's file that no export holds, apart from that file itself."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.files import parse_yaml, read_text
+from autotune.files import check_characters, parse_yaml, read_text
 from autotune.launch.container_command import host_path
 from autotune.launch.flags import parse_flags
 from autotune.launch.launch import Launch
@@ -30,6 +30,7 @@ def read_launch(path: Path, service: str | None = None, text: str | None = None)
         raise InputError(f"{path} is nested too deeply to follow. Keep just the launch.") from None
     launch = _choose(reading, service).launch
     launch = expand_config(launch, path.absolute().parent, reading.notices)
+    check_characters(launch.model_dump(), path)
     if not launch.model:
         raise InputError(f"{path} starts vLLM without naming a model. Add one.")
     return launch, reading.notices
@@ -108,7 +109,7 @@ def _config_launch(documents: list[Any], path: Path, notices: list[str]) -> Laun
     try:
         model, args = parse_flags(config_words(documents[0]))
     except TypeError:
-        raise InputError(f"{path} has a value that vLLM cannot take as a flag. Put dates in quotes.") from None
+        raise InputError(f"{path} has a value that vLLM cannot take as a flag. Put it in quotes.") from None
     notices += [
         f"vLLM ignores `{key}: false` in a config file. It is taken as meant, and exported as `no-{key}: true`."
         for key, value in documents[0].items()

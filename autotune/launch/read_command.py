@@ -11,7 +11,8 @@ from autotune.launch.flags import find_mentions, parse_flags
 from autotune.launch.launch import Launch
 from autotune.launch.read_docker import read_run
 from autotune.launch.scene import Found, Reading, Scene
-from autotune.launch.secrets import SECRET_FLAGS, is_secret
+from autotune.launch.secret_signs import is_secret
+from autotune.launch.secrets import PLACEHOLDER, secret_variable
 
 RunScript = Callable[[str, list[str], Scene], None]
 """Reads shell text, given its positional parameters."""
@@ -122,7 +123,7 @@ def _found(wrappers: list[str], command: list[str], words: list[str], scene: Sce
     env, passed = {}, []
     for name, value in scene.env.items():
         unknowns = reading.unknowns_in(value)
-        if unknowns and is_secret(name, ""):
+        if unknowns and is_secret(name):
             withheld.append(name)
         elif [unknown.variable for unknown in unknowns] == [name] and not reading.in_empty_environment(value):
             passed.append(name)
@@ -142,6 +143,7 @@ def _found(wrappers: list[str], command: list[str], words: list[str], scene: Sce
             "".join([container.image, container.gpus, container.name, *container.ports, *container.mounts, *options])
         )
     command = [reading.known(word) for word in _resolve(wrappers, command, scene, reading)]
+    withheld += [name for word in words for name in PLACEHOLDER.findall(word) if name.startswith("SECRET_")]
     launch = Launch(
         model=model,
         args=args,
@@ -151,6 +153,7 @@ def _found(wrappers: list[str], command: list[str], words: list[str], scene: Sce
         activate="" if container or scene.activate.startswith("conda:") else reading.known(scene.activate),
         container=container,
         withheld=sorted(set(withheld)),
+        not_carried=scene.not_carried,
     )
     reading.found.append(Found(launch, scene.line, scene.name))
 
@@ -159,10 +162,10 @@ def _without_unknown_secrets(words: list[str], reading: Reading) -> tuple[list[s
     """A key that comes from the environment need not be known: it is left to the environment."""
     withheld, dropped = [], set[int]()
     for mention in find_mentions(words)[1]:
-        if mention.name in SECRET_FLAGS and any(map(reading.unknowns_in, mention.values)):
-            withheld.append(SECRET_FLAGS[mention.name])
+        if (variable := secret_variable(mention.name)) and any(map(reading.unknowns_in, mention.values)):
+            withheld.append(variable)
             dropped.update(range(mention.start, mention.stop))
-    return withheld, [word for index, word in enumerate(words) if index not in dropped]
+    return withheld, [reading.with_placeholders(word) for index, word in enumerate(words) if index not in dropped]
 
 
 def _resolve(wrappers: list[str], command: list[str], scene: Scene, reading: Reading) -> list[str]:

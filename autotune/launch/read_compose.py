@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,24 @@ COMPOSE_OPTIONS: dict[str, tuple[str, type]] = {
     "security_opt": ("--security-opt", list),
     "extra_hosts": ("--add-host", list),
     "tmpfs": ("--tmpfs", list),
+    "read_only": ("--read-only", bool),
+    "cap_drop": ("--cap-drop", list),
+    "cpus": ("--cpus", str),
+    "cpu_shares": ("--cpu-shares", str),
+    "pids_limit": ("--pids-limit", str),
+    "memswap_limit": ("--memory-swap", str),
+    "mem_reservation": ("--memory-reservation", str),
+    "dns": ("--dns", list),
+    "dns_search": ("--dns-search", list),
+    "dns_opt": ("--dns-option", list),
+    "sysctls": ("--sysctl", list),
+    "pid": ("--pid", str),
+    "platform": ("--platform", str),
 }
 """Keys of a service, with the option of `run` that means the same."""
+_LIMITS = {"cpus": "cpus", "memory": "mem_limit", "pids": "pids_limit"}
+"""Those under `deploy.resources.limits`, with the key of a service that means the same."""
+_ALSO_READ = "image container_name restart ports volumes environment env_file entrypoint command gpus ulimits networks"
 
 _VARIABLE = re.compile(r"\$\$|\$([A-Za-z_]\w*)|\$\{(\w+)(?:(:?[-?+])((?:[^{}]|\{[^{}]*\})*))?\}")
 
@@ -52,7 +69,8 @@ def read_compose(document: dict[str, Any], text: str, reading: Reading) -> None:
         if "extends" in service:
             reading.refuse(scene.line, "`extends` is not followed. Give the output of `docker compose config` instead.")
         container = _container(service, document, scene, reading)
-        scene = replace(scene, env=_environment(service, variables, scene, reading), container=container)
+        env = _environment(service, variables, scene, reading)
+        scene = replace(scene, env=env, container=container, not_carried=tuple(_not_carried(service)))
         entry, command = (_words(service.get(key), scene, reading) for key in ("entrypoint", "command"))
         servers = len(reading.found)
         read_container(entry, command or [], scene, reading, script_runner(reading))
@@ -113,27 +131,31 @@ def _environment(service: dict[str, Any], variables: dict[str, str], scene: Scen
 
 
 def _container(service: dict[str, Any], document: dict[str, Any], scene: Scene, reading: Reading) -> Container:
+    limits = _resources(service).get("limits") or {}
+    service = {key: limits[limit] for limit, key in _LIMITS.items() if limit in limits} | service
     options: list[tuple[str, ...]] = []
     cards = [
         str(device).partition("=")[2] for device in _listed(service.get("devices")) if "nvidia.com/gpu=" in str(device)
     ]
     for key, (flag, kind) in COMPOSE_OPTIONS.items():
         values = (
-            [f"{k}:{v}" for k, v in service[key].items()]
+            [f"{k}{'=' if key == 'sysctls' else ':'}{v}" for k, v in service[key].items()]
             if isinstance(service.get(key), dict)
             else _listed(service.get(key))
         )
         options += [
-            (flag,) if kind is bool else (flag, str(v)) for v in values if v and "nvidia.com/gpu=" not in str(v)
+            (flag,) if kind is bool else (flag, str(v))
+            for v in values
+            if v not in (False, "false", "") and "nvidia.com/gpu=" not in str(v)
         ]
     for name, limit in (service.get("ulimits") or {}).items():
         options.append(
             ("--ulimit", f"{name}={limit['soft']}:{limit['hard']}" if isinstance(limit, dict) else f"{name}={limit}")
         )
-    ports = [
-        f"{p.get('published', '')}:{p['target']}".lstrip(":") if isinstance(p, dict) else str(p)
-        for p in _listed(service.get("ports"))
-    ]
+    for volume in _listed(service.get("volumes")):
+        if isinstance(volume, dict) and volume.get("type") == "tmpfs":
+            size = (volume.get("tmpfs") or {}).get("size")
+            options.append(("--tmpfs", f"{volume['target']}{f':size={size}' if size else ''}"))
     return Container(
         image=str(service.get("image") or ""),
         mounts=[
@@ -141,7 +163,8 @@ def _container(service: dict[str, Any], document: dict[str, Any], scene: Scene, 
         ],
         options=options,
         name=str(service.get("container_name") or ""),
-        ports=ports,
+        ports=[_port(port) for port in _listed(service.get("ports"))],
+        networks=_networks(service, document, reading),
         restart=str(service.get("restart") or ""),
         gpus=",".join(cards) or _gpus(service),
     )
@@ -156,17 +179,50 @@ def _mount(volume: Any, document: dict[str, Any], scene: Scene, reading: Reading
         )
     source, colon, rest = str(volume).partition(":")
     if source in (document.get("volumes") or {}):
-        # Compose puts the project's name before that of a volume it creates.
-        details = document["volumes"][source] or {}
-        project = document.get("name") or re.sub(
-            r"[^a-z0-9_-]", "", os.path.basename(reading.path.absolute().parent).lower()
-        )
-        source = details.get("name") or (source if details.get("external") else f"{project}_{source}")
+        source = _full_name(source, document["volumes"][source] or {}, document, reading)
     return mount_text(source, rest, scene, reading) if colon else source
 
 
+def _full_name(key: str, details: dict[str, Any], document: dict[str, Any], reading: Reading) -> str:
+    """Compose puts the project's name before that of a volume or network that it creates."""
+    folder = re.sub(r"[^a-z0-9_-]", "", os.path.basename(reading.path.absolute().parent).lower())
+    return str(details.get("name") or (key if details.get("external") else f"{document.get('name') or folder}_{key}"))
+
+
+def _port(port: Any) -> str:
+    if not isinstance(port, dict):
+        return str(port)
+    address = str(port.get("host_ip", "")).strip("[]")
+    text = f"{f'[{address}]' if ':' in address else address}:{port.get('published', '')}:{port['target']}".lstrip(":")
+    return text if port.get("protocol", "tcp") == "tcp" else f"{text}/{port['protocol']}"
+
+
+def _networks(service: dict[str, Any], document: dict[str, Any], reading: Reading) -> dict[str, dict[str, Any]]:
+    defined = document.get("networks") or {}
+    used = service.get("networks") or ["default"] * ("default" in defined and "network_mode" not in service)
+    details = {key: defined.get(key) or {} for key in used}
+    return {
+        _full_name(key, own, document, reading): {name: value for name, value in own.items() if name != "name"}
+        for key, own in details.items()
+    }
+
+
+def _resources(service: dict[str, Any]) -> dict[str, Any]:
+    return (service.get("deploy") or {}).get("resources") or {}
+
+
+def _not_carried(service: dict[str, Any]) -> Iterator[str]:
+    read = (*COMPOSE_OPTIONS, *_ALSO_READ.split(), "deploy")
+    yield from (str(key) for key in service if key not in read and not str(key).startswith("x-"))
+    yield from (f"deploy.{key}" for key in service.get("deploy") or {} if key != "resources")
+    reserved = _resources(service).get("reservations") or {}
+    yield from (f"deploy.resources.reservations.{key}" for key in reserved if key != "devices")
+    if isinstance(networks := service.get("networks"), dict):
+        yield from (f"networks.{name}.{key}" for name, details in networks.items() for key in details or {})
+
+
 def _gpus(service: dict[str, Any]) -> str:
-    reserved = ((service.get("deploy") or {}).get("resources") or {}).get("reservations") or {}
+    reserved = _resources(service).get("reservations") or {}
     for device in [*_listed(reserved.get("devices")), *_listed(service.get("gpus"))]:
         if isinstance(device, dict) and device.get("device_ids"):
             return ",".join(str(name).removeprefix("nvidia.com/gpu=") for name in device["device_ids"])

@@ -59,11 +59,9 @@ def read_run(
             entry = re.findall(r'"([^"]*)"', value) if value.startswith("[") else [value] if value else []
         else:
             container = _with_option(container, name, value, scene, reading)
-    return (
-        replace(scene, env=env, directory="", activate="", container=container, name=container.name),
-        entry,
-        rest[1:],
-    )
+    dropped = dict.fromkeys([*scene.not_carried, *(f"--{name}" for name, _ in options if _DROPPED.fullmatch(name))])
+    inside = replace(scene, env=env, directory="", activate="", container=container, name=container.name)
+    return replace(inside, not_carried=tuple(dropped)), entry, rest[1:]
 
 
 def mount_text(source: str, rest: str, scene: Scene, reading: Reading) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from autotune.launch.launch import Container
@@ -9,6 +10,8 @@ from autotune.launch.read_command import read_container
 from autotune.launch.read_compose import scalar_text
 from autotune.launch.read_shell import script_runner
 from autotune.launch.scene import Reading, Scene, line_of
+
+_READ = ("containers", "volumes", "name", "image", "command", "args", "env", "envFrom", "resources", "volumeMounts")
 
 
 def read_kubernetes(documents: list[Any], text: str, reading: Reading) -> None:
@@ -22,9 +25,13 @@ def read_kubernetes(documents: list[Any], text: str, reading: Reading) -> None:
         for spec in pod["containers"]:
             line = line_of(text, "containers:", spec.get("image", ""))
             env = _environment(spec, maps, line, reading)
-            cards = ((spec.get("resources") or {}).get("limits") or {}).get("nvidia.com/gpu")
+            limits = (spec.get("resources") or {}).get("limits") or {}
+            cards = limits.get("nvidia.com/gpu")
+            unread = [*(key for key in {**pod, **spec} if key not in _READ), *(f"limits.{key}" for key in limits)]
             mounts = [
-                f"{folders[m['name']]}:{m['mountPath']}" for m in spec.get("volumeMounts") or [] if m["name"] in folders
+                f"{folders[m['name']]}:{m['mountPath']}{':ro' * bool(m.get('readOnly'))}"
+                for m in spec.get("volumeMounts") or []
+                if m["name"] in folders
             ]
             container = Container(
                 image=str(spec.get("image", "")), mounts=mounts, gpus=f"count={cards}" if cards else ""
@@ -33,6 +40,7 @@ def read_kubernetes(documents: list[Any], text: str, reading: Reading) -> None:
                 [_expand(scalar_text(w), env) for w in spec.get(key) or []] for key in ("command", "args")
             )
             scene = Scene(line=line, env=env, container=container, name=str(spec.get("name", "")))
+            scene = replace(scene, not_carried=tuple(str(key) for key in unread if key != "limits.nvidia.com/gpu"))
             read_container(entry or None, command, scene, reading, script_runner(reading))
 
 
@@ -55,7 +63,8 @@ def _environment(spec: dict[str, Any], maps: dict[str, Any], line: int, reading:
             )
     for entry in spec.get("env") or []:
         reference = entry.get("valueFrom", {}).get("configMapKeyRef", {})
-        value = entry.get("value", maps.get(reference.get("name"), {}).get(reference.get("key")))
+        mapped = maps.get(reference.get("name"), {}).get(reference.get("key"))
+        value = mapped if "valueFrom" in entry else "" if entry.get("value") is None else entry["value"]
         env[entry["name"]] = reading.unset(line, entry["name"]) if value is None else _expand(scalar_text(value), env)
     return env
 

@@ -17,7 +17,15 @@ _QUADLET_OPTIONS = {
     "Network": "--network",
     "ContainerName": "--name",
     "Entrypoint": "--entrypoint",
+    "DropCapability": "--cap-drop",
+    "AddCapability": "--cap-add",
+    "Tmpfs": "--tmpfs",
+    "PidsLimit": "--pids-limit",
+    "DNS": "--dns",
 }
+_ABOUT_THE_UNIT = re.compile(
+    r"\[.*|Description|Documentation|After|Before|Wants|Requires|WantedBy|Type|EnvironmentFile|"
+)
 
 
 def read_systemd(text: str, reading: Reading) -> None:
@@ -26,7 +34,7 @@ def read_systemd(text: str, reading: Reading) -> None:
     directory = ""
     starts: list[tuple[int, list[str]]] = []
     quadlet: dict[str, list[str]] = {"options": [], "Image": [], "Exec": []}
-    image_line = 0
+    image_line, unread = 0, {}
     for line, key, value in _settings(text):
         if key == "Environment":
             env |= {name: item for name, _, item in (word.partition("=") for word in _split(value, line, reading))}
@@ -42,13 +50,16 @@ def read_systemd(text: str, reading: Reading) -> None:
             quadlet["options"] += (
                 [_QUADLET_OPTIONS[key], value] if key != "PodmanArgs" else _split(value, line, reading)
             )
+        elif not _ABOUT_THE_UNIT.fullmatch(key):
+            unread[key] = line
     env |= from_files
     if quadlet["Image"]:
         variables = [word for name, value in env.items() for word in ("--env", f"{name}={value}")]
         starts = [(image_line, ["podman", "run", *quadlet["options"], *variables, *quadlet["Image"], *quadlet["Exec"]])]
     for line, words in starts:
         expanded = [part for word in words for part in _expand(word, env, line, reading)]
-        read_command(expanded, Scene(line=line, env=env, directory=directory), reading, script_runner(reading))
+        scene = Scene(line=line, env=env, directory=directory, not_carried=tuple(filter(str.isalnum, unread)))
+        read_command(expanded, scene, reading, script_runner(reading))
 
 
 def _settings(text: str) -> Iterator[tuple[int, str, str]]:

@@ -56,6 +56,15 @@ class Reading:
             self.refuse(unknown.line, f"{unknown.why}, and the file is never run. Write the value out.")
         return text
 
+    def with_placeholders(self, text: str) -> str:
+        """The text with the variables that autotune's own exports leave to the environment as `${NAME}`."""
+
+        def placeholder(match: re.Match[str]) -> str:
+            variable = self._unknowns[int(match[1])].variable
+            return f"${{{variable}}}" if variable.startswith("SECRET_") else match[0]
+
+        return _MARKER.sub(placeholder, text)
+
     def in_empty_environment(self, text: str) -> str | None:
         """The text with unset variables as empty; None if it depends on anything else."""
         return _MARKER.sub("", text) if all(unknown.variable for unknown in self.unknowns_in(text)) else None
@@ -70,6 +79,7 @@ class Scene:
     """A virtual environment's script, or `conda:NAME`."""
     container: Container | None = None
     name: str = ""
+    not_carried: tuple[str, ...] = ()
 
     def host_path(self, reading: Reading, path: str) -> str:
         """Relative paths start where the file has changed to, or else beside it."""

@@ -4,6 +4,7 @@ A secret is never written: its variable is taken from the environment of whoever
 """
 
 import io
+import ipaddress
 import re
 import shlex
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from autotune.launch.launch import Container, Launch, counted_gpus
 from autotune.launch.read_compose import COMPOSE_OPTIONS
 
 DEFAULT_IMAGE = "vllm/vllm-openai:latest"
+_DEMAND = "set it to the value that your own launch uses"
 # vLLM reads YAML 1.1, in which `on`, `no` and `1:30` are not text. Only what is surely text goes unquoted.
 _PLAIN = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z/][\w./-]*")
 
@@ -48,6 +50,7 @@ def as_docker(launch: Launch, header: Sequence[str] = ()) -> str:
         ("--restart", container.restart) if container.restart else ("--rm",),
         *_gpu_options(runtime, container.gpus),
         *container.options,
+        *(("--network", name) for name in container.networks),
         *(("--publish", port) for port in container.ports),
         *(("--volume", mount) for mount in container.mounts),
         *(("--env", f"{name}={value}") for name, value in launch.env.items()),
@@ -71,19 +74,37 @@ def as_compose(launch: Launch, header: Sequence[str] = ()) -> str:
         "restart": container.restart,
         "ports": list(container.ports),
         "volumes": list(container.mounts),
-        "environment": launch.env | dict.fromkeys([*container.passed_env, *launch.withheld]),
+        "networks": list(container.networks),
+        "environment": launch.env | dict.fromkeys(container.passed_env) | {n: f"${{{n}}}" for n in launch.withheld},
         "entrypoint": [*entry, "serve"] if entry else None,
         "command": [launch.model, *render_flags(launch.args)],
         "deploy": _gpu_reservation(container.gpus),
     }
-    left_out = []
     for option in container.options:
-        if not _add_option(service, option):
-            left_out.append(f"Not carried over from `run`: {shlex.join(option)}")
+        _add_option(service, option)
     named = [mount.split(":")[0] for mount in container.mounts if re.match(r"[\w-]+:(?![\\])", mount)]
     document = {"services": {"vllm": {key: value for key, value in service.items() if value}}}
     volumes = {"volumes": {name: {"name": name} for name in named}} if named else {}
-    return _comments([*header, *left_out]) + _dump(document | volumes, escape_dollars=True)
+    networks = {name: {"name": name} | details for name, details in container.networks.items()}
+    text = _dump(document | volumes | ({"networks": networks} if networks else {}), escape_dollars=True)
+    for name in launch.withheld:
+        text = text.replace(f'{name}: "$${{{name}}}"', f'{name}: "${{{name}:?{_DEMAND}}}"')
+        text = text.replace(f"$${{{name}}}", f"${{{name}}}") if name.startswith("SECRET_") else text
+    return _comments(header) + text
+
+
+def not_held(launch: Launch, form: str) -> list[str]:
+    """What an export of this launch as `yaml`, `shell`, `docker` or `compose` lacks."""
+    container, lacking = launch.container, list(launch.not_carried)
+    if form == "yaml" and container:
+        lacking += [f"the container's port {port}" for port in container.ports]
+        lacking += [*map(shlex.join, container.options), *(f"the network {name}" for name in container.networks)]
+    elif form == "compose" and container:
+        lacking += [shlex.join(option) for option in container.options if not _add_option({}, option)]
+    elif form in ("docker", "compose") and not container and _published_on(launch) is None:
+        flag = "uds" if "uds" in launch.args else "host"
+        lacking.append(f"--{flag} {launch.args[flag]} (the port is published on 127.0.0.1 instead)")
+    return lacking
 
 
 def in_container(launch: Launch, image: str = DEFAULT_IMAGE) -> Launch:
@@ -91,7 +112,7 @@ def in_container(launch: Launch, image: str = DEFAULT_IMAGE) -> Launch:
     if launch.container:
         return launch
     port = launch.args.get("port", 8000)
-    host = "127.0.0.1:" if launch.args.get("host") in ("127.0.0.1", "localhost") else ""
+    host = "127.0.0.1:" if (published := _published_on(launch)) is None else published
     container = Container(
         image=image,
         ports=(f"{host}{port}:{port}",),
@@ -100,8 +121,19 @@ def in_container(launch: Launch, image: str = DEFAULT_IMAGE) -> Launch:
         gpus=launch.env.get("CUDA_VISIBLE_DEVICES", "all"),
     )
     env = {name: value for name, value in launch.env.items() if name not in ("CUDA_VISIBLE_DEVICES", "PATH")}
-    args = {name: value for name, value in launch.args.items() if name != "host"}
+    args = {name: value for name, value in launch.args.items() if name not in ("host", "uds")}
     return launch.but(container=container, args=args, env=env, command=(), directory="", activate="")
+
+
+def _published_on(launch: Launch) -> str | None:
+    """What stands before the port in `--publish`. None where the server listens on something that it cannot name."""
+    try:
+        address = ipaddress.ip_address(str(launch.args.get("host", "0.0.0.0")).replace("localhost", "127.0.0.1"))
+    except ValueError:
+        return None
+    if "uds" in launch.args:
+        return None
+    return "" if address.is_unspecified else f"[{address}]:" if address.version == 6 else f"{address}:"
 
 
 def _flag_lines(launch: Launch) -> list[list[str]]:
@@ -109,8 +141,13 @@ def _flag_lines(launch: Launch) -> list[list[str]]:
 
 
 def _script(launch: Launch, header: Sequence[str], lines: list[str], command: Sequence[Sequence[str]]) -> str:
-    needed = [f'export {name}="${{{name}:?set it to the value that your own launch uses}}"' for name in launch.withheld]
-    body = [*lines, *needed, " \\\n  ".join(map(shlex.join, command))]
+    def quoted(word: str) -> str:
+        # Every second part is the name in a placeholder.
+        parts = enumerate(re.split(r"\$\{(SECRET_\w+)\}", word))
+        return "".join(f'"${{{part}}}"' if at % 2 else part and shlex.quote(part) for at, part in parts) or "''"
+
+    needed = [f'export {name}="${{{name}:?{_DEMAND}}}"' for name in launch.withheld]
+    body = [*lines, *needed, " \\\n  ".join(" ".join(map(quoted, words)) for words in command)]
     return "#!/usr/bin/env bash\n" + _comments(header) + "\n".join(body) + "\n"
 
 

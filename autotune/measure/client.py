@@ -93,7 +93,7 @@ class _Run:
                     tally.chunks += data.count(b"data:")
                     tail = tail[-_TAIL_BYTES:] + data
             usage = _closing_usage(tail, body["max_tokens"] if body["ignore_eos"] else None)
-        except (openai.OpenAIError, httpx2.HTTPError, OSError, ValueError) as error:
+        except (openai.OpenAIError, httpx2.HTTPError, OSError, ValueError, TypeError, AttributeError) as error:
             tally.failed += 1
             tally.error = tally.error or f"{type(error).__name__}: {error}"[:2000]
         else:
@@ -123,7 +123,7 @@ def _closing_usage(tail: bytes, wanted: int | None) -> dict[str, int]:
         raise ValueError(f"the stream carried an error: {error}")
     finished = any(choice.get("finish_reason") for event in events for choice in event.get("choices") or [])
     usage: dict[str, int] = next((event["usage"] for event in reversed(events) if event.get("usage")), {})
-    if not finished or not {"prompt_tokens", "completion_tokens"} <= usage.keys():
+    if not finished or any(type(usage.get(count)) is not int for count in ("prompt_tokens", "completion_tokens")):
         raise ValueError("the stream ended without a finish reason and token counts")
     if wanted and usage["completion_tokens"] != wanted:
         raise ValueError(f"asked for {wanted} tokens and got {usage['completion_tokens']}")

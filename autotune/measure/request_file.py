@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.files import read_text
+from autotune.files import check_characters, read_text
 from autotune.record import Record
 
 FILE_LIMIT = 256 * 2**20
@@ -33,6 +33,7 @@ def read_requests(path: Path) -> list[Row]:
         except ValueError as error:
             raise InputError(f"{path}, line {line}: {error}.") from None
         if row:
+            check_characters(row.body, f"{path}, line {line}: this row")
             rows.append(row)
     if not rows:
         raise InputError(f'{path} holds no requests. Each line should look like {{"prompt": "..."}}.')

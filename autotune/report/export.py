@@ -1,16 +1,11 @@
 """A trial's launch in the form that the user runs."""
 
 import shlex
-from pathlib import Path
 
-from autotune.engine.spelling import adapt_launch, full_flag_name
 from autotune.errors import InputError, StudyError
-from autotune.launch.launch import Launch
-from autotune.launch.read import read_launch
-from autotune.launch.rewrite import rewrite_source
-from autotune.launch.secrets import withhold_secrets
-from autotune.launch.write import as_compose, as_docker, as_shell, as_yaml, in_container
+from autotune.launch.write import as_compose, as_docker, as_shell, as_yaml, in_container, not_held
 from autotune.report.result import Result
+from autotune.report.source_export import tuned_source
 from autotune.report.verdict_text import headline, sureness
 from autotune.search.history import Trial
 from autotune.search.space import describe_settings
@@ -47,10 +42,21 @@ def left_to_edit(result: Result, trial: Trial) -> str:
     return f"Trial {trial.number} ran with {' and '.join(needs)}. Give that to the container by hand." if needs else ""
 
 
+def left_out(result: Result, trial: Trial, form: str) -> str:
+    """What of the user's launch this export lacks; empty if nothing."""
+    launch = result.launch(trial)
+    lacking = not_held(launch, form)
+    if form == "yaml":
+        lacking += [f"the secret in --{flag}" for flag, value in launch.args.items() if "${SECRET_" in str(value)]
+        lacking += ["the API key, without which anyone can use the server"] * ("VLLM_API_KEY" in launch.withheld)
+    return f"Not held by this format: {', '.join(lacking)}." if lacking else ""
+
+
 def export(result: Result, trial: Trial, form: str) -> str:
     launch, header = result.launch(trial), _header(result, trial)
     if form == "source":
-        return _source(result, launch)
+        return tuned_source(result.state, launch)
+    header += filter(None, [left_out(result, trial, form)])
     if form == "yaml":
         if variables := [*(f"{name}={shlex.quote(value)}" for name, value in launch.env.items()), *launch.withheld]:
             header.append(f"YAML cannot hold variables. Set these too, or use the shell script: {' '.join(variables)}")
@@ -61,26 +67,6 @@ def export(result: Result, trial: Trial, form: str) -> str:
         header.append("The study ran outside a container, so this image has not been tried.")
         launch = in_container(launch, f"vllm/vllm-openai:v{result.deployment.install.version.partition('+')[0]}")
     return as_docker(launch, header) if form == "docker" else as_compose(launch, header)
-
-
-def write_best(result: Result, folder: Path) -> None:
-    """Only what has been proved is written."""
-    for name, form in (("best.yaml", "yaml"), ("best.sh", "shell")):
-        if result.best is None or result.verdict is None:
-            (folder / name).unlink(missing_ok=True)
-            continue
-        try:
-            (folder / name).write_text(export(result, result.best, form), encoding="utf-8")
-        except OSError as error:
-            raise StudyError(f"Cannot write {folder / name}: {error.strerror}. Free some space, and resume.") from None
-        if form == "shell":
-            (folder / name).chmod(0o755)
-
-
-def run_command(launch: Launch, folder: Path) -> str:
-    if launch.env or launch.withheld or launch.container or launch.directory or launch.activate:
-        return shlex.join(["bash", str(folder / "best.sh")])
-    return shlex.join([*(launch.command or ["vllm"]), "serve", "--config", str(folder / "best.yaml")])
 
 
 def _header(result: Result, trial: Trial) -> list[str]:
@@ -95,21 +81,3 @@ def _header(result: Result, trial: Trial) -> list[str]:
         caution(result, trial),
     ]
     return [line for line in lines if line]
-
-
-def _source(result: Result, tuned: Launch) -> str:
-    definition, install = result.state.definition, result.deployment.install
-    if not definition.source:
-        raise InputError("--format source needs a study that was started with --from FILE. Use yaml or shell.")
-    path = Path(definition.source)
-    typed = withhold_secrets(read_launch(path, definition.service)[0])[0]
-    if Path(typed.model).name != Path(tuned.model).name:
-        raise InputError(f"{path} now starts {typed.model}, and the study tuned {tuned.model}. Use another --format.")
-    own = adapt_launch(typed, install)[0].args
-    changes = {name: tuned.args.get(name) for name in {**own, **tuned.args} if own.get(name) != tuned.args.get(name)}
-    # Flags that this vLLM refuses go, and so do other spellings of those that change.
-    stale = [name for name in typed.args if name not in own and full_flag_name(name, install) in (None, *changes)]
-    env = {
-        name: tuned.env.get(name) for name in {**typed.env, **tuned.env} if typed.env.get(name) != tuned.env.get(name)
-    }
-    return rewrite_source(path, definition.service, changes | dict.fromkeys(stale), env)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune.measure.slo import requests_for_percentile
+from autotune.report.best_files import run_command
 from autotune.report.doubts import result_doubts, workload_doubts
-from autotune.report.export import run_command
 from autotune.report.remarks import failure_remarks, limit_remarks, remarks, untried_lines
 from autotune.report.result import Figures, Result
 from autotune.report.verdict_text import figure_text, headline, sureness
@@ -46,7 +46,7 @@ def summarize(result: Result, folder: Path) -> Summary:
     summary.remarks.append(f"{trials} on {boots} in {format_seconds(progress.spent)}.")
     summary.commands = _resume_commands(result, folder)
     if best and result.verdict:
-        summary.commands.append(("Run it with", run_command(result.launch(best), folder)))
+        summary.commands.append(("Run it with", run_command(result, result.launch(best), folder)))
     return summary
 
 

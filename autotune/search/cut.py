@@ -12,7 +12,8 @@ from autotune.engine.spelling import can_spell, check_value, full_flag_name
 from autotune.errors import InputError
 from autotune.files import suggestion
 from autotune.launch.container_command import overwrites_variable
-from autotune.launch.secrets import SECRET_FLAGS, is_secret
+from autotune.launch.secret_signs import hide_by_form, is_secret
+from autotune.launch.secrets import SECRET_FLAGS
 from autotune.search.space import Knob, LeftOut, Space, value_text
 from autotune.search.space_file import knob_name, read_space
 
@@ -79,7 +80,9 @@ def _known_name(name: str, deployment: Deployment, setting: str) -> str:
 
 def _spelled_out(knob: Knob, deployment: Deployment) -> Knob:
     name = _known_name(knob.name, deployment, f"The knob {knob.name}")
-    if name in _NOT_TUNABLE or (name.startswith("env.") and is_secret(name[4:], "")):
+    texts = [value_text(value) for value in knob.values]
+    named_as_secret = is_secret(name) and any(is_secret(name, text) for text in texts)
+    if name in _NOT_TUNABLE or named_as_secret or any(hide_by_form(text) != text for text in texts):
         raise InputError(f"The knob {name} cannot be tuned: the study sets it, or it is a secret. Remove it.")
     flag = deployment.install.flags.get(name)
     if flag and flag.switch and not all(isinstance(value, bool | None) for value in knob.values):

@@ -41,6 +41,8 @@ class Proposal(Record):
     import_ahead: bool = False
     stressed: bool = False
     """It is a plain boot that confirms its own trial."""
+    checks: tuple[int, ...] = ()
+    """It is a control: if it fails, these boots failed through no fault of their settings."""
     retry_of: int | None = None
     faults: int = 0
     """How often the machine has failed under this proposal."""
@@ -111,7 +113,7 @@ class Boot(Outcome):
 
     @property
     def searches(self) -> bool:
-        return self.confirms is None and not self.proposal.stressed
+        return self.confirms is None and not self.proposal.stressed and not self.proposal.checks
 
 
 class History:
@@ -120,6 +122,10 @@ class History:
         self.boots: dict[int, Boot] = {}
         self.version = 0
         """It grows with every change."""
+        self.excused: set[int | None] = set()
+        """The boots that failed at a time when nothing would boot."""
+        self.overruled: dict[int, Trial] = {}
+        """By the plain boot that ruled it out, each trial as it was before."""
         self._answered: set[int | None] = set()
 
     def add_trial(self, trial: Trial) -> None:
@@ -132,6 +138,10 @@ class History:
         self.version += 1
         self.boots[boot.number] = boot
         failed = {"failure": boot.failure, "score": None, "boot": boot.number}
+        for number in boot.proposal.checks if boot.failure else ():
+            self.excused.add(number)
+            if before := self.overruled.pop(number, None):
+                self.trials[before.number] = before
         if boot.confirms is None:
             if boot.failure and boot.failure.cause is Cause.WRONG_OUTPUT:
                 self.trials[:] = [trial.but(**failed) if trial.boot == boot.number else trial for trial in self.trials]
@@ -145,7 +155,9 @@ class History:
             )
         elif boot.failure and boot.overrules and not boot.retry:
             # A baseline that has served on a plain boot stays the reference, even if a later boot of it fails.
-            trial = trial if trial is self.reference and self.proofs(trial) else trial.but(**failed)
+            if not (trial is self.reference and self.proofs(trial)):
+                self.overruled.setdefault(boot.number, trial)
+                trial = trial.but(**failed)
         self.trials[trial.number] = trial
 
     @property
@@ -159,11 +171,15 @@ class History:
         last = self.trials[-1] if self.trials and self.reference is None else None
         return last if last and last.failure and last.failure.cause in INCURABLE else None
 
+    def judged(self) -> list[Trial]:
+        """The trials whose outcome says something about their settings."""
+        return [trial for trial in self.trials if trial.boot not in self.excused] if self.excused else self.trials
+
     def facts(self, trial: Trial) -> Facts:
         return self.boots[trial.boot].facts if trial.boot in self.boots else Facts()
 
     def find(self, settings: Settings) -> Trial | None:
-        return next((trial for trial in self.trials if trial.settings == settings), None)
+        return next((trial for trial in self.judged() if trial.settings == settings), None)
 
     def proofs(self, trial: Trial, since: int = 0) -> list[Boot]:
         """The plain boots, from number `since` on, that measured this trial afresh."""

@@ -72,7 +72,8 @@ class Problem(Record):
     def can_screen(self) -> bool:
         """Screening sees speed and not memory, and its hook needs the scheduler to itself."""
         given = self.deployment.given
-        taken = given("scheduler-cls") or (given("data-parallel-size") or 1) > 1
+        replicas = [given(knobs.DATA_PARALLEL), *self.choices(knobs.DATA_PARALLEL, {})]
+        taken = given("scheduler-cls") or any((count or 1) > 1 for count in replicas)
         return not (self.boot_each or taken or self.objective.name == "context") and self._has_live_knobs
 
     @property

@@ -43,7 +43,7 @@ class Rules:
         }
         self._learned: dict[str, Rule] = {}
         self._taught_by: dict[str, str] = {}
-        for trial in history.trials:
+        for trial in history.judged():
             if trial.failure and trial.boot is not None:
                 self._learn(trial.settings, trial.failure, history.facts(trial))
             elif trial.violations.get("headroom", 0) > 0:
@@ -53,7 +53,7 @@ class Rules:
             self._taught_by = dict.fromkeys(self._learned, f"trial {trial.number}") | self._taught_by
         for boot in history.boots.values():
             lowered = boot.confirms is None and boot.retry and boot.retry.booted != boot.proposal.booted
-            if boot.failure and lowered and not boot.served:
+            if boot.failure and lowered and not boot.served and boot.number not in history.excused:
                 self._learned[f"boot {boot.number}"] = self._rule_for_limits(
                     boot.proposal.booted, boot.failure, boot.facts
                 )

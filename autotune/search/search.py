@@ -71,7 +71,7 @@ class Search:
         self.costs = Costs(problem, history, pace)
         self._workload, self._pending = workload, pending
         self._pending_values = {value for proposal in pending for value in self._asked_values(proposal.settings)}
-        for trial in history.trials[self._counted :]:
+        for trial in (trial for trial in history.trials[self._counted :] if trial.boot not in history.excused):
             self._tried.add(settings_key(trial.settings))
             self._tried_values |= self._asked_values(trial.settings)
         self._counted = len(history.trials)
@@ -93,13 +93,13 @@ class Search:
         evidence = f"Not booted: the context is {shape.length:,} tokens, and the memory holds {most:,.0f} at most."
         return Failure(cause=Cause.KV_CACHE_TOO_SMALL, evidence=evidence)
 
-    def first_launch(self) -> Proposal | None:
-        """The baseline, then one repair after another until something serves."""
+    def first_launch(self, since: int) -> Proposal | None:
+        """The baseline, then one repair after another until something serves. `since` is this run's first boot."""
         if not self.history.trials:
             return Proposal(settings={}, booted={}, reason="baseline")
         failed = [trial for trial in self.history.trials if trial.failure]
         spent = self._tried | self._booted()
-        for trial in reversed(failed) if len(failed) <= _MOST_REPAIRS else ():
+        for trial in reversed(failed) if sum((t.boot or 0) >= since for t in failed) <= _MOST_REPAIRS else ():
             repaired = self._repair(trial, self.problem.objective.min_context or 0)
             if repaired is not None and settings_key(repaired) not in spent:
                 return Proposal(settings=repaired, booted=repaired, reason=f"repair of trial {trial.number}")
@@ -196,7 +196,8 @@ class Search:
 
     def _booted(self) -> set[str]:
         """As proposed. A trial's own settings may differ, by a length that was fitted."""
-        return {settings_key(boot.proposal.settings) for boot in self.history.boots.values()}
+        boots = (boot for boot in self.history.boots.values() if boot.number not in self.history.excused)
+        return {settings_key(boot.proposal.settings) for boot in boots}
 
     def _starting_points(self) -> tuple[list[Settings], list[Settings]]:
         """Those whose neighbours are all weighed, and those that must first prove promising."""

@@ -1,15 +1,16 @@
 """Reading a space from YAML, or from `--tune`. Nothing in either is evaluated."""
 
+import contextlib
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError
 from autotune.files import read_mapping, suggestion
-from autotune.launch.flags import flag_name, typed_value
+from autotune.launch.flags import flag_name, typed_value, variable_text
 from autotune.search.space import Knob, value_text
 
 MOST_KNOBS = 64
@@ -62,11 +63,30 @@ def parse_tune(options: Sequence[str]) -> dict[str, Knob]:
         if not name or not listed.strip():
             raise InputError(f"--tune {option}: give a flag and its values, as in --tune max-num-seqs=16,64,256.")
         try:
-            values = json.loads(f"[{listed}]") if re.search(r'[{\["]', listed) else listed.split(",")
-            knobs[name] = _knob(name, [*(knobs[name].values if name in knobs else ()), *values], asked=True)
+            values = list(_listed_values(listed))
+            if len(values) == 1 and isinstance(values[0], dict) and values[0].keys() & {"values", "min", "max"}:
+                knobs[name] = _knob(name, values[0], asked=True)
+            else:
+                knobs[name] = _knob(name, [*(knobs[name].values if name in knobs else ()), *values], asked=True)
         except ValueError as error:
             raise InputError(f"--tune {option}: {error}.") from None
     return knobs
+
+
+def _listed_values(listed: str) -> Iterator[Any]:
+    """Between commas: JSON, the words for null, true and false, or else text."""
+    rest: str | None = listed
+    while rest is not None:
+        if (rest := rest.lstrip()).startswith(("{", "[", '"')):
+            value, end = json.JSONDecoder().raw_decode(rest)
+            extra, comma, rest = rest[end:].partition(",")
+            if extra.strip():
+                raise ValueError(f"{extra.strip()!r} follows a JSON value without a comma")
+        else:
+            text, comma, rest = rest.partition(",")
+            value = _WORDS.get(text.strip().lower(), text)
+        yield value
+        rest = rest if comma else None
 
 
 def knob_name(typed: str) -> str:
@@ -107,15 +127,19 @@ def _values(name: str, listed: Any) -> tuple[Any, ...]:
 
 def _value(name: str, value: Any) -> Any:
     if name.startswith("env."):
-        return None if value is None else str(int(value) if isinstance(value, bool) else value).strip()
-    if not isinstance(value, str):
-        return value
-    if not (text := value.strip()):
+        return None if value in (None, "default") else variable_text(value)
+    if isinstance(value, dict | list | bool | None):
+        return json.loads(json.dumps(value, default=str))
+    if not (text := str(value).strip()):
         raise ValueError("a value is empty")
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if name.endswith(("attention-backend", "cudagraph_mode")) and text.lower() != "auto":
         return text.upper()
+    if "." in name and not text.startswith("{"):
+        # Inside JSON, unlike on a command line, a number and its text differ.
+        with contextlib.suppress(ValueError):
+            return json.loads(json.dumps(json.loads(text), allow_nan=False))
     return text.lower() if name.endswith(("-backend", "dtype")) else typed_value(name, text)
 
 
@@ -123,7 +147,7 @@ def _range(entry: dict[str, Any]) -> list[float]:
     low, high, factor = entry.get("min"), entry.get("max"), entry.get("factor")
     step = entry.get("step", None if factor else 1)
     numbers: list[Any] = [low, high, factor or step]
-    if any(type(number) not in (int, float) or not math.isfinite(number) for number in numbers) or (factor and step):
+    if any(isinstance(number, bool) or not isinstance(number, int | float) for number in numbers) or (factor and step):
         raise ValueError("a range needs numbers for `min`, `max`, and one of `step` and `factor`")
     low, high, stride = numbers
     if low > high or stride <= (1 if factor else 0) or (factor and low <= 0):

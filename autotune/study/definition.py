@@ -1,8 +1,6 @@
 """What a study is, apart from its budget and before the machine has been looked at."""
 
-import hashlib
 import os
-import re
 import shlex
 import shutil
 from pathlib import Path
@@ -12,8 +10,8 @@ from autotune.errors import InputError
 from autotune.launch.flags import parse_flags
 from autotune.launch.launch import Launch
 from autotune.launch.read import expand_config, read_launch
-from autotune.launch.secrets import withhold_secrets
-from autotune.launch.write import in_container
+from autotune.launch.secrets import secret_variable, withhold_secrets
+from autotune.launch.write import in_container, not_held
 from autotune.measure.slo import Slo
 from autotune.measure.workload import DEFAULT_CONCURRENCY, NATURAL_PROMPT_LIMIT, Span, Workload, build_workload
 from autotune.record import Record
@@ -30,6 +28,8 @@ class Definition(Record):
     launch: Launch
     source: str = ""
     """The launch file, as an absolute path."""
+    source_launch: Launch | None = None
+    """What that file held, to tell later edits from the study's changes."""
     service: str | None = None
     demo: bool = False
     gpu: str | None = None
@@ -41,16 +41,6 @@ class Definition(Record):
     workload: Workload
     seed: int = 0
     boot_each: bool = False
-
-    @property
-    def fingerprint(self) -> str:
-        # Without defaults, so that a field added later leaves the fingerprints of old studies alone.
-        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()
-
-    @property
-    def name(self) -> str:
-        model = re.sub(r"[^a-z0-9.]+", "-", Path(self.launch.model).name.lower()).strip("-.")[:48]
-        return f"{model or 'model'}-{self.objective.name}-{self.fingerprint[:8]}"
 
 
 class Allowance(Record):
@@ -78,8 +68,9 @@ class Allowance(Record):
 
 def define(spec: StudySpec) -> tuple[Definition, dict[str, str], list[str]]:
     """The definition, the launch's secrets, and notices."""
-    launch, notices = _launch(spec)
-    if isinstance(keys := launch.args.get("api-key"), list) and len(keys) > 1:
+    read, notices = read_launch(Path(spec.from_file), spec.service) if spec.from_file else (Launch(), [])
+    launch = _with_options(read, spec, notices)
+    if any(secret_variable(flag) and isinstance(keys, list) for flag, keys in launch.args.items()):
         notices.append("Exports take one API key, as VLLM_API_KEY. Only --format source keeps all of yours.")
     launch, secrets = withhold_secrets(launch)
     if spec.space and spec.tune:
@@ -93,6 +84,7 @@ def define(spec: StudySpec) -> tuple[Definition, dict[str, str], list[str]]:
     definition = Definition(
         launch=launch.but(model=launch.model or DEMO_MODEL),
         source=os.path.abspath(spec.from_file) if spec.from_file else "",
+        source_launch=withhold_secrets(read)[0] if spec.from_file else None,
         service=spec.service,
         demo=not launch.model,
         gpu=spec.gpu.lower() if spec.gpu else None,
@@ -116,11 +108,11 @@ def workload_of(spec: StudySpec, usual_concurrency: int = DEFAULT_CONCURRENCY) -
     return build_workload(spec.workload, prompt, output, spec.concurrency, spec.requests, spec.rate, usual_concurrency)
 
 
-def _launch(spec: StudySpec) -> tuple[Launch, list[str]]:
-    launch, notices = read_launch(Path(spec.from_file), spec.service) if spec.from_file else (Launch(), [])
+def _with_options(launch: Launch, spec: StudySpec, notices: list[str]) -> Launch:
     model, args = parse_flags([spec.model, *spec.args] if spec.model else spec.args)
     typed = expand_config(Launch(model=model, args=args), Path.cwd(), notices)
-    launch = launch.but(model=typed.model or launch.model, args=launch.args | typed.args, env=launch.env | spec.env)
+    env = {name: value for name, value in (launch.env | spec.env).items() if value is not None}
+    launch = launch.but(model=typed.model or launch.model, args=launch.args | typed.args, env=env)
     if spec.vllm and spec.image:
         raise InputError(f"--vllm {spec.vllm} and --image {spec.image} each say where vLLM is. Give one of them.")
     if spec.vllm:
@@ -133,9 +125,9 @@ def _launch(spec: StudySpec) -> tuple[Launch, list[str]]:
     if launch.model and not launch.container and os.path.exists(folder):
         launch = launch.but(model=os.path.abspath(folder))
     if spec.image:
-        launch = in_container(launch, spec.image)
+        launch = in_container(launch.but(not_carried=tuple(not_held(launch, "docker"))), spec.image)
         launch = launch.but(container=launch.container and launch.container.but(image=spec.image))
-    return launch, notices
+    return launch
 
 
 def _objective(spec: StudySpec) -> Objective:

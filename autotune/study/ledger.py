@@ -110,7 +110,7 @@ class Ledger:
                 retry=proposal.but(retry_of=number),
             )
             self.put_boot(boot)
-            self.active[number] = Activity(lease, proposal, now, owes_trial=confirms is None)
+            self.active[number] = Activity(lease, proposal, now, owes_trial=confirms is None and not proposal.checks)
             self.watcher.boot_began(boot)
             return boot
 

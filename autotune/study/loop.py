@@ -5,9 +5,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from autotune.errors import StudyError
 from autotune.execution.pool import Lease, Pool
-from autotune.search.history import Outcome, Proposal
+from autotune.search.history import Boot, Outcome, Proposal
 from autotune.search.search import Candidate
+from autotune.study.breakdown import alike_failures, control_for, is_hopeless
 from autotune.study.budget import least_study, may_boot, reserve, rounded_up, time_needed, worth_trying
+from autotune.study.control import Control
 from autotune.study.finalist import long_shot
 from autotune.study.ledger import Ledger
 from autotune.study.screening import Screening
@@ -50,10 +52,11 @@ class SearchLoop:
                 lease = self._pool.lease(ledger.problem.gpus(proposal.booted))
                 if lease is None:
                     break
-                screening = Screening(ledger, lease, ledger.begin_boot(lease, proposal))
-            future: Future[bool] = threads.submit(screening.conduct) if threads else Future()
+                kind = Control if proposal.checks else Screening
+                sitting = kind(ledger, lease, ledger.begin_boot(lease, proposal))
+            future: Future[bool] = threads.submit(sitting.conduct) if threads else Future()
             if not threads:
-                future.set_result(screening.conduct())
+                future.set_result(sitting.conduct())
             self._running[future], started = lease, True
         return started
 
@@ -66,6 +69,15 @@ class SearchLoop:
         self._ending = "trials" if ledger.trials_left() <= 0 else "budget"
         search = ledger.updated_search(with_pending=True)
         budget = ledger.budget()
+        failures = alike_failures(history, ledger.first_boot, other_gpus=self._pool.parallel)
+        if budget.left > 0 and (again := self._baseline_again()):
+            return again
+        if any(activity.proposal.checks for activity in ledger.active.values()):
+            return None
+        if budget.left > 0 and (control := control_for(history, failures)):
+            return control
+        if history.reference is None and is_hopeless(failures):
+            return self._give_up(failures[-1])
         if self._ending == "trials":
             return None
         held, retry = reserve(search, budget), self._due_retry()
@@ -110,12 +122,26 @@ class SearchLoop:
         if any(ledger.history.unanswered()):
             return None
         self._ending = "exhausted"
-        if stuck := ledger.history.beyond_repair:
-            # The user may have mended the machine since the last run.
-            again = Proposal(settings=stuck.settings, booted=stuck.settings, reason=f"trial {stuck.number} again")
-            return with_shortcuts(ledger, again) if (stuck.boot or 0) < ledger.first_boot else None
-        proposal = ledger.search.first_launch()
+        proposal = None if ledger.history.beyond_repair else ledger.search.first_launch(ledger.first_boot)
         return proposal and with_shortcuts(ledger, proposal)
+
+    def _baseline_again(self) -> Proposal | None:
+        """Nothing served in the last run, and the user may have mended the machine since."""
+        ledger, history = self._ledger, self._ledger.history
+        gave_up = ledger.state.progress.verdict and not ledger.state.progress.verdict.settling_budget
+        booted = next((trial for trial in history.trials if trial.boot is not None), None)
+        stuck = history.beyond_repair or (booted if gave_up else None)
+        if history.reference or stuck is None or len(history.boots) > ledger.first_boot:
+            return None
+        again = Proposal(settings=stuck.settings, booted=stuck.settings, reason=f"trial {stuck.number} again")
+        return with_shortcuts(ledger, again)
+
+    def _give_up(self, last: Boot) -> Proposal | None:
+        assert last.failure
+        self._ending = "exhausted"
+        if not self._ledger.history.trials:
+            self._ledger.add_trial(last.proposal.settings, Outcome(failure=last.failure), last.number)
+        return None
 
     def _choose(self, candidates: list[Candidate]) -> Candidate | None:
         """The best that fits the free GPUs. A wider one that keeps being passed over makes them wait."""

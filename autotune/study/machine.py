@@ -69,17 +69,17 @@ def check_same_machine(before: Deployment, now: Deployment) -> list[str]:
     changes = [f"the device changed from {cards[0]} to {cards[1]}"] * (cards[0] != cards[1])
     if before.install.version != now.install.version:
         changes.append(f"vLLM changed from {before.install.version} to {now.install.version}")
+    if not before.checkpoint.is_same_as(now.checkpoint):
+        changes.append(f"the files of {before.launch.model} changed")
     if changes:
         raise InputError(
-            f"Since this study began, {' and '.join(changes)}, so its scores no longer compare. "
-            "Change back to resume it, or start a new study with another --out."
+            f"Since this study began, {' and '.join(changes)}, so its scores no longer hold. "
+            "Change back to resume it, or start a new study with another --out. `autotune show` has the old result."
         )
+    smaller = ["The image's tag now names another build"] * (before.install.image_id != now.install.image_id)
     if before.gpus and before.gpus[0].driver != now.gpus[0].driver:
-        return [
-            f"The NVIDIA driver changed from {before.gpus[0].driver} to {now.gpus[0].driver} since this study "
-            "began. Earlier trials are kept; the result comes from fresh boots."
-        ]
-    return []
+        smaller.append(f"The NVIDIA driver changed from {before.gpus[0].driver} to {now.gpus[0].driver}")
+    return [f"{change} since this study began. What it measured before that is kept." for change in smaller]
 
 
 def _cluster(

@@ -69,7 +69,7 @@ def _with_share_for_headroom(problem: Problem) -> Problem:
         return problem
     shares = {*(share for share in knob.values if share and share < highest), highest, round(highest - 0.02, 2)}
     listed = problem.space.knobs | {knobs.SHARE: knob.but(values=tuple(sorted(shares)))}
-    return Problem(**dict(problem) | {"space": problem.space.but(knobs=listed)})
+    return problem.but(space=problem.space.but(knobs=listed))
 
 
 def narrowest_trial(problem: Problem) -> int:

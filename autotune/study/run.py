@@ -5,39 +5,37 @@ import os
 import time
 from pathlib import Path
 
+from autotune.engine.environment import NOT_FOR_TRIALS
 from autotune.errors import InputError
 from autotune.execution.pool import Pool
 from autotune.launch.read import read_launch
 from autotune.launch.secrets import withhold_secrets
 from autotune.study.confirm import Confirmation
 from autotune.study.definition import Allowance, Definition, define
+from autotune.study.identity import default_folder, fingerprint, is_same_study
 from autotune.study.ledger import Ledger, Watcher
 from autotune.study.loop import SearchLoop
 from autotune.study.machine import Machine, check_same_machine, find_machine
 from autotune.study.plan import make_problem, narrowest_trial
 from autotune.study.spec import StudySpec
-from autotune.study.state import Progress, State
+from autotune.study.state import Progress, State, Verdict
 from autotune.study.store import Store, only_driver
 
 
 def plan_study(spec: StudySpec) -> State:
-    definition, secrets, notices = define(spec)
+    definition, secrets, notices = _defined(spec)
     allowance = Allowance.of(spec)
     machine = find_machine(definition, allowance, secrets, notices, to_run=False)
     problem = make_problem(definition, machine.deployment, notices)
     return State(definition, problem, Progress(allowance=allowance, notes=notices))
 
 
-def folder_of(spec: StudySpec, definition: Definition) -> Path:
-    return Path(spec.out).expanduser() if spec.out else Path("studies", definition.name)
-
-
 def run_study(spec: StudySpec, watcher: Watcher) -> Store:
     began = time.monotonic()
-    definition, secrets, notices = define(spec)
-    allowance, folder = Allowance.of(spec), folder_of(spec, definition)
+    definition, secrets, notices = _defined(spec)
+    allowance, folder = Allowance.of(spec), Path(spec.out).expanduser() if spec.out else default_folder(definition)
     if store := Store.find(folder):
-        if store.fingerprint != definition.fingerprint:
+        if not is_same_study(store, definition):
             raise InputError(
                 f"--out {folder} holds another study, with a different launch, space or workload. "
                 f"Choose another folder, or go on with that one: autotune resume {folder}"
@@ -52,9 +50,10 @@ def run_study(spec: StudySpec, watcher: Watcher) -> Store:
     problem = make_problem(definition, machine.deployment, notices)
     for notice in notices[told:]:
         watcher.say(notice)
-    state = State(definition, problem, Progress(allowance=allowance))
+    known = tuple(name for name in definition.launch.withheld if name in secrets)
+    state = State(definition, problem, Progress(allowance=allowance, secrets=known))
     with only_driver(folder):
-        store = Store.create(folder, state)
+        store = Store.create(folder, state, fingerprint(definition))
         _conduct_on(machine, state, store, watcher, began)
     return store
 
@@ -68,16 +67,18 @@ def resume_study(
         state = store.load()
         before = state.progress
         after = before.allowance.updated(allowance)
+        secrets = _recover_secrets(state.definition) if secrets is None else secrets
         if not goes_on(state, after):
+            _check_still_holds(state, gpu, secrets, watcher)
             watcher.say("This study has finished. Give it a larger --budget or more --trials to search on.")
             return store
-        notices: list[str] = []
-        secrets = _recover_secrets(state.definition) if secrets is None else secrets
-        machine = find_machine(_as_first_run(state, gpu), after, secrets, notices)
+        _check_secrets(state, secrets)
+        machine = find_machine(_as_first_run(state, gpu), after, secrets, [])
         changes = check_same_machine(state.problem.deployment, machine.deployment)
         for change in changes:
             watcher.say(change)
         state.progress = reopened(before, after).but(notes=tuple(dict.fromkeys([*before.notes, *changes])))
+        store = Store.find(store.folder, to_write=True) or store
         _conduct_on(machine, state, store, watcher, began)
     return store
 
@@ -85,7 +86,7 @@ def resume_study(
 def goes_on(state: State, allowance: Allowance) -> bool:
     """Whether a resume with this allowance has anything to do."""
     progress, verdict = state.progress, state.progress.verdict
-    if verdict is None or progress.reopened or state.history.beyond_repair:
+    if verdict is None or progress.reopened or (state.history.reference is None and not verdict.settling_budget):
         return True
     # Such a verdict comes from a release that exported no unsure gain.
     undecided = verdict.unsure and verdict.finalist is not None and verdict.settling_budget is None
@@ -93,10 +94,8 @@ def goes_on(state: State, allowance: Allowance) -> bool:
 
 
 def reopened(progress: Progress, allowance: Allowance) -> Progress:
-    verdict = progress.verdict
-    if verdict and allowance.trials != progress.allowance.trials:
-        verdict = verdict.but(settling_budget=verdict.settling_budget and 1)  # More trials ask for more search.
-    return progress.but(allowance=allowance, verdict=verdict, reopened=verdict is not None)
+    wants_trials = allowance.trials != progress.allowance.trials
+    return progress.but(allowance=allowance, reopened=progress.verdict is not None, wants_trials=wants_trials)
 
 
 def conduct(ledger: Ledger, pool: Pool) -> None:
@@ -107,15 +106,22 @@ def conduct(ledger: Ledger, pool: Pool) -> None:
         settling = Confirmation(ledger, pool, settles=ledger.history.trials[standing.finalist])
         while settling.advance():
             pass
-        done = ledger.total <= (standing.settling_budget or 0)
-        ledger.save(verdict=settling.verdict(standing.ended), reopened=not done)
+        done = ledger.total <= (standing.settling_budget or 0) and not ledger.state.progress.wants_trials
+        _conclude(ledger, settling.verdict(standing.ended), reopened=not done)
         if done:
             return
     search, confirmation = SearchLoop(ledger, pool), Confirmation(ledger, pool)
     ending = search.run()
     while confirmation.advance():
         ending = search.run()
-    ledger.save(verdict=confirmation.verdict(ending), reopened=False)
+    _conclude(ledger, confirmation.verdict(ending), reopened=False)
+
+
+def _conclude(ledger: Ledger, verdict: Verdict, reopened: bool) -> None:
+    progress = ledger.state.progress
+    before = progress.verdict.winner if progress.verdict else None
+    replaced = () if before is None or before == verdict.winner else (before,)
+    ledger.save(verdict=verdict, reopened=reopened, earlier_winners=progress.earlier_winners + replaced)
 
 
 def _conduct_on(machine: Machine, state: State, store: Store, watcher: Watcher, began: float) -> None:
@@ -137,9 +143,41 @@ def _as_first_run(state: State, gpu: str | None) -> Definition:
     return definition.but(launch=launch, gpu=gpu or definition.gpu)
 
 
+def _check_still_holds(state: State, gpu: str | None, secrets: dict[str, str], watcher: Watcher) -> None:
+    """A finished result is shown again only for the vLLM, model and GPU that it was measured on."""
+    definition = state.definition.but(gpu=gpu or state.definition.gpu)
+    try:
+        machine = find_machine(definition, state.progress.allowance, secrets, [], to_run=False)
+    except InputError as error:
+        return watcher.say(f"Whether this result still holds here could not be checked. {error}")
+    for change in check_same_machine(state.problem.deployment, machine.deployment):
+        watcher.say(change)
+    return None
+
+
+def _defined(spec: StudySpec) -> tuple[Definition, dict[str, str], list[str]]:
+    """With the secrets that the launch leaves to the environment."""
+    definition, secrets, notices = define(spec)
+    return definition, _from_environment(definition) | secrets, notices
+
+
+def _check_secrets(state: State, secrets: dict[str, str]) -> None:
+    stored = state.progress.secrets
+    needed = set(state.definition.launch.withheld if stored is None else stored).difference(NOT_FOR_TRIALS)
+    if missing := sorted(needed - secrets.keys()):
+        raise InputError(
+            f"This study's launch needs {', '.join(missing)}, which is secret and so was not stored. "
+            "Set it in the environment, or go on with the `autotune run` command that began the study."
+        )
+
+
+def _from_environment(definition: Definition) -> dict[str, str]:
+    return {name: os.environ[name] for name in definition.launch.withheld if name in os.environ}
+
+
 def _recover_secrets(definition: Definition) -> dict[str, str]:
     """They are not stored: take them from the launch file again, or else from the environment."""
-    secrets = {name: os.environ[name] for name in definition.launch.withheld if name in os.environ}
+    secrets = _from_environment(definition)
     if definition.launch.withheld and definition.source:
         with contextlib.suppress(InputError):
             secrets |= withhold_secrets(read_launch(Path(definition.source), definition.service)[0])[1]

@@ -15,7 +15,8 @@ def with_shortcuts(ledger: Ledger, proposal: Proposal) -> Proposal:
     """The proposal with each shortcut that has not been seen to fail."""
     problem, history = ledger.problem, ledger.history
     live_limits = problem.can_screen and "scheduler-cls" in problem.deployment.install.flags
-    if live_limits and _broken(history, lambda boot: boot.proposal.live_limits, lambda boot: boot.screened):
+    # A boot that was retried without both shortcuts counts against importing ahead alone.
+    if live_limits and _broken(history, _tested_live_limits, lambda boot: boot.screened):
         ledger.note("This vLLM does not take batch limits while it runs, so each trial gets a boot of its own.")
         live_limits = False
     import_ahead = bool(problem.deployment.install.python) and not problem.boot_each
@@ -32,14 +33,22 @@ def plainer_retry(sitting: Sitting, failure: Failure) -> Proposal | None:
     retry = proposal.but(retry_of=sitting.boot.number)
     if proposal.live_limits and (sitting.names_hook("autotune_limits") or "autotune_limits" in failure.evidence):
         return retry.but(booted=proposal.settings, live_limits=False)
-    if proposal.booted != proposal.settings and failure.cause in _ABOUT_LIMITS:
+    untested = proposal.import_ahead and failure.cause in _MAYBE_OURS and not any(boot.served for boot in boots)
+    if proposal.booted != proposal.settings and failure.cause in _ABOUT_LIMITS and not untested:
         return retry.but(booted=proposal.settings)
     if failure.cause in _MAYBE_OURS:
         if proposal.import_ahead and not any(boot.served and boot.proposal.import_ahead for boot in boots):
-            return retry.but(import_ahead=False)
+            # While nothing has served, vLLM itself is the likelier cause, and one plain boot shows that.
+            plain = {} if any(boot.served for boot in boots) else {"live_limits": False, "booted": proposal.settings}
+            return retry.but(import_ahead=False, **plain)
         if proposal.live_limits and not any(boot.screened for boot in boots):
             return retry.but(booted=proposal.settings, live_limits=False)
     return None
+
+
+def _tested_live_limits(boot: Boot) -> bool:
+    both_dropped = boot.failure and boot.retry and boot.retry.import_ahead != boot.proposal.import_ahead
+    return boot.proposal.live_limits and not both_dropped
 
 
 def _broken(history: History, used: Callable[[Boot], bool], worked: Callable[[Boot], bool]) -> bool:

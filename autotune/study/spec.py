@@ -1,6 +1,7 @@
 """A study as the user states it: the options of `autotune run`, or the same as a YAML file."""
 
 import contextlib
+import json
 import os
 import shlex
 from collections.abc import Iterator
@@ -10,7 +11,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from autotune.errors import InputError
-from autotune.files import read_mapping, suggestion
+from autotune.files import check_characters, read_mapping, suggestion
+from autotune.launch.flags import variable_text
 from autotune.launch.read_config import config_words
 from autotune.measure.workload import MOST_CONCURRENCY, MOST_REQUESTS
 
@@ -25,8 +27,16 @@ def _text(value: Any) -> Any:
 
 def _texts(value: Any) -> Any:
     if isinstance(value, dict):
-        return [f"{flag}={_text(values)}" for flag, values in value.items()]
+        return [f"{flag}={_listing(values)}" for flag, values in value.items()]
     return [value] if isinstance(value, str) else value
+
+
+def _listing(values: Any) -> str:
+    """A knob's values as `--tune` takes them. A number goes as its text, so that it stays as typed."""
+    if isinstance(values, str):
+        return values
+    listed = values if isinstance(values, list | tuple) else [values]
+    return ",".join(json.dumps(str(value) if isinstance(value, float) else value, default=str) for value in listed)
 
 
 def _words(value: Any) -> Any:
@@ -40,7 +50,7 @@ def _words(value: Any) -> Any:
 def _variables(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return {name: str(int(item) if isinstance(item, bool) else item) for name, item in value.items()}
+    return {name: item if isinstance(item, str | None) else variable_text(item) for name, item in value.items()}
 
 
 _Text = Annotated[str | None, BeforeValidator(_text)]
@@ -57,7 +67,7 @@ class StudySpec(BaseModel):
     from_file: _Text = None
     service: _Text = None
     args: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
-    env: Annotated[dict[str, str], BeforeValidator(_variables)] = Field(default_factory=dict)
+    env: Annotated[dict[str, str | None], BeforeValidator(_variables)] = Field(default_factory=dict)
     vllm: _Text = None
     image: _Text = None
     gpu: _Text = None
@@ -94,6 +104,8 @@ class StudySpec(BaseModel):
 def build_spec(options: dict[str, Any], file: Path | None = None) -> StudySpec:
     """The options, on top of those of a study file."""
     stored = _read_study_file(file) if file else {}
+    check_characters(options, "An option")
+    check_characters(list(stored.values()), file)
     try:
         if "args" in stored and "args" in options:
             options = options | {"args": [*StudySpec(args=stored["args"]).args, *options["args"]]}

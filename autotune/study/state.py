@@ -51,8 +51,14 @@ class Progress(Record):
     notes: tuple[str, ...] = ()
     """What the user was told on the way, and should still know at the end."""
     verdict: Verdict | None = None
+    earlier_winners: tuple[int, ...] = ()
+    """The trials that were exported before the present winner."""
+    secrets: tuple[str, ...] | None = None
+    """The names of the secrets that had a value when the study began."""
     reopened: bool = False
     """The study has gone on since that verdict, which stands until there is another."""
+    wants_trials: bool = False
+    """It went on with another number of trials, so it searches whatever its budget."""
     confirmed_from: int = 0
     """The first boot that counts for a new finalist. Those of an earlier search would not alternate with its own."""
 
@@ -76,6 +82,8 @@ class State:
     progress: Progress
     yardstick: Yardstick = field(default_factory=Yardstick)
     history: History = field(default_factory=History)
+    saved_at: float = 0
+    """When its database was last written, for a study that was loaded from one."""
 
     @property
     def workload(self) -> Workload:

@@ -1,6 +1,8 @@
 """A study on disk: Optuna on SQLite, and the log of each boot. docs/architecture.md has the format."""
 
 import contextlib
+import os
+import re
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +24,9 @@ from autotune.study.state import Progress, State, Status, Verdict, Yardstick
 FORMAT = 1
 DATABASE = "study.db"
 _STUDY_NAME = "autotune"
+_OWN_FILES = re.compile(r"study\.db(-\w+)?|driver\.lock|logs|best(-trial-\d+)?\.(yaml|sh)")
+_SMALLEST_PAGE = 512
+_LAST_TABLES = {"studies", "alembic_version"}
 _LOG_SPACE = 256 * 2**20
 _STORAGE_ERRORS = (OSError, sqlite3.Error, SQLAlchemyError, optuna.exceptions.StorageInternalError)
 
@@ -34,31 +39,40 @@ class Store:
         self._log_bytes: int | None = None
 
     @classmethod
-    def create(cls, folder: Path | None, state: State) -> "Store":
+    def create(cls, folder: Path | None, state: State, fingerprint: str = "") -> "Store":
         """Without a folder the study is kept in memory."""
         with _writing(folder):
-            storage = _url(folder) if folder else None
+            storage = _url(folder, "rwc") if folder else None
+            if folder:
+                (folder / DATABASE).touch(0o600)
             study = optuna.create_study(
                 storage=storage, study_name=_STUDY_NAME, direction=direction(state.problem), load_if_exists=True
             )
             store = cls(study, folder)
             store.put(definition=state.definition, problem=state.problem, progress=state.progress)
             # Last, so that a study that was killed while being created counts as none.
-            study.set_user_attr("fingerprint", state.definition.fingerprint)
+            study.set_user_attr("fingerprint", fingerprint)
             study.set_user_attr("format", FORMAT)
         return store
 
     @classmethod
-    def find(cls, folder: Path) -> "Store | None":
-        if not (folder / DATABASE).is_file():
-            return None
-        try:
-            study = optuna.load_study(study_name=_STUDY_NAME, storage=_url(folder))
+    def find(cls, folder: Path, to_write: bool = False) -> "Store | None":
+        with _reading(folder):
+            if not (folder / DATABASE).is_file() or not (size := (folder / DATABASE).stat().st_size):
+                return None
+            if size % _SMALLEST_PAGE:
+                raise ValueError("it is cut short")
+            # A writer that was killed leaves a journal, which SQLite must roll back before anyone can read.
+            mode = "rw" if to_write or (folder / f"{DATABASE}-journal").exists() else "ro"
+            with contextlib.closing(sqlite3.connect(_uri(folder, mode), uri=True, timeout=60)) as database:
+                tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+                if not tables >= _LAST_TABLES or not database.execute("SELECT * FROM studies").fetchone():
+                    return None
+            storage = optuna.storages.RDBStorage(_url(folder, mode), skip_table_creation=True)
+            if _STUDY_NAME not in optuna.get_all_study_names(storage):
+                return None
+            study = optuna.load_study(study_name=_STUDY_NAME, storage=storage)
             version = study.user_attrs.get("format")
-        except KeyError:
-            return None
-        except (*_STORAGE_ERRORS, RuntimeError) as error:
-            raise InputError(f"{folder / DATABASE} cannot be opened as a study: {_first_line(error)}.") from None
         if version and version > FORMAT:
             raise InputError(f"{folder} has study format {version}, and this autotune reads {FORMAT}. Upgrade it.")
         return cls(study, folder) if version else None
@@ -70,14 +84,22 @@ class Store:
             if store := cls.find(folder):
                 return store
         raise InputError(
-            f"{path} is not a study's folder: it has no {DATABASE}. Studies are under studies/ by default."
+            f"{path} is not a study's folder: it has no {DATABASE}, or an empty one. Studies are under studies/ by default."
         )
 
     @property
     def fingerprint(self) -> str:
         return str(self.optuna.user_attrs["fingerprint"])
 
+    def definition(self) -> Definition:
+        with _reading(self.folder):
+            return Definition.model_validate(self.optuna.user_attrs["definition"])
+
     def load(self) -> State:
+        with _reading(self.folder):
+            return self._load()
+
+    def _load(self) -> State:
         # A writer may be at work. Whatever these attributes refer to is among the trials read after them.
         attrs = self.optuna.user_attrs
         state = State(
@@ -85,6 +107,7 @@ class Store:
             Problem.model_validate(attrs["problem"]),
             Progress.model_validate(attrs["progress"]),
             Yardstick.model_validate(attrs.get("yardstick", {})),
+            saved_at=(self.folder / DATABASE).stat().st_mtime if self.folder else 0,
         )
         for frozen in self.optuna.get_trials(deepcopy=False):
             if "trial" in frozen.user_attrs:
@@ -116,7 +139,7 @@ class Store:
         if (path := self.log_path(boot)) is None:
             return
         with _writing(self.folder):
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(0o700, exist_ok=True)
             if self._log_bytes is None:
                 self._log_bytes = sum(file.stat().st_size for file in path.parent.iterdir())
             self._log_bytes += path.write_text(log if self._log_bytes < _LOG_SPACE else log[-16_384:], encoding="utf-8")
@@ -131,6 +154,7 @@ def only_driver(folder: Path) -> Iterator[None]:
     """The lock goes with the process, however that ends."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        _make_private(folder)
         lock = filelock.FileLock(folder / "driver.lock").acquire(timeout=0)
     except filelock.Timeout:
         raise InputError(f"The study in {folder} is already running. Watch it with: autotune show {folder}") from None
@@ -138,6 +162,33 @@ def only_driver(folder: Path) -> Iterator[None]:
         raise InputError(f"--out {folder} cannot be written: {error.strerror}. Choose another folder.") from None
     with lock:
         yield
+
+
+def belongs_to_study(path: Path) -> bool:
+    """Whether it is a file that a study keeps in its folder, under this name or through a link."""
+    real = Path(os.path.realpath(path))
+    folder = real.parent.parent if real.parent.name == "logs" else real.parent
+    own = _OWN_FILES.fullmatch(real.relative_to(folder).parts[0]) if real != folder else None
+    return bool(own) and (folder / DATABASE).is_file()
+
+
+def _make_private(folder: Path) -> None:
+    """Prompts and logs are the owner's business. A folder that holds other things too is left as it is."""
+    shared = any(not _OWN_FILES.fullmatch(path.name) and path.name != "report.html" for path in folder.iterdir())
+    for path in [folder / DATABASE, folder / "logs", *[folder] * (not shared)]:
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            path.chmod(path.stat().st_mode & 0o700)
+
+
+@contextlib.contextmanager
+def _reading(folder: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except (*_STORAGE_ERRORS, RuntimeError, ValueError, LookupError, TypeError) as error:
+        raise InputError(
+            f"{folder}/{DATABASE} cannot be read as a study: {_first_line(error.__cause__ or error)}. "
+            "Restore it from a copy, or start again with another --out."
+        ) from None
 
 
 @contextlib.contextmanager
@@ -161,9 +212,14 @@ def _with_status(verdict: Verdict, progress: Progress) -> Verdict:
     return verdict.but(status=status, confirmed_from=progress.confirmed_from)
 
 
-def _url(folder: Path) -> str:
-    # As a URI, so that a folder may have any name. SQLAlchemy undoes one level of quoting.
-    return f"sqlite:///file:{quote(quote(str(folder.absolute() / DATABASE)))}?uri=true&timeout=60"
+def _uri(folder: Path, mode: str) -> str:
+    """So that a folder may have any name."""
+    return f"file:{quote(str(folder.absolute() / DATABASE))}?mode={mode}"
+
+
+def _url(folder: Path, mode: str) -> str:
+    # SQLAlchemy undoes one level of quoting.
+    return f"sqlite:///{_uri(folder, mode).replace('%', '%25')}&uri=true&timeout=60"
 
 
 def _plain(record: Record) -> Any:
@@ -171,4 +227,4 @@ def _plain(record: Record) -> Any:
 
 
 def _first_line(error: BaseException) -> str:
-    return str(error).strip().splitlines()[0].rstrip(".")
+    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -21,8 +21,8 @@ def untried_values(search: Search, budget: Budget) -> list[LeftOut]:
     problem, leader = search.problem, search.beliefs.ranked[0]
     groups: dict[tuple[str, str], list[Any]] = defaultdict(list)
     for name, knob in problem.space.knobs.items():
-        held = {value_text(problem.holds(name, trial.settings)) for trial in search.history.trials}
-        held |= {value_text(problem.deployment.value(trial.settings, name)) for trial in search.history.trials}
+        held = {value_text(problem.holds(name, trial.settings)) for trial in search.history.judged()}
+        held |= {value_text(problem.deployment.value(trial.settings, name)) for trial in search.history.judged()}
         missing = [value for value in knob.values if value_text(value) not in held]
         for index, value in enumerate(missing):
             if index >= _MOST_WEIGHED // len(problem.space.knobs):

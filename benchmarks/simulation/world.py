@@ -84,6 +84,11 @@ class World:
 
     def boot(self, config):
         """What the log would say, and the failure if there is one."""
+        facts, failure = self._boot(config)
+        # As in a real log, an error names the sizes or the kernel that it is about.
+        return facts, failure and failure.but(evidence=f"simulated, with {config}")
+
+    def _boot(self, config):
         checkpoint = self.checkpoint
         weights = checkpoint.weight_bytes / GIB / config.shards + 0.1
         if config.tokens < config.seqs:
@@ -223,4 +228,4 @@ class World:
 
 
 def _failure(cause, *suspects):
-    return Failure(cause=cause, evidence="simulated", suspects=suspects)
+    return Failure(cause=cause, suspects=suspects)

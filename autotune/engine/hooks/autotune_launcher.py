@@ -34,10 +34,9 @@ SLOW_IMPORTS = (
 )
 
 
-def take_orders(lifeline: int, import_ahead: bool) -> dict[str, Any] | None:
+def take_orders(lifeline: int, answers: int, import_ahead: bool) -> dict[str, Any] | None:
     """Returns an order only in the process that is to become its server."""
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
+    os.set_inheritable(answers, False)
     if import_ahead:
         users_triton_cache = os.environ.get("TRITON_CACHE_DIR")
         for module in SLOW_IMPORTS:
@@ -46,13 +45,15 @@ def take_orders(lifeline: int, import_ahead: bool) -> dict[str, Any] | None:
         if not users_triton_cache:
             with contextlib.suppress(ImportError, AttributeError):
                 share_triton_kernels()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while line := sys.stdin.readline():
+        # Keepers are reaped only now. Until then their ids, which the tuner signals, cannot be given out again.
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
         if os.fork() == 0:
             os.setsid()
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            print(os.getpid(), file=answers)
-            answers.close()
+            os.write(answers, b"%d\n" % os.getpid())
+            os.close(answers)
             order: dict[str, Any] = json.loads(line)
             keep_server(order, lifeline)
             return order
@@ -131,5 +132,5 @@ def become_server(order: dict[str, Any], import_ahead: bool) -> None:
 
 if __name__ == "__main__":
     ahead = "--import-ahead" in sys.argv
-    if server_order := take_orders(int(sys.argv[1]), ahead):
+    if server_order := take_orders(int(sys.argv[1]), int(sys.argv[2]), ahead):
         become_server(server_order, ahead)
