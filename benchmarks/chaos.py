@@ -1,78 +1,122 @@
-"""A seeded study under injected faults: no trial may be lost or doubled, and no process may be left.
+"""Seeded studies under injected faults: no trial or export may be lost, no process left, no retry without end.
 
-The fake server hangs, crashes, cuts streams and loses its port, and the driver is killed now and then.
+The fake server hangs, crashes, cuts streams, loses its port and dies in the output check, whether it searches or
+confirms. The driver is signalled now and then, or dies as it writes an export. Each finished study is resumed.
 """
 
 import argparse
 import json
 import random
+import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
+from autotune.launch.read import read_launch
 from autotune.study.store import Store
 from tests.rig import Rig, wait_for
 
-VARIANTS = ",".join(f"v{number}" for number in range(250))
+SPACE = ["--tune", "linear-backend=auto,marlin", "--tune", "env.A=" + ",".join(f"v{n}" for n in range(250))]
+FAULTS_A_STUDY, MOST_BOOTS_A_RUN = 100, 200
+DYING_DRIVER = """
+import itertools, os, pathlib, runpy, sys
+replace, steps, last = pathlib.Path.replace, itertools.count(), int(sys.argv.pop(1))
+def dying(draft, path):
+    if next(steps) == last:
+        os._exit(9)
+    return replace(draft, path)
+pathlib.Path.replace = dying
+runpy.run_module("autotune", run_name="__main__")
+"""
 
 
-def stored_trials(rig):
-    store = Store.find(rig.folder / "study")
-    return [(trial.number, json.dumps(trial.settings)) for trial in store.load().history.trials] if store else []
+class ChaosStudy:
+    def __init__(self, rig, seed, gpus):
+        self.rig, self.draw, self.gpus = rig, random.Random(seed), gpus
+        self.kept, self.exports, self.winner, self.counts = [], {}, None, Counter()
+        self.trials = 2 + gpus
+        rig.env |= {"FAKE_GPUS": str(gpus), "FAKE_SEED": str(seed), "FAKE_CHAOS": "0.5"}
+
+    def faults(self):
+        return self.counts["signals"] + self.counts["in export"] + sum(bool(b["fault"]) for b in self.rig.boots())
+
+    def words(self):
+        return self.rig.run_words("--patience", "2s", "--budget", "8h", *SPACE, "--trials", self.trials)
+
+    def run_once(self):
+        rig, boots = self.rig, len(self.rig.boots())
+        command = [sys.executable, "-c", DYING_DRIVER, self.draw.randrange(3), *self.words()]
+        options = {"cwd": rig.folder, "env": rig.env, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        driver = subprocess.Popen(list(map(str, command)), text=True, **options)
+        signal_at = boots + self.draw.choice([self.draw.randint(1, 12), MOST_BOOTS_A_RUN])
+        wait_for(lambda: len(rig.boots()) >= signal_at or driver.poll() is not None, seconds=3600)
+        time.sleep(self.draw.random())
+        if driver.poll() is None:
+            driver.send_signal(self.draw.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
+            self.counts["signals"] += 1
+        errors = driver.communicate()[1]
+        assert "Traceback" not in errors and driver.returncode != 2, errors
+        assert len(rig.boots()) - boots < MOST_BOOTS_A_RUN, "a run went on without end"
+        self.counts["in export"] += driver.returncode == 9
+        if (state := self.check()).progress.verdict and not state.progress.reopened:
+            self.trials = len(self.kept) + self.draw.randint(1, 3 * self.gpus)
+            self.counts["resumes of a finished study"] += 1
+
+    def check(self):
+        wait_for(lambda: not self.rig.survivors(), seconds=30)
+        state = Store.open(self.rig.folder / "study").load()
+        trials = [(trial.number, json.dumps(trial.settings)) for trial in state.history.trials]
+        assert trials[: len(self.kept)] == self.kept, "a stored trial was lost"
+        assert [number for number, _ in trials] == list(range(len(trials)))
+        judged = [json.dumps(trial.settings) for trial in state.history.judged()]
+        assert len(set(judged)) == len(judged), "a trial was doubled"
+        winner = state.progress.verdict and state.progress.verdict.winner
+        assert winner is not None or self.winner is None, "the winner was lost"
+        assert winner is None or winner in state.history.confirmed(), "the winner is not confirmed"
+        exports = {path.name: read_launch(path)[0] for path in (self.rig.folder / "study").glob("best*")}
+        assert self.exports.keys() <= exports.keys() <= {"best.yaml", "best.sh"}, "an export was lost"
+        self.kept, self.winner, self.exports = trials, winner, exports
+        return state
+
+    def finish(self):
+        """Without faults, the study must end with its winner exported."""
+        self.rig.env["FAKE_CHAOS"], self.trials = "0", len(self.kept) + self.gpus + 2
+        self.rig.call(*self.words())
+        state = self.check()
+        assert not list(state.history.unanswered()), "an interrupted trial was not run again"
+        assert self.exports["best.sh"].env.get("A") == state.best.settings.get("env.A"), "the export is stale"
+        assert not any(boot["shared"] for boot in self.rig.boots())
+        confirming = sum(bool(boot.failure) and boot.confirms is not None for boot in state.history.boots.values())
+        checking = sum(boot["fault"].endswith("_check") for boot in self.rig.boots())
+        found = {"in confirmation": confirming, "in the output check": checking, "trials": len(self.kept)}
+        return self.counts + Counter(faults=self.faults(), studies=1, **found)
 
 
 def run_chaos(rig, faults, seed, gpus):
-    """Returns the faults injected, the kills among them, and the trials."""
-    draw, kills, kept = random.Random(seed), 0, []
-    rig.env |= {"FAKE_GPUS": str(gpus), "FAKE_SEED": str(seed), "FAKE_CHAOS": "0.6"}
-    words = rig.run_words(
-        "--patience", "3s", "--budget", "8h", "--tune", f"env.A={VARIANTS}", "--tune", "env.B=1,2,3,4"
-    )
-
-    def injected():
-        return kills + sum(bool(boot["fault"]) for boot in rig.boots())
-
-    while injected() < faults:
-        driver = rig.start(*words, "--trials", 1000, stdout=subprocess.DEVNULL)
-        goal = min(injected() + draw.randint(faults // 10 + 1, faults // 4 + 2), faults)
-        wait_for(lambda goal=goal, driver=driver: injected() >= goal or driver.poll() is not None, seconds=3600)
-        assert driver.poll() != 0, "the study ran out of settings"
-        time.sleep(draw.random())
-        driver.send_signal(draw.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
-        errors = driver.communicate()[1]
-        assert "Traceback" not in errors, errors
-        kills += 1
-        wait_for(lambda: not rig.survivors(), seconds=30)
-        now = stored_trials(rig)
-        assert now[: len(kept)] == kept, "a stored trial was lost"
-        kept = now
-    total, rig.env["FAKE_CHAOS"] = injected(), "0"
-    rig.call(*words, "--trials", len(kept) + gpus + 2)
-    history = Store.open(rig.folder / "study").load().history
-    trials = stored_trials(rig)
-    assert trials[: len(kept)] == kept, "a stored trial was lost"
-    assert [number for number, _ in trials] == list(range(len(trials)))
-    assert len({settings for _, settings in trials}) == len(trials), "a trial was doubled"
-    assert not list(history.unanswered()), "an interrupted trial was not run again"
-    assert history.confirmed() and not any(boot["shared"] for boot in rig.boots())
-    wait_for(lambda: not rig.survivors(), seconds=30)
-    return total, kills, len(trials)
+    study = ChaosStudy(rig, seed, gpus)
+    while study.faults() < faults:
+        study.run_once()
+    return study.finish()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--gpus", type=int, default=4, help="logical ones; with more than one, Ray runs")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        faults, kills, trials = run_chaos(Rig(Path(scratch)), options.faults, options.seed, options.gpus)
-    print(
-        f"{faults} faults, {kills} of them signals to the driver: {trials} trials, none lost or doubled, "
-        "no process left."
-    )
+    parser.add_argument("--gpus", type=int, nargs="+", default=[1, 1, 4], help="logical ones, for each study in turn")
+    options, total = parser.parse_args(), Counter()
+    while total["faults"] < options.faults:
+        # It is kept if a check fails.
+        rig, number = Rig(Path(tempfile.mkdtemp(prefix="chaos-"))), total["studies"]
+        faults = min(options.faults - total["faults"], FAULTS_A_STUDY)
+        total += run_chaos(rig, faults, options.seed + number, options.gpus[number % len(options.gpus)])
+        shutil.rmtree(rig.folder)
+        print(", ".join(f"{name}: {count}" for name, count in total.items()), flush=True)
+    print("No trial or export was lost, no process was left, and every run ended.")
 
 
 if __name__ == "__main__":

@@ -44,9 +44,9 @@ def saved(tmp_path):
 def test_text_that_looks_like_a_number_stays_as_typed_in_every_file(saved, text):
     launches = [
         read_launch(saved(f"model: m\nrevision: {text}\nresponse-role: {text}"))[0].but(env={"V": text}),
-        define(build_spec({}, saved(f"model: m\nargs: {{revision: {text}, response-role: {text}}}\nenv:\n  V: {text}")))[
-            0
-        ].launch,
+        define(
+            build_spec({}, saved(f"model: m\nargs: {{revision: {text}, response-role: {text}}}\nenv:\n  V: {text}"))
+        )[0].launch,
         read_launch(saved(f"V={text} vllm serve m --revision {text} --response-role {text}", "a.sh"))[0],
     ]
     service = f"image: vllm/vllm-openai, command: [m, --revision, {text}, --response-role, {text}]"
@@ -90,7 +90,10 @@ def test_a_value_that_does_not_fit_its_flag_is_refused(value):
 
 
 def test_an_option_that_is_given_twice_is_refused_or_said(rig):
-    assert "--space is given twice" in rig.call("plan", "model", "--space", "default", "--space=speculative", code=2).stderr
+    assert (
+        "--space is given twice"
+        in rig.call("plan", "model", "--space", "default", "--space=speculative", code=2).stderr
+    )
     done = rig.call("plan", "model", "--budget", "5m", "--budget", "7m")
     assert "the last one counts" in done.stderr and "7m00s" in done.stdout
 

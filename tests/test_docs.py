@@ -41,9 +41,10 @@ def commands(page):
 def user(rig):
     """The rig, with the models, files and programs that the docs take for granted."""
     measured = ("dense-8b-fp8", "moe-30b-nvfp4", "dense-7b-w4a16", "hybrid-mtp")
+    sizes = {"max_position_embeddings": 32768, "fake_weights_gib": 2}
     for model in (MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct", *measured):
         (rig.folder / model).mkdir(parents=True)
-        (rig.folder / model / "config.json").write_text(json.dumps(CONFIG | {"max_position_embeddings": 32768}))
+        (rig.folder / model / "config.json").write_text(json.dumps(CONFIG | sizes))
     for name, text in USERS_FILES.items():
         (rig.folder / name).write_text(text)
     for name, target in (("autotune", "-m autotune"), ("docker", FAKES / "fake_docker.py")):

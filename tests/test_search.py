@@ -10,6 +10,7 @@ from autotune.engine.deployment import UNCOMPILED, Deployment
 from autotune.engine.install import Install, parse_help
 from autotune.engine.log import read_log
 from autotune.engine.spelling import launch_with
+from autotune.errors import StudyError
 from autotune.execution.bench import TrialFailedError
 from autotune.execution.pool import Pool, Seat
 from autotune.hardware.checkpoint import describe_checkpoint
@@ -254,11 +255,11 @@ def time_out(order, _):
     raise TrialFailedError(Failure(cause="timeout"))
 
 
-@pytest.mark.slow
-def test_finalists_that_all_fail_double_no_trial_and_nothing_wins():
-    state = troubled_study(time_out, objective="context", concurrency=1)
-    booted = [str(boot.proposal.settings) for boot in state.history.boots.values() if boot.confirms is None]
-    assert state.best is None and len(set(booted)) == len(booted)
+def test_where_no_plain_boot_serves_the_study_stops_after_a_few():
+    plain = []
+    with pytest.raises(StudyError, match="no setting is to blame"):
+        troubled_study(lambda order, _: time_out(plain.append(order), 0), objective="context", concurrency=1)
+    assert len(plain) == 3
 
 
 def test_a_fitted_context_is_shortened_if_the_plain_boot_has_less_room():

@@ -153,12 +153,14 @@ class History:
             trial = trial.but(
                 settings=boot.proposal.settings, context=boot.context, score=score, violations=boot.violations
             )
-        elif boot.failure and boot.overrules and not boot.retry:
-            # A baseline that has served on a plain boot stays the reference, even if a later boot of it fails.
-            if not (trial is self.reference and self.proofs(trial)):
-                self.overruled.setdefault(boot.number, trial)
-                trial = trial.but(**failed)
+        elif boot.failure and boot.overrules and not boot.retry and not self._is_served_reference(trial):
+            self.overruled.setdefault(boot.number, trial)
+            trial = trial.but(**failed)
         self.trials[trial.number] = trial
+
+    def _is_served_reference(self, trial: Trial) -> bool:
+        """A baseline that has served on a plain boot stays the reference, even if a later boot of it fails."""
+        return trial is self.reference and bool(self.proofs(trial))
 
     @property
     def reference(self) -> Trial | None:

@@ -24,7 +24,7 @@ from autotune.study.state import Progress, State, Status, Verdict, Yardstick
 FORMAT = 1
 DATABASE = "study.db"
 _STUDY_NAME = "autotune"
-_OWN_FILES = re.compile(r"study\.db(-\w+)?|driver\.lock|logs|best(-trial-\d+)?\.(yaml|sh)")
+_OWN_FILES = re.compile(r"study\.db(-\w+)?|driver\.lock|logs|\.?best(-trial-\d+)?\.(yaml|sh)(\.draft)?")
 _SMALLEST_PAGE = 512
 _LAST_TABLES = {"studies", "alembic_version"}
 _LOG_SPACE = 256 * 2**20
@@ -84,7 +84,8 @@ class Store:
             if store := cls.find(folder):
                 return store
         raise InputError(
-            f"{path} is not a study's folder: it has no {DATABASE}, or an empty one. Studies are under studies/ by default."
+            f"{path} is not a study's folder: it has no {DATABASE}, or an empty one. "
+            "Studies are under studies/ by default."
         )
 
     @property

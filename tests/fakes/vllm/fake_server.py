@@ -3,6 +3,7 @@ import contextlib
 import json
 import os
 import zlib
+from pathlib import Path
 
 from vllm import faults
 
@@ -31,6 +32,8 @@ class FakeServer:
             body = json.loads(await reader.readexactly(int(headers.get("content-length", 0))) or "{}")
             too_long = len(body.get("prompt", "")) + body.get("max_tokens", 0) > self.length
             status = "400 Bad Request" if too_long and isinstance(body["prompt"], list) else "200 OK"
+            if "prompt_logprobs" in body:
+                status = await self.check_status() or status
             writer.write(f"HTTP/1.1 {status}\r\nConnection: close\r\n\r\n".encode())
             if body.get("stream") and status == "200 OK":
                 await self.stream(body, writer)
@@ -39,9 +42,20 @@ class FakeServer:
                 writer.write((answer if isinstance(answer, str) else json.dumps(answer)).encode())
             await writer.drain()
 
+    async def check_status(self):
+        """What becomes of a request of the output check."""
+        if self.fault.endswith("_check"):
+            Path(os.environ["FAKE_STATE"], "checking").touch()
+        if self.fault == "crash_check":
+            os._exit(1)
+        await asyncio.sleep(3600 * (self.fault == "hang_check"))
+        return "500 Internal Server Error" if self.fault == "refuse_check" else None
+
     async def answer(self, path, body):
         if path == "/v1/models":
-            return {"data": [{"id": self.args["model"], "max_model_len": self.length}]}
+            return {"data": [{} if self.fault == "no_id" else {"id": self.args["model"], "max_model_len": self.length}]}
+        if path == "/metrics" and self.fault == "nan_metric":
+            return "vllm:num_requests_running NaN\nvllm:num_preemptions_total +Inf\nvllm:kv_cache_usage_perc NaN\n"
         if path == "/metrics":
             return f'vllm:num_requests_running{{engine="0"}} {len(self.scheduler.running)}\n'
         if path == "/tokenize":
@@ -93,4 +107,5 @@ class FakeServer:
                 await writer.drain()
         if self.fault != "truncate":
             usage = {"prompt_tokens": len(body.get("prompt") or body["messages"]), "completion_tokens": count}
+            usage = dict.fromkeys(usage) if self.fault == "null_usage" else usage
             writer.write(f"data: {json.dumps({'choices': [], 'usage': usage})}\n\ndata: [DONE]\n\n".encode())

@@ -1,7 +1,8 @@
 """Which fault a boot meets.
 
-Boot faults: the name of a log in tests/data, hang_boot, steal_port, disk_full, sigkill.
-Serving faults: crash, hang_request, keep_alive, truncate, garbage, garbage_after_load, bad_tool, flood.
+Boot faults: the name of a log in tests/data, hang_boot, steal_port, disk_full, sigkill, unknown.
+Serving faults: crash, hang_request, keep_alive, truncate, garbage, garbage_after_load, bad_tool, flood,
+hang_check, refuse_check, crash_check, no_id, nan_metric, null_usage.
 """
 
 import json
@@ -10,7 +11,10 @@ import random
 from pathlib import Path
 
 DATA = Path(__file__).parents[2] / "data"
-CHAOS = ["hang_boot", "steal_port", "sigkill", "crash", "hang_request", "truncate", "logs/illegal_memory_access_mtp"]
+CHAOS = [
+    *("hang_boot", "steal_port", "sigkill", "logs/illegal_memory_access_mtp"),
+    *("crash", "hang_request", "truncate", "hang_check", "refuse_check", "crash_check"),
+]
 
 
 def choose(args, boot, cards):

@@ -112,6 +112,8 @@ def main():
         sys.exit(faults.log_of("logs/port_in_use" if fault == "steal_port" else fault))
     if fault == "disk_full":
         sys.exit("OSError: [Errno 28] No space left on device")
+    if fault == "unknown":
+        sys.exit("LookupError: a failure that nobody has seen before")
     if fault == "sigkill":
         os.kill(os.getpid(), signal.SIGKILL)
     time.sleep(3600 * (fault == "hang_boot"))
