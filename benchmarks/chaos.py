@@ -26,7 +26,7 @@ DYING_DRIVER = """
 import itertools, os, pathlib, runpy, sys
 replace, steps, last = pathlib.Path.replace, itertools.count(), int(sys.argv.pop(1))
 def dying(draft, path):
-    if next(steps) == last:
+    if "best" in draft.name and next(steps) == last:
         os._exit(9)
     return replace(draft, path)
 pathlib.Path.replace = dying

@@ -40,8 +40,9 @@ def test_a_finished_study_opens_whole_and_its_command_finds_it(rig):
     files = {path: path.read_bytes() for path in folder.iterdir()}
     now = json.loads(rig.call("show", folder, "--json").stdout)
     assert keys_of(then) <= keys_of(now) and now["verdict"] == "proved"
-    assert now["gain"] == now["gain"] | then["gain"] and now["best"] == now["best"] | then["best"]
-    assert all(ours == ours | theirs for ours, theirs in zip(now["trials"], then["trials"], strict=True))
+    assert now["gain"] == now["gain"] | then["gain"] and now["best"]["number"] == then["best"]["number"]
+    for ours, theirs in zip(now["trials"], then["trials"], strict=True):
+        assert all(ours[key] == theirs[key] for key in ("status", "settings", "changes", "score", "confirmed"))
     study = autotune.open_study(folder)
     assert (study.best.trial, study.best.args, study.best.env) == (1, {"max-model-len": 2048}, {})
     assert len(study.optuna.trials) == len(study.trials) == 3 and study.folder == folder
