@@ -72,7 +72,9 @@ class ChaosStudy:
         trials = [(trial.number, json.dumps(trial.settings)) for trial in state.history.trials]
         assert trials[: len(self.kept)] == self.kept, "a stored trial was lost"
         assert [number for number, _ in trials] == list(range(len(trials)))
-        judged = [json.dumps(trial.settings) for trial in state.history.judged()]
+        # Where nothing has served, each run tries the launch again.
+        again = {boot.number for boot in state.history.boots.values() if boot.proposal.reason.endswith("again")}
+        judged = [json.dumps(trial.settings) for trial in state.history.judged() if trial.boot not in again]
         assert len(set(judged)) == len(judged), "a trial was doubled"
         winner = state.progress.verdict and state.progress.verdict.winner
         assert winner is not None or self.winner is None, "the winner was lost"
