@@ -1,5 +1,6 @@
 """The Python API. docs/api.md has an example."""
 
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +13,10 @@ from autotune.report.best_files import write_best
 from autotune.report.result import Result
 from autotune.report.tables import as_frame
 from autotune.study import run
-from autotune.study.ledger import Watcher
-from autotune.study.spec import StudySpec as StudySpec
-from autotune.study.store import Store
+from autotune.study.setup.spec import StudySpec as StudySpec
+from autotune.study.storage.optuna_trials import with_text_parameters
+from autotune.study.storage.store import Store
+from autotune.study.watcher import Watcher
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 class BestLaunch:
     model: str
     args: dict[str, Any]
-    """Every flag, by its long name."""
+    """It has every flag, by its long name."""
     env: dict[str, str]
     argv: list[str]
     """The words after `vllm serve`."""
@@ -60,10 +62,10 @@ class Study:
     def trials(self) -> "pd.DataFrame":
         return as_frame(self._result)
 
-    @property
+    @functools.cached_property
     def optuna(self) -> optuna.Study:
-        """For reading. Its values are those of screening, and it knows nothing of confirmation."""
-        return self._store.optuna
+        """A copy for reading, with text parameters. Its values are the search's: it knows nothing of confirmation."""
+        return with_text_parameters(self._store.optuna, self._result.problem)
 
 
 def run_study(spec: StudySpec) -> Study:

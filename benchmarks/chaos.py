@@ -17,7 +17,7 @@ from collections import Counter
 from pathlib import Path
 
 from autotune.launch.read import read_launch
-from autotune.study.store import Store
+from autotune.study.storage.store import Store
 from tests.rig import Rig, wait_for
 
 SPACE = ["--tune", "linear-backend=auto,marlin", "--tune", "env.A=" + ",".join(f"v{n}" for n in range(250))]

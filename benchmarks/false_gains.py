@@ -4,8 +4,8 @@ import argparse
 from concurrent.futures import ProcessPoolExecutor
 
 from autotune.engine.facts import Facts
-from benchmarks.simulation.bench import SimulatedBench, simulate_study
 from benchmarks.simulation.scenarios import SCENARIOS, pose
+from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
 
 SPACE = {
@@ -34,8 +34,8 @@ def claims_gain(seed, gain):
     """With a true gain, only the setting that has it counts."""
     scenario = SCENARIOS["tight cache"]
     world = FlatWorld(scenario, seed, gain)
-    bench = SimulatedBench(world, seed, repeat_noise=0.05, boot_noise=0.02)
-    state = simulate_study(*pose(scenario, seed, tune=SPACE), bench, budget=3600)
+    worker = SimulatedWorker(world, seed, repeat_noise=0.05, boot_noise=0.02)
+    state = simulate_study(*pose(scenario, seed, tune=SPACE), worker, budget=3600)
     proved = state.progress.verdict.status == "proved"
     return proved and (gain == 1 or state.best.settings.get("linear-backend") == world._fast)
 

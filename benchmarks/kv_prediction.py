@@ -5,14 +5,14 @@ import contextlib
 import json
 
 from autotune.engine.spelling import launch_with
-from autotune.execution.bench import BootOrder, TrialFailedError
-from autotune.execution.local import LocalBench
+from autotune.execution.local import LocalWorker
+from autotune.execution.worker import BootOrder, TrialFailedError
 from autotune.search.history import Boot, Proposal
-from autotune.search.memory import MemoryModel
+from autotune.search.models.memory import MemoryModel
 from autotune.search.space import describe_settings
-from autotune.study.machine import DEFAULT_PATIENCE
 from autotune.study.run import plan_study
-from autotune.study.spec import StudySpec
+from autotune.study.setup.machine import DEFAULT_PATIENCE
+from autotune.study.setup.spec import StudySpec
 
 OTHERS = [
     {"kv-cache-dtype": "fp8"},
@@ -23,10 +23,10 @@ OTHERS = [
 ]
 
 
-def boot_facts(bench, deployment, settings):
+def boot_facts(worker, deployment, settings):
     with contextlib.suppress(TrialFailedError):
-        bench.boot(BootOrder(launch=launch_with(deployment, settings), gpus=deployment.gpus, import_ahead=True))
-    return bench.stop().facts
+        worker.boot(BootOrder(launch=launch_with(deployment, settings), gpus=deployment.gpus, import_ahead=True))
+    return worker.stop().facts
 
 
 def main():
@@ -36,12 +36,12 @@ def main():
     parser.add_argument("--others", type=json.loads, default=OTHERS, help="a JSON list of settings")
     options = parser.parse_args()
     deployment = plan_study(StudySpec(model=options.model, args=options.flags, gpu=0)).problem.deployment
-    with contextlib.closing(LocalBench(deployment.install, {}, patience=DEFAULT_PATIENCE)) as bench:
-        first = boot_facts(bench, deployment, {})
+    with contextlib.closing(LocalWorker(deployment.install, {}, patience=DEFAULT_PATIENCE)) as worker:
+        first = boot_facts(worker, deployment, {})
         print(f"The launch holds {first.capacity} tokens.", flush=True)
         memory = MemoryModel(deployment, [Boot(number=0, proposal=Proposal(settings={}, booted={}), facts=first)])
         for settings in options.others:
-            predicted, facts = memory.capacity(deployment.shape(settings)), boot_facts(bench, deployment, settings)
+            predicted, facts = memory.capacity(deployment.shape(settings)), boot_facts(worker, deployment, settings)
             real = (
                 f"real {facts.capacity:,}, off by {predicted / facts.capacity - 1:+.1%}" if facts.capacity else "failed"
             )

@@ -7,10 +7,10 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
-from autotune.engine import deployment as knobs
+from autotune.engine import knobs
 from autotune.engine.spelling import launch_with
 from benchmarks.simulation import scenarios
-from benchmarks.simulation.bench import SimulatedBench, load_shape, simulate_study
+from benchmarks.simulation.worker import SimulatedWorker, load_shape, simulate_study
 from benchmarks.simulation.world import World
 
 CARDS = [
@@ -33,7 +33,7 @@ class NoGainWorld(World):
 
 
 def draw_study(seed, has_gains=True):
-    """The world, the definition, the problem, the bench and the budget in boots."""
+    """The world, the definition, the problem, the worker and the budget in boots."""
     draw = random.Random(f"study-{seed}")
     model = draw.choice(MODELS)
     longest = draw.choice([32_768, 131_072, 262_144, 262_144])
@@ -58,14 +58,14 @@ def draw_study(seed, has_gains=True):
     world = (World if has_gains else NoGainWorld)(scenario, seed)
     definition, problem = scenarios.pose(scenario, seed, **options)
     noise = draw.uniform(0.01, 0.08)
-    bench = SimulatedBench(world, seed, boot_noise=noise, first_boot=draw.uniform(1, 4))
-    bench.warm_caches(definition.launch.args)
-    return world, definition, problem, bench, math.exp(draw.uniform(math.log(3), math.log(60))), noise
+    worker = SimulatedWorker(world, seed, boot_noise=noise, first_boot=draw.uniform(1, 4))
+    worker.warm_caches(definition.launch.args)
+    return world, definition, problem, worker, math.exp(draw.uniform(math.log(3), math.log(60))), noise
 
 
-def boot_unit(world, bench, args):
+def boot_unit(world, worker, args):
     """A boot, as budgets count them: a plain one of the launch with CUDA graphs, compiled before, and 15 s of use."""
-    return bench.boot_seconds(world.resolve(args | {"enforce-eager": False})) + 15
+    return worker.boot_seconds(world.resolve(args | {"enforce-eager": False})) + 15
 
 
 def true_merit(world, state, settings):
@@ -105,12 +105,12 @@ def measured_gain(state, trial):
 
 
 def run_one(seed, has_gains=True, watcher=None):
-    world, definition, problem, bench, boots, noise = draw_study(seed, has_gains)
-    unit = boot_unit(world, bench, definition.launch.args)
-    state = simulate_study(definition, problem, bench, boots * unit, watcher)
+    world, definition, problem, worker, boots, noise = draw_study(seed, has_gains)
+    unit = boot_unit(world, worker, definition.launch.args)
+    state = simulate_study(definition, problem, worker, boots * unit, watcher)
     verdict, history, reference = state.progress.verdict, state.history, state.history.reference
-    left = boots - bench.now / unit
-    row = {"seed": seed, "boots": boots, "noise": noise, "used": bench.now / (boots * unit), "verdict": verdict.status}
+    left = boots - worker.now / unit
+    row = {"seed": seed, "boots": boots, "noise": noise, "used": worker.now / (boots * unit), "verdict": verdict.status}
     searched = reference and any(trial.number > reference.number for trial in history.trials)
     # It stopped with half of its budget unspent, and either tried nothing or has nothing to show.
     row["gave_up"] = left > boots / 2 and (not searched or verdict.winner is None)

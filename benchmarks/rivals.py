@@ -8,7 +8,7 @@ import random
 import optuna
 
 from autotune.engine.spelling import launch_with
-from autotune.execution.bench import BootOrder, Load, TrialFailedError
+from autotune.execution.worker import BootOrder, Load, TrialFailedError
 from autotune.search.history import settings_key
 
 MOST_REPEATS = 200
@@ -82,27 +82,27 @@ RIVALS = {
 }
 
 
-def run_rival(strategy, problem, bench, seed, is_wrong):
+def run_rival(strategy, problem, worker, seed, is_wrong):
     """Yields each trial's settings and score. A repeated setting is answered from memory, at no cost."""
     proposals, scores, score, repeats = strategy(problem, seed), {}, None, 0
     while repeats < MOST_REPEATS:
         settings = problem.tidy(proposals.send(score))
         repeats = repeats + 1 if settings_key(settings) in scores else 0
         if not repeats:
-            speed = _boot_and_measure(problem, bench, settings, len(scores))
+            speed = _boot_and_measure(problem, worker, settings, len(scores))
             scores[settings_key(settings)] = speed if speed and not is_wrong(settings) else None
             yield settings, scores[settings_key(settings)]
         score = scores[settings_key(settings)]
 
 
-def _boot_and_measure(problem, bench, settings, number):
+def _boot_and_measure(problem, worker, settings, number):
     """Output tokens a second; None if it crashed."""
     gpus = problem.deployment.gpus[: problem.gpus(settings)]
     try:
-        bench.boot(BootOrder(launch=launch_with(problem.deployment, settings), gpus=gpus))
-        bench.measure(Load(workload=problem.workload.warm_up(), seed=100 * number))
-        return bench.measure(Load(workload=problem.workload, seed=100 * number + 1)).output_tokens_per_second
+        worker.boot(BootOrder(launch=launch_with(problem.deployment, settings), gpus=gpus))
+        worker.measure(Load(workload=problem.workload.warm_up(), seed=100 * number))
+        return worker.measure(Load(workload=problem.workload, seed=100 * number + 1)).output_tokens_per_second
     except TrialFailedError:
         return None
     finally:
-        bench.stop()
+        worker.stop()

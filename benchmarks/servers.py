@@ -9,7 +9,7 @@ from autotune.engine.server import Server
 from autotune.hardware.gpus import list_gpus
 from autotune.launch.flags import parse_flags
 from autotune.launch.launch import Launch
-from autotune.study.machine import DEFAULT_PATIENCE
+from autotune.study.setup.machine import DEFAULT_PATIENCE
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU_FLAGS = "--enforce-eager --dtype float32 --max-model-len 2048 --kv-cache-memory-bytes 1000000000"

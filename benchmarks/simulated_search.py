@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from autotune.engine.spelling import launch_with
-from autotune.study.ledger import Watcher
+from autotune.study.watcher import Watcher
 from benchmarks.rivals import RIVALS, run_rival
-from benchmarks.simulation.bench import SimulatedBench, simulate_study
 from benchmarks.simulation.scenarios import SCENARIOS, pose
+from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
 
 NEAR = 0.97
@@ -39,15 +39,15 @@ def optimum(problem, truth):
 class _Curve(Watcher):
     """The true speed of the setting that leads by measured score, as every tuner's is taken."""
 
-    def __init__(self, bench, truth):
-        self.bench, self.truth, self.points = bench, truth, []
+    def __init__(self, worker, truth):
+        self.worker, self.truth, self.points = worker, truth, []
 
-    def begin(self, ledger):
-        self.ledger = ledger
+    def begin(self, view, _):
+        self.state = view.state
 
     def trial_ended(self, _):
-        leader = self.ledger.problem.objective.best(self.ledger.history.trials)
-        self.points.append((self.bench.gpu_seconds, self.truth(leader.settings) if leader else 0))
+        leader = self.state.problem.objective.best(self.state.history.trials)
+        self.points.append((self.worker.gpu_seconds, self.truth(leader.settings) if leader else 0))
 
     boot_ended = trial_ended
 
@@ -67,19 +67,19 @@ def contest(name, seed, with_rivals=True):
 
     # Every tuner must keep the launch's context, also where the launch itself cannot boot.
     problem = problem.but(objective=problem.objective.but(min_context=length))
-    top, bench = optimum(problem, truth), SimulatedBench(world, seed)
-    state = simulate_study(definition, problem, bench, HORIZON / 4, curve := _Curve(bench, truth))
+    top, worker = optimum(problem, truth), SimulatedWorker(world, seed)
+    state = simulate_study(definition, problem, worker, HORIZON / 4, curve := _Curve(worker, truth))
     curves, boots = {"autotune": curve.points}, state.history.boots.values()
     for rival, strategy in RIVALS.items() if with_rivals else ():
-        bench, points, best, speed = SimulatedBench(world, seed), curves.setdefault(rival, []), 0, 0
+        worker, points, best, speed = SimulatedWorker(world, seed), curves.setdefault(rival, []), 0, 0
         # The rivals check no outputs. They are spared the kernels that compute garbage all the same.
         trials = run_rival(
-            strategy, problem, bench, seed, is_wrong=lambda s: world.is_garbage(world.resolve(arguments(s)))
+            strategy, problem, worker, seed, is_wrong=lambda s: world.is_garbage(world.resolve(arguments(s)))
         )
         for settings, score in trials:
             best, speed = (score, truth(settings)) if (score or 0) > best else (best, speed)
-            points.append((bench.gpu_seconds, speed))
-            if bench.now > HORIZON or speed >= NEAR * top:
+            points.append((worker.gpu_seconds, speed))
+            if worker.now > HORIZON or speed >= NEAR * top:
                 break
     return {
         "curves": {tuner: [(seconds, speed / top) for seconds, speed in points] for tuner, points in curves.items()},

@@ -17,11 +17,11 @@ import optuna
 
 from autotune import StudySpec, run_study
 from autotune.engine.causes import Cause, Failure
-from autotune.execution.bench import TrialFailedError
+from autotune.execution.worker import TrialFailedError
 from autotune.measure.statistics import estimate_gain
 from autotune.search.history import settings_key
 from autotune.search.space import describe_settings
-from autotune.study.store import Store
+from autotune.study.storage.store import Store
 from benchmarks.rivals import MOST_REPEATS, Tpe
 from benchmarks.shared_card import SharedCard
 
@@ -42,7 +42,7 @@ class Rival:
     def search(self, seconds):
         while self.bill < seconds:
             affordable = math.ceil((seconds - self.bill) / self._boot_price)
-            if not (asked := self._ask(min(affordable, self._card.seats))):
+            if not (asked := self._ask(min(affordable, self._card.slots))):
                 return
             candidates = list({settings_key(settings): settings for _, settings in asked}.values())
             for settings, outcome in zip(candidates, self._measure(candidates), strict=True):
@@ -69,12 +69,12 @@ class Rival:
         return asked
 
     def _measure(self, candidates):
-        with self._card.serving(candidates) as benches:
-            return [bench if isinstance(bench, Failure) else self._speed(bench) for bench in benches]
+        with self._card.serving(candidates) as workers:
+            return [worker if isinstance(worker, Failure) else self._speed(worker) for worker in workers]
 
-    def _speed(self, bench):
+    def _speed(self, worker):
         try:
-            return self._card.speed(bench, self._give_up_after)
+            return self._card.speed(worker, self._give_up_after)
         except TrialFailedError as error:
             return error.failure
 
@@ -100,12 +100,12 @@ def least_boot_seconds(store, history):
 
 
 def play_off(card, ours, theirs):
-    with card.serving([ours, theirs]) as benches:
-        if failures := [bench for bench in benches if isinstance(bench, Failure)]:
+    with card.serving([ours, theirs]) as workers:
+        if failures := [worker for worker in workers if isinstance(worker, Failure)]:
             raise SystemExit(f"A winner did not boot for the play-off: {failures[0].evidence}")
         speeds = [[], []]
         for side in [0, 1, 1, 0] * (PLAY_OFF_LOADS // 2):
-            speeds[side].append(card.speed(benches[side]))
+            speeds[side].append(card.speed(workers[side]))
     gain = estimate_gain([speeds[0]], [speeds[1]])
     print(
         f"Play-off: {geometric_mean(speeds[0]):,.0f} against {geometric_mean(speeds[1]):,.0f} tok/s. "
@@ -120,8 +120,8 @@ def report(tuner, score, seconds, settings):
 def read_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--flags", required=True, help="must fix the cache's bytes, and take 1/seats of the card")
-    parser.add_argument("--seats", type=int, default=10, help="TPE's servers at a time; its first 10 are random")
+    parser.add_argument("--flags", required=True, help="must fix the cache's bytes, and take 1/slots of the card")
+    parser.add_argument("--slots", type=int, default=10, help="TPE's servers at a time; its first 10 are random")
     parser.add_argument("--budget", default="9m", help="autotune's")
     parser.add_argument("--requests", type=int, default=96, help="of 512 prompt and 128 output tokens, all at once")
     parser.add_argument("--seed", type=int, default=0, help="of both tuners")
@@ -130,16 +130,16 @@ def read_options():
     options = parser.parse_args()
     if Path(options.out).exists():
         parser.error(f"--out {options.out} exists, and a resumed study would not be timed whole")
-    if "--kv-cache-memory-bytes" not in options.flags or options.seats < 2:
-        parser.error("servers share the card: give --kv-cache-memory-bytes in --flags, and --seats 2 or more")
+    if "--kv-cache-memory-bytes" not in options.flags or options.slots < 2:
+        parser.error("servers share the card: give --kv-cache-memory-bytes in --flags, and --slots 2 or more")
     load = {"prompt_tokens": 512, "output_tokens": 128, "concurrency": options.requests, "requests": options.requests}
     shared = {name: getattr(options, name) for name in ("model", "budget", "seed", "pin", "out")}
-    return StudySpec(args=options.flags, gpu=0, **shared, **load), options.seats
+    return StudySpec(args=options.flags, gpu=0, **shared, **load), options.slots
 
 
 def main():
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    spec, seats = read_options()
+    spec, slots = read_options()
     started = time.monotonic()
     ours = run_study(spec)
     seconds, store = time.monotonic() - started, Store.open(ours.folder)
@@ -150,7 +150,7 @@ def main():
 
     boot_price = least_boot_seconds(store, state.history)
     print(f"TPE pays {boot_price:.0f} s a boot.", flush=True)
-    with contextlib.closing(SharedCard(state.problem, seats)) as card:
+    with contextlib.closing(SharedCard(state.problem, slots)) as card:
         rival = Rival(state.problem, card, boot_price, LOST * state.history.reference.measurements[0].seconds)
         rival.search(TIME_RATIO * seconds)
         claimed, winner = rival.best()

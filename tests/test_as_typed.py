@@ -7,8 +7,8 @@ from autotune.launch.launch import Launch
 from autotune.launch.read import read_launch
 from autotune.launch.write import as_compose, as_docker, as_yaml, not_held
 from autotune.measure.request_file import read_requests
-from autotune.study.definition import define
-from autotune.study.spec import build_spec
+from autotune.study.setup.definition import define
+from autotune.study.setup.spec import build_spec
 from benchmarks.simulation.scenarios import SCENARIOS, pose
 
 LOOKALIKES = ["0123456", "12e4567", "1.10", "1e5", "0x1F", "2026-01-02", "007", "+1", "1_0"]

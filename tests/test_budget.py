@@ -6,14 +6,14 @@ import pytest
 
 from autotune.engine.causes import Failure
 from autotune.engine.facts import Facts
-from autotune.execution.bench import TrialFailedError
+from autotune.execution.worker import TrialFailedError
 from autotune.measure.workload import PRESETS
 from autotune.search.repairs import repair
 from autotune.search.search import Search
-from autotune.study.ledger import Watcher
+from autotune.study.watcher import Watcher
 from benchmarks.random_studies import run_one
-from benchmarks.simulation.bench import SimulatedBench, simulate_study
 from benchmarks.simulation.scenarios import DENSE_8B, H100, HYBRID_30B, RTX_5060_TI, SCENARIOS, Scenario, pose
+from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
 from tests.test_verdict import text_of
 
@@ -29,9 +29,9 @@ class Listener(Watcher):
         self.said.append(text)
 
 
-def study(scenario, budget, bench=None, watcher=None, **options):
-    bench = bench or SimulatedBench(World(scenario, 0), 0)
-    return simulate_study(*pose(scenario, 0, **options), bench, budget, watcher)
+def study(scenario, budget, worker=None, watcher=None, **options):
+    worker = worker or SimulatedWorker(World(scenario, 0), 0)
+    return simulate_study(*pose(scenario, 0, **options), worker, budget, watcher)
 
 
 def test_graphs_are_tried_on_an_eager_launch_of_a_long_context():
@@ -53,17 +53,17 @@ def test_a_context_study_keeps_its_budget_and_leaves_the_baseline_unstressed():
 def test_a_cold_first_boot_screens_what_it_was_booted_for_and_prices_no_other():
     flags = "--max-model-len 2048 --enforce-eager --kv-cache-memory-bytes 6000000000 --max-num-seqs 1"
     scenario = Scenario(H100, 1, DENSE_8B, flags, (16, 32, 16, 16))
-    bench = SimulatedBench(World(scenario, 0), 0, first_boot=4)
-    state = study(scenario, 600, bench, tune={"max-num-seqs": [1, 4, 16]})
+    worker = SimulatedWorker(World(scenario, 0), 0, first_boot=4)
+    state = study(scenario, 600, worker, tune={"max-num-seqs": [1, 4, 16]})
     assert [trial.boot for trial in state.history.trials] == [0, 0, 0] and state.best.settings == {"max-num-seqs": 16}
     assert state.progress.verdict.gain.ratio > 5 and state.progress.spent <= 660
 
 
 def test_the_likeliest_gain_is_tried_before_the_baseline_is_booted_again():
     scenario = SCENARIOS["left on eager"]
-    bench = SimulatedBench(World(scenario, 0), 0)
-    bench.warm_caches(pose(scenario, 0)[0].launch.args)
-    state = study(scenario, 330, bench)
+    worker = SimulatedWorker(World(scenario, 0), 0)
+    worker.warm_caches(pose(scenario, 0)[0].launch.args)
+    state = study(scenario, 330, worker)
     assert state.history.boots[1].proposal.settings["enforce-eager"] is False and state.best.settings
 
 
@@ -83,12 +83,12 @@ def test_a_study_drawn_at_random_keeps_its_budget_and_does_not_give_up(seed):
 
 @pytest.mark.parametrize("limits", [[], ["ttft_p95<=200s"]])
 def test_a_presets_lengths_are_confirmed_as_they_are_and_never_shrunk_under_a_limit(limits):
-    bench = SimulatedBench(World(SLOW, 0), 0)
-    state = study(SLOW, 1200, bench, workload="chat", slo=limits, tune={"max-num-seqs": [2, 32]})
+    worker = SimulatedWorker(World(SLOW, 0), 0)
+    state = study(SLOW, 1200, worker, workload="chat", slo=limits, tune={"max-num-seqs": [2, 32]})
     for part in ("prompt_tokens", "output_tokens"):
         assert getattr(state.workload, part) == PRESETS["chat"][part]
-    assert state.workload in bench.loads
-    assert (state.yardstick.shortened is None) == bool(limits) == ("so the search sent" not in text_of(state))
+    assert state.workload in worker.loads
+    assert (state.calibration.shortened is None) == bool(limits) == ("so the search sent" not in text_of(state))
 
 
 def test_lengths_are_chosen_only_where_the_user_named_none_and_that_is_said():
@@ -114,7 +114,7 @@ def test_a_percentile_of_too_few_requests_draws_a_warning():
 
 
 def test_one_values_memory_failure_bars_none_of_its_siblings():
-    class Hungry(SimulatedBench):
+    class Hungry(SimulatedWorker):
         def boot(self, order):
             booted = super().boot(order)
             if order.launch.env.get("V") == "a":
@@ -151,7 +151,7 @@ def test_a_proposal_weighs_a_bounded_share_of_a_huge_space(monkeypatch):
     )
     scenario = SCENARIOS["defaults are best"]
     posed = pose(scenario, 0, tune={f"env.K{knob}": list(range(256)) for knob in range(64)})
-    state = simulate_study(*posed, SimulatedBench(World(scenario, 0), 0), 3600, trials=1)
+    state = simulate_study(*posed, SimulatedWorker(World(scenario, 0), 0), 3600, trials=1)
     weighed.clear()
     search = Search(state.problem, state.history)
     search.update(state.workload, state.pace)

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 
 from autotune.engine.install import Install
-from autotune.execution.bench import BootOrder, Load, OutOfTimeError
-from autotune.execution.local import LocalBench
+from autotune.execution.local import LocalWorker
+from autotune.execution.worker import BootOrder, Load, OutOfTimeError
 from autotune.launch.launch import Launch
 from autotune.measure.prompts import arrival_times, request_body
 from autotune.measure.sizing import size_workload
@@ -58,7 +58,7 @@ def test_the_interval_holds_the_true_gain_95_times_in_100(boots):
 
 def test_a_load_that_outlasts_the_budget_is_cut_off_and_not_blamed(rig):
     rig.fault("hang_request")
-    bench = LocalBench(Install(version="any", flags={}), {}, patience=60)
+    bench = LocalWorker(Install(version="any", flags={}), {}, patience=60)
     with mock.patch.dict(os.environ, rig.env), contextlib.closing(bench):
         bench.boot(BootOrder(launch=Launch(model=str(rig.folder / "model")), gpus=()))
         with pytest.raises(OutOfTimeError):

@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 import autotune
 from autotune.report.result import Result
 from autotune.search.changes import contributions
-from autotune.study.store import Store
+from autotune.study.storage.store import Store
 
 FORMAT_1 = Path(__file__).parent / "data/study-format-1"
 

@@ -1,4 +1,4 @@
-"""The search and its confirmation, over the simulated bench."""
+"""The search and its confirmation, over the simulated worker."""
 
 import itertools
 from pathlib import Path
@@ -6,23 +6,24 @@ from pathlib import Path
 import pytest
 
 from autotune.engine.causes import Failure
-from autotune.engine.deployment import UNCOMPILED, Deployment
+from autotune.engine.deployment import Deployment
 from autotune.engine.install import Install, parse_help
+from autotune.engine.knobs import UNCOMPILED
 from autotune.engine.log import read_log
 from autotune.engine.spelling import launch_with
 from autotune.errors import StudyError
-from autotune.execution.bench import TrialFailedError
-from autotune.execution.pool import Pool, Seat
+from autotune.execution.pool import Pool, Slot
+from autotune.execution.worker import TrialFailedError
 from autotune.hardware.checkpoint import describe_checkpoint
 from autotune.launch.container_command import overwrites_variable
 from autotune.launch.launch import Container
-from autotune.search.costs import BootTimes
 from autotune.search.history import Boot, History, Proposal
-from autotune.search.memory import MemoryModel
-from autotune.study.plan import make_problem
+from autotune.search.models.costs import BootTimes
+from autotune.search.models.memory import MemoryModel
+from autotune.study.setup.plan import make_problem
 from benchmarks.false_gains import claims_gain
-from benchmarks.simulation.bench import SimulatedBench, simulate_study
 from benchmarks.simulation.scenarios import H100, SCENARIOS, pose
+from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
 
 CAPTURED = Path(__file__).parent / "data/captured"
@@ -31,7 +32,7 @@ CAPTURED = Path(__file__).parent / "data/captured"
 def study(name, budget=3600, flags="", **options):
     scenario = SCENARIOS[name]._replace(flags=f"{SCENARIOS[name].flags} {flags}")
     world = World(scenario, 0)
-    return simulate_study(*pose(scenario, 0, **options), SimulatedBench(world, 0), budget), world
+    return simulate_study(*pose(scenario, 0, **options), SimulatedWorker(world, 0), budget), world
 
 
 def test_a_tight_cache_is_widened_within_the_budget():
@@ -86,7 +87,7 @@ def test_a_long_list_of_values_does_not_starve_a_short_one():
     scenario = SCENARIOS["defaults are best"]._replace(cards=4)
     space = {"env.VARIANT": [f"v{number}" for number in range(100)], "tensor-parallel-size": [1, 2, 4]}
     posed = pose(scenario, 0, tune=space, per_gpu=True)
-    state = simulate_study(*posed, SimulatedBench(World(scenario, 0), 0), budget=50_000, trials=16)
+    state = simulate_study(*posed, SimulatedWorker(World(scenario, 0), 0), budget=50_000, trials=16)
     assert {trial.settings.get("tensor-parallel-size", 1) for trial in state.history.trials} == {1, 2, 4}
 
 
@@ -119,13 +120,13 @@ def test_capacity_is_predicted_from_one_real_boot(base, first, settings, other):
 def test_the_longest_context_forgoes_the_memory_that_compiling_takes():
     scenario = LONG_CONTEXT._replace(flags="--gpu-memory-utilization 0.33", pins=("gpu-memory-utilization",))
     posed = pose(scenario, 0, objective="context", concurrency=1)
-    state = simulate_study(*posed, SimulatedBench(World(scenario, 0), 0), budget=1500)
+    state = simulate_study(*posed, SimulatedWorker(World(scenario, 0), 0), budget=1500)
     shape = state.problem.deployment.shape(state.best.settings)
     assert shape.decode_graphs and not shape.compiled and state.best.number <= 3
 
 
 def test_a_context_that_only_rounding_promises_is_worth_no_boot():
-    class WholeBlocks(SimulatedBench):
+    class WholeBlocks(SimulatedWorker):
         def boot(self, order):
             booted = super().boot(order)
             fitted = int(booted.facts.max_model_len * 0.97) if order.launch.args["max-model-len"] == "auto" else None
@@ -134,7 +135,7 @@ def test_a_context_that_only_rounding_promises_is_worth_no_boot():
     scenario = LONG_CONTEXT._replace(flags="--gpu-memory-utilization 0.33", pins=("gpu-memory-utilization",))
     posed = pose(scenario, 0, objective="context", concurrency=1)
     exact, rounded = (
-        simulate_study(*posed, bench(World(scenario, 0), 0), budget=7200) for bench in (SimulatedBench, WholeBlocks)
+        simulate_study(*posed, worker(World(scenario, 0), 0), budget=7200) for worker in (SimulatedWorker, WholeBlocks)
     )
     assert len(rounded.history.boots) <= len(exact.history.boots)
 
@@ -213,25 +214,25 @@ def test_kinds_of_attention_are_told_apart(config, attention, full_layers):
 def test_well_connected_gpus_are_preferred_and_a_failing_one_is_set_aside():
     gpus = pose(SCENARIOS["tight cache"]._replace(cards=4), 0)[1].deployment.gpus
     pool = Pool(
-        [Seat(None, gpu, distances={other: (gpu.index ^ other).bit_length() for other in range(4)}) for gpu in gpus]
+        [Slot(None, gpu, distances={other: (gpu.index ^ other).bit_length() for other in range(4)}) for gpu in gpus]
     )
     first = pool.lease(1)
     assert [gpu.index for gpu in pool.lease(2).gpus] == [2, 3] and pool.lease(2) is None
-    assert [pool.release(first, machine_fault=True) for _ in range(3)] == [[], [], list(first.seats)]
+    assert [pool.release(first, machine_fault=True) for _ in range(3)] == [[], [], list(first.slots)]
     assert pool.widest() == 3
 
 
 def test_a_node_that_is_given_up_only_after_its_boot_failed_is_set_aside():
     alive = {"near", "far"}
-    seats = [Seat(None, node=node, reachable=lambda node=node: node in alive) for node in ("far", "far", "near")]
-    pool = Pool(seats)
+    slots = [Slot(None, node=node, reachable=lambda node=node: node in alive) for node in ("far", "far", "near")]
+    pool = Pool(slots)
     far, near = pool.lease(2), pool.lease(1)
     assert pool.release(far, machine_fault=True) == []
     alive.remove("far")
-    assert pool.release(near) == seats[:2] and pool.seats == seats[2:]
+    assert pool.release(near) == slots[:2] and pool.slots == slots[2:]
 
 
-class PlainBootsDiffer(SimulatedBench):
+class PlainBootsDiffer(SimulatedWorker):
     """`trouble` may raise or change the order of each plain boot, given how many came before."""
 
     def __init__(self, world, trouble):

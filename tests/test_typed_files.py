@@ -8,8 +8,8 @@ import pytest
 from autotune.errors import InputError
 from autotune.measure.request_file import read_requests
 from autotune.search.space_file import parse_tune, read_space
-from autotune.study.definition import define
-from autotune.study.spec import build_spec
+from autotune.study.setup.definition import define
+from autotune.study.setup.spec import build_spec
 
 SPACE = """knobs:
   max-num-seqs: {min: 8, max: 32, factor: 2}

@@ -10,15 +10,15 @@ from autotune.report.page import render_page
 from autotune.report.result import Result
 from autotune.report.summary import summarize
 from benchmarks.false_gains import FlatWorld
-from benchmarks.simulation.bench import SimulatedBench, resume_simulated, simulate_study
 from benchmarks.simulation.scenarios import SCENARIOS, pose
+from benchmarks.simulation.worker import SimulatedWorker, resume_simulated, simulate_study
 from benchmarks.simulation.world import World
 
 SCENARIO = SCENARIOS["defaults are best"]
 MARLIN = {"linear-backend": ["auto", "marlin"]}
 
 
-class ScriptedBench(SimulatedBench):
+class ScriptedBench(SimulatedWorker):
     """The boots of each launch are faster or slower by the factors of `luck`, in turn, and by 1 after that."""
 
     def __init__(self, gain, luck=None):
@@ -32,8 +32,8 @@ class ScriptedBench(SimulatedBench):
 
 
 def study(gain, budget, luck=None, scenario=SCENARIO, **options):
-    bench = ScriptedBench(gain, luck)
-    return simulate_study(*pose(scenario, 0, **{"tune": MARLIN} | options), bench, budget), bench
+    worker = ScriptedBench(gain, luck)
+    return simulate_study(*pose(scenario, 0, **{"tune": MARLIN} | options), worker, budget), worker
 
 
 def text_of(state):
@@ -52,11 +52,11 @@ def test_a_gain_that_two_noisy_pairs_do_not_prove_is_exported_with_its_interval(
 
 
 def test_the_printed_budget_settles_an_unsure_verdict_with_confirming_boots_alone():
-    state, bench = study(1.3, 850, {"marlin": [1, 0.7, 1.2], "cutlass": [1, 1.25, 0.9]})
+    state, worker = study(1.3, 850, {"marlin": [1, 0.7, 1.2], "cutlass": [1, 1.25, 0.9]})
     verdict, boots, trials = state.progress.verdict, len(state.history.boots), len(state.history.trials)
     assert verdict.status == "inconclusive" and verdict.gain.low < 1 < verdict.gain.ratio
     assert re.search(r"autotune resume study --budget \d", text_of(state)) and "already the best" not in text_of(state)
-    resume_simulated(state, bench, verdict.settling_budget)
+    resume_simulated(state, worker, verdict.settling_budget)
     assert state.progress.verdict.status == "proved" and len(state.history.trials) == trials
     assert {boot.confirms for boot in list(state.history.boots.values())[boots:]} == {0, 1}
 
@@ -90,7 +90,7 @@ def test_the_winner_carries_no_change_that_brought_nothing(flags, idle):
 
 def test_each_untried_value_has_its_own_reason():
     posed = pose(SCENARIO, 0, tune={"attention-backend": ["FLASH_ATTN", "FLASHINFER"]})
-    state = simulate_study(*posed, SimulatedBench(World(SCENARIO, 0), 0), budget=500)
+    state = simulate_study(*posed, SimulatedWorker(World(SCENARIO, 0), 0), budget=500)
     assert "attention-backend=FLASH_ATTN: is what vLLM chooses by itself" in text_of(state)
     assert re.search(r"attention-backend=FLASHINFER: no time was left.*first build", text_of(state))
     assert not any("FLASHINFER" in str(boot.proposal.booted) for boot in state.history.boots.values())

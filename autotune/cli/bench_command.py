@@ -14,8 +14,8 @@ from autotune.measure.measurement import Measurement
 from autotune.measure.sizing import fit_context, size_workload
 from autotune.measure.workload import Workload
 from autotune.report.doubts import measurement_doubts, percentile_doubts
-from autotune.study.definition import workload_of
-from autotune.study.spec import build_spec
+from autotune.study.setup.definition import workload_of
+from autotune.study.setup.spec import build_spec
 
 _AS_IN_A_STUDY_OF = 600
 """Seconds: the budget by which the workload is sized."""

@@ -28,7 +28,7 @@ def run(config: Path | None, **given: Any) -> int:
     """Tune a launch. The same command again resumes."""
     from autotune.cli.watch import watch
     from autotune.study.run import run_study
-    from autotune.study.spec import build_spec
+    from autotune.study.setup.spec import build_spec
 
     spec = build_spec(options.given(given), options.study_file(config))
     return watch(lambda view: run_study(spec, view))
@@ -40,7 +40,7 @@ def plan(config: Path | None, **given: Any) -> None:
     """Show what `run` would search and what it leaves out. Boots nothing."""
     from autotune.cli.plan_view import print_plan
     from autotune.study.run import plan_study
-    from autotune.study.spec import build_spec
+    from autotune.study.setup.spec import build_spec
 
     print_plan(plan_study(build_spec(options.given(given), options.study_file(config))))
 
@@ -51,10 +51,10 @@ def plan(config: Path | None, **given: Any) -> None:
 def resume(study: Path, **given: Any) -> int:
     """Go on with a study. --budget and --trials set new totals."""
     from autotune.cli.watch import watch
-    from autotune.study.definition import Allowance
     from autotune.study.run import resume_study
-    from autotune.study.spec import build_spec
-    from autotune.study.store import Store
+    from autotune.study.setup.definition import Allowance
+    from autotune.study.setup.spec import build_spec
+    from autotune.study.storage.store import Store
 
     spec, store = build_spec(options.given(given)), Store.open(study)
     return watch(lambda view: resume_study(store, Allowance.of(spec), view, gpu=spec.gpu))

@@ -8,10 +8,12 @@ import click
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _DEFAULT_STUDY_FILE = Path("autotune.yaml")
+# By their files, since importing them would slow --help down.
+_OBJECTIVES = sorted(path.stem for path in Path(__file__).parents[1].glob("search/objectives/[a-z]*.py"))
 _CANNOT_BE_COMBINED = {
     "--space": "Give one; a space file can start from a built-in space with `extends:`.",
     "--gpu": "List the GPUs in one, as in --gpu 0,1.",
-} | dict.fromkeys(["--from", "--config", "--workload", "--objective"], "A study has one.")
+} | dict.fromkeys(["--from", "--config", "--workload", "--objective", "--sampler"], "A study has one.")
 """Whoever repeats these wants both. Others are repeated to override a script's defaults."""
 
 
@@ -62,7 +64,7 @@ study = _group(
     click.argument("model", required=False),
     click.option(
         "--objective",
-        type=click.Choice(["throughput", "context", "latency"], case_sensitive=False),
+        type=click.Choice(_OBJECTIVES, case_sensitive=False),
         help="Default: throughput.",
     ),
     click.option(
@@ -84,6 +86,11 @@ study = _group(
     _switch("--per-gpu", "Rank by throughput per GPU."),
     workload,
     allowance,
+    click.option(
+        "--sampler",
+        type=click.Choice(["guided", "tpe", "random", "grid"], case_sensitive=False),
+        help="Who proposes the trials. Default: guided.",
+    ),
     click.option("--seed", type=int, metavar="N", help="For the search and the prompts."),
     _switch("--boot-each", "Give every trial a plain boot of its own."),
     click.option("--vllm", metavar="COMMAND", help="The vLLM to run. Default: vllm on PATH."),

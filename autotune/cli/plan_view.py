@@ -5,7 +5,7 @@ from autotune.report.setup import setup_rows
 from autotune.search.history import History
 from autotune.search.search import Search
 from autotune.search.space import shown_value
-from autotune.study.budget import least_study, rounded_up
+from autotune.study.decisions.budget import least_study, rounded_up
 from autotune.study.state import State
 from autotune.units import counted, format_budget
 
@@ -28,8 +28,7 @@ def print_plan(state: State) -> None:
 
 
 def _estimate(state: State) -> str:
-    budget, search = state.budget, Search(state.problem, History())
-    search.update(state.workload, state.pace)
+    budget, search = state.budget, Search(state.problem, History()).update(state.workload, state.pace)
     trial = search.costs.trial({}).likely
     least = trial + least_study(search).likely
     boots = counted(int((budget - least) / trial) + 2, "boot")

@@ -20,7 +20,9 @@ from autotune.report.summary import summarize
 from autotune.report.verdict_text import score_text
 from autotune.search.history import Trial
 from autotune.search.space import describe_settings
-from autotune.study.store import DATABASE, Store, belongs_to_study
+from autotune.study.storage.database import DATABASE
+from autotune.study.storage.folder import belongs_to_study
+from autotune.study.storage.store import Store
 
 _TRIALS_SHOWN = 40
 

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -21,25 +22,28 @@ from autotune.report.summary import summarize
 from autotune.report.verdict_text import score_text
 from autotune.search.history import Boot, Step, Trial
 from autotune.search.space import describe_settings
-from autotune.study.ledger import Ledger, Watcher
-from autotune.study.store import Store
+from autotune.study.storage.store import Store
+from autotune.study.view import StudyView
+from autotune.study.watcher import Watcher
 from autotune.units import counted, format_seconds
 
 _PLAIN_STATUS_SECONDS = 30
 
 
-def watch(conduct: Callable[[Watcher], Store]) -> int:
+def watch(run: Callable[[Watcher], Store]) -> int:
     """Run a study in view, and return the exit code."""
     # A study outlives its terminal. Ray's processes inherit this too.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    view = _View()
+    terminal = _Terminal()
     try:
-        with contextlib.closing(view):
-            store = conduct(view)
+        with contextlib.closing(terminal):
+            store = run(terminal)
     except (KeyboardInterrupt, StudyError):
-        if view.folder:
+        if terminal.folder:
             with _terminal_may_be_gone():
-                warn(f"Stopped. Every finished trial is kept. To go on:\n  autotune resume {shlex.quote(view.folder)}")
+                warn(
+                    f"Stopped. Every finished trial is kept. To go on:\n  autotune resume {shlex.quote(terminal.folder)}"
+                )
         raise
     assert store.folder
     result = Result(store.load())
@@ -65,23 +69,23 @@ class _Console(Console):
         self.quiet = True
 
 
-class _View(Watcher):
+class _Terminal(Watcher):
     def __init__(self) -> None:
         self.folder = ""
         self._console = _Console(highlight=False, soft_wrap=True)
-        self._ledger: Ledger | None = None
+        self._study: StudyView | None = None
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stderr=False)
         self._closed = threading.Event()
         self._ticker = threading.Thread(target=self._tick, daemon=True)
 
-    def begin(self, ledger: Ledger) -> None:
-        self._ledger, self.folder = ledger, str(ledger.store.folder)
-        knobs = ", ".join(ledger.problem.space.knobs) or "nothing"
-        for label, text in [*setup_rows(ledger.state), ("Searching", knobs), ("Study", self.folder)]:
+    def begin(self, study: StudyView, folder: Path | None) -> None:
+        self._study, self.folder = study, str(folder)
+        knobs = ", ".join(study.state.problem.space.knobs) or "nothing"
+        for label, text in [*setup_rows(study.state), ("Searching", knobs), ("Study", self.folder)]:
             self.say(f"{label:<10}{text}")
-        if ledger.history.trials:
-            trials = counted(len(ledger.history.trials), "trial")
-            self.say(f"Resuming after {trials}, with {format_seconds(ledger.remaining())} left.")
+        if study.state.history.trials:
+            trials = counted(len(study.state.history.trials), "trial")
+            self.say(f"Resuming after {trials}, with {format_seconds(study.budget().left)} left.")
         if self._console.is_terminal:
             self._live.start()
         self._ticker.start()
@@ -97,12 +101,12 @@ class _View(Watcher):
         self._event(f"boot {boot.number} on {boot.where}{reason}: {describe_settings(proposal.settings)}{raised}")
 
     def boot_ended(self, boot: Boot) -> None:
-        assert self._ledger
-        trials = [trial for trial in self._ledger.history.trials[-100:] if trial.boot == boot.number]
+        assert self._study
+        trials = [trial for trial in self._study.state.history.trials[-100:] if trial.boot == boot.number]
         if boot.failure and (boot.confirms is not None or not trials or len(trials) > 1):
             self._event(f"boot {boot.number} failed ({boot.failure.cause}): {boot.failure.evidence}")
         elif boot.confirms is not None and boot.measurements:
-            score = self._ledger.problem.objective.score(boot, boot.gpus) or 0
+            score = self._study.state.problem.objective.score(boot, boot.gpus) or 0
             self._event(
                 f"trial {boot.confirms} on a plain boot: {self._score(score)}{', misses a limit' * bool(boot.miss)}"
             )
@@ -125,12 +129,12 @@ class _View(Watcher):
             self._live.stop()
 
     def _event(self, text: str) -> None:
-        assert self._ledger
-        self.say(f"[{format_seconds(self._ledger.elapsed()):>6}] {text}")
+        assert self._study
+        self.say(f"[{format_seconds(self._study.clock.elapsed()):>6}] {text}")
 
     def _score(self, score: float) -> str:
-        assert self._ledger
-        return score_text(self._ledger.problem.objective, score)
+        assert self._study
+        return score_text(self._study.state.problem.objective, score)
 
     def _tick(self) -> None:
         live = self._live.is_started
@@ -145,21 +149,19 @@ class _View(Watcher):
         return Text(inert("\n" + "\n".join(self._status())), style="bold")
 
     def _status(self) -> list[str]:
-        ledger = self._ledger
-        assert ledger
+        study = self._study
+        assert study
         lines = []
-        for number, activity in list(ledger.active.items()):
-            step = (activity.lease.bench.phase() or "starting") if activity.step is Step.BOOTING else activity.step
+        for number, boot in list(study.running.items()):
+            step = (boot.lease.worker.phase() or "starting") if boot.step is Step.BOOTING else boot.step
             lines.append(
-                f"boot {number} on {activity.lease}: {step}, {format_seconds(ledger.elapsed() - activity.started)}"
+                f"boot {number} on {boot.lease}: {step}, {format_seconds(study.clock.elapsed() - boot.started)}"
             )
-        leader = ledger.problem.objective.best(ledger.history.trials)
+        leader = study.state.problem.objective.best(study.state.history.trials)
         leading = f"trial {leader.number} leads with {self._score(leader.score or 0)}" if leader else "no leader yet"
         if confirming := [
-            n for number in list(ledger.active) if (n := ledger.history.boots[number].confirms) is not None
+            n for number in list(study.running) if (n := study.state.history.boots[number].confirms) is not None
         ]:
             leading = f"confirming trial {confirming[0]}"
-        return [
-            *lines,
-            f"{counted(len(ledger.history.trials), 'trial')}, {leading}, {format_seconds(ledger.remaining())} left",
-        ]
+        trials, left = counted(len(study.state.history.trials), "trial"), format_seconds(study.budget().left)
+        return [*lines, f"{trials}, {leading}, {left} left"]

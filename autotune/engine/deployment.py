@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.engine import knobs
 from autotune.engine.install import Install
-from autotune.engine.kernels import is_quantized_kv
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
 from autotune.launch.flags import get_nested
@@ -16,34 +16,6 @@ from autotune.units import GIB, parse_count
 
 Settings = dict[str, Any]
 """Changes to the user's launch, by knob: a long flag name, `flag.key` or `env.NAME`. None removes one."""
-
-SEQS, TOKENS, LENGTH = "max-num-seqs", "max-num-batched-tokens", "max-model-len"
-EAGER, GRAPH_SIZE, GRAPH_MODE = ("enforce-eager", "max-cudagraph-capture-size", "compilation-config.cudagraph_mode")
-SHARE, KV_BYTES, KV_DTYPE = "gpu-memory-utilization", "kv-cache-memory-bytes", "kv-cache-dtype"
-TENSOR_PARALLEL, DATA_PARALLEL, SPECULATION = "tensor-parallel-size", "data-parallel-size", "speculative-config"
-LINEAR, MOE, ATTENTION = "linear-backend", "moe-backend", "attention-backend"
-COMPILE_MODE, TEXT_ONLY = "compilation-config.mode", "language-model-only"
-AUTO = "auto"
-UNCOMPILED: Settings = {EAGER: False, GRAPH_MODE: "FULL_DECODE_ONLY", COMPILE_MODE: 0}
-"""CUDA graphs for decoding, without torch.compile."""
-SIZES = (SEQS, TOKENS, GRAPH_SIZE, LENGTH, SHARE, KV_BYTES)
-"""The knobs that choose how much, not which code runs. They act through a `Shape` alone."""
-_IN_SHAPE = {*SIZES, EAGER, GRAPH_MODE, COMPILE_MODE, KV_DTYPE, TENSOR_PARALLEL}
-
-GRAPH_SIZE_SPELLINGS = (
-    "cudagraph-capture-sizes",
-    "compilation-config.cudagraph_capture_sizes",
-    "compilation-config.max_cudagraph_capture_size",
-)
-_DEFAULTS = {
-    EAGER: False,
-    GRAPH_MODE: "FULL_AND_PIECEWISE",
-    KV_DTYPE: AUTO,
-    TENSOR_PARALLEL: 1,
-    LINEAR: AUTO,
-    MOE: AUTO,
-    ATTENTION: AUTO,
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,69 +51,70 @@ class Deployment(Record):
     """The most GPUs that one trial can have."""
     checkpoint: Checkpoint
 
+    @property
+    def sm(self) -> int:
+        """The GPUs' compute capability, as in 90; zero on the CPU."""
+        return self.gpus[0].sm if self.gpus else 0
+
     def given(self, knob: str) -> Any:
         """The launch's own value, or None."""
         if knob.startswith("env."):
             return self.launch.env.get(knob[4:])
-        value = get_nested(self.launch.args, knob)
-        if value is None and knob == ATTENTION:
-            return get_nested(self.launch.args, "attention-config.backend")
-        if value is None and knob == GRAPH_SIZE:
-            sizes = next(filter(None, (get_nested(self.launch.args, name) for name in GRAPH_SIZE_SPELLINGS)), None)
-            return max(sizes) if isinstance(sizes, list) else sizes
-        return value
+        if (value := get_nested(self.launch.args, knob)) is not None:
+            return value
+        others = (get_nested(self.launch.args, name) for name in knobs.spec_of(knob).other_spellings)
+        value = next(filter(None, others), None)
+        return max(value) if isinstance(value, list) else value
 
     def value(self, settings: Settings, knob: str) -> Any:
         """The value in force: the setting, else the launch's, else the default where it is a constant."""
         if knob not in settings and knob not in self._given:
             self._given[knob] = self.given(knob)
         value = settings[knob] if knob in settings else self._given[knob]
-        return _DEFAULTS.get(knob) if value is None else value
+        return knobs.spec_of(knob).default if value is None else value
 
     def shape(self, settings: Settings) -> Shape:
         value = functools.partial(self.value, settings)
-        length = value(LENGTH) or self.checkpoint.max_length
-        seqs, tokens = self._batch_limits(value(SEQS), value(TOKENS))
-        optimized = not value(EAGER) and value("optimization-level") != 0
-        compiled = optimized and value(COMPILE_MODE) not in (0, "NONE", "none")
-        graphs = min(_count(value(GRAPH_SIZE)) or self.default_graph_size(settings, seqs), tokens)
-        mode = str(value(GRAPH_MODE)).upper()
+        length = value(knobs.LENGTH) or self.checkpoint.max_length
+        seqs, tokens = self._batch_limits(value(knobs.SEQS), value(knobs.TOKENS))
+        optimized = not value(knobs.EAGER) and value("optimization-level") != 0
+        compiled = optimized and value(knobs.COMPILE_MODE) not in (0, "NONE", "none")
+        graphs = min(_count(value(knobs.GRAPH_SIZE)) or self.default_graph_size(settings, seqs), tokens)
+        mode = str(value(knobs.GRAPH_MODE)).upper()
         if not (optimized and self.gpus) or ("PIECEWISE" in mode and not compiled):
             mode = "NONE"
-        shards = value(TENSOR_PARALLEL) * (value("pipeline-parallel-size") or 1)
+        shards = value(knobs.TENSOR_PARALLEL) * (value(knobs.PIPELINE_PARALLEL) or 1)
         return Shape(
             seqs=seqs,
             tokens=tokens,
-            length=0 if length in (AUTO, -1) else _count(length),
+            length=0 if length in (knobs.AUTO, -1) else _count(length),
             compiled=compiled,
             decode_graphs=0 if mode == "NONE" else graphs,
             prefill_graphs=0 if mode in ("NONE", "FULL_DECODE_ONLY") else graphs,
-            share=value(SHARE) or self._default_share,
-            kv_bytes=_count(value(KV_BYTES)),
-            kv_dtype="fp8" if value(KV_DTYPE) == AUTO and self.checkpoint.quantized_kv else value(KV_DTYPE),
-            tensor_parallel=value(TENSOR_PARALLEL),
+            share=value(knobs.SHARE) or self._default_share,
+            kv_bytes=_count(value(knobs.KV_BYTES)),
+            kv_dtype="fp8"
+            if value(knobs.KV_DTYPE) == knobs.AUTO and self.checkpoint.quantized_kv
+            else value(knobs.KV_DTYPE),
+            tensor_parallel=value(knobs.TENSOR_PARALLEL),
             model_shards=shards,
-            gpus=shards * (value(DATA_PARALLEL) or 1),
-            others=frozenset((name, str(chosen)) for name, chosen in settings.items() if name not in _IN_SHAPE),
+            gpus=shards * (value(knobs.DATA_PARALLEL) or 1),
+            others=frozenset((name, str(v)) for name, v in settings.items() if not knobs.spec_of(name).in_shape),
         )
 
     def default_graph_size(self, settings: Settings, seqs: int) -> int:
-        speculation = self.value(settings, SPECULATION)
+        speculation = self.value(settings, knobs.SPECULATION)
         drafts = speculation.get("num_speculative_tokens", 0) if isinstance(speculation, dict) else 0
         return int(min(2 * seqs * (1 + drafts), 512))
-
-    def coarsens_kv(self, settings: Settings) -> bool:
-        before, after = self.shape({}).kv_dtype, self.shape(settings).kv_dtype
-        return is_quantized_kv(after) and after.removesuffix("_e4m3") != before.removesuffix("_e4m3")
 
     def compile_key(self, settings: Settings) -> str:
         """Equal for boots that share vLLM's compile cache; empty for one that compiles nothing."""
         shape = self.shape(settings)
         if not shape.compiled:
             return ""
-        outside = (SEQS, TOKENS, LENGTH, SHARE, GRAPH_SIZE, EAGER)
         seqs = shape.seqs if (self.install.minor or 35) >= 35 else 0
-        rest = {knob: value for knob, value in settings.items() if knob not in outside}
+        # The sizes count as vLLM resolves them.
+        rest = {name: v for name, v in settings.items() if (spec := knobs.spec_of(name)).compiles and not spec.is_size}
         length = shape.length or self.checkpoint.max_length
         return json.dumps([rest, seqs, shape.tokens, length, shape.decode_graphs], sort_keys=True)
 
@@ -153,7 +126,7 @@ class Deployment(Record):
     def _default_share(self) -> float:
         if "enable-extensible-kv-cache" in self.install.flags:
             return 1.0
-        return 0.92 if LINEAR in self.install.flags else 0.9
+        return 0.92 if knobs.LINEAR in self.install.flags else 0.9
 
     @functools.cached_property
     def _default_limits(self) -> tuple[int, int]:

@@ -75,6 +75,10 @@ _FORMAT_NAMES = {
     "int8": "INT8",
     "none": "unquantized",
 }
+WEIGHT_ONLY = ("marlin", "humming")
+"""These kernels read quantized weights and compute in 16 bits."""
+NVFP4_BY_VARIABLE = ("cutlass", "marlin", "flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_cudnn")
+"""Releases without --linear-backend take these from a variable."""
 KERNEL_KNOBS = {"linear-backend": "linear", "moe-backend": "moe", "attention-backend": "attention"}
 """Each with the layer that the log names."""
 
@@ -93,6 +97,12 @@ def why_not(knob: str, value: str, checkpoint: Checkpoint, sm: int) -> str:
     if value not in gates:
         return f"has no kernel for {subject}"
     return "" if sm in gates[value] else f"does not run {subject} on SM {sm}"
+
+
+def auto_computes_natively(checkpoint: Checkpoint, sm: int) -> bool:
+    """Whether vLLM's own choice is made for arithmetic: in the checkpoint's format, or Hopper's Machete."""
+    needed = {"fp8": 89, "fp8_block": 89, "nvfp4": 100, "mxfp4": 100}.get(checkpoint.format)
+    return sm == 90 if checkpoint.format == "int_weights" else bool(needed and sm >= needed)
 
 
 def attention_accepts(backend: str, kv_dtype: str, sm: int) -> bool:

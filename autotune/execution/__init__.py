@@ -1,1 +1,1 @@
-"""Benches, on which servers are booted and measured: local and Ray."""
+"""Workers, which boot, measure and stop servers: in this process, or as Ray actors."""

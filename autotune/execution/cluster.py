@@ -1,4 +1,4 @@
-"""A Ray cluster as a pool of seats.
+"""A Ray cluster as a pool of slots.
 
 Each GPU has one actor for the whole study, which keeps other Ray jobs off it. Trials are admitted by the
 driver, because Ray would let small ones overtake wide ones and knows nothing of links between GPUs.
@@ -13,8 +13,8 @@ from typing import Any, cast
 from autotune.engine.install import Install
 from autotune.errors import InputError
 from autotune.execution import ray_start
-from autotune.execution.pool import Pool, Seat
-from autotune.execution.ray_worker import Worker
+from autotune.execution.pool import Pool, Slot
+from autotune.execution.ray_actor import WorkerActor
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
 from autotune.launch.launch import Launch
@@ -23,7 +23,7 @@ _START_SECONDS = 300
 
 
 @dataclass(frozen=True)
-class _Post:
+class _Placed:
     actor: Any
     node: str
     gpu: Gpu | None
@@ -31,6 +31,11 @@ class _Post:
 
 
 class _ClusterPool(Pool):
+    def lost_nodes(self) -> set[str]:
+        import ray
+
+        return {slot.node for slot in self.slots} - {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
     def close(self) -> None:
         import ray
 
@@ -44,7 +49,7 @@ class Cluster:
     """Ray is imported inside each method: its settings must be in place first."""
 
     def __init__(self, gpus: int) -> None:
-        """With no GPUs, each node's CPU is one seat."""
+        """With no GPUs, each node's CPU is one slot."""
         import ray
 
         nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
@@ -57,8 +62,8 @@ class Cluster:
             raise InputError(
                 f"Ray's workers did not start ({reason}). Every node needs this version of autotune."
             ) from None
-        posts = [_Post(actor, *place) for actor, place in zip(actors, places, strict=True)]
-        self._posts = sorted(posts, key=lambda post: (post.node, post.gpu.index if post.gpu else 0))
+        actors = [_Placed(actor, *place) for actor, place in zip(actors, places, strict=True)]
+        self._actors = sorted(actors, key=lambda placed: (placed.node, placed.gpu.index if placed.gpu else 0))
 
     @classmethod
     def local(cls, gpus: Sequence[Gpu]) -> "Cluster":
@@ -76,20 +81,20 @@ class Cluster:
         return cls(0 if on_cpu else free)
 
     def gpus(self) -> list[Gpu]:
-        return [post.gpu for post in self._posts if post.gpu]
+        return [placed.gpu for placed in self._actors if placed.gpu]
 
     def widest(self) -> int:
-        return max(Counter(post.node for post in self._posts).values())
+        return max(Counter(placed.node for placed in self._actors).values())
 
     def keep(self, gpus: Sequence[Gpu]) -> None:
         """An actor ends with its last handle, and its GPU goes back to the cluster."""
-        self._posts = [post for post in self._posts if post.gpu is None or post.gpu in gpus]
+        self._actors = [placed for placed in self._actors if placed.gpu is None or placed.gpu in gpus]
 
-    def survey(self, launch: Launch, secrets: dict[str, str]) -> tuple[Launch, Install, Checkpoint]:
+    def probe(self, launch: Launch, secrets: dict[str, str]) -> tuple[Launch, Install, Checkpoint]:
         import ray
 
-        firsts = {post.node: post for post in reversed(self._posts)}.values()
-        answers = ray.get([p.actor.call.remote("survey", launch, [p.gpu] if p.gpu else [], secrets) for p in firsts])
+        firsts = {placed.node: placed for placed in reversed(self._actors)}.values()
+        answers = ray.get([p.actor.call.remote("probe", launch, [p.gpu] if p.gpu else [], secrets) for p in firsts])
         if problem := next((answer for answer in answers if isinstance(answer, Exception)), None):
             raise problem
         if len(builds := {f"{install.version} {install.image_id[:19]}".strip() for _, install, _ in answers}) > 1:
@@ -101,30 +106,27 @@ class Cluster:
     def pool(self, install: Install, secrets: dict[str, str], patience: float) -> Pool:
         import ray
 
-        from autotune.execution.ray_bench import RayBench
+        from autotune.execution.ray_worker import RayWorker
 
         def opened(actor: Any) -> Any:
             ray.wait([actor.open.remote(install, secrets, patience)], timeout=_START_SECONDS)
             return actor
 
-        def replacement(post: _Post) -> Any:
-            return opened(_start_actor(post.node, on_gpu=post.gpu is not None))
+        def replacement(placed: _Placed) -> Any:
+            return opened(_start_actor(placed.node, on_gpu=placed.gpu is not None))
 
-        def reachable(node: str) -> bool:
-            return any(entry["NodeID"] == node and entry["Alive"] for entry in ray.nodes())
-
-        several = len({post.node for post in self._posts}) > 1
-        seats = [
-            Seat(
-                RayBench(opened(post.actor), functools.partial(replacement, post)),
-                post.gpu,
-                post.node if several else "",
-                post.distances,
-                functools.partial(reachable, post.node),
+        several = len({placed.node for placed in self._actors}) > 1
+        slots = [
+            Slot(
+                RayWorker(opened(placed.actor), functools.partial(replacement, placed)),
+                placed.gpu,
+                placed.node,
+                placed.distances,
+                several,
             )
-            for post in self._posts
+            for placed in self._actors
         ]
-        return _ClusterPool(seats, parallel=True)
+        return _ClusterPool(slots, parallel=True)
 
 
 def _start_actor(node: str | None, on_gpu: bool) -> Any:
@@ -134,4 +136,4 @@ def _start_actor(node: str | None, on_gpu: bool) -> Any:
     placement = NodeAffinitySchedulingStrategy(node, soft=False) if node else "DEFAULT"
     # Beside a long call there must be room to ask for its phase and to cancel it.
     options = {"num_cpus": 0, "num_gpus": int(on_gpu), "max_concurrency": 3, "scheduling_strategy": placement}
-    return cast(Any, ray.remote(Worker)).options(**options).remote()
+    return cast(Any, ray.remote(WorkerActor)).options(**options).remote()

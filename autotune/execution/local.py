@@ -1,4 +1,4 @@
-"""The bench on this machine."""
+"""The worker on this machine."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from autotune.engine.environment import HOOKS, server_env
 from autotune.engine.install import Install
 from autotune.engine.launcher import Launcher
 from autotune.engine.server import Server
-from autotune.execution.bench import Booted, BootOrder, Load, OutOfTimeError, Stopped, TrialFailedError
+from autotune.execution.worker import Booted, BootOrder, Load, OutOfTimeError, Stopped, TrialFailedError
 from autotune.hardware.gpus import Gpu, read_gpus
 from autotune.launch.secrets import redact
 from autotune.measure.load import ClientLostError, LoadClient
@@ -30,7 +30,7 @@ _TOKENS_PER_PATIENCE = 50_000
 Reply = TypeVar("Reply")
 
 
-class LocalBench:
+class LocalWorker:
     def __init__(self, install: Install, secrets: dict[str, str], patience: float) -> None:
         self._install, self._secrets, self._patience = install, secrets, patience
         self._client = LoadClient()

@@ -3,97 +3,115 @@
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from autotune.execution.bench import Bench
+from autotune.execution.worker import Worker
 from autotune.hardware.gpus import Gpu
 
 FAULTS_BEFORE_SETTING_ASIDE = 3
 
 
 @dataclass(eq=False)
-class Seat:
-    """One GPU, or the CPU, and the bench that can use it."""
+class Slot:
+    """One GPU, or the CPU, and the worker that can use it."""
 
-    bench: Bench
+    worker: Worker
     gpu: Gpu | None = None
     node: str = ""
     distances: dict[int, int] = field(default_factory=dict)
     """To the node's other GPUs, by index; lower is better connected."""
-    reachable: Callable[[], bool] = lambda: True
+    shows_node: bool = False
     busy: bool = False
     faults: int = 0
-    """In a row."""
+    """So many of its latest boots in a row met a fault of the machine."""
 
     def __str__(self) -> str:
-        return (f"GPU {self.gpu.index}" if self.gpu else "CPU") + (f" on node {self.node[:6]}" if self.node else "")
+        return (f"GPU {self.gpu.index}" if self.gpu else "CPU") + (
+            f" on node {self.node[:6]}" if self.shows_node else ""
+        )
 
 
 @dataclass(frozen=True)
 class Lease:
-    seats: tuple[Seat, ...]
+    slots: tuple[Slot, ...]
 
     @property
-    def bench(self) -> Bench:
-        return self.seats[0].bench
+    def worker(self) -> Worker:
+        return self.slots[0].worker
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
-        return tuple(seat.gpu for seat in self.seats if seat.gpu)
+        return tuple(slot.gpu for slot in self.slots if slot.gpu)
 
     def __str__(self) -> str:
-        return ", ".join(map(str, self.seats))
+        return ", ".join(map(str, self.slots))
+
+
+@dataclass(frozen=True)
+class Availability:
+    """The most GPUs that one node can give to a trial."""
+
+    widest: int
+    free: int
+    free_and_sound: int
+    """This leaves out the GPUs whose last boot met a fault."""
+    parallel: bool
 
 
 class Pool:
-    """Not thread-safe: the study's loop alone calls it."""
+    """The slots of a study. It is not thread-safe: the study's loop alone calls it."""
 
     def __init__(
-        self, seats: Sequence[Seat], parallel: bool = False, clock: Callable[[], float] = time.monotonic
+        self, slots: Sequence[Slot], parallel: bool = False, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self.seats, self.parallel, self.clock = list(seats), parallel, clock
-        self.benches = list({id(seat.bench): seat.bench for seat in seats}.values())
+        self.slots, self.parallel, self.clock = list(slots), parallel, clock
+        self.workers = list({id(slot.worker): slot.worker for slot in slots}.values())
 
-    def widest(self, free_only: bool = False) -> int:
-        """The most GPUs that one node can give."""
-        nodes = Counter(seat.node for seat in self.seats if not (free_only and seat.busy))
-        return max(nodes.values(), default=0)
+    def availability(self) -> Availability:
+        def most_on_one_node(slots: Iterable[Slot]) -> int:
+            return max(Counter(slot.node for slot in slots).values(), default=0)
 
-    def only_suspects_free(self, width: int) -> bool:
-        """Whether a lease of this width could be had now, but only with a seat whose last boot met a fault."""
-        sound = Counter(seat.node for seat in self.seats if not (seat.busy or seat.faults))
-        return max(sound.values(), default=0) < width <= self.widest(free_only=True)
+        free = [slot for slot in self.slots if not slot.busy]
+        return Availability(
+            widest=most_on_one_node(self.slots),
+            free=most_on_one_node(free),
+            free_and_sound=most_on_one_node(slot for slot in free if not slot.faults),
+            parallel=self.parallel,
+        )
 
     def lease(self, width: int, prefer: Lease | None = None) -> Lease | None:
-        free = [seat for seat in self.seats if not seat.busy]
-        if prefer and len(prefer.seats) >= width and all(seat in free for seat in prefer.seats):
-            free = list(prefer.seats)
-        nodes = [[seat for seat in free if seat.node == node] for node in dict.fromkeys(seat.node for seat in free)]
+        free = [slot for slot in self.slots if not slot.busy]
+        if prefer and len(prefer.slots) >= width and all(slot in free for slot in prefer.slots):
+            free = list(prefer.slots)
+        nodes = [[slot for slot in free if slot.node == node] for node in dict.fromkeys(slot.node for slot in free)]
         # The fullest node that fits leaves the emptier ones to wide trials.
         groups = (group for node in sorted(nodes, key=len) for group in itertools.combinations(node, width))
-        if (seats := min(groups, key=_cost, default=None)) is None:
+        if (slots := min(groups, key=_cost, default=None)) is None:
             return None
-        for seat in seats:
-            seat.busy = True
-        return Lease(seats)
+        for slot in slots:
+            slot.busy = True
+        return Lease(slots)
 
-    def release(self, lease: Lease, machine_fault: bool = False) -> list[Seat]:
-        """Returns the seats that are now set aside: they fail too often, or their node is lost."""
-        for seat in lease.seats:
-            seat.busy, seat.faults = False, seat.faults + 1 if machine_fault else 0
+    def release(self, lease: Lease, machine_fault: bool = False) -> list[Slot]:
+        """Returns the slots that are now set aside: they fail too often, or their node is lost."""
+        for slot in lease.slots:
+            slot.busy, slot.faults = False, slot.faults + 1 if machine_fault else 0
         # Every node is asked, since Ray gives one up only some seconds after its boots have failed.
-        lost = {node for node, seat in {seat.node: seat for seat in self.seats}.items() if not seat.reachable()}
-        failing = [seat for seat in self.seats if seat.node in lost or seat.faults >= FAULTS_BEFORE_SETTING_ASIDE]
-        self.seats = [seat for seat in self.seats if seat not in failing]
+        lost = self.lost_nodes()
+        failing = [slot for slot in self.slots if slot.node in lost or slot.faults >= FAULTS_BEFORE_SETTING_ASIDE]
+        self.slots = [slot for slot in self.slots if slot not in failing]
         return failing
 
+    def lost_nodes(self) -> set[str]:
+        return set()
+
     def close(self) -> None:
-        for bench in self.benches:
-            bench.close()
+        for worker in self.workers:
+            worker.close()
 
 
-def _cost(seats: tuple[Seat, ...]) -> tuple[int, int]:
-    pairs = itertools.combinations(seats, 2)
+def _cost(slots: tuple[Slot, ...]) -> tuple[int, int]:
+    pairs = itertools.combinations(slots, 2)
     distance = sum(one.distances.get(other.gpu.index, 0) for one, other in pairs if other.gpu)
-    return sum(seat.faults for seat in seats), distance
+    return sum(slot.faults for slot in slots), distance

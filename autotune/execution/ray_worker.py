@@ -1,41 +1,80 @@
-"""The Ray actor: a local bench on whichever node Ray puts it."""
+"""A worker that is a Ray actor, and is replaced when that is lost."""
 
-import os
-from typing import Any
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
-import psutil
+import ray
 
-from autotune.engine.install import Install
-from autotune.errors import InputError
-from autotune.execution.bench import OutOfTimeError, TrialFailedError
-from autotune.execution.local import LocalBench
-from autotune.execution.survey import survey_host
-from autotune.hardware.gpus import Gpu, find_gpus, link_distance, list_gpus
+from autotune.engine.causes import Cause, Failure
+from autotune.execution.worker import Booted, BootOrder, Load, OutOfTimeError, Stopped, TrialFailedError
+from autotune.measure.measurement import Measurement
+from autotune.measure.output_check import Answers
+from autotune.measure.request_file import Row
+
+_GRACE_SECONDS = 45
 
 
-class Worker:
-    def __init__(self) -> None:
-        # Ray caps thread pools at the actor's CPU count. vLLM must get what the node itself was started with.
-        node_env = psutil.Process(os.getppid()).environ()
-        for name in [name for name in os.environ if name.endswith("_THREADS") and name not in node_env]:
-            del os.environ[name]
-        self._bench: LocalBench | None = None
+class RayWorker:
+    def __init__(self, actor: Any, replace: Callable[[], Any]) -> None:
+        self._actor, self._replace = actor, replace
+        self._cancelled = threading.Event()
 
-    def whereabouts(self) -> tuple[str, Gpu | None, dict[int, int]]:
-        """The node, the GPU that Ray has reserved for this actor, and its distance to the node's others."""
-        import ray
+    def boot(self, order: BootOrder) -> Booted:
+        if self._actor is None:
+            self._actor = self._replace()
+        return cast(Booted, self._call("boot", order))
 
-        present, ids = list_gpus(), ray.get_gpu_ids()
-        gpu = find_gpus(str(ids[0]), present, "Ray's GPU")[0] if ids else None
-        distances = {other.index: link_distance(gpu, other) for other in present if gpu and other != gpu}
-        return ray.get_runtime_context().get_node_id(), gpu, distances
+    def measure(self, load: Load) -> Measurement:
+        return cast(Measurement, self._call("measure", load))
 
-    def open(self, install: Install, secrets: dict[str, str], patience: float) -> None:
-        self._bench = LocalBench(install, secrets, patience)
+    def answer(self, context: int, tools: bool, time_left: float) -> Answers:
+        return cast(Answers, self._call("answer", context, tools, time_left))
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        """An expected error is returned rather than raised, since Ray would wrap it."""
+    def count_tokens(self, rows: Sequence[Row], time_left: float) -> list[int]:
+        return cast(list[int], self._call("count_tokens", rows, time_left))
+
+    def stop(self) -> Stopped:
+        # A lost actor's server is ended by its keeper.
+        with contextlib.suppress(TrialFailedError, OutOfTimeError):
+            return cast(Stopped, self._call("stop")) if self._actor else Stopped()
+        return Stopped()
+
+    def phase(self) -> str:
+        with contextlib.suppress(ray.exceptions.RayError):
+            return str(ray.get(actor.call.remote("phase"), timeout=0.5)) if (actor := self._actor) else ""
+        return ""
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        if actor := self._actor:
+            actor.call.remote("cancel")
+
+    def close(self) -> None:
+        self._cancelled.set()
+        if actor := self._actor:
+            with contextlib.suppress(TrialFailedError, OutOfTimeError):
+                self._call("close")
+            ray.kill(actor)
+        self._actor = None
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        actor = self._actor
         try:
-            return (survey_host if method == "survey" else getattr(self._bench, method))(*arguments)
-        except (TrialFailedError, OutOfTimeError, InputError) as error:
-            return error
+            pending, overdue = actor.call.remote(method, *arguments), 0
+            while not ray.wait([pending], timeout=1)[0]:
+                overdue += self._cancelled.is_set()
+                if overdue > _GRACE_SECONDS:
+                    raise OutOfTimeError
+            result = ray.get(pending)
+        except ray.exceptions.RayTaskError:
+            raise
+        except ray.exceptions.RayError as error:
+            ray.kill(actor)
+            self._actor = None
+            evidence = f"The Ray worker was lost: {str(error).strip().splitlines()[0]}"
+            raise TrialFailedError(Failure(cause=Cause.WORKER_LOST, evidence=evidence)) from None
+        if isinstance(result, Exception):
+            raise result
+        return result

@@ -15,7 +15,7 @@ from autotune.launch.read_config import config_words
 from autotune.launch.read_kubernetes import read_kubernetes
 from autotune.launch.read_shell import Script
 from autotune.launch.read_systemd import read_systemd
-from autotune.launch.scene import Found, Reading, Scene, line_of
+from autotune.launch.reading import Found, Reading, Scope, line_of
 
 _LOST_INDENTATION = "the YAML seems to have lost its indentation, as happens in copying from a web page. Restore it."
 _NESTED_KEYS = ("services", "image", "containers", "metadata", "spec", "command", "environment")
@@ -75,7 +75,7 @@ def _read(text: str, reading: Reading) -> None:
         )
     else:
         # A command copied from a terminal keeps its prompt.
-        Script(reading, Scene(line=1)).read(re.sub(r"\A\s*\$ ", "", text))
+        Script(reading, Scope(line=1)).read(re.sub(r"\A\s*\$ ", "", text))
 
 
 def _read_yaml(text: str, reading: Reading) -> None:

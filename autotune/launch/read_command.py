@@ -10,11 +10,11 @@ from autotune.errors import InputError
 from autotune.launch.flags import find_mentions, parse_flags
 from autotune.launch.launch import Launch
 from autotune.launch.read_docker import read_run
-from autotune.launch.scene import Found, Reading, Scene
+from autotune.launch.reading import Found, Reading, Scope
 from autotune.launch.secret_signs import is_secret
 from autotune.launch.secrets import PLACEHOLDER, secret_variable
 
-RunScript = Callable[[str, list[str], Scene], None]
+RunScript = Callable[[str, list[str], Scope], None]
 """Reads shell text, given its positional parameters."""
 
 _SHELLS = ("bash", "sh", "zsh", "dash")
@@ -40,7 +40,7 @@ _ONLY_VLLM_HAS = {"max-model-len", "gpu-memory-utilization", "max-num-seqs", "en
 _JUST_TEXT = ("echo", "printf", "pkill", "pgrep", "grep", "logger", "which", "type", "log", "info")
 
 
-def read_command(words: list[str], scene: Scene, reading: Reading, run_script: RunScript) -> None:
+def read_command(words: list[str], scope: Scope, reading: Reading, run_script: RunScript) -> None:
     """Adds to `reading.found` if the command starts a vLLM server."""
     kept: list[str] = []
     while words and (program := os.path.basename(words[0])) in (*_DROPPED_WRAPPERS, *_KEPT_WRAPPERS):
@@ -49,43 +49,43 @@ def read_command(words: list[str], scene: Scene, reading: Reading, run_script: R
             kept += words[:start]
         else:
             assigned = (word.partition("=") for word in words[1:start] if re.match(r"[A-Za-z_]\w*=", word))
-            scene = replace(scene, env=scene.env | {name: value for name, _, value in assigned})
+            scope = replace(scope, env=scope.env | {name: value for name, _, value in assigned})
         words = words[start:]
     if not words:
         return
     program = os.path.basename(words[0])
-    if program in ("docker", "podman", "nerdctl") and not scene.container:
+    if program in ("docker", "podman", "nerdctl") and not scope.container:
         if "run" in words[1:] and "compose" not in words[: words.index("run")]:
-            inside, entry, command = read_run(words[words.index("run") + 1 :], program, scene, reading)
+            inside, entry, command = read_run(words[words.index("run") + 1 :], program, scope, reading)
             read_container(entry, command, inside, reading, run_script)
     elif program in _SHELLS:
         at = next((i for i, word in enumerate(words[:-1]) if re.fullmatch(r"-\w*c\w*", word)), None)
         if at is not None:
-            run_script(words[at + 1], words[at + 3 :], scene)
+            run_script(words[at + 1], words[at + 3 :], scope)
     elif program in ("tmux", "screen"):
-        _read_session(words, scene, reading, run_script)
+        _read_session(words, scope, reading, run_script)
     elif served := _served(words):
-        _found(kept, *served, scene, reading)
+        _found(kept, *served, scope, reading)
     elif program not in _JUST_TEXT and any(_served(words[i:]) for i in range(1, len(words))):
         reading.known(words[0])
         reading.refuse(
-            scene.line, f"vLLM is started through `{program}`, which autotune cannot follow. Start it directly."
+            scope.line, f"vLLM is started through `{program}`, which autotune cannot follow. Start it directly."
         )
     elif "\0" in program and words[1:2] in (["serve"], ["-m"], ["run"]):
         reading.known(words[0])
 
 
 def read_container(
-    entry: list[str] | None, command: list[str], scene: Scene, reading: Reading, run_script: RunScript
+    entry: list[str] | None, command: list[str], scope: Scope, reading: Reading, run_script: RunScript
 ) -> None:
     """`entry` is None where the image's own entry point runs. The official one is `vllm serve`."""
-    assert scene.container
+    assert scope.container
     if entry is None and not (command and _starts_program(["", *command], 1)):
         named = {mention.name for mention in find_mentions(command)[1]}
-        if "vllm" not in scene.container.image.lower() and not named & _ONLY_VLLM_HAS:
+        if "vllm" not in scope.container.image.lower() and not named & _ONLY_VLLM_HAS:
             return
         entry = ["vllm"] if command[:1] == ["serve"] else ["vllm", "serve"]
-    read_command([*(entry or []), *command], scene, reading, run_script)
+    read_command([*(entry or []), *command], scope, reading, run_script)
 
 
 def _starts_program(words: list[str], index: int) -> bool:
@@ -109,19 +109,19 @@ def _served(words: list[str]) -> tuple[list[str], list[str]] | None:
     return None
 
 
-def _read_session(words: list[str], scene: Scene, reading: Reading, run_script: RunScript) -> None:
+def _read_session(words: list[str], scope: Scope, reading: Reading, run_script: RunScript) -> None:
     for index, word in enumerate(words[1:], 1):
         if " " in word and "vllm" in word:
-            return run_script(word, [], scene)
+            return run_script(word, [], scope)
         if _served(words[index:]) or word in _SHELLS:
-            return read_command(words[index:], scene, reading, run_script)
+            return read_command(words[index:], scope, reading, run_script)
     return None
 
 
-def _found(wrappers: list[str], command: list[str], words: list[str], scene: Scene, reading: Reading) -> None:
+def _found(wrappers: list[str], command: list[str], words: list[str], scope: Scope, reading: Reading) -> None:
     withheld, words = _without_unknown_secrets(words, reading)
     env, passed = {}, []
-    for name, value in scene.env.items():
+    for name, value in scope.env.items():
         unknowns = reading.unknowns_in(value)
         if unknowns and is_secret(name):
             withheld.append(name)
@@ -135,27 +135,27 @@ def _found(wrappers: list[str], command: list[str], words: list[str], scene: Sce
     try:
         model, args = parse_flags(words)
     except InputError as error:
-        reading.refuse(scene.line, str(error))
-    container = scene.container and scene.container.but(passed_env=tuple(passed))
+        reading.refuse(scope.line, str(error))
+    container = scope.container and scope.container.but(passed_env=tuple(passed))
     if container:
         options = [word for option in container.options for word in option]
         reading.known(
             "".join([container.image, container.gpus, container.name, *container.ports, *container.mounts, *options])
         )
-    command = [reading.known(word) for word in _resolve(wrappers, command, scene, reading)]
+    command = [reading.known(word) for word in _resolve(wrappers, command, scope, reading)]
     withheld += [name for word in words for name in PLACEHOLDER.findall(word) if name.startswith("SECRET_")]
     launch = Launch(
         model=model,
         args=args,
         env=env,
         command=() if command == ["vllm"] else command,
-        directory="" if container else reading.known(scene.directory),
-        activate="" if container or scene.activate.startswith("conda:") else reading.known(scene.activate),
+        directory="" if container else reading.known(scope.directory),
+        activate="" if container or scope.activate.startswith("conda:") else reading.known(scope.activate),
         container=container,
         withheld=sorted(set(withheld)),
-        not_carried=scene.not_carried,
+        not_carried=scope.not_carried,
     )
-    reading.found.append(Found(launch, scene.line, scene.name))
+    reading.found.append(Found(launch, scope.line, scope.name))
 
 
 def _without_unknown_secrets(words: list[str], reading: Reading) -> tuple[list[str], list[str]]:
@@ -168,16 +168,16 @@ def _without_unknown_secrets(words: list[str], reading: Reading) -> tuple[list[s
     return withheld, [reading.with_placeholders(word) for index, word in enumerate(words) if index not in dropped]
 
 
-def _resolve(wrappers: list[str], command: list[str], scene: Scene, reading: Reading) -> list[str]:
+def _resolve(wrappers: list[str], command: list[str], scope: Scope, reading: Reading) -> list[str]:
     """The command, with the program that the file's activated environment would supply."""
     program, *rest = command
-    if scene.container or wrappers:
+    if scope.container or wrappers:
         return [*wrappers, *command]
     if "/" in program:
-        return [scene.host_path(reading, program), *rest]
-    if not scene.activate.startswith("conda:"):
-        return [os.path.join(os.path.dirname(scene.activate), program), *rest]
-    name = reading.known(scene.activate.removeprefix("conda:"))
+        return [scope.host_path(reading, program), *rest]
+    if not scope.activate.startswith("conda:"):
+        return [os.path.join(os.path.dirname(scope.activate), program), *rest]
+    name = reading.known(scope.activate.removeprefix("conda:"))
     homes = [name] if "/" in name else [f"{root}/envs/{glob.escape(name)}" for root in ("~/*", "~/.conda", "/opt/*")]
     found = [path for home in homes for path in sorted(glob.glob(os.path.expanduser(f"{home}/bin/{program}")))]
     return (

@@ -12,7 +12,7 @@ from autotune.launch.launch import Container
 from autotune.launch.read_command import read_container
 from autotune.launch.read_docker import mount_text
 from autotune.launch.read_shell import script_runner
-from autotune.launch.scene import Reading, Scene, line_of, read_env_file
+from autotune.launch.reading import Reading, Scope, line_of, read_env_file
 
 COMPOSE_OPTIONS: dict[str, tuple[str, type]] = {
     "ipc": ("--ipc", str),
@@ -65,17 +65,17 @@ def read_compose(document: dict[str, Any], text: str, reading: Reading) -> None:
                 f"the service {name} is empty. If the file lost its indentation in copying, restore it.",
             )
         service = _interpolate(raw, variables, text, reading)
-        scene = Scene(line=line_of(text, "services:", f"{name}:"), name=str(name))
+        scope = Scope(line=line_of(text, "services:", f"{name}:"), name=str(name))
         if "extends" in service:
-            reading.refuse(scene.line, "`extends` is not followed. Give the output of `docker compose config` instead.")
-        container = _container(service, document, scene, reading)
-        env = _environment(service, variables, scene, reading)
-        scene = replace(scene, env=env, container=container, not_carried=tuple(_not_carried(service)))
-        entry, command = (_words(service.get(key), scene, reading) for key in ("entrypoint", "command"))
+            reading.refuse(scope.line, "`extends` is not followed. Give the output of `docker compose config` instead.")
+        container = _container(service, document, scope, reading)
+        env = _environment(service, variables, scope, reading)
+        scope = replace(scope, env=env, container=container, not_carried=tuple(_not_carried(service)))
+        entry, command = (_words(service.get(key), scope, reading) for key in ("entrypoint", "command"))
         servers = len(reading.found)
-        read_container(entry, command or [], scene, reading, script_runner(reading))
+        read_container(entry, command or [], scope, reading, script_runner(reading))
         if len(reading.found) > servers and not container.image:
-            reading.refuse(scene.line, f"the service {name} has no `image:`. Build it, and name the image there.")
+            reading.refuse(scope.line, f"the service {name} has no `image:`. Build it, and name the image there.")
 
 
 def scalar_text(value: Any) -> str:
@@ -99,38 +99,38 @@ def _interpolate(value: Any, variables: dict[str, str], text: str, reading: Read
     return _VARIABLE.sub(replacement, value) if isinstance(value, str) else value
 
 
-def _words(value: Any, scene: Scene, reading: Reading) -> list[str] | None:
+def _words(value: Any, scope: Scope, reading: Reading) -> list[str] | None:
     if value is None:
         return None
     if isinstance(value, list):
         if any(isinstance(item, dict | list) for item in value):
-            reading.refuse(scene.line, "an item of the command is read as YAML, not text. Put JSON in single quotes.")
+            reading.refuse(scope.line, "an item of the command is read as YAML, not text. Put JSON in single quotes.")
         return [scalar_text(item) for item in value]
     try:
         return shlex.split(str(value).replace("\\\n", " "))
     except ValueError as error:
-        reading.refuse(scene.line, f"the command of this service cannot be split into words: {error}.")
+        reading.refuse(scope.line, f"the command of this service cannot be split into words: {error}.")
 
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _environment(service: dict[str, Any], variables: dict[str, str], scene: Scene, reading: Reading) -> dict[str, str]:
+def _environment(service: dict[str, Any], variables: dict[str, str], scope: Scope, reading: Reading) -> dict[str, str]:
     env: dict[str, str] = {}
     for entry in _listed(service.get("env_file")):
         details = entry if isinstance(entry, dict) else {"path": entry}
-        path = Path(scene.host_path(reading, reading.known(details["path"])))
+        path = Path(scope.host_path(reading, reading.known(details["path"])))
         env |= read_env_file(path) if details.get("required", True) or path.exists() else {}
     given = service.get("environment") or {}
     if isinstance(given, list):
         given = {name: value if equals else None for name, equals, value in (str(i).partition("=") for i in given)}
     for name, value in given.items():
-        env[str(name)] = variables.get(name, reading.unset(scene.line, name)) if value is None else scalar_text(value)
+        env[str(name)] = variables.get(name, reading.unset(scope.line, name)) if value is None else scalar_text(value)
     return env
 
 
-def _container(service: dict[str, Any], document: dict[str, Any], scene: Scene, reading: Reading) -> Container:
+def _container(service: dict[str, Any], document: dict[str, Any], scope: Scope, reading: Reading) -> Container:
     limits = _resources(service).get("limits") or {}
     service = {key: limits[limit] for limit, key in _LIMITS.items() if limit in limits} | service
     options: list[tuple[str, ...]] = []
@@ -159,7 +159,7 @@ def _container(service: dict[str, Any], document: dict[str, Any], scene: Scene, 
     return Container(
         image=str(service.get("image") or ""),
         mounts=[
-            mount for volume in _listed(service.get("volumes")) if (mount := _mount(volume, document, scene, reading))
+            mount for volume in _listed(service.get("volumes")) if (mount := _mount(volume, document, scope, reading))
         ],
         options=options,
         name=str(service.get("container_name") or ""),
@@ -170,7 +170,7 @@ def _container(service: dict[str, Any], document: dict[str, Any], scene: Scene, 
     )
 
 
-def _mount(volume: Any, document: dict[str, Any], scene: Scene, reading: Reading) -> str:
+def _mount(volume: Any, document: dict[str, Any], scope: Scope, reading: Reading) -> str:
     if isinstance(volume, dict):
         volume = (
             f"{volume['source']}:{volume['target']}{':ro' * bool(volume.get('read_only'))}"
@@ -180,7 +180,7 @@ def _mount(volume: Any, document: dict[str, Any], scene: Scene, reading: Reading
     source, colon, rest = str(volume).partition(":")
     if source in (document.get("volumes") or {}):
         source = _full_name(source, document["volumes"][source] or {}, document, reading)
-    return mount_text(source, rest, scene, reading) if colon else source
+    return mount_text(source, rest, scope, reading) if colon else source
 
 
 def _full_name(key: str, details: dict[str, Any], document: dict[str, Any], reading: Reading) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune.launch.launch import Container
-from autotune.launch.scene import Reading, Scene, read_env_file
+from autotune.launch.reading import Reading, Scope, read_env_file
 
 _SHORT = {
     "e": "env",
@@ -40,32 +40,32 @@ _DROPPED = re.compile(
 
 
 def read_run(
-    words: list[str], runtime: str, scene: Scene, reading: Reading
-) -> tuple[Scene, list[str] | None, list[str]]:
-    """From the words after `run`: the scene inside, the entry point if it is overridden, and the command."""
+    words: list[str], runtime: str, scope: Scope, reading: Reading
+) -> tuple[Scope, list[str] | None, list[str]]:
+    """From the words after `run`: the scope inside, the entry point if it is overridden, and the command."""
     options, rest = _split_options(words)
     if not rest:
-        reading.refuse(scene.line, f"this `{runtime} run` names no image.")
+        reading.refuse(scope.line, f"this `{runtime} run` names no image.")
     env: dict[str, str] = {}
     entry = None
     container = Container(image=rest[0], runtime=runtime)
     for name, value in options:
         if name == "env":
             variable, equals, given = value.partition("=")
-            env[variable] = given if equals else scene.env.get(variable, reading.unset(scene.line, variable))
+            env[variable] = given if equals else scope.env.get(variable, reading.unset(scope.line, variable))
         elif name == "env-file":
-            env = read_env_file(Path(scene.host_path(reading, reading.known(value)))) | env
+            env = read_env_file(Path(scope.host_path(reading, reading.known(value)))) | env
         elif name == "entrypoint":
             entry = re.findall(r'"([^"]*)"', value) if value.startswith("[") else [value] if value else []
         else:
-            container = _with_option(container, name, value, scene, reading)
-    dropped = dict.fromkeys([*scene.not_carried, *(f"--{name}" for name, _ in options if _DROPPED.fullmatch(name))])
-    inside = replace(scene, env=env, directory="", activate="", container=container, name=container.name)
+            container = _with_option(container, name, value, scope, reading)
+    dropped = dict.fromkeys([*scope.not_carried, *(f"--{name}" for name, _ in options if _DROPPED.fullmatch(name))])
+    inside = replace(scope, env=env, directory="", activate="", container=container, name=container.name)
     return replace(inside, not_carried=tuple(dropped)), entry, rest[1:]
 
 
-def mount_text(source: str, rest: str, scene: Scene, reading: Reading) -> str:
-    return f"{scene.host_path(reading, source) if source.startswith(('.', '~')) else source}:{rest}"
+def mount_text(source: str, rest: str, scope: Scope, reading: Reading) -> str:
+    return f"{scope.host_path(reading, source) if source.startswith(('.', '~')) else source}:{rest}"
 
 
 def _split_options(words: list[str]) -> tuple[list[tuple[str, str]], list[str]]:
@@ -89,7 +89,7 @@ def _split_options(words: list[str]) -> tuple[list[tuple[str, str]], list[str]]:
     return options, rest
 
 
-def _with_option(container: Container, name: str, value: str, scene: Scene, reading: Reading) -> Container:
+def _with_option(container: Container, name: str, value: str, scope: Scope, reading: Reading) -> Container:
     if name == "gpus":
         value = value.strip("\"'")
         devices = re.search(r"device=((?:\d+|GPU-[\w-]+|all)(?:,(?:\d+|GPU-[\w-]+))*)", value)
@@ -101,7 +101,7 @@ def _with_option(container: Container, name: str, value: str, scene: Scene, read
         return container.but(gpus=",".join(filter(None, [container.gpus, value.partition("=")[2]])))
     if name == "volume":
         source, colon, rest = value.partition(":")
-        return container.but(mounts=(*container.mounts, mount_text(source, rest, scene, reading) if colon else value))
+        return container.but(mounts=(*container.mounts, mount_text(source, rest, scope, reading) if colon else value))
     if name == "mount":
         fields = {
             key: item
@@ -111,7 +111,7 @@ def _with_option(container: Container, name: str, value: str, scene: Scene, read
         target = fields.get("target") or fields.get("dst") or fields.get("destination")
         if source and target:
             read_only = fields.get("readonly", fields.get("ro", "false")) not in ("false", "0")
-            return _with_option(container, "volume", f"{source}:{target}{':ro' * read_only}", scene, reading)
+            return _with_option(container, "volume", f"{source}:{target}{':ro' * read_only}", scope, reading)
     if name == "publish":
         return container.but(ports=(*container.ports, value))
     if name in ("name", "restart"):

@@ -9,7 +9,7 @@ from autotune.launch.launch import Container
 from autotune.launch.read_command import read_container
 from autotune.launch.read_compose import scalar_text
 from autotune.launch.read_shell import script_runner
-from autotune.launch.scene import Reading, Scene, line_of
+from autotune.launch.reading import Reading, Scope, line_of
 
 _READ = ("containers", "volumes", "name", "image", "command", "args", "env", "envFrom", "resources", "volumeMounts")
 
@@ -39,9 +39,9 @@ def read_kubernetes(documents: list[Any], text: str, reading: Reading) -> None:
             entry, command = (
                 [_expand(scalar_text(w), env) for w in spec.get(key) or []] for key in ("command", "args")
             )
-            scene = Scene(line=line, env=env, container=container, name=str(spec.get("name", "")))
-            scene = replace(scene, not_carried=tuple(str(key) for key in unread if key != "limits.nvidia.com/gpu"))
-            read_container(entry or None, command, scene, reading, script_runner(reading))
+            scope = Scope(line=line, env=env, container=container, name=str(spec.get("name", "")))
+            scope = replace(scope, not_carried=tuple(str(key) for key in unread if key != "limits.nvidia.com/gpu"))
+            read_container(entry or None, command, scope, reading, script_runner(reading))
 
 
 def _pods(value: Any) -> Iterator[dict[str, Any]]:

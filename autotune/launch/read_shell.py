@@ -12,7 +12,7 @@ from tree_sitter import Node
 
 from autotune.files import read_text
 from autotune.launch.read_command import RunScript, read_command
-from autotune.launch.scene import Reading, Scene
+from autotune.launch.reading import Reading, Scope
 from autotune.launch.shell_prelude import keep_prelude
 from autotune.launch.shell_tests import decide, decide_test
 from autotune.launch.shell_variables import Variables
@@ -32,20 +32,20 @@ class _ScriptEndedError(Exception):
 def script_runner(reading: Reading, depth: int = 0) -> RunScript:
     """For shell text that a command holds, as in `bash -c`."""
 
-    def run(text: str, parameters: list[str], scene: Scene) -> None:
+    def run(text: str, parameters: list[str], scope: Scope) -> None:
         if depth > _MOST_DEPTH:
-            reading.refuse(scene.line, "shells are nested too deeply here. Start vLLM directly.")
-        script = Script(reading, scene, depth + 1)
-        script.words.parameters, script.words.fixed_line = parameters, scene.line
+            reading.refuse(scope.line, "shells are nested too deeply here. Start vLLM directly.")
+        script = Script(reading, scope, depth + 1)
+        script.words.parameters, script.words.fixed_line = parameters, scope.line
         script.read(reading.known(text) if "vllm" in text else text.replace("\0", ""))
 
     return run
 
 
 class Script:
-    def __init__(self, reading: Reading, scene: Scene, depth: int = 0) -> None:
-        self._reading, self._scene, self._depth = reading, scene, depth
-        self._variables = Variables(reading, scene)
+    def __init__(self, reading: Reading, scope: Scope, depth: int = 0) -> None:
+        self._reading, self._scene, self._depth = reading, scope, depth
+        self._variables = Variables(reading, scope)
         self._functions: dict[str, Node] = {}
         self._conditions = 0
         self._file_tests: set[int] = set()
@@ -101,10 +101,10 @@ class Script:
             case "for_statement" | "while_statement" | "c_style_for_statement":
                 self._loop(node)
             case "subshell":
-                scene = self._scene
+                scope = self._scene
                 with self._variables.subshell(), contextlib.suppress(_ScriptEndedError):
                     self._run_all(node.named_children)
-                self._scene = scene
+                self._scene = scope
             case "program" | "compound_statement" | "do_group" | "pipeline" | "variable_assignments":
                 return self._run_all(node.named_children)
         return None
@@ -199,8 +199,8 @@ class Script:
             return None if outcome is None else bool(outcome)
         env = self._variables.environment([part for part in parts if part.type == "variable_assignment"])
         servers = len(self._reading.found)
-        scene = replace(self._scene, line=line, env=env)
-        read_command(words, scene, self._reading, script_runner(self._reading, self._depth))
+        scope = replace(self._scene, line=line, env=env)
+        read_command(words, scope, self._reading, script_runner(self._reading, self._depth))
         if len(self._reading.found) > servers:
             if self._scene.container:
                 keep_prelude(node, self._reading)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from autotune.launch.read_command import read_command
 from autotune.launch.read_shell import script_runner
-from autotune.launch.scene import Reading, Scene, read_env_file
+from autotune.launch.reading import Reading, Scope, read_env_file
 
 _QUADLET_OPTIONS = {
     "Volume": "--volume",
@@ -58,8 +58,8 @@ def read_systemd(text: str, reading: Reading) -> None:
         starts = [(image_line, ["podman", "run", *quadlet["options"], *variables, *quadlet["Image"], *quadlet["Exec"]])]
     for line, words in starts:
         expanded = [part for word in words for part in _expand(word, env, line, reading)]
-        scene = Scene(line=line, env=env, directory=directory, not_carried=tuple(filter(str.isalnum, unread)))
-        read_command(expanded, scene, reading, script_runner(reading))
+        scope = Scope(line=line, env=env, directory=directory, not_carried=tuple(filter(str.isalnum, unread)))
+        read_command(expanded, scope, reading, script_runner(reading))
 
 
 def _settings(text: str) -> Iterator[tuple[int, str, str]]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tree_sitter import Node
 
-from autotune.launch.scene import Reading
+from autotune.launch.reading import Reading
 
 
 def keep_prelude(command: Node, reading: Reading) -> None:

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 
 from tree_sitter import Node
 
-from autotune.launch.scene import Reading, Scene
+from autotune.launch.reading import Reading, Scope
 from autotune.launch.shell_words import LONGEST_VALUE, Words, text_of
 
 
 class Variables:
-    def __init__(self, reading: Reading, scene: Scene) -> None:
+    def __init__(self, reading: Reading, scope: Scope) -> None:
         self._reading = reading
-        self._values = {name: [value] for name, value in scene.env.items()}
-        self._exported = dict.fromkeys(scene.env)
+        self._values = {name: [value] for name, value in scope.env.items()}
+        self._exported = dict.fromkeys(scope.env)
         self.export_all = False
         self.doubt = 0
         """The line of the condition that decides whether the present code runs, if the file does not."""
-        self.words = Words(reading, self._values, in_container=bool(scene.container))
+        self.words = Words(reading, self._values, in_container=bool(scope.container))
 
     def environment(self, prefixes: list[Node]) -> dict[str, str]:
         """Of a command that these assignments come before."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from autotune.launch.scene import Reading
+from autotune.launch.reading import Reading
 
 LONGEST_VALUE = 2**16
 _BASH = Language(tree_sitter_bash.language())

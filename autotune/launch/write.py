@@ -173,9 +173,8 @@ def _gpu_reservation(gpus: str) -> dict[str, Any] | None:
 
 def _add_option(service: dict[str, Any], option: tuple[str, ...]) -> bool:
     flag, value = option[0], option[-1]
-    if flag == "--ulimit":
-        name, _, limits = value.partition("=")
-        soft, _, hard = limits.partition(":")
+    if flag == "--ulimit" and (limit := re.fullmatch(r"(\w+)=(-?[0-9]{1,20})(?::(-?[0-9]{1,20}))?", value)):
+        name, soft, hard = limit.groups()
         service.setdefault("ulimits", {})[name] = {"soft": int(soft), "hard": int(hard)} if hard else int(soft)
         return True
     for key, (known, kind) in COMPOSE_OPTIONS.items():

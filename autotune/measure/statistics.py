@@ -4,12 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from statistics import NormalDist, fmean, variance
 
+from autotune import priors
 from autotune.record import Record
 
-ASSUMED_BOOT_NOISE = 0.04
-"""The standard deviation between boots of one launch, until the study has seen its own. An H100 gave 0% to 8%."""
-_ASSUMED_FREEDOM = 2
-"""The assumption weighs as much as so many repeated boots."""
 SMALLEST_GAIN = 0.01
 """A gain is proved only if it is surely this large."""
 _SMALLEST_GAIN_OF_ONE_PAIR = 0.15
@@ -61,9 +58,12 @@ class Noise(Record):
     def of(cls, launches: Iterable[Speeds]) -> "Noise":
         """Pooled over the launches that were booted more than once."""
         repeated = [_boot_means(boots) for boots in launches if len(boots) > 1]
-        freedom = _ASSUMED_FREEDOM + sum(len(means) - 1 for means in repeated)
+        freedom = int(priors.BOOT_NOISE_WEIGHT) + sum(len(means) - 1 for means in repeated)
         squares = sum(variance(means) * (len(means) - 1) for means in repeated)
-        return cls(spread=math.sqrt((squares + _ASSUMED_FREEDOM * ASSUMED_BOOT_NOISE**2) / freedom), freedom=freedom)
+        return cls(
+            spread=math.sqrt((squares + int(priors.BOOT_NOISE_WEIGHT) * priors.BOOT_NOISE**2) / freedom),
+            freedom=freedom,
+        )
 
     def margin(self, boots: int, other_boots: int) -> float:
         """Half the 95% interval of a difference between two launches."""

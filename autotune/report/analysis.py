@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from autotune.engine import deployment as knobs
+from autotune.engine import knobs
+from autotune.engine.deployment import Settings
 from autotune.report.result import Result
 from autotune.search.history import Trial
 from autotune.units import GIB
@@ -28,9 +29,10 @@ def context_tradeoff(result: Result) -> list[Trial]:
 def limits_grid(result: Result, best: Trial) -> dict[tuple[int, int], Trial]:
     """By seqs and batched tokens, the trials that share the winner's other settings."""
 
-    def others(trial: Trial) -> knobs.Settings:
-        with_limits = (knobs.SEQS, knobs.TOKENS, knobs.GRAPH_SIZE, knobs.LENGTH)  # The last two follow the limits.
-        return {name: value for name, value in trial.settings.items() if name not in with_limits}
+    def others(trial: Trial) -> Settings:
+        # The graph size and a fitted length follow the limits.
+        apart = (name for name in trial.settings if name not in (knobs.GRAPH_SIZE, knobs.LENGTH))
+        return {name: trial.settings[name] for name in apart if not knobs.spec_of(name).live}
 
     alike = [trial for trial in result.history.trials if others(trial) == others(best)]
     return {result.problem.limits(trial.settings): trial for trial in [*alike, best]}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from autotune.engine import deployment as knobs
+from autotune.engine import knobs
 from autotune.measure.load import BUSY_CLIENT
 from autotune.measure.measurement import Measurement
 from autotune.measure.slo import requests_for_percentile
@@ -48,8 +48,8 @@ def percentile_doubts(statistics: Iterable[str], workload: Workload) -> list[str
 
 def workload_doubts(state: State) -> list[str]:
     """Where the study did not send quite what the user asked for."""
-    asked, sent, shortened = state.problem.workload, state.yardstick.workload, state.yardstick.shortened
-    if sent is None or state.problem.objective.name == "context":
+    asked, sent, shortened = state.problem.workload, state.calibration.workload, state.calibration.shortened
+    if sent is None or not state.problem.objective.scores_workload:
         return []
     doubts = percentile_doubts((slo.statistic for slo in state.problem.objective.slos), sent)
     if asked.named and not asked.rows and sent.longest < asked.longest:
@@ -75,7 +75,7 @@ def result_doubts(result: Result) -> list[str]:
     if any(boot.neighbours for boot in boots) or len(counts) > 1:
         doubts.append("Another process was using the GPU. Its work shows in these figures; stop it and run again.")
     drift = result.objective.speed_ratio(result.measurements(reference), reference.measurements) - 1
-    if abs(drift) > _DRIFT and not result.state.yardstick.shortened:
+    if abs(drift) > _DRIFT and not result.state.calibration.shortened:
         doubts.append(
             f"The baseline's speed drifted by {drift:+.0%} between the start of the study and its end. "
             "The gain comes from neighbouring boots, but the search may have been misled."

@@ -60,7 +60,7 @@ def _charts(result: Result) -> list[str]:
     leaders: list[Dot] = []
     for trial, score in zip(measured, scores, strict=True):
         if trial.status == "complete":
-            pick = min if objective.name == "latency" else max
+            pick = min if objective.direction == "minimize" else max
             leaders.append(score._replace(y=pick([score.y, *(leader.y for leader in leaders[-1:])])))
     front = "A line joins the Pareto front, where several trials are unbeaten on both counts."
     charts = [
@@ -114,7 +114,7 @@ def _heat_map(result: Result, best: Trial) -> str:
         if trial is None or not trial.score:
             return f'<td class="number soft">{trial.status if trial else ""}</td>'
         heat = (trial.score - low) / span
-        alpha = 0.1 + 0.55 * (1 - heat if result.objective.name == "latency" else heat)
+        alpha = 0.1 + 0.55 * (1 - heat if result.objective.direction == "minimize" else heat)
         return f'<td class="number" style="background: rgb(42 157 120 / {alpha:.2f})">{trial.score:,.0f}</td>'
 
     head = "".join(f'<th class="number">{budget:,}</th>' for budget in tokens)
@@ -164,7 +164,7 @@ def _failures(result: Result) -> str:
 
 
 def _trials(result: Result, folder: Path) -> str:
-    decimals = 0 if result.objective.name == "context" else 1
+    decimals = result.objective.decimals
 
     def row(trial: Trial) -> list[str]:
         of = result.figures(trial) if trial.score else None

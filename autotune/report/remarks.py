@@ -10,7 +10,7 @@ from autotune.report.verdict_text import missed_text, score_text
 from autotune.search.changes import Contribution, contributions
 from autotune.search.history import Trial
 from autotune.search.space import describe_settings, shown_value
-from autotune.study.store import log_path
+from autotune.study.storage.folder import log_path
 
 _MOST_VALUES_SHOWN, _MOST_LINES = 8, 16
 
@@ -36,7 +36,7 @@ def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
         proved = "confirmed" if other.number in result.confirmed else "not confirmed by a plain boot"
         score = score_text(result.objective, result.figures(other).score)
         said.append(f"Best lossless: trial {other.number}, {score} ({proved}): {describe_settings(other.settings)}.")
-    if result.objective.name != "context":
+    if result.objective.scores_workload:
         said.append(_workload(result))
     elif len(front := context_tradeoff(result)) > 1:
         pairs = (
@@ -48,7 +48,7 @@ def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
 
 
 def contribution_text(result: Result, change: Contribution) -> str:
-    longer = result.objective.name == "context" and abs(change.context - 1) > 0.005
+    longer = abs(change.context - 1) > 0.005
     parts = [f"{change.context:.2f}x the context"] * longer + [f"{change.speed:.2f}x the speed"]
     return " and ".join(parts) + ", and keeps a limit" * change.keeps_limits
 
@@ -104,7 +104,7 @@ def _precision(result: Result, best: Trial) -> str:
     else:
         kept = f"; the {kv_dtype} KV cache is your launch's own" * is_quantized_kv(kv_dtype)
         text = f"No change lowers the precision{kept}." * bool(best.settings)
-    checked = result.state.yardstick.checks_output and result.verdict
+    checked = result.state.calibration.checks_output and result.verdict
     return f"{text} Its answers passed the output check, before and after the load.".strip() if checked else text
 
 

@@ -14,7 +14,7 @@ from autotune.measure.measurement import Measurement
 from autotune.measure.slo import Slo
 from autotune.search.cut import is_lossy
 from autotune.search.history import Boot, Outcome, Trial
-from autotune.study.devices import with_enough_gpus
+from autotune.study.setup.devices import with_enough_gpus
 from autotune.study.state import State
 
 
@@ -78,8 +78,7 @@ class Result:
         )
 
     def observed_ms(self, trial: Trial, slo: Slo) -> float:
-        long_prompt = self.objective.name == "context" and trial.proof
-        return slo.observed_ms([long_prompt] if long_prompt else self.measurements(trial))
+        return slo.observed_ms(self.objective.timed(trial.but(measurements=self.measurements(trial))))
 
     def launch(self, trial: Trial) -> Launch:
         """With what its trials were given beyond the settings: enough GPUs, and a container's shared memory."""

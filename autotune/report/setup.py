@@ -10,12 +10,6 @@ def setup_rows(state: State) -> list[tuple[str, str]]:
     deployment, objective = problem.deployment, problem.objective
     gpus, container = deployment.gpus, deployment.launch.container
     numbers = ", ".join(str(gpu.index) for gpu in gpus)
-    goal = {
-        "throughput": "the most output tokens a second" + " per GPU" * objective.per_gpu,
-        "latency": "the lowest mean latency",
-        "context": f"the longest context for {objective.streams} at a time, keeping "
-        f"{objective.min_speed:.0%} of the speed",
-    }[objective.name]
     budget = format_seconds(state.budget)
     return [
         ("Model", deployment.launch.model),
@@ -27,7 +21,7 @@ def setup_rows(state: State) -> list[tuple[str, str]]:
             if gpus
             else "CPU",
         ),
-        ("Objective", ", ".join([goal, *map(str, objective.slos)])),
+        ("Objective", ", ".join([objective.goal, *map(str, objective.slos)])),
         ("Workload", _workload(state.workload)),
         (
             "Budget",

@@ -13,7 +13,7 @@ from autotune.report.result import Figures, Result
 from autotune.report.verdict_text import figure_text, headline, sureness
 from autotune.search.history import Trial
 from autotune.search.space import shown_value
-from autotune.study.budget import rounded_up
+from autotune.study.decisions.budget import rounded_up
 from autotune.units import GIB, counted, format_budget, format_seconds
 
 Row = tuple[str, ...]
@@ -84,12 +84,12 @@ def _table(result: Result, reference: Trial, other: Trial, title: str) -> list[R
 
 
 def _figure_rows(result: Result, sides: list[Figures]) -> list[Row]:
-    several_gpus, latency = len(result.deployment.gpus) > 1, result.objective.name == "latency"
+    several_gpus, objective = len(result.deployment.gpus) > 1, result.objective
     tail = "p95" if result.state.workload.requests >= requests_for_percentile("p95") else "p95 (few requests)"
     rows: list[tuple[str, Callable[[Figures], float | None], Callable[[float], str]]] = [
-        ("Throughput, tok/s", lambda side: side.throughput, figure_text),
+        ("Throughput, tok/s", lambda side: side.throughput if objective.scores_workload else None, figure_text),
         ("Per GPU, tok/s", lambda side: side.throughput / side.gpus if several_gpus else None, figure_text),
-        ("Mean latency, ms", lambda side: side.score if latency else None, figure_text),
+        (objective.score_label, lambda side: side.score if objective.score_label else None, figure_text),
         ("Single stream, tok/s", lambda side: side.single_stream, figure_text),
         (f"First token {tail}, ms", lambda side: side.ttft_p95_ms, figure_text),
         (f"Each token {tail}, ms", lambda side: side.tpot_p95_ms, figure_text),
@@ -100,6 +100,6 @@ def _figure_rows(result: Result, sides: list[Figures]) -> list[Row]:
     ]
     return [
         (label, *("-" if value is None else show(value) for value in map(read, sides)))
-        for label, read, show in rows[result.objective.name == "context" :]
+        for label, read, show in rows
         if read(sides[-1]) is not None
     ]

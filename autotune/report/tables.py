@@ -21,6 +21,7 @@ def as_json(result: Result, folder: Path) -> dict[str, Any]:
     return {
         "objective": result.objective.name,
         "unit": result.objective.unit,
+        "sampler": result.problem.sampler,
         "finished": result.finished,
         "verdict": verdict and verdict.status,
         "summary": summary.headline,

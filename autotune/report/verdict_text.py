@@ -44,8 +44,8 @@ def headline(result: Result) -> str:
     if gain is None or best.number == reference.number:
         return f"Trial {best.number} gives {score}. The baseline failed its plain boot, so no gain can be stated."
     if gain.low == gain.high:
-        return f"Trial {best.number} serves {score}, {gain.ratio:.2f}x the baseline's context."
-    of = "speed at the same context" if result.objective.name == "context" else "speed"
+        return f"Trial {best.number} serves {score}, {gain.ratio:.2f}x the baseline's {result.objective.merit_label}."
+    of = result.objective.speed_label
     keeps = "keeps the limits that the baseline misses. It " * bool(reference.miss)
     return f"Trial {best.number} {keeps}gives {score}, {gain.ratio:.2f}x the baseline's {of} ({gain_text(gain)})."
 

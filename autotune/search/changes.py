@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from autotune.engine import deployment as knobs
+from autotune.engine import knobs
 from autotune.engine.deployment import Settings
 from autotune.search.cut import is_lossy
 from autotune.search.history import History, Trial
@@ -34,15 +34,13 @@ class Contribution:
 
 
 def contributions(problem: Problem, history: History, settings: Settings) -> list[Contribution]:
-    """Of each change from the reference to these settings. Nothing is modelled."""
+    """What each change from the reference to these settings brought. Nothing is modelled."""
     reference, measured = history.reference, [trial for trial in history.trials if trial.score]
     assert reference
-    names = sorted({name for trial in measured for name in trial.settings} | set(settings))
-    if problem.objective.name == "context":
-        names = [name for name in names if name != knobs.LENGTH]
+    names = sorted(set(settings).union(*(trial.settings for trial in measured)) - set(problem.objective.own_knobs))
 
     def held(of: Settings) -> tuple[str, ...]:
-        return tuple(_in_force(problem, of, name) for name in names)
+        return tuple(value_text(problem.in_force(name, of)) for name in names)
 
     trials = {held(trial.settings): trial for trial in measured}
     before, after = held(reference.settings), held(settings)
@@ -97,15 +95,15 @@ def without_idle_changes(search: Search, trial: Trial, measured_only: bool = Fal
 
 
 def _is_idle(search: Search, trial: Trial, settings: Settings, simpler: Settings, name: str, sure: bool) -> bool:
-    problem, beliefs = search.problem, search.beliefs
-    twin, effects = search.history.find(simpler), [beliefs.effect(settings), beliefs.effect(simpler)]
+    problem, posterior = search.problem, search.posterior
+    twin, points = search.history.find(simpler), [posterior.features(settings), posterior.features(simpler)]
     if (twin and twin.status != "complete") or not _keeps_context(search, trial, settings, simpler, name):
         return False
-    least, (ours, theirs) = _least_worth(problem, settings, name), beliefs.ahead(effects, of=trial)[0]
+    least, (ours, theirs) = _least_worth(problem, settings, name), posterior.ahead(points, of=trial).mean
     modelled_idle = ours - theirs < least and theirs > -2 * least
     pair = next((c for c in contributions(problem, search.history, settings) if c.knobs == (name,)), None)
     if pair is None:
-        return effects[0].key == effects[1].key or (modelled_idle and not sure)
+        return points[0].key == points[1].key or (modelled_idle and not sure)
     measured_idle = math.log(pair.speed) < least
     return not pair.keeps_limits and (measured_idle and modelled_idle if sure else measured_idle or modelled_idle)
 
@@ -117,7 +115,7 @@ def _keeps_context(search: Search, trial: Trial, settings: Settings, simpler: Se
     if not search.rules.allow(simpler, shape):
         return False
     context *= search.problem.objective.streams
-    if search.memory.trusted or search.problem.objective.name != "context":
+    if search.memory.trusted or knobs.LENGTH not in search.problem.objective.own_knobs:
         return search.memory.chance_to_hold(shape, context) > 0.95
     # The memory model only advises here. That is worth a boot for precision, and not for tidiness.
     lossy = is_lossy({name: settings.get(name)}, search.problem.space.knobs, search.problem.deployment)
@@ -127,10 +125,3 @@ def _keeps_context(search: Search, trial: Trial, settings: Settings, simpler: Se
 def _least_worth(problem: Problem, settings: Settings, name: str) -> float:
     lossy = is_lossy({name: settings.get(name)}, problem.space.knobs, problem.deployment)
     return _LEAST_WORTH_OF_A_SACRIFICE if lossy or problem.deployment.given(name) is not None else _LEAST_WORTH
-
-
-def _in_force(problem: Problem, settings: Settings, name: str) -> str:
-    if name == knobs.GRAPH_SIZE and problem.deployment.value(settings, name) is None:
-        # The default size, written out, is the same setting.
-        return str(problem.deployment.default_graph_size(settings, problem.limits(settings).seqs))
-    return value_text(problem.holds(name, settings))

@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from autotune.engine import deployment as knobs
-from autotune.engine import kernels
-from autotune.engine.deployment import Deployment
+from autotune.engine import knobs
+from autotune.engine.deployment import Deployment, Settings
 from autotune.engine.removed import REMOVED_FLAGS
 from autotune.engine.spelling import can_spell, check_value, full_flag_name
 from autotune.errors import InputError
@@ -17,15 +16,10 @@ from autotune.launch.secrets import SECRET_FLAGS
 from autotune.search.space import Knob, LeftOut, Space, value_text
 from autotune.search.space_file import knob_name, read_space
 
-_GPU_ONLY = (*kernels.KERNEL_KNOBS, knobs.GRAPH_MODE, knobs.GRAPH_SIZE, knobs.SHARE)
 _NOT_TUNABLE = ("host", "port", "model", "config", "scheduler-cls", "env.CUDA_VISIBLE_DEVICES", *SECRET_FLAGS)
 
 
-def cut_space(
-    listed: dict[str, Knob], deployment: Deployment, pins: Collection[str], lossless: bool, text_only: bool
-) -> Space:
-    if text_only and deployment.checkpoint.multimodal:
-        listed = {knobs.TEXT_ONLY: Knob(name=knobs.TEXT_ONLY, values=(False, True))} | listed
+def cut_space(listed: dict[str, Knob], deployment: Deployment, pins: Collection[str], lossless: bool) -> Space:
     pinned = {_known_name(knob_name(pin), deployment, f"--pin {pin}") for pin in pins}
     kept, left_out = {}, []
     for knob in (_spelled_out(knob, deployment) for knob in listed.values()):
@@ -51,15 +45,13 @@ def cut_space(
     return Space(knobs=kept, left_out=tuple(left_out), pinned=sorted(pinned), lossless=lossless)
 
 
-def is_lossy(settings: knobs.Settings, space: dict[str, Knob], deployment: Deployment) -> bool:
+def is_lossy(settings: Settings, space: dict[str, Knob], deployment: Deployment) -> bool:
     """Whether the settings give up precision that the user's launch has."""
-    marked = any(
-        value in space[name].lossy and value != deployment.value({}, name)
+    return any(
+        knobs.spec_of(name).is_lossy(value, deployment)
+        or (name in space and value in space[name].lossy and value != deployment.value({}, name))
         for name, value in settings.items()
-        if name in space
     )
-    quantizes = settings.get("quantization") not in (None, deployment.given("quantization"))
-    return marked or deployment.coarsens_kv(settings) or (quantizes and deployment.checkpoint.format == "none")
 
 
 def _can_keep(knob: Knob, deployment: Deployment) -> bool:
@@ -92,46 +84,13 @@ def _spelled_out(knob: Knob, deployment: Deployment) -> Knob:
 
 
 def _why_not_knob(knob: Knob, deployment: Deployment) -> str:
-    name, checkpoint = knob.name, deployment.checkpoint
-    if not deployment.gpus and not knob.asked:
-        if name in _GPU_ONLY:
-            return "there is no GPU"
-        if name == knobs.EAGER:
-            return "a CPU has no CUDA graphs, and compiling takes minutes; add it with --tune"
-        if name == knobs.KV_DTYPE:
-            return "on a CPU, fp8 needs AVX-512; add it with --tune"
-    container = deployment.launch.container
-    if container and name.startswith("env.") and overwrites_variable(container, name[4:]):
+    spec, container = knobs.spec_of(knob.name), deployment.launch.container
+    if container and knob.name.startswith("env.") and overwrites_variable(container, knob.name[4:]):
         return "the container's entry point sets its own value; move that to the container's environment"
-    if name == knobs.SHARE and deployment.given(knobs.KV_BYTES):
-        return f"--{knobs.KV_BYTES} fixes the size of the cache"
-    if name == knobs.MOE and checkpoint.layers and not checkpoint.moe:
-        return "the model has no experts"
-    if name == knobs.MOE and checkpoint.format == "int_weights" and (deployment.install.minor or 99) <= 22:
-        return f"vLLM {deployment.install.version} ignores it for integer weights"
-    if name == knobs.LINEAR and checkpoint.format == "none" and not knob.asked:
-        return "the weights are not quantized"
-    return ""
+    return ("" if knob.asked else spec.why_not_by_default(deployment)) or spec.why_not(deployment)
 
 
 def _why_not_value(name: str, value: Any, deployment: Deployment) -> str:
-    checkpoint = deployment.checkpoint
-    if reason := can_spell(name, value, deployment):
-        return reason
-    if name in kernels.KERNEL_KNOBS and deployment.gpus and value:
-        return kernels.why_not(name, str(value).lower(), checkpoint, deployment.gpus[0].sm)
-    if name == knobs.KV_DTYPE and value == "fp8" and checkpoint.quantized_kv and not deployment.given(name):
-        return "the checkpoint already asks for it"
-    if name == knobs.TENSOR_PARALLEL and value:
-        if deployment.shape({name: value}).gpus > deployment.widest:
-            return "needs more GPUs than the study has"
-        if checkpoint.heads % value or (checkpoint.kv_heads % value and value % checkpoint.kv_heads):
-            return f"does not divide the model's {checkpoint.heads} heads and {checkpoint.kv_heads} KV heads"
-    if name == knobs.SHARE and value and deployment.gpus:
-        free = min(gpu.free_bytes / gpu.total_bytes for gpu in deployment.gpus)
-        return f"only {free:.0%} of the GPU's memory is free" if value > free else ""
-    if name == knobs.SPECULATION and isinstance(value, dict) and value.get("method") == "mtp":
-        return "" if checkpoint.mtp else "the checkpoint has no prediction layers"
-    if name == knobs.LENGTH and isinstance(value, int) and value > checkpoint.max_length > 0:
-        return f"above the model's maximum of {checkpoint.max_length}"
-    return ""
+    if value is None:
+        return ""
+    return can_spell(name, value, deployment) or knobs.spec_of(name).why_not_value(value, deployment)

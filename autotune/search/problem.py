@@ -4,25 +4,26 @@ import functools
 import math
 from typing import Any
 
-from autotune.engine import deployment as knobs
+from autotune.engine import knobs
 from autotune.engine.deployment import Deployment, Settings
 from autotune.engine.live_limits import Limits
 from autotune.measure.workload import Workload
 from autotune.record import Record
-from autotune.search.objective import Objective
+from autotune.search.objective import AnyObjective
 from autotune.search.space import Space
 
 
 class Problem(Record):
     deployment: Deployment
     space: Space
-    objective: Objective
+    objective: AnyObjective
     workload: Workload
     seed: int = 0
     boot_each: bool = False
+    sampler: str = "guided"
 
     def tidy(self, settings: Settings) -> Settings:
-        """Without the settings that change nothing, and those whose condition does not hold."""
+        """The settings without those that change nothing, and those whose condition does not hold."""
         value, kept = self.deployment.value, {}
         for name, chosen in sorted(settings.items()):
             knob = self.space.knobs.get(name)
@@ -44,22 +45,40 @@ class Problem(Record):
             return shape.seqs if name == knobs.SEQS else shape.tokens
         return self.deployment.value(settings, name)
 
+    def in_force(self, name: str, settings: Settings) -> Any:
+        """The same, with the defaults of the graph size and the memory share filled in too."""
+        if (held := self.holds(name, settings)) is None and name == knobs.GRAPH_SIZE:
+            return self.deployment.default_graph_size(settings, self.limits(settings).seqs)
+        return self.deployment.shape(settings).share if name == knobs.SHARE else held
+
     def snap(self, settings: Settings) -> Settings:
         """Move each knob that the user listed values for to the nearest of them."""
         moved = dict(settings)
         for name, knob in self.space.knobs.items():
-            if knob.asked and (now := self.holds(name, settings)) not in knob.values:
-                moved[name] = min(knob.values, key=functools.partial(_gap, now))
+            if knob.asked and self.holds(name, settings) not in knob.values:
+                moved[name] = self.nearest(name, settings)
         return self.tidy(moved)
 
+    def nearest(self, name: str, settings: Settings) -> Any:
+        """The value of the knob's list that is nearest to the one in force."""
+        held, values = self.holds(name, settings), self.space.knobs[name].values
+        return held if held in values else min(values, key=functools.partial(_gap, held))
+
     def with_limits(self, settings: Settings, seqs: int | None, tokens: int | None) -> Settings:
-        """Other batch limits under the same CUDA graphs, whose default sizes would follow the limits."""
+        """The settings with other batch limits, under the same CUDA graphs. Their default would follow the limits."""
         graphs = self.deployment.shape(settings).decode_graphs
         moved = settings | {knobs.SEQS: seqs, knobs.TOKENS: tokens}
         shape = self.deployment.shape(moved)
         if shape.decode_graphs != min(graphs, shape.tokens) and self.space.may_change(knobs.GRAPH_SIZE):
             moved[knobs.GRAPH_SIZE] = min(graphs, shape.tokens)
         return self.tidy(moved)
+
+    def moved_to(self, settings: Settings, limits: Limits) -> Settings:
+        """The same, but a limit that does not change stays as the settings have it, which may be unset."""
+        own, value = self.limits(settings), self.deployment.value
+        seqs = value(settings, knobs.SEQS) if limits.seqs == own.seqs else limits.seqs
+        tokens = value(settings, knobs.TOKENS) if limits.tokens == own.tokens else limits.tokens
+        return self.with_limits(settings, seqs, tokens)
 
     def limits(self, settings: Settings) -> Limits:
         shape = self.deployment.shape(settings)
@@ -74,11 +93,8 @@ class Problem(Record):
         given = self.deployment.given
         replicas = [given(knobs.DATA_PARALLEL), *self.choices(knobs.DATA_PARALLEL, {})]
         taken = given("scheduler-cls") or any((count or 1) > 1 for count in replicas)
-        return not (self.boot_each or taken or self.objective.name == "context") and self._has_live_knobs
-
-    @property
-    def _has_live_knobs(self) -> bool:
-        return knobs.SEQS in self.space.knobs or knobs.TOKENS in self.space.knobs
+        live = any(knobs.spec_of(name).live for name in self.space.knobs)
+        return live and self.objective.scores_workload and not (self.boot_each or taken)
 
     @functools.cached_property
     def _own_limits(self) -> list[tuple[str, int]]:

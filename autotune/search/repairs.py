@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from autotune.engine import deployment as knobs
+from autotune.engine import knobs
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.deployment import Settings
 from autotune.engine.facts import Facts
@@ -40,7 +40,7 @@ class _Remedies:
                 yield from self._make_room()
             case Cause.WEIGHTS_OOM:
                 yield self._more_gpus()
-                yield (self._text_only())
+                yield self._text_only()
             case Cause.GPU_BUSY if facts.max_gpu_memory_utilization:
                 yield {knobs.SHARE: max(round(facts.max_gpu_memory_utilization - 0.01, 2), 0.01)}
             case Cause.GRAPH_CAPTURE_OOM:
@@ -69,7 +69,11 @@ class _Remedies:
         # `auto` takes up to the model's maximum, and a repair may not raise a context that the launch has set lower.
         may_fit = not shape.length or shape.length >= problem.deployment.checkpoint.max_length > 0
         fitted: Settings = {knobs.LENGTH: knobs.AUTO} if may_fit and self._floor < (shape.length or math.inf) else {}
-        if estimate and estimate >= max(self._floor, 256) and not (fitted and problem.objective.name == "context"):
+        if (
+            estimate
+            and estimate >= max(self._floor, 256)
+            and not (fitted and knobs.LENGTH in problem.objective.own_knobs)
+        ):
             yield {knobs.LENGTH: max(problem.objective.usable_length(estimate, estimate), self._floor)}
         if (self._facts.kv_available_gib or 1) > 0 and (estimate or math.inf) >= max(self._floor, 256):
             yield fitted

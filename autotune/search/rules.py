@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from autotune.engine import deployment as knobs
+from autotune import priors
+from autotune.engine import knobs
 from autotune.engine.causes import OUT_OF_MEMORY, Cause, Failure
 from autotune.engine.deployment import Settings, Shape
 from autotune.engine.facts import Facts
 from autotune.engine.kernels import attention_accepts
 from autotune.search.history import History, settings_key
-from autotune.search.memory import MemoryModel, block_size
+from autotune.search.models.memory import MemoryModel, block_size
 from autotune.search.problem import Problem
 from autotune.search.space import value_text
 
@@ -18,13 +19,11 @@ Rule = Callable[[Settings, Shape], bool]
 
 # A prediction must miss by more than the model's own error before it stops a boot.
 _MEMORY_MARGIN = 1.02
-_OUTSIDE_THE_SHARE = 0.6 * 2**30
-"""The CUDA context, and what graphs take beyond their estimate."""
 
 
 def highest_share(problem: Problem) -> float:
     """The memory share that leaves the headroom free, beside what other processes hold."""
-    spare = problem.objective.headroom + _OUTSIDE_THE_SHARE
+    spare = problem.objective.headroom + priors.OUTSIDE_THE_SHARE
     return min(((gpu.free_bytes - spare) / gpu.total_bytes for gpu in problem.deployment.gpus), default=1)
 
 
@@ -85,21 +84,21 @@ class Rules:
         if (knobs.SHARE in settings or must_leave_room) and shape.share > self._highest_share:
             return False
         attention = str(deployment.value(settings, knobs.ATTENTION)).lower()
-        return shape.gpus <= deployment.widest and attention_accepts(attention, shape.kv_dtype, deployment.gpus[0].sm)
+        return shape.gpus <= deployment.widest and attention_accepts(attention, shape.kv_dtype, deployment.sm)
 
     def fits(self, shape: Shape) -> bool:
         """False only when sure."""
         if 0 < shape.length < self._floor:
             return False
         capacity = self._memory.capacity_at_best(shape) if self._memory.trusted else None
-        most = self._memory.ceiling(shape) if capacity is None else capacity * _MEMORY_MARGIN
+        most = self._memory.upper_bound(shape) if capacity is None else capacity * _MEMORY_MARGIN
         return most >= max(shape.length, self._floor, 1)
 
     def chance(self, settings: Settings, shape: Shape) -> float:
-        """Of booting and answering well: each value that has never served is a risk."""
-        safe = (*knobs.SIZES, knobs.EAGER)
-        untried = sum(name not in safe and (name, value_text(v)) not in self._proven for name, v in settings.items())
-        return 0.92**untried * self._memory.chance_to_hold(shape, max(shape.length, self._floor))
+        """The chance of booting and answering well: each value that has never served is a risk."""
+        risky = {(name, value_text(value)) for name, value in settings.items() if knobs.spec_of(name).may_fail}
+        holds = self._memory.chance_to_hold(shape, max(shape.length, self._floor))
+        return float(priors.NEW_VALUE_SERVES ** len(risky - self._proven) * holds)
 
     def _learn(self, settings: Settings, failure: Failure, facts: Facts) -> None:
         about_limits = failure.cause is Cause.INVALID_CONFIG and {knobs.SEQS, knobs.TOKENS} & set(failure.suspects)
@@ -133,7 +132,7 @@ class Rules:
         named = {name: value(settings, name) for name in failure.suspects}
         if named and not any(all(value(other, k) == v for k, v in named.items()) for other in self._working):
             return named
-        return {k: v for k, v in untried.items() if k not in knobs.SIZES} or changed
+        return {k: v for k, v in untried.items() if not knobs.spec_of(k).is_size} or changed
 
     def _rule_for_limits(self, settings: Settings, failure: Failure, facts: Facts) -> Rule:
         """A value that has never served may itself be the cause, so then the rule holds only beside it."""

@@ -7,19 +7,18 @@ from pathlib import Path
 
 from autotune.engine.environment import NOT_FOR_TRIALS
 from autotune.errors import InputError
-from autotune.execution.pool import Pool
 from autotune.launch.read import read_launch
 from autotune.launch.secrets import withhold_secrets
-from autotune.study.confirm import Confirmation
-from autotune.study.definition import Allowance, Definition, define
-from autotune.study.identity import default_folder, fingerprint, is_same_study
-from autotune.study.ledger import Ledger, Watcher
-from autotune.study.loop import SearchLoop
-from autotune.study.machine import Machine, check_same_machine, find_machine
-from autotune.study.plan import make_problem, narrowest_trial
-from autotune.study.spec import StudySpec
-from autotune.study.state import Progress, State, Verdict
-from autotune.study.store import Store, only_driver
+from autotune.study.optimize import optimize
+from autotune.study.setup.definition import Allowance, Definition, define
+from autotune.study.setup.machine import Machine, check_same_machine, find_machine
+from autotune.study.setup.plan import make_problem, narrowest_trial
+from autotune.study.setup.spec import StudySpec
+from autotune.study.state import Progress, State
+from autotune.study.storage.folder import only_driver
+from autotune.study.storage.identity import default_folder, fingerprint, is_same_study
+from autotune.study.storage.store import Store
+from autotune.study.watcher import Watcher
 
 
 def plan_study(spec: StudySpec) -> State:
@@ -54,7 +53,7 @@ def run_study(spec: StudySpec, watcher: Watcher) -> Store:
     state = State(definition, problem, Progress(allowance=allowance, secrets=known))
     with only_driver(folder):
         store = Store.create(folder, state, fingerprint(definition))
-        _conduct_on(machine, state, store, watcher, began)
+        _optimize_on(machine, state, store, watcher, began)
     return store
 
 
@@ -79,7 +78,7 @@ def resume_study(
             watcher.say(change)
         state.progress = reopened(before, after).but(notes=tuple(dict.fromkeys([*before.notes, *changes])))
         store = Store.find(store.folder, to_write=True) or store
-        _conduct_on(machine, state, store, watcher, began)
+        _optimize_on(machine, state, store, watcher, began)
     return store
 
 
@@ -98,45 +97,17 @@ def reopened(progress: Progress, allowance: Allowance) -> Progress:
     return progress.but(allowance=allowance, reopened=progress.verdict is not None, wants_trials=wants_trials)
 
 
-def conduct(ledger: Ledger, pool: Pool) -> None:
-    """Search, and confirm the leader. Each plain boot corrects the estimates, so the search may then go on."""
-    ledger.watcher.begin(ledger)
-    standing = ledger.state.progress.verdict
-    if standing and standing.unsure and standing.finalist is not None:
-        settling = Confirmation(ledger, pool, settles=ledger.history.trials[standing.finalist])
-        while settling.advance():
-            pass
-        done = ledger.total <= (standing.settling_budget or 0) and not ledger.state.progress.wants_trials
-        _conclude(ledger, settling.verdict(standing.ended), reopened=not done)
-        if done:
-            return
-    search, confirmation = SearchLoop(ledger, pool), Confirmation(ledger, pool)
-    ending = search.run()
-    while confirmation.advance():
-        ending = search.run()
-    _conclude(ledger, confirmation.verdict(ending), reopened=False)
-
-
-def _conclude(ledger: Ledger, verdict: Verdict, reopened: bool) -> None:
-    progress = ledger.state.progress
-    before = progress.verdict.winner if progress.verdict else None
-    replaced = () if before is None or before == verdict.winner else (before,)
-    ledger.save(verdict=verdict, reopened=reopened, earlier_winners=progress.earlier_winners + replaced)
-
-
-def _conduct_on(machine: Machine, state: State, store: Store, watcher: Watcher, began: float) -> None:
+def _optimize_on(machine: Machine, state: State, store: Store, watcher: Watcher, began: float) -> None:
     """The budget has run since `began`: asking vLLM for its flags and starting Ray count too."""
     with contextlib.closing(
         machine.open_pool(state.problem.deployment.install, narrowest_trial(state.problem))
     ) as pool:
         state.progress = state.progress.but(spent=state.progress.spent + time.monotonic() - began)
-        ledger = Ledger(state, store, watcher, pool.clock)
-        ledger.save()
-        conduct(ledger, pool)
+        optimize(state, store, pool, watcher)
 
 
 def _as_first_run(state: State, gpu: str | None) -> Definition:
-    """With the image that the study began on, wherever its tag points now."""
+    """The definition with the image that the study began on, wherever its tag points now."""
     definition, launch, deployment = state.definition, state.definition.launch, state.problem.deployment
     if container := deployment.launch.container:
         launch = launch.but(container=container.but(image=deployment.install.image_id))
@@ -156,7 +127,7 @@ def _check_still_holds(state: State, gpu: str | None, secrets: dict[str, str], w
 
 
 def _defined(spec: StudySpec) -> tuple[Definition, dict[str, str], list[str]]:
-    """With the secrets that the launch leaves to the environment."""
+    """The definition, with the secrets that the launch leaves to the environment."""
     definition, secrets, notices = define(spec)
     return definition, _from_environment(definition) | secrets, notices
 

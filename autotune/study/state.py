@@ -8,11 +8,11 @@ from autotune.measure.sizing import target_seconds, work
 from autotune.measure.statistics import Gain
 from autotune.measure.workload import Workload
 from autotune.record import Record
-from autotune.search.costs import Pace
 from autotune.search.history import History, Trial
+from autotune.search.models.costs import Pace
 from autotune.search.problem import Problem
 from autotune.search.space import LeftOut
-from autotune.study.definition import Allowance, Definition
+from autotune.study.setup.definition import Allowance, Definition
 
 _GPU_BUDGET, _CPU_BUDGET = 3600.0, 600.0
 
@@ -63,14 +63,14 @@ class Progress(Record):
     """The first boot that counts for a new finalist. Those of an earlier search would not alternate with its own."""
 
 
-class Yardstick(Record):
-    """Fixed on the first server that runs."""
+class Calibration(Record):
+    """The sized workload and the reference answers, which the first server that runs fixes."""
 
     workload: Workload | None = None
     shortened: Workload | None = None
     """What the search sends instead, as a last resort."""
     seconds: float | None = None
-    """Of the workload on the baseline, as sizing expected it."""
+    """The workload takes so long on the baseline, as sizing expected it."""
     answers: Answers | None = None
     checks_output: bool = False
 
@@ -80,18 +80,18 @@ class State:
     definition: Definition
     problem: Problem
     progress: Progress
-    yardstick: Yardstick = field(default_factory=Yardstick)
+    calibration: Calibration = field(default_factory=Calibration)
     history: History = field(default_factory=History)
     saved_at: float = 0
     """When its database was last written, for a study that was loaded from one."""
 
     @property
     def workload(self) -> Workload:
-        return self.yardstick.workload or self.problem.workload
+        return self.calibration.workload or self.problem.workload
 
     @property
     def search_workload(self) -> Workload:
-        return self.yardstick.shortened or self.workload
+        return self.calibration.shortened or self.workload
 
     @property
     def budget(self) -> float:
@@ -101,7 +101,7 @@ class State:
     def pace(self) -> Pace:
         slowdown = work(self.workload) / work(self.search_workload)
         return Pace(
-            (self.yardstick.seconds or 5) / slowdown, slowdown, repeat_seconds=2.4 * target_seconds(self.budget)
+            (self.calibration.seconds or 5) / slowdown, slowdown, repeat_seconds=2.4 * target_seconds(self.budget)
         )
 
     @property

@@ -1,1 +1,1 @@
-"""A simulated GPU, for benchmarking the search. The product sees it only through the bench interface."""
+"""A simulated GPU, for benchmarking the search. The product sees it only through the worker interface."""

@@ -7,9 +7,9 @@ from autotune.engine.deployment import Deployment
 from autotune.engine.install import Install, parse_help
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
-from autotune.study.definition import define
-from autotune.study.plan import make_problem
-from autotune.study.spec import StudySpec
+from autotune.study.setup.definition import define
+from autotune.study.setup.plan import make_problem
+from autotune.study.setup.spec import StudySpec
 
 GIB = 2**30
 _HELP = Path(__file__).parents[2] / "tests/data/captured/v026_help.txt"

@@ -1,0 +1,283 @@
+"""The table of knobs: all that the tuner knows about each flag that it searches or computes with.
+
+Any other flag or variable can be tuned too, and gets the defaults of `KnobSpec`.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from autotune import priors
+from autotune.engine import kernels
+from autotune.units import parse_count
+
+if TYPE_CHECKING:
+    from autotune.engine.deployment import Deployment, Settings
+
+SEQS, TOKENS, LENGTH = "max-num-seqs", "max-num-batched-tokens", "max-model-len"
+EAGER, GRAPH_SIZE, GRAPH_MODE = ("enforce-eager", "max-cudagraph-capture-size", "compilation-config.cudagraph_mode")
+SHARE, KV_BYTES, KV_DTYPE = "gpu-memory-utilization", "kv-cache-memory-bytes", "kv-cache-dtype"
+TENSOR_PARALLEL, PIPELINE_PARALLEL = "tensor-parallel-size", "pipeline-parallel-size"
+DATA_PARALLEL, SPECULATION = "data-parallel-size", "speculative-config"
+LINEAR, MOE, ATTENTION = "linear-backend", "moe-backend", "attention-backend"
+COMPILE_MODE, TEXT_ONLY = "compilation-config.mode", "language-model-only"
+AUTO = "auto"
+UNCOMPILED: "Settings" = {EAGER: False, GRAPH_MODE: "FULL_DECODE_ONLY", COMPILE_MODE: 0}
+"""These settings give CUDA graphs for decoding, without torch.compile."""
+
+
+@dataclass(frozen=True, slots=True)
+class Conditions:
+    """The conditions under which a value's speed is guessed."""
+
+    deployment: "Deployment"
+    batch: float
+    """The requests that run at once."""
+    tensor_parallel: int
+    gpus_charged: int
+    """The number by which the objective divides the speed."""
+
+
+SpeedGuess = Callable[[str, Conditions], float]
+"""It takes a value as text, and gives the logarithm of the speed against the default's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnobSpec:
+    """One entry of the table. A function that says why not gives an empty text where there is no objection."""
+
+    default: Any = None
+    """vLLM's own value, where that is a constant."""
+    check: Callable[[Any], Any] = lambda value: value
+    """It gives a typed value as the tuner computes with it, or raises ValueError with the fix."""
+    spell: "Callable[[Any, Deployment], Settings] | None" = None
+    """It gives the flags and variables that mean a value to this install, where that is not just the flag."""
+    omits_default: bool = False
+    """The default is spelled by leaving the flag out."""
+    other_spellings: tuple[str, ...] = ()
+    """A launch may set it by these too, and vLLM refuses two of them together."""
+
+    why_not: Callable[["Deployment"], str] = lambda _: ""
+    why_not_by_default: Callable[["Deployment"], str] = lambda _: ""
+    """It keeps the knob out of a built-in space, and lets a user ask for it."""
+    why_not_value: Callable[[Any, "Deployment"], str] = lambda *_: ""
+    is_lossy: Callable[[Any, "Deployment"], bool] = lambda *_: False
+    """It tells whether a value gives up precision that the launch has."""
+
+    live: bool = False
+    """A running server takes a lower value, so trying that needs no boot."""
+    compiles: bool = True
+    """A new value misses vLLM's compile cache."""
+    may_fail: bool = True
+    """A value that has never served may crash or answer wrongly, for a reason other than memory."""
+
+    is_size: bool = False
+    """It chooses how much, and not which code runs. It acts on speed and memory through `Shape` alone."""
+    in_shape: bool = False
+    """`Shape` holds all that it does to memory."""
+    memory: Callable[[str], float] = lambda _: 0
+    """It gives the bytes that a value, as text, takes on each GPU beyond the default."""
+    speed: tuple[SpeedGuess, ...] = ()
+    """Knobs that name the same function share what is learned about its size."""
+    spread: float = priors.OTHER_KNOB_SPREAD
+    """A value may move the speed by so much beyond those guesses."""
+
+
+def spec_of(name: str) -> KnobSpec:
+    return KNOBS.get(name, _ANY_OTHER)
+
+
+def _whole(value: Any) -> Any:
+    if type(value) is not int or value < 1:
+        raise ValueError("give a whole number of at least 1")
+    return value
+
+
+def _count(value: Any) -> Any:
+    try:
+        return _whole(parse_count(value))
+    except ValueError:
+        raise ValueError("give a count of at least 1, written as 32768, 32K (32,768) or 32k (32,000)") from None
+
+
+def _share(value: Any) -> Any:
+    if type(value) not in (int, float) or not 0 < value <= 1:
+        raise ValueError("give a share above 0 and at most 1, such as 0.9")
+    return value
+
+
+def _on_cpu(reason: str = "there is no GPU") -> Callable[["Deployment"], str]:
+    return lambda deployment: "" if deployment.gpus else reason
+
+
+def _size(**details: Any) -> KnobSpec:
+    return replace(KnobSpec(check=_count, is_size=True, in_shape=True, may_fail=False), **details)
+
+
+def _kernel(name: str, **details: Any) -> KnobSpec:
+    def why_not_value(value: Any, deployment: "Deployment") -> str:
+        gpus = deployment.gpus
+        return kernels.why_not(name, str(value).lower(), deployment.checkpoint, gpus[0].sm) if gpus else ""
+
+    shared = KnobSpec(
+        default=AUTO,
+        omits_default=True,
+        why_not_by_default=_on_cpu(),
+        why_not_value=why_not_value,
+        speed=(_weight_only_speed, _chosen_kernel_speed),
+    )
+    return replace(shared, **details)
+
+
+def _weight_only_speed(kernel: str, on: Conditions) -> float:
+    loses = priors.WEIGHT_ONLY_FALL * min(on.batch / priors.WEIGHT_ONLY_BATCH, 1)
+    differs = kernel in kernels.WEIGHT_ONLY and kernels.auto_computes_natively(
+        on.deployment.checkpoint, on.deployment.sm
+    )
+    return differs * (priors.WEIGHT_ONLY_ALONE - loses)
+
+
+def _chosen_kernel_speed(kernel: str, _: Conditions) -> float:
+    return priors.CHOSEN_KERNEL * (kernel != AUTO)
+
+
+def _spell_linear(kernel: Any, deployment: "Deployment") -> "Settings":
+    flag, form = deployment.install.flags.get(LINEAR), deployment.checkpoint.format
+    if flag is None and form == "nvfp4" and kernel in (None, AUTO, *kernels.NVFP4_BY_VARIABLE):
+        return {"env.VLLM_NVFP4_GEMM_BACKEND": None if kernel in (None, AUTO) else kernel.replace("_", "-")}
+    # Until the release that brought b12x, Marlin refuses FP8 on a GPU that has it natively.
+    forced = kernel == "marlin" and form.startswith("fp8") and flag and "b12x" not in flag.choices
+    return {LINEAR: kernel} | ({"env.VLLM_TEST_FORCE_FP8_MARLIN": "1"} if forced else {})
+
+
+def _why_not_linear_by_default(deployment: "Deployment") -> str:
+    return _on_cpu()(deployment) or "the weights are not quantized" * (deployment.checkpoint.format == "none")
+
+
+def _why_not_moe(deployment: "Deployment") -> str:
+    checkpoint, install = deployment.checkpoint, deployment.install
+    if checkpoint.layers and not checkpoint.moe:
+        return "the model has no experts"
+    ignored = checkpoint.format == "int_weights" and (install.minor or 99) <= 22
+    return f"vLLM {install.version} ignores it for integer weights" * ignored
+
+
+def _why_not_kv_dtype(dtype: Any, deployment: "Deployment") -> str:
+    asked = dtype == "fp8" and deployment.checkpoint.quantized_kv and not deployment.given(KV_DTYPE)
+    return "the checkpoint already asks for it" * bool(asked)
+
+
+def _coarsens_kv(dtype: Any, deployment: "Deployment") -> bool:
+    before, after = deployment.shape({}).kv_dtype, deployment.shape({KV_DTYPE: dtype}).kv_dtype
+    return kernels.is_quantized_kv(after) and after.removesuffix("_e4m3") != before.removesuffix("_e4m3")
+
+
+def _quantizes(method: Any, deployment: "Deployment") -> bool:
+    return method not in (None, deployment.given("quantization")) and deployment.checkpoint.format == "none"
+
+
+def _spell_graph_size(size: Any, deployment: "Deployment") -> "Settings":
+    known = GRAPH_SIZE in deployment.install.flags
+    return {GRAPH_SIZE if known else "compilation-config.max_prefill_cudagraph_capture_tokens": size}
+
+
+def _why_not_length(length: Any, deployment: "Deployment") -> str:
+    longest = deployment.checkpoint.max_length
+    return f"above the model's maximum of {longest}" * (isinstance(length, int) and length > longest > 0)
+
+
+def _why_not_share(share: Any, deployment: "Deployment") -> str:
+    free = min((gpu.free_bytes / gpu.total_bytes for gpu in deployment.gpus), default=1)
+    return f"only {free:.0%} of the GPU's memory is free" if share > free else ""
+
+
+def _why_not_degree(degree: Any, deployment: "Deployment") -> str:
+    heads, kv_heads = deployment.checkpoint.heads, deployment.checkpoint.kv_heads
+    if deployment.shape({TENSOR_PARALLEL: degree}).gpus > deployment.widest:
+        return "needs more GPUs than the study has"
+    uneven = heads % degree or (kv_heads % degree and degree % kv_heads)
+    return f"does not divide the model's {heads} heads and {kv_heads} KV heads" if uneven else ""
+
+
+def _tensor_parallel_speed(_: str, on: Conditions) -> float:
+    return priors.TENSOR_PARALLEL_SCALING * math.log(on.tensor_parallel) - math.log(on.gpus_charged)
+
+
+def _why_not_draft(config: Any, deployment: "Deployment") -> str:
+    lacking = isinstance(config, dict) and config.get("method") == "mtp" and not deployment.checkpoint.mtp
+    return "the checkpoint has no prediction layers" * lacking
+
+
+def _speculation_speed(config: str, on: Conditions) -> float:
+    few = on.batch <= priors.SPECULATION_BATCH
+    return (config != "null") * (priors.SPECULATION_FEW if few else priors.SPECULATION_MANY)
+
+
+_ANY_OTHER = KnobSpec()
+KNOBS: dict[str, KnobSpec] = {
+    SEQS: _size(live=True),
+    TOKENS: _size(live=True),
+    LENGTH: _size(check=lambda value: value if value in (AUTO, -1) else _count(value), why_not_value=_why_not_length),
+    KV_BYTES: _size(compiles=False),
+    SHARE: _size(
+        check=_share,
+        why_not=lambda deployment: f"--{KV_BYTES} fixes the size of the cache" * bool(deployment.given(KV_BYTES)),
+        why_not_by_default=_on_cpu(),
+        why_not_value=_why_not_share,
+        compiles=False,
+    ),
+    GRAPH_SIZE: _size(
+        spell=_spell_graph_size,
+        other_spellings=(
+            "cudagraph-capture-sizes",
+            "compilation-config.cudagraph_capture_sizes",
+            "compilation-config.max_cudagraph_capture_size",
+        ),
+        why_not_by_default=_on_cpu(),
+    ),
+    EAGER: KnobSpec(
+        default=False,
+        omits_default=True,
+        why_not_by_default=_on_cpu("a CPU has no CUDA graphs, and compiling takes minutes; add it with --tune"),
+        compiles=False,
+        may_fail=False,
+        in_shape=True,
+        spread=priors.GRAPHS_SPREAD,
+    ),
+    GRAPH_MODE: KnobSpec(
+        default="FULL_AND_PIECEWISE",
+        why_not_by_default=_on_cpu(),
+        in_shape=True,
+        speed=(lambda mode, _: priors.PIECEWISE_GRAPHS * (mode == "PIECEWISE"),),
+        spread=priors.GRAPHS_SPREAD,
+    ),
+    COMPILE_MODE: KnobSpec(in_shape=True),
+    KV_DTYPE: KnobSpec(
+        default=AUTO,
+        omits_default=True,
+        why_not_by_default=_on_cpu("on a CPU, fp8 needs AVX-512; add it with --tune"),
+        why_not_value=_why_not_kv_dtype,
+        is_lossy=_coarsens_kv,
+        in_shape=True,
+        spread=priors.KV_DTYPE_SPREAD,
+    ),
+    LINEAR: _kernel(
+        LINEAR, spell=_spell_linear, why_not_by_default=_why_not_linear_by_default, spread=priors.LINEAR_SPREAD
+    ),
+    MOE: _kernel(MOE, why_not=_why_not_moe, spread=priors.MOE_SPREAD),
+    ATTENTION: _kernel(ATTENTION, other_spellings=("attention-config.backend",), spread=priors.ATTENTION_SPREAD),
+    TENSOR_PARALLEL: KnobSpec(
+        default=1,
+        check=_whole,
+        why_not_value=_why_not_degree,
+        in_shape=True,
+        speed=(_tensor_parallel_speed,),
+        spread=priors.TENSOR_PARALLEL_SPREAD,
+    ),
+    PIPELINE_PARALLEL: KnobSpec(check=_whole),
+    DATA_PARALLEL: KnobSpec(check=_whole),
+    SPECULATION: KnobSpec(why_not_value=_why_not_draft, speed=(_speculation_speed,), spread=priors.SPECULATION_SPREAD),
+    TEXT_ONLY: KnobSpec(memory=lambda value: -priors.ENCODER_BYTES * (value == "True")),
+    "quantization": KnobSpec(is_lossy=_quantizes),
+}

@@ -1,0 +1,35 @@
+"""Looking at vLLM and the model on the host that will run them."""
+
+import os
+from collections.abc import Sequence
+
+from autotune.engine.container import with_runtime
+from autotune.engine.install import Install, probe_install
+from autotune.hardware.checkpoint import Checkpoint
+from autotune.hardware.gpus import Gpu
+from autotune.hardware.model_files import read_checkpoint
+from autotune.launch.container_command import host_path
+from autotune.launch.launch import Launch
+
+
+def probe_host(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str]) -> tuple[Launch, Install, Checkpoint]:
+    """The launch comes back with its container runtime chosen."""
+    # The model first: a wrong name is found in a moment, and the probe takes a full import of vLLM.
+    checkpoint = _checkpoint(launch, secrets)
+    launch = with_runtime(launch)
+    return launch, probe_install(launch, list(gpus[:1]), secrets), checkpoint
+
+
+def _checkpoint(launch: Launch, secrets: dict[str, str]) -> Checkpoint:
+    model, env = launch.args.get("hf-config-path") or launch.model, launch.env | secrets
+    if inside := launch.container:
+        home = host_path(inside, env.get("HF_HOME", "/root/.cache/huggingface"))
+        env = {name: value for name, value in env.items() if name in ("HF_TOKEN", "HF_HUB_OFFLINE")}
+        env |= {"HF_HOME": home} if home and os.access(home, os.W_OK) else {}
+        on_host = host_path(inside, model) if model.startswith("/") else None
+        if (model.startswith("/") and not on_host) or ("HF_HUB_OFFLINE" in env and not (home or on_host)):
+            # In the image or a named volume, which only the container can read.
+            return Checkpoint(format="other")
+        model = on_host or model
+    overrides = launch.args.get("hf-overrides")
+    return read_checkpoint(model, launch.args.get("revision"), env, overrides if isinstance(overrides, dict) else {})

@@ -1,0 +1,41 @@
+"""The Ray actor: a local worker on whichever node Ray puts it."""
+
+import os
+from typing import Any
+
+import psutil
+
+from autotune.engine.install import Install
+from autotune.errors import InputError
+from autotune.execution.local import LocalWorker
+from autotune.execution.probe import probe_host
+from autotune.execution.worker import OutOfTimeError, TrialFailedError
+from autotune.hardware.gpus import Gpu, find_gpus, link_distance, list_gpus
+
+
+class WorkerActor:
+    def __init__(self) -> None:
+        # Ray caps thread pools at the actor's CPU count. vLLM must get what the node itself was started with.
+        node_env = psutil.Process(os.getppid()).environ()
+        for name in [name for name in os.environ if name.endswith("_THREADS") and name not in node_env]:
+            del os.environ[name]
+        self._worker: LocalWorker | None = None
+
+    def whereabouts(self) -> tuple[str, Gpu | None, dict[int, int]]:
+        """The node, the GPU that Ray has reserved for this actor, and its distance to the node's others."""
+        import ray
+
+        present, ids = list_gpus(), ray.get_gpu_ids()
+        gpu = find_gpus(str(ids[0]), present, "Ray's GPU")[0] if ids else None
+        distances = {other.index: link_distance(gpu, other) for other in present if gpu and other != gpu}
+        return ray.get_runtime_context().get_node_id(), gpu, distances
+
+    def open(self, install: Install, secrets: dict[str, str], patience: float) -> None:
+        self._worker = LocalWorker(install, secrets, patience)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """An expected error is returned rather than raised, since Ray would wrap it."""
+        try:
+            return (probe_host if method == "probe" else getattr(self._worker, method))(*arguments)
+        except (TrialFailedError, OutOfTimeError, InputError) as error:
+            return error

@@ -1,0 +1,80 @@
+"""A worker boots one server at a time, measures it and stops it."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from autotune.engine.causes import Failure
+from autotune.engine.facts import Facts
+from autotune.engine.live_limits import Limits
+from autotune.hardware.gpus import Gpu
+from autotune.launch.launch import Launch
+from autotune.measure.measurement import Measurement
+from autotune.measure.output_check import Answers
+from autotune.measure.request_file import Row
+from autotune.measure.workload import Workload
+from autotune.record import Record
+
+
+class BootOrder(Record):
+    launch: Launch
+    gpus: tuple[Gpu, ...]
+    live_limits: bool = False
+    import_ahead: bool = False
+    time_left: float | None = None
+    """Seconds after which the boot is no longer of use."""
+
+
+class Booted(Record):
+    facts: Facts
+    limits: Limits | None = None
+    """Those that the scheduler started with, if they can be changed."""
+    neighbours: int = 0
+    """Other processes on its GPUs."""
+
+
+class Load(Record):
+    workload: Workload
+    seed: int
+    limits: Limits | None = None
+    give_up_after: float | None = None
+    """Seconds after which it has lost, and is returned as abandoned."""
+    time_left: float | None = None
+    """Seconds after which the budget has no room for it."""
+
+
+class Stopped(Record):
+    log: str = ""
+    facts: Facts = Facts()
+
+
+class TrialFailedError(Exception):
+    """Carries a failure from the worker to the trial that records it."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
+class OutOfTimeError(Exception):
+    """The budget ran out, or the study is stopping. Nothing is learned about the settings."""
+
+
+class Worker(Protocol):
+    """Every method but `stop` may raise TrialFailedError or OutOfTimeError."""
+
+    def boot(self, order: BootOrder) -> Booted: ...
+
+    def measure(self, load: Load) -> Measurement: ...
+
+    def answer(self, context: int, tools: bool, time_left: float) -> Answers: ...
+
+    def count_tokens(self, rows: Sequence[Row], time_left: float) -> list[int]: ...
+
+    def stop(self) -> Stopped: ...
+
+    def phase(self) -> str:
+        """Of the boot in progress. This and `cancel` may be called from another thread."""
+
+    def cancel(self) -> None: ...
+
+    def close(self) -> None: ...

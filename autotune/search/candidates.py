@@ -1,0 +1,63 @@
+"""What every sampler shares: which settings may be booted now, and the repairs of trials that failed."""
+
+from collections.abc import Iterable
+
+from autotune.engine import knobs
+from autotune.engine.deployment import Settings
+from autotune.search.history import Trial, settings_key
+from autotune.search.limits import with_screening_limits
+from autotune.search.repairs import repair
+from autotune.search.search import Candidate, Search
+
+_RECENT_TRIALS = 20
+
+
+class Admission:
+    """It turns offered settings into candidates, each once, and leaves out what is booted or running."""
+
+    def __init__(self, search: Search) -> None:
+        self._search, self._offered = search, set(search.booted)
+        self._running = {self._boot_identity(proposal.settings) for proposal in search.pending}
+        compiling = {search.problem.deployment.compile_key(proposal.booted) for proposal in search.pending}
+        self._compiling = compiling - search.costs.boots.compiled - {""}
+
+    def admit(self, offered: Iterable[Settings]) -> list[Candidate]:
+        search, fresh = self._search, []
+        for settings in (search.problem.objective.to_boot(search, settings) for settings in offered):
+            if (key := settings_key(settings)) not in self._offered:
+                self._offered.add(key)
+                fresh += [] if self._running and self._boot_identity(settings) in self._running else [settings]
+        return [candidate for candidate in search.weigh(fresh) if not self._would_compile_twice(candidate.settings)]
+
+    def _would_compile_twice(self, settings: Settings) -> bool:
+        deployment = self._search.problem.deployment
+        return (
+            bool(self._compiling)
+            and deployment.compile_key(with_screening_limits(self._search, settings)) in self._compiling
+        )
+
+    def _boot_identity(self, settings: Settings) -> object:
+        """It is equal for settings that one boot can measure."""
+        point = self._search.posterior.features(settings)
+        if self._search.problem.can_screen:
+            return point.key.choices, point.key.outside_the_space, point.shape.prefill_graphs
+        return self._search.posterior.identity(point)
+
+
+def repair_of(search: Search, trial: Trial, floor: int) -> Settings | None:
+    assert trial.failure
+    return repair(search.problem, trial.settings, trial.failure, search.history.facts(trial), floor)
+
+
+def recent_repairs(search: Search, leader: Settings) -> list[Settings]:
+    """Once a launch works, a repair may not leave the space, but for the context that it gives up."""
+    floor = search.problem.objective.context_floor(search.history.reference)
+    repaired = (repair_of(search, trial, floor) for trial in search.history.trials[-_RECENT_TRIALS:] if trial.failure)
+    return [settings for settings in repaired if settings is not None and is_free_move(search, leader, settings)]
+
+
+def is_free_move(search: Search, leader: Settings, settings: Settings) -> bool:
+    """Whether the settings differ from the leader's only in knobs of the space whose values the user did not list."""
+    space = search.problem.space.knobs
+    changed = {name for name in settings.keys() | leader if settings.get(name) != leader.get(name)}
+    return all(name in space and not space[name].asked for name in changed - {knobs.LENGTH, knobs.GRAPH_SIZE})

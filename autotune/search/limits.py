@@ -1,0 +1,70 @@
+"""Screening: one boot with high batch limits measures lower ones too."""
+
+import itertools
+from collections.abc import Iterable
+
+from autotune.engine import knobs
+from autotune.engine.deployment import Settings
+from autotune.engine.live_limits import Limits
+from autotune.search.history import Boot, settings_key
+from autotune.search.models.costs import Seconds
+from autotune.search.search import Candidate, Search
+
+_MOST_VALUES = 16
+"""A batch limit with more values is sampled, so that a proposal stays quick."""
+_CACHE_TO_SPARE = 0.95
+"""Higher limits may leave no less than this of a cache that the load fills."""
+_USUAL_STEP = 8192
+
+
+def with_screening_limits(search: Search, settings: Settings) -> Settings:
+    """The settings with the highest batch limits worth screening, as far as memory allows."""
+    problem, workload, memory = search.problem, search.workload, search.memory
+    own, shape = problem.limits(settings), problem.deployment.shape(settings)
+    seqs = _raise_to(own.seqs, workload.in_flight, problem.choices(knobs.SEQS, settings))
+    step = min(workload.largest_step(seqs), _USUAL_STEP)
+    tokens = _raise_to(own.tokens, step, problem.choices(knobs.TOKENS, settings))
+    if search.history.reference is None:
+        # The baseline must be measured as it is. Higher limits leave it so if they change no cache and no graph.
+        harmless = shape.kv_bytes and not shape.decode_graphs and not settings and own.seqs <= own.tokens
+        return problem.moved_to(settings, Limits(min(seqs, tokens), tokens)) if harmless else settings
+    for limits in dict.fromkeys([Limits(seqs, tokens), Limits(seqs, own.tokens)]):
+        after = search.posterior.features(raised := problem.moved_to(settings, limits))
+        kept = (memory.capacity(after.shape) or 1) / (memory.capacity(shape) or 1)
+        boots = (
+            search.rules.allow(raised, after.shape) and memory.chance_to_hold(after.shape, after.shape.length) > 0.95
+        )
+        if boots and (kept >= _CACHE_TO_SPARE or not after.cache_bound):
+            return raised
+    return settings
+
+
+def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) -> list[Candidate]:
+    """The batch limits that this boot can still screen, the most promising first. Each gain is raised by `credit`."""
+    problem, posterior, base = search.problem, search.posterior, boot.proposal.booted
+    grid = itertools.product(*(search.some_values(name, base, _MOST_VALUES) for name in (knobs.SEQS, knobs.TOKENS)))
+    options = []
+    for settings in (problem.with_limits(base, seqs, tokens) for seqs, tokens in grid):
+        point = posterior.features(settings, boot.facts.capacity)
+        within = point.shape.seqs <= booted.seqs and point.shape.tokens <= booted.tokens
+        new = posterior.identity(point) not in posterior.tried or search.bonus(settings)
+        if not (within and new) or settings_key(settings) in search.tried:
+            continue
+        if problem.snap(settings) == settings and search.rules.allow(settings, point.shape):
+            options.append((settings, point))
+    if not options:
+        return []
+    load, context = Seconds.about(posterior.ranked[0].measurements[0].seconds, 1.5), boot.facts.max_model_len or 0
+    screened = [
+        Candidate(settings, posterior.identity(point), gain + search.bonus(settings) + credit, load, boot.gpus, context)
+        for (settings, point), gain in zip(options, posterior.gains([point for _, point in options]), strict=True)
+    ]
+    return sorted(screened, key=lambda candidate: -candidate.rate)
+
+
+def _raise_to(own: int, wanted: int, choices: Iterable[int | None]) -> int:
+    """The smallest choice that covers what is wanted, or else the largest; never less than `own`."""
+    numbers = sorted(filter(None, choices))
+    if own >= wanted or not numbers:
+        return own
+    return max(own, next((number for number in numbers if number >= wanted), numbers[-1]))

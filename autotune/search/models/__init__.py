@@ -1,0 +1,1 @@
+"""What the trials predict about settings that have not been booted: speed, memory and time."""

@@ -1,0 +1,257 @@
+"""How long the steps of a study take: first guesses, which each observation replaces."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from autotune import priors
+from autotune.engine import knobs
+from autotune.engine.deployment import Deployment, Settings
+from autotune.engine.kernels import KERNEL_KNOBS, attention_accepts
+from autotune.measure.measurement import Measurement
+from autotune.search.history import Boot, History, Step, Trial
+from autotune.search.models.surrogate import Array
+from autotune.search.problem import Problem
+from autotune.units import GIB
+
+_MOST_REPEATS = 4
+STRESS_SECONDS = 20
+"""A full batch forms in its first steps, so the stress is not served to its end on a slow server."""
+
+_MOST_RESCALING = 1.5
+"""A first boot that is slower than that is slow for its weights or its cold caches."""
+_RECENT = 100
+
+
+class _Parts(NamedTuple):
+    """The parts of a boot's time: how much of each a boot has, or the seconds of each."""
+
+    start: float
+    imports: float
+    graphs: float
+    new_kernels: float
+    flashinfer_builds: float
+    first_boot: float
+
+
+_START, _BUILDS, _FIRST = map(_Parts._fields.index, ("start", "flashinfer_builds", "first_boot"))
+
+
+@dataclass(frozen=True)
+class Seconds:
+    """An estimate. Work is begun on its low end, and a gain that has been found is protected with its high end."""
+
+    low: float = 0
+    likely: float = 0
+    high: float = 0
+
+    @classmethod
+    def about(cls, likely: float, factor: float) -> "Seconds":
+        return cls(likely / factor, likely, likely * factor)
+
+    def __add__(self, other: "Seconds") -> "Seconds":
+        return Seconds(self.low + other.low, self.likely + other.likely, self.high + other.high)
+
+    def __mul__(self, times: float) -> "Seconds":
+        return Seconds(self.low * times, self.likely * times, self.high * times)
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How long a study's measurements last."""
+
+    load: float = 5
+    """Seconds for one on the baseline, as sizing expects it."""
+    slowdown: float = 1
+    """How many times longer one of the confirmation takes, where the search has shortened the lengths."""
+    repeat_seconds: float = 12
+    """A measurement is repeated until they add up to this."""
+
+    def repeats(self, measurements: Sequence[Measurement]) -> bool:
+        """Whether to measure once more."""
+        return len(measurements) < _MOST_REPEATS and sum(m.seconds for m in measurements) < self.repeat_seconds
+
+
+class BootTimes:
+    """A Bayesian linear regression of a boot's time on its parts. The log itself gives the time of compiling."""
+
+    def __init__(self, deployment: Deployment, history: History) -> None:
+        self._deployment = deployment
+        self.compiled: set[str] = set()
+        self._built: set[tuple[str, str]] = set()
+        self._imported: dict[str, Settings] = {}
+        served: list[Boot] = []
+        rows, seconds = [], []
+        for boot in history.boots.values():
+            settings, ahead = boot.proposal.booted, boot.proposal.import_ahead
+            imports = not ahead or self._imported.get(boot.where) != _variables(settings)
+            self._imported |= {boot.where: _variables(settings)} if ahead else {}
+            if boot.served:
+                fresh = bool(boot.facts.compile_seconds and not boot.facts.compile_cache_hit)
+                rows.append(self._parts(settings, imports, fresh, first=not served))
+                seconds.append(max(boot.boot_seconds - (boot.facts.compile_seconds or 0), 0.01))
+                served.append(boot)
+                self._built |= self._flashinfer(settings)
+                if "flashinfer" in boot.facts.kernels.get("attention", "").lower():
+                    self._built.add((knobs.ATTENTION, "flashinfer"))
+                self.compiled.add(deployment.compile_key(settings))
+        self._fit(np.array(rows), np.array(seconds))
+        self._compile, self._load_compiled = self._compile_times(served)
+
+    def of(self, settings: Settings, plain: bool, after_trial: bool = False) -> Seconds:
+        """`after_trial` prices it as if a boot of the search had just compiled and built what it needs."""
+        key = self._deployment.compile_key(settings)
+        fresh = bool(key) and key not in self.compiled and not after_trial
+        parts = self._parts(settings, plain or _variables(settings) not in self._imported.values(), fresh)
+        parts[_BUILDS] *= not after_trial
+        likely = max(float(parts @ self._mean), 0.01)
+        spread = math.hypot(math.sqrt(max(parts @ self._covariance @ parts, 0)), priors.BOOT_SCATTER * likely)
+        booting = Seconds(max(likely - 1.5 * spread, likely / 4), likely, likely + spread)
+        return booting + (self._compile if fresh else self._load_compiled) * bool(key)
+
+    def builds_flashinfer(self, settings: Settings) -> bool:
+        return bool(self._flashinfer(settings) - self._built)
+
+    def _parts(self, settings: Settings, imports: bool, fresh: bool, first: bool = False) -> Array:
+        graphs = (self._deployment.shape(settings).decode_graphs / 512) ** 0.5
+        builds = 0 if first else len(self._flashinfer(settings) - self._built)
+        return np.array(_Parts(1, imports, graphs, fresh, builds, first), dtype=float)
+
+    def _fit(self, rows: Array, seconds: Array) -> None:
+        start = priors.BOOT_START + priors.BOOT_WEIGHTS * self._deployment.checkpoint.weight_bytes / GIB
+        guessed = _Parts(
+            start, priors.BOOT_IMPORTS, priors.BOOT_GRAPHS, priors.BOOT_NEW_KERNELS, priors.BOOT_FLASHINFER_BUILD, 0
+        )
+        mean = np.array(guessed, dtype=float)
+        self._scale = 1.0
+        if len(rows):
+            lasting = seconds[0] * (1 - priors.FIRST_BOOT_ONLY)
+            self._scale = min(lasting / (rows[0] @ mean), _MOST_RESCALING)
+            mean *= self._scale
+            mean[_START] += lasting - rows[0] @ mean
+            mean[_FIRST] = seconds[0] * priors.FIRST_BOOT_ONLY
+        usual = priors.BOOT_PART_SPREAD
+        spread = mean * _Parts(usual, usual, usual, usual, priors.FLASHINFER_BUILD_SPREAD, priors.FIRST_BOOT_SPREAD)
+        self._mean, self._covariance = mean, np.diag(spread**2)
+        for row, observed in zip(rows[-_RECENT:], seconds[-_RECENT:], strict=True):
+            # A first build costs nothing where an earlier one is cached, whatever was expected of it.
+            self._covariance[_BUILDS, _BUILDS] += row[_BUILDS] * mean[_BUILDS] ** 2
+            lean = self._covariance @ row
+            weights = lean / (row @ lean + (priors.BOOT_SCATTER * observed) ** 2)
+            self._mean = self._mean + weights * (observed - row @ self._mean)
+            self._covariance = self._covariance - np.outer(weights, lean)
+        self._mean = np.maximum(self._mean, 0)
+
+    def _compile_times(self, served: list[Boot]) -> tuple[Seconds, Seconds]:
+        """The time of a new compilation, and of loading one from the cache."""
+        compiling = [boot for boot in served[-_RECENT:] if self._deployment.compile_key(boot.proposal.booted)]
+
+        def observed(cached: bool) -> Seconds | None:
+            boots = [boot for boot in compiling if bool(boot.facts.compile_cache_hit) == cached]
+            if later := [boot.facts.compile_seconds or 0 for boot in boots if boot is not served[0]]:
+                return Seconds.about(median(later), 1.15)
+            return Seconds(0.3, 0.8, 1.1) * (boots[0].facts.compile_seconds or 0) if boots else None
+
+        fresh, cached = observed(cached=False), observed(cached=True)
+        fresh = fresh or (
+            cached * (1 / priors.CACHED_COMPILE) if cached else Seconds.about(priors.BOOT_COMPILE * self._scale, 1.7)
+        )
+        return fresh, cached or fresh * priors.CACHED_COMPILE
+
+    def _flashinfer(self, settings: Settings) -> set[tuple[str, str]]:
+        """The kernels that FlashInfer builds on first use. vLLM also turns to it for a cache that others refuse."""
+        deployment = self._deployment
+        values = {name: str(deployment.value(settings, name)).lower() for name in KERNEL_KNOBS}
+        if deployment.gpus and values[knobs.ATTENTION] == knobs.AUTO:
+            usual = attention_accepts("flash_attn", deployment.shape(settings).kv_dtype, deployment.gpus[0].sm)
+            values[knobs.ATTENTION] = "flash_attn" if usual else "flashinfer"
+        return {(name, value) for name, value in values.items() if "flashinfer" in value}
+
+
+class Costs:
+    """The time of a whole trial, and of a whole confirming boot."""
+
+    def __init__(self, problem: Problem, history: History, pace: Pace) -> None:
+        self._problem, self._history, self._pace = problem, history, pace
+        self.boots = BootTimes(problem.deployment, history)
+        loads = [m.seconds for trial in history.trials[-_RECENT:] for m in trial.measurements[:1]]
+        self.load = median(loads or [pace.load])
+        self._quickest_load = min(loads or [pace.load / 2])
+        boots = list(history.boots.values())[-_RECENT:]
+        around = [
+            sum(boot.steps.get(step, 0) for step in (Step.CHECKING, Step.WARMING_UP, Step.STOPPING))
+            for boot in boots
+            if boot.served and Step.STOPPING in boot.steps
+        ]
+        # The first boot's hold the first use of every kernel.
+        later = around[1:]
+        self._around = Seconds.about(median(later or around or [min(self.load, 5)]), 1.2 if later else 2)
+        stresses = [boot.steps[Step.STRESSING] for boot in boots if Step.STRESSING in boot.steps]
+        guess = Seconds(min(self._quickest_load / 2, 5), min(2 * self.load, STRESS_SECONDS), min(6 * self.load, 30))
+        self._stress = Seconds.about(stresses[-1], 1.3) if stresses else guess
+        prompts = [m for of in (*history.trials[-_RECENT:], *boots) for m in [of.proof] if m]
+        self._prompts = prompts + [boot.long_prompt for boot in history.boots.values() if boot.long_prompt]
+
+    def trial(self, settings: Settings, context: int = 0) -> Seconds:
+        """A boot of the search. `context` is the prompt that the trial has to serve, if any."""
+        boot = self.boots.of(settings, plain=self._problem.boot_each or not self._problem.deployment.install.python)
+        return boot + self._around + self._measuring(None, 1) + self.long_prompt(context)
+
+    def plain_boot(self, of: Trial | Settings, stress_context: int = 0, after_trial: bool = False) -> Seconds:
+        """A confirming boot. With `stress_context` it is stressed too, and serves a prompt of that length."""
+        trial, settings = (of, of.settings) if isinstance(of, Trial) else (None, of)
+        earlier = self._history.proofs(trial) if trial else []
+        load: float | None
+        if earlier:
+            load, slowdown = earlier[-1].measurements[0].seconds, 1.0
+        else:
+            load, slowdown = (trial.measurements[0].seconds if trial else None), self._pace.slowdown
+        seconds = self.boots.of(settings, True, after_trial) + self._around + self._measuring(load, slowdown)
+        if not stress_context:
+            return seconds
+        own = trial and trial.proof
+        return seconds + self._stress + (Seconds.about(own.seconds, 1.1) if own else self.long_prompt(stress_context))
+
+    def long_prompt(self, context: int) -> Seconds:
+        """From the longest prompt that has been timed. The further that is from this one, the wider the estimate."""
+        tokens, reference = context * self._problem.objective.streams, self._history.reference
+        if not tokens or reference is None:
+            return Seconds()
+        if not self._prompts:
+            load = reference.measurements[0]
+            return self._extrapolated(load, load.prompt_tokens / max(load.completed_requests, 1), context, 3)
+        nearest = min(self._prompts, key=lambda prompt: abs(math.log(max(prompt.prompt_tokens, 1) / tokens)))
+        doublings = abs(math.log2(tokens / max(nearest.prompt_tokens, 1)))
+        length = nearest.prompt_tokens / self._problem.objective.streams
+        return self._extrapolated(nearest, length, context, min(1.25 + 0.1 * doublings, 3))
+
+    def _extrapolated(self, seen: Measurement, length: float, context: int, factor: float) -> Seconds:
+        """Attention grows with the square of the length, and matches the other layers' work at `crossover` tokens."""
+        model = self._problem.deployment.checkpoint
+        attention = model.heads * model.head_size * model.full_layers
+        rest = model.layers * model.hidden_size * (3 * model.hidden_size + 3 * model.feed_forward_size)
+        crossover = rest / attention if rest and attention else 32_768
+        reading = (
+            seen.seconds if self._prompts else min(seen.seconds, seen.ttft_ms.p50 / 1000 * seen.completed_requests)
+        )
+        per_token = reading / max(seen.prompt_tokens, 1) / (1 + length / crossover)
+        return Seconds.about(per_token * context * self._problem.objective.streams * (1 + context / crossover), factor)
+
+    def _measuring(self, load: float | None, slowdown: float) -> Seconds:
+        def repeated(seconds: float) -> float:
+            return seconds * min(math.ceil(self._pace.repeat_seconds / seconds), _MOST_REPEATS)
+
+        if load is None:
+            # A setting is worth a second boot only if it is as quick as the leader, and perhaps much quicker.
+            quickest = self._quickest_load * slowdown
+            return Seconds(quickest / 2, repeated(quickest), 1.5 * repeated(quickest))
+        return Seconds.about(repeated(load * slowdown), 1.1 if slowdown == 1 else 1.5)
+
+
+def _variables(settings: Settings) -> Settings:
+    """vLLM is imported again whenever these change."""
+    return {name: value for name, value in settings.items() if name.startswith("env.")}

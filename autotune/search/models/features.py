@@ -1,0 +1,164 @@
+"""The features of a setting: what it comes to under this workload, and the prior guesses at its speed.
+
+Settings with the same features are one candidate. The guesses only order the first boots: the surrogate treats the
+size of each as unknown, and measurements overrule them.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from autotune import priors
+from autotune.engine import knobs
+from autotune.engine.deployment import Settings, Shape
+from autotune.engine.kernels import KERNEL_KNOBS, attention_accepts, is_kernel
+from autotune.measure.workload import Workload
+from autotune.search.history import Boot, Trial
+from autotune.search.models.memory import block_size
+from autotune.search.problem import Problem
+from autotune.search.space import value_text
+
+
+class Sizes(NamedTuple):
+    """The sizes that the workload reaches under a setting."""
+
+    running: float
+    """So many requests fit the cache at once."""
+    admitted: int
+    """So many are let in by the batch limits."""
+    step: int
+    """The tokens of the largest step."""
+    prefill_graphs: int
+    decode_graphs: int
+
+
+class Key(NamedTuple):
+    """Settings with equal keys would measure alike."""
+
+    choices: tuple[str, ...]
+    outside_the_space: tuple[tuple[str, str], ...]
+    sizes: Sizes
+
+
+@dataclass(frozen=True, slots=True)
+class Features:
+    shape: Shape
+    sizes: Sizes
+    choices: tuple[str, ...]
+    """The value in effect of each knob in `Encoder.choice_knobs`."""
+    guesses: tuple[float, ...]
+    """The terms of the prior mean of the logarithm of the speed."""
+    key: Key
+
+    @property
+    def cache_bound(self) -> bool:
+        return self.sizes.running < self.sizes.admitted
+
+
+class Encoder:
+    """It turns settings into features, and learns from boots what `auto` and the cache really come to."""
+
+    def __init__(self, problem: Problem, workload: Workload, reference: Trial) -> None:
+        self._problem, self._deployment = problem, problem.deployment
+        self.choice_knobs = [name for name in problem.space.knobs if not knobs.spec_of(name).is_size]
+        prompt, output = workload.prompt_tokens.mean, workload.output_tokens.mean
+        shared = workload.shared_prefix * workload.prompt_tokens.low
+        self._workload = workload
+        self._request_tokens = prompt - shared + output * priors.OUTPUT_IN_CACHE
+        self._prompt_share = (prompt - shared) / (prompt - shared + priors.OUTPUT_TOKEN_COST * output)
+        self._automatic: dict[tuple[str, str], str] = {}
+        self._blocks: dict[str, int] = {}
+        self._crowding = 1.0
+        """How much more of the cache a request was seen to take than `_cache_per_request` reckons."""
+        load = reference.measurements[0]
+        pace = (prompt + output) * workload.requests / load.seconds
+        self._quickness = min(max(pace / priors.H100_PACE, 0.1), 1.5)
+
+    def learn(self, boot: Boot) -> bool:
+        """Note which kernels `auto` stands for, and a hybrid model's block. True if that was news."""
+        before, settings = len(self._automatic) + len(self._blocks), boot.proposal.booted
+        if boot.facts.block_size:
+            self._blocks.setdefault(self._deployment.shape(settings).kv_dtype, boot.facts.block_size)
+        for name, layer in KERNEL_KNOBS.items():
+            if self._deployment.value(settings, name) == knobs.AUTO and layer in boot.facts.kernels:
+                kv_dtype = self._deployment.shape(settings).kv_dtype if name == knobs.ATTENTION else ""
+                self._automatic.setdefault((name, kv_dtype), boot.facts.kernels[layer])
+        return len(self._automatic) + len(self._blocks) > before
+
+    def learn_crowding(self, trial: Trial, capacity: int | None) -> bool:
+        """From a full cache, how many requests really fit it. True if that changes the picture."""
+        full = [load.peak_running for load in trial.measurements if load.peak_cache_use > 0.9 and load.peak_running]
+        if not full or not capacity:
+            return False
+        crowding = capacity / max(full) / self._cache_per_request(self._deployment.shape(trial.settings))
+        if news := crowding > self._crowding * 1.2 or crowding < self._crowding / 1.3:
+            self._crowding = crowding
+        return news
+
+    def of(self, settings: Settings, capacity: float | None) -> Features:
+        shape = self._deployment.shape(settings)
+        admitted = min(shape.seqs, self._workload.in_flight, shape.tokens)
+        batch = max(min(admitted, (capacity or math.inf) / self._cache_per_request(shape) / self._crowding), 1)
+        step = min(shape.tokens, self._workload.largest_step(admitted))
+        sizes = Sizes(batch, admitted, step, min(shape.prefill_graphs, step), min(shape.decode_graphs, admitted))
+        chosen = {name: self._in_effect(name, settings, shape) for name in self.choice_knobs}
+        outside = (name for name in settings if name not in chosen and not knobs.spec_of(name).is_size)
+        key = Key(
+            choices=tuple(chosen.values()),
+            outside_the_space=tuple((name, value_text(settings[name])) for name in outside),
+            sizes=sizes._replace(running=round(math.log(batch, 1.06))),
+        )
+        return Features(shape, sizes, key.choices, self.guesses(shape, sizes, chosen), key)
+
+    def guesses(self, shape: Shape, sizes: Sizes, chosen: dict[str, str]) -> tuple[float, ...]:
+        charged = self._problem.objective.gpus_charged(shape.tensor_parallel)
+        conditions = knobs.Conditions(self._deployment, sizes.running, shape.tensor_parallel, charged)
+        of_knobs: dict[knobs.SpeedGuess, float] = {}
+        for name, spec in knobs.KNOBS.items():
+            for guess in spec.speed:
+                value = chosen[name] if name in chosen else value_text(spec.default)
+                of_knobs[guess] = of_knobs.get(guess, 0) + guess(value, conditions)
+        return *self._guesses_of_sizes(shape, sizes), *of_knobs.values()
+
+    def _cache_per_request(self, shape: Shape) -> float:
+        """In a hybrid model each group of recurrent layers takes a block too."""
+        checkpoint = self._deployment.checkpoint
+        if not self._blocks or not checkpoint.full_layers:
+            return self._request_tokens
+        return self._request_tokens + block_size(self._blocks, shape) * (
+            checkpoint.layers / checkpoint.full_layers - 0.5
+        )
+
+    def _in_effect(self, name: str, settings: Settings, shape: Shape) -> str:
+        value = value_text(self._deployment.value(settings, name))
+        if name == knobs.GRAPH_MODE and not (shape.compiled or shape.decode_graphs):
+            return "FULL_AND_PIECEWISE"
+        if name in KERNEL_KNOBS and value != knobs.AUTO and is_kernel(value, self._automatic_kernel(name, shape)):
+            return knobs.AUTO
+        return value
+
+    def _automatic_kernel(self, name: str, shape: Shape) -> str:
+        if name != knobs.ATTENTION:
+            return self._automatic.get((name, ""), "")
+        if known := self._automatic.get((name, shape.kv_dtype)):
+            return known
+        # vLLM takes the first of its list that accepts the cache type.
+        usual = self._automatic.get((name, knobs.AUTO), "")
+        return usual if attention_accepts(usual.lower(), shape.kv_dtype, self._deployment.sm) else "FLASHINFER"
+
+    def _guesses_of_sizes(self, shape: Shape, sizes: Sizes) -> tuple[float, ...]:
+        on_gpu, batch, step = bool(self._deployment.gpus), sizes.running, sizes.step
+        half_batch = priors.HALF_BATCH_GPU if on_gpu else priors.HALF_BATCH_CPU
+        half_step = (priors.HALF_STEP_GPU if on_gpu else priors.HALF_STEP_CPU) * self._quickness**0.5
+        eager_decode = priors.EAGER_DECODE_COST / (1 + batch / half_batch)
+        eager_prefill = min(priors.EAGER_PREFILL_STEP * self._quickness / step, priors.EAGER_PREFILL_MOST)
+        eager_prefill = eager_prefill**priors.EAGER_PREFILL_POWER * self._prompt_share
+        return (
+            -math.log1p(half_batch / batch),
+            -math.log1p(half_step * self._prompt_share / step),
+            -math.log1p(eager_decode) * (on_gpu and shape.decode_graphs < batch),
+            -math.log1p(eager_prefill) * (on_gpu and shape.prefill_graphs < step),
+            priors.PREEMPTION * (batch < sizes.admitted),
+            priors.GRAPH_DOUBLING * math.log2(min(max(shape.prefill_graphs, 32), step, 2048) / min(step, 2048)),
+            priors.UNCOMPILED * bool(shape.decode_graphs and not shape.compiled),
+        )

@@ -1,0 +1,201 @@
+"""How many tokens the KV cache will hold under settings that have not been booted.
+
+A formula from the checkpoint gives the differences between settings, and the nearest boot's log gives the
+level, so the formula's errors mostly cancel.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+
+from autotune import priors
+from autotune.engine import knobs
+from autotune.engine.deployment import Deployment, Shape
+from autotune.engine.facts import Facts
+from autotune.engine.kernels import is_quantized_kv, kv_dtype_bytes
+from autotune.search.history import Boot
+from autotune.units import GIB
+
+_MOST_ANCHORS = 16
+
+
+@dataclass(frozen=True)
+class _Anchor:
+    shape: Shape
+    facts: Facts
+    cache_bytes: float
+    token_bytes: float
+    peak_bytes: float
+
+
+class MemoryModel:
+    def __init__(self, deployment: Deployment, boots: Iterable[Boot]) -> None:
+        self._deployment, self._checkpoint = deployment, deployment.checkpoint
+        self._total = deployment.gpus[0].total_bytes if deployment.gpus else 0
+        anchors: dict[Shape, _Anchor] = {}
+        # The first boots have the fewest changes, so they hold for the most candidates.
+        newest = sorted(boots, key=lambda boot: -boot.number)
+        for boot in [*newest[: _MOST_ANCHORS - 2], *newest[::-1]]:
+            if len(anchors) < _MOST_ANCHORS and (
+                anchor := self._anchor(deployment.shape(boot.proposal.booted), boot.facts)
+            ):
+                anchors.setdefault(anchor.shape, anchor)
+        self._anchors = list(anchors.values())
+        self._nearest_to: dict[Shape, _Anchor] = {}
+        self._predicted: dict[Shape, float | None] = {}
+
+    @property
+    def trusted(self) -> bool:
+        """Whether a prediction may stop a boot. Hybrid and sliding-window caches are not linear in tokens."""
+        return self._checkpoint.attention in ("full", "mla") and self._checkpoint.layers > 0
+
+    def capacity(self, shape: Shape) -> float | None:
+        if shape not in self._predicted:
+            self._predicted[shape] = self._predict(shape) if self._anchors else None
+        return self._predicted[shape]
+
+    def capacity_at_best(self, shape: Shape) -> float | None:
+        """If compiling takes no memory: its result may be cached, and not every release is known to need any.
+
+        None if nothing is known, as when every boot so far had a setting that this shape lacks.
+        """
+        if (capacity := self.capacity(shape)) is None or shape.kv_bytes or not self._total:
+            return capacity
+        anchor = self._nearest(shape)
+        if not anchor.shape.others <= shape.others:
+            return None
+        if not shape.compiled or self._compiles_for_free(shape, anchor):
+            return capacity
+        spared = max(self._compile_bytes(shape) - self._step_bytes(shape, anchor), 0)
+        return capacity + spared / self._token_bytes(shape)
+
+    def chance_to_hold(self, shape: Shape, tokens: int) -> float:
+        """The further a prediction reaches from its anchor, the less it is trusted."""
+        if (capacity := self.capacity(shape)) is None or shape.kv_bytes or not self._total:
+            return 1.0
+        anchor = self._nearest(shape)
+        reach = abs(self._spent(shape, anchor) - self._spent(anchor.shape, anchor)) / self._token_bytes(shape)
+        return NormalDist(capacity, 0.5 * reach + priors.CAPACITY_ERROR * capacity + 1).cdf(2 * capacity - tokens)
+
+    def upper_bound(self, shape: Shape) -> float:
+        """A number of tokens that cannot be exceeded, known before any boot."""
+        given = self._deployment.given
+        moved = any(map(given, ("cpu-offload-gb", "quantization", "hf-overrides", "decode-context-parallel-size")))
+        if not self.trusted or moved or not (self._total or shape.kv_bytes):
+            return math.inf
+        weights = priors.LOADED_WEIGHTS * self._checkpoint.weight_bytes / shape.model_shards
+        return (shape.kv_bytes or shape.share * self._total - weights) / self._token_bytes(shape)
+
+    def _anchor(self, shape: Shape, facts: Facts) -> _Anchor | None:
+        cache_bytes = shape.kv_bytes or (facts.kv_available_gib or 0) * GIB
+        token_bytes = self._token_bytes(shape)
+        if facts.capacity:
+            cache_bytes = cache_bytes or facts.capacity * token_bytes
+            token_bytes = cache_bytes / facts.capacity
+        elif facts.kv_needed_gib and facts.max_model_len:
+            token_bytes = facts.kv_needed_gib * GIB / facts.max_model_len
+        elif facts.kv_available_gib is None:
+            return None
+        named = ((facts.weights_gib or 0) + (facts.graph_reserved_gib or 0)) * GIB + cache_bytes + priors.OUTSIDE_TORCH
+        peak = facts.activation_gib * GIB if facts.activation_gib else shape.share * self._total - named
+        return _Anchor(shape, facts, cache_bytes, token_bytes, max(peak, 0))
+
+    def _nearest(self, shape: Shape) -> _Anchor:
+        if shape not in self._nearest_to:
+            self._nearest_to[shape] = min(self._anchors, key=lambda anchor: _distance(anchor.shape, shape))
+        return self._nearest_to[shape]
+
+    def _predict(self, shape: Shape) -> float:
+        anchor = self._nearest(shape)
+        token_bytes = anchor.token_bytes * self._token_bytes(shape) / self._token_bytes(anchor.shape)
+        if shape.kv_bytes or not self._total:
+            return (shape.kv_bytes or anchor.cache_bytes) / token_bytes
+        budget = (shape.share - anchor.shape.share) * self._total
+        spent = self._spent(shape, anchor) - self._spent(anchor.shape, anchor)
+        return max(anchor.cache_bytes + budget - spent, 0) / token_bytes
+
+    def _token_bytes(self, shape: Shape) -> float:
+        checkpoint = self._checkpoint
+        numbers = 2 * max(checkpoint.kv_heads / shape.tensor_parallel, 1) * max(checkpoint.head_size, 1)
+        layers = max(checkpoint.full_layers, 1) * shape.tensor_parallel / shape.model_shards
+        wide = self._deployment.given("dtype") in ("float32", "float")
+        size = kv_dtype_bytes(shape.kv_dtype) if is_quantized_kv(shape.kv_dtype) else 4 if wide else 2
+        return layers * size * (checkpoint.latent_size if checkpoint.attention == "mla" else numbers)
+
+    def _spent(self, shape: Shape, anchor: _Anchor) -> float:
+        """Weights, the activation peak and graphs, each scaled from what the anchor's log reported."""
+        facts, seen = anchor.facts, anchor.shape
+        weights = (facts.weights_gib or 0) * GIB
+        graphs = (facts.graph_reserved_gib or 0) * GIB
+        activation = self._step_bytes(shape, anchor)
+        if shape.compiled and not self._compiles_for_free(shape, anchor):
+            activation = max(activation, self._compile_bytes(shape))
+        if graphs and seen.decode_graphs:
+            graphs *= _graph_count(shape) / _graph_count(seen)
+        elif not seen.decode_graphs and self._reserves_graphs():
+            graphs = _graph_count(shape) * self._checkpoint.layers * priors.GRAPH_BYTES
+        return weights * seen.model_shards / shape.model_shards + activation + graphs + _knob_bytes(shape)
+
+    def _step_bytes(self, shape: Shape, anchor: _Anchor) -> float:
+        """The parts of the peak that vary: the forward pass with tokens, and the sampler with sequences."""
+        seen = anchor.shape
+        forward = min(self._forward_bytes(seen), anchor.peak_bytes)
+        sampler = min(anchor.peak_bytes - forward, priors.SAMPLER_BYTES * seen.seqs * self._checkpoint.vocabulary)
+        return forward * self._forward_bytes(shape) / self._forward_bytes(seen) + sampler * shape.seqs / seen.seqs
+
+    def _compile_bytes(self, shape: Shape) -> float:
+        """Inductor times its kernels on a stand-in for the embedding table, and vLLM counts that as the peak."""
+        return 2 * self._checkpoint.vocabulary * self._checkpoint.hidden_size / shape.tensor_parallel
+
+    def _compiles_for_free(self, shape: Shape, anchor: _Anchor) -> bool:
+        """The anchor got by with less, and either compiled afresh or has a compilation that this shape shares."""
+        seen = anchor.shape
+        shared = replace(shape, seqs=seen.seqs, share=seen.share) == seen
+        cheap = seen.compiled and anchor.peak_bytes < 0.95 * self._compile_bytes(seen)
+        return cheap and (shared or not anchor.facts.compile_cache_hit)
+
+    def _forward_bytes(self, shape: Shape) -> float:
+        checkpoint = self._checkpoint
+        # Gate, up and their product, and about four copies of the hidden state, at two bytes each.
+        width = 3 * checkpoint.feed_forward_size / shape.tensor_parallel + 4 * checkpoint.hidden_size
+        return 2 * max(width, 1) * shape.tokens
+
+    def _reserves_graphs(self) -> bool:
+        """Some model runners capture graphs outside the memory share."""
+        with_graphs = [anchor for anchor in self._anchors if anchor.shape.decode_graphs]
+        return any(anchor.facts.graph_reserved_gib for anchor in with_graphs) or not with_graphs
+
+
+def block_size(seen: dict[str, int], shape: Shape) -> int:
+    """A hybrid model's block, from those seen for each KV dtype: fp8 makes it twice as long."""
+    dtype, size = next(iter(seen.items()), ("", 0))
+    return seen.get(shape.kv_dtype) or int(size * 2.0 ** (is_quantized_kv(shape.kv_dtype) - is_quantized_kv(dtype)))
+
+
+def _knob_bytes(shape: Shape) -> float:
+    return sum(knobs.spec_of(name).memory(value) for name, value in shape.others)
+
+
+def _graph_count(shape: Shape) -> float:
+    def sizes(largest: int) -> float:
+        # vLLM captures 1, 2, 4, then steps of 8 up to 256, then steps of 16.
+        return min(largest, 3) + min(largest, 256) / 8 + max(largest - 256, 0) / 16
+
+    return sizes(shape.prefill_graphs) + sizes(min(shape.decode_graphs, shape.seqs))
+
+
+def _distance(one: Shape, other: Shape) -> float:
+    """How poor an anchor `one` is for `other`. A setting that only the anchor had may be what took its memory."""
+    return (
+        20 * (not one.others <= other.others)
+        + 0.5 * len(other.others - one.others)
+        + 4 * (_knob_bytes(one) != _knob_bytes(other))
+        + 10 * (one.model_shards != other.model_shards)
+        + 5 * (bool(one.kv_bytes) != bool(other.kv_bytes))
+        + 3 * (bool(one.decode_graphs) != bool(other.decode_graphs))
+        + 0.2 * (one.kv_dtype != other.kv_dtype)
+        + 0.3 * abs(math.log2(one.tokens / other.tokens))
+        + 0.2 * abs(math.log2(one.seqs / other.seqs))
+        + abs(one.prefill_graphs - other.prefill_graphs) / 1000
+    )

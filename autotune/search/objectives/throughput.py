@@ -1,0 +1,39 @@
+"""`--objective throughput`: the most output tokens a second."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from autotune.measure.measurement import Measurement
+from autotune.measure.workload import Workload
+from autotune.search.objective import Objective
+
+
+class Throughput(Objective):
+    option: ClassVar[str] = "throughput"
+
+    per_gpu: bool = False
+
+    @property
+    def unit(self) -> str:
+        return "tok/s" + " per GPU" * self.per_gpu
+
+    @property
+    def goal(self) -> str:
+        return "the most output tokens a second" + " per GPU" * self.per_gpu
+
+    @classmethod
+    def fields_from(cls, options: Mapping[str, Any]) -> dict[str, Any]:
+        return {"per_gpu": options["per_gpu"]}
+
+    def workload_for(self, asked: Workload, options: Mapping[str, Any], notices: list[str]) -> Workload:
+        if asked.rate:
+            notices.append(
+                "At a fixed --rate, every setting that keeps up has the same throughput. Try --objective latency."
+            )
+        return asked
+
+    def speed(self, measurement: Measurement) -> float:
+        return max(measurement.output_tokens_per_second, 1e-6)
+
+    def gpus_charged(self, gpus: int) -> int:
+        return gpus if self.per_gpu else 1

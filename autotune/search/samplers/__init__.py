@@ -1,0 +1,1 @@
+"""The Optuna samplers of `--sampler`. Rules, repairs and screening serve them all."""

@@ -1,0 +1,1 @@
+"""What to boot next, when to stop, and who won. These are functions of plain data: none boots, waits or writes."""

@@ -1,0 +1,132 @@
+"""How the budget is shared between searching and confirming.
+
+Time is held back only for a gain that has been found. Until then, work is begun on the low end of its estimate,
+and a deadline ends what turns out longer.
+"""
+
+import math
+from dataclasses import dataclass
+
+from autotune.measure.statistics import boots_to_settle
+from autotune.search.history import Trial
+from autotune.search.models.costs import Seconds
+from autotune.search.search import Candidate, Search
+
+_GRACE = 0.06
+"""The share by which a boot that is under way may outlast the budget. Stopping it takes some of the rest of 10%."""
+_CONFIRMING_SHARE = 0.35
+_MOST_PAIRS_HELD = 3
+LARGE_GAIN = 0.05
+"""A candidate that promises this may use the time that was held for making a smaller gain sure."""
+_CHEAP_SHARE = 0.04
+"""Of the budget: a measurement this short is taken on a boot that has been paid for."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    total: float
+    left: float
+    trials_left: float = math.inf
+
+    @property
+    def deadline(self) -> float:
+        """Seconds after which everything is cut off."""
+        return self.left + _GRACE * self.total
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """The time that the search leaves for its leader."""
+
+    safe: Seconds = Seconds()  # noqa: RUF009
+    """For its first plain boot, without which it cannot be exported."""
+    sure: float = 0
+    """For the boots after that, which tell how sure its gain is."""
+    has_gain: bool = False
+    out_of_reach: bool = False
+    """The leader's plain boot cannot end in time. Nothing is held for it, since another trial's may be quicker."""
+
+
+def reserve(search: Search, budget: Budget) -> Reserve:
+    history, reference = search.history, search.history.reference
+    leader = next(search.posterior.finalists(), None) if reference else None
+    if reference is None or leader is None:
+        return Reserve()
+    safe = Seconds() if leader.number in history.confirmed() else first_plain_boot(search, leader)
+    # A repair of a launch that does not boot is a gain too.
+    if not leader.settings or safe.low > budget.deadline:
+        return Reserve(out_of_reach=safe.low > budget.deadline)
+    if leader is reference or not needs_comparing(search, leader):
+        return Reserve(safe, 0, has_gain=True)
+    ours, theirs = (search.costs.plain_boot(trial).likely for trial in (leader, reference))
+    wanted = boots_to_settle(math.exp(search.posterior.lead(leader, reference)), search.posterior.boot_noise)
+    pairs = max(min(wanted, _MOST_PAIRS_HELD, int(_CONFIRMING_SHARE * budget.total / (ours + theirs))), 1)
+    sure = ours * max(pairs - max(len(history.proofs(leader)), 1), 0)
+    return Reserve(safe, sure + theirs * max(pairs - len(history.proofs(reference)), 0), has_gain=True)
+
+
+def first_plain_boot(search: Search, trial: Trial) -> Seconds:
+    return search.costs.plain_boot(trial, stress_context=trial.context or 1)
+
+
+def needs_comparing(search: Search, finalist: Trial) -> bool:
+    """A context that has been served is a fact, and needs no boots to make it sure."""
+    reference = search.history.reference
+    assert reference
+    return not search.problem.objective.exact_ratio(finalist, reference) and reference.violations.get("context", 0) <= 0
+
+
+def time_needed(search: Search, candidate: Candidate) -> Seconds:
+    """For its trial, and for the plain boot without which it would be of no use."""
+    deployment = search.problem.deployment
+    # vLLM compiles anew for the length that `auto` came to, unless that is the model's maximum.
+    fitted = not deployment.shape(candidate.settings).length and candidate.context < deployment.checkpoint.max_length
+    return candidate.cost + search.costs.plain_boot(candidate.settings, candidate.context, after_trial=not fitted)
+
+
+def may_boot(search: Search, budget: Budget, held: Reserve, candidate: Candidate) -> bool:
+    needed = time_needed(search, candidate)
+    if not held.has_gain:
+        # A first build that is cut off leaves nothing behind, so it is not begun on hope.
+        hoped = needed.likely if search.costs.boots.builds_flashinfer(candidate.settings) else needed.low
+        return (candidate.cost.high if held.out_of_reach else hoped) <= budget.left
+    sure = 0 if candidate.gain >= LARGE_GAIN else held.sure
+    return max(needed.likely, candidate.cost.likely + held.safe.high) + sure <= budget.left
+
+
+def may_screen(search: Search, budget: Budget, held: Reserve, candidate: Candidate, screened: int) -> bool:
+    """`screened` counts the settings that this boot has measured."""
+    # If it wins, its plain boot may compile where the leader's would not.
+    plain = search.costs.plain_boot(candidate.settings, candidate.context or 1)
+    cheap = candidate.cost.likely <= _CHEAP_SHARE * budget.total and screened <= 4
+    if cheap or not held.has_gain or candidate.gain >= LARGE_GAIN:
+        return candidate.cost.likely + min(plain.low, held.safe.low if held.has_gain else math.inf) <= budget.deadline
+    return 2 * candidate.cost.likely + max(plain.likely, held.safe.high) + held.sure <= budget.left
+
+
+def search_deadline(search: Search, budget: Budget, booting: bool) -> float:
+    """Seconds after which a step of the search would put the leader's plain boot at risk."""
+    safe = reserve(search, budget).safe
+    return budget.deadline - (safe.high if booting else safe.low)
+
+
+def worth_trying(budget: Budget, candidate: Candidate) -> bool:
+    """A longer budget looks for smaller gains. A number of trials is taken as a wish to run that many."""
+    if budget.trials_left < math.inf:
+        return True
+    return candidate.gain >= min(max(0.1 * candidate.cost.likely / budget.total, 1e-4), 0.005)
+
+
+def least_study(search: Search, candidate: Candidate | None = None) -> Seconds:
+    """What a useful study takes after its baseline: a trial, its plain boot, and one more of the baseline."""
+    reference, costs = search.history.reference, search.costs
+    own = reference.settings if reference else {}
+    context = (reference and reference.context) or 1
+    trying = time_needed(search, candidate) if candidate else costs.trial(own) + costs.plain_boot(own, context)
+    return trying + costs.plain_boot(reference or own)
+
+
+def rounded_up(seconds: float) -> float:
+    """A budget that is easy to type."""
+    step = 10 if seconds <= 120 else 60 if seconds <= 3600 else 300
+    return math.ceil(seconds / step) * step

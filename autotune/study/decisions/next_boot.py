@@ -1,0 +1,160 @@
+"""What the search boots next, and when it stops."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from autotune.engine import knobs
+from autotune.engine.causes import Cause, Failure
+from autotune.engine.deployment import Settings
+from autotune.execution.pool import Availability
+from autotune.search.candidates import repair_of
+from autotune.search.history import Proposal, settings_key
+from autotune.search.samplers.base import Sampler
+from autotune.search.search import Candidate
+from autotune.study.decisions.breakdown import alike_failures, control_for, is_hopeless
+from autotune.study.decisions.budget import least_study, may_boot, reserve, time_needed, worth_trying
+from autotune.study.decisions.finalist import long_shot
+from autotune.study.decisions.shortcuts import with_shortcuts
+from autotune.study.decisions.situation import Situation
+from autotune.study.state import Ending
+
+_MOST_REPAIRS = 8
+
+
+@dataclass(frozen=True)
+class Enqueue:
+    """Boot this, whatever the sampler would propose."""
+
+    proposal: Proposal
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Ask the sampler. It has a candidate that the budget admits."""
+
+    admits: Callable[[Candidate], bool]
+
+
+@dataclass(frozen=True)
+class Fail:
+    """Record a failed trial without a further boot."""
+
+    settings: Settings
+    failure: Failure
+    boot: int | None
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Start nothing. The search has ended for this reason, unless a running boot changes it."""
+
+    ending: Ending
+
+
+def next_boot(now: Situation, sampler: Sampler, gpus: Availability) -> Enqueue | Sample | Fail | Stop:
+    history, budget = now.history, now.budget
+    stop = Stop("trials" if budget.trials_left <= 0 else "budget")
+    failures = alike_failures(history, now.first_boot, other_gpus=gpus.parallel)
+    if budget.left > 0 and (again := _baseline_again(now)):
+        return Enqueue(with_shortcuts(now.search, again))
+    if any(proposal.checks for proposal in now.running):
+        return stop
+    if budget.left > 0 and (control := control_for(history, failures)):
+        return Enqueue(control)
+    if history.reference is None and is_hopeless(failures):
+        last = failures[-1]
+        assert last.failure
+        return Stop("exhausted") if history.trials else Fail(last.proposal.settings, last.failure, last.number)
+    if budget.trials_left <= 0:
+        return stop
+    if (retry := _due_retry(now, gpus)) and _has_time_for(now, retry):
+        return Enqueue(retry) if budget.left > 0 else stop
+    if history.reference is None:
+        return stop if now.running or budget.left <= 0 else _first_launch(now)
+    return _sample_or_stop(now, sampler, gpus)
+
+
+def missing_seconds(now: Situation, sampler: Sampler, gpus: Availability) -> float:
+    """How much the budget falls short of the least useful study, as far as the first boot tells."""
+    only_one = sum(boot.served for boot in now.history.boots.values()) == 1
+    if not (only_one and now.history.reference) or now.budget.trials_left <= 0:
+        return 0
+    hopeful = next((candidate for candidate in sampler.candidates() if _is_hopeful(now, gpus, candidate)), None)
+    if hopeful is None or reserve(now.search, now.budget).has_gain:
+        return 0
+    return max(least_study(now.search, hopeful).likely - now.budget.left, 0)
+
+
+def _sample_or_stop(now: Situation, sampler: Sampler, gpus: Availability) -> Sample | Stop:
+    search, budget, held = now.search, now.budget, reserve(now.search, now.budget)
+
+    def admits(candidate: Candidate) -> bool:
+        return _is_hopeful(now, gpus, candidate) and may_boot(search, budget, held, candidate)
+
+    shot = None if held.has_gain or now.running else long_shot(search, budget)
+    # The confirmation tries such a candidate, on a plain boot that can be exported at once.
+    left_to_confirmation = shot and time_needed(search, shot).likely > budget.left
+    if not left_to_confirmation and any(map(admits, sampler.candidates())):
+        return Sample(admits)
+    is_open = any(_is_hopeful(now, gpus, candidate) for candidate in sampler.candidates())
+    return Stop("budget" if is_open or any(now.history.unanswered()) else "exhausted")
+
+
+def _is_hopeful(now: Situation, gpus: Availability, candidate: Candidate) -> bool:
+    return worth_trying(now.budget, candidate) and candidate.gpus <= gpus.widest
+
+
+def _has_time_for(now: Situation, retry: Proposal) -> bool:
+    held = reserve(now.search, now.budget).safe.high
+    return not now.history.reference or now.search.costs.trial(retry.booted).low + held <= now.budget.left
+
+
+def _due_retry(now: Situation, gpus: Availability) -> Proposal | None:
+    for boot in now.history.unanswered():
+        assert boot.retry
+        width = now.problem.gpus(boot.retry.booted)
+        # One that ran out of time in this very run would only do so again.
+        gave_up = boot.number >= now.first_boot and not boot.failure
+        waits_for_sound_gpus = boot.retry.faults and now.running and gpus.free_and_sound < width <= gpus.free
+        if not gave_up and not waits_for_sound_gpus and width <= gpus.widest:
+            return boot.retry
+    return None
+
+
+def _first_launch(now: Situation) -> Enqueue | Fail | Stop:
+    """The baseline, and then one repair after another until something serves."""
+    search, history = now.search, now.history
+    if not history.trials and (failure := _cannot_fit(now)):
+        return Fail({}, failure, boot=None)
+    if any(history.unanswered()):
+        return Stop("budget")
+    if not history.trials:
+        return Enqueue(with_shortcuts(search, Proposal(settings={}, booted={}, reason="baseline")))
+    failed = [trial for trial in history.trials if trial.failure]
+    if not history.beyond_repair and sum((trial.boot or 0) >= now.first_boot for trial in failed) <= _MOST_REPAIRS:
+        for trial in reversed(failed):
+            repaired = repair_of(search, trial, now.problem.objective.min_context or 0)
+            if repaired is not None and settings_key(repaired) not in search.tried | search.booted:
+                proposal = Proposal(settings=repaired, booted=repaired, reason=f"repair of trial {trial.number}")
+                return Enqueue(with_shortcuts(search, proposal))
+    return Stop("exhausted")
+
+
+def _cannot_fit(now: Situation) -> Failure | None:
+    """A launch whose context cannot fit by a wide margin is spared its boot and its compile."""
+    shape = now.problem.deployment.shape({})
+    most = now.search.memory.upper_bound(shape)
+    if not 0 < most < shape.length or not now.problem.space.may_change(knobs.LENGTH):
+        return None
+    evidence = f"Not booted: the context is {shape.length:,} tokens, and the memory holds {most:,.0f} at most."
+    return Failure(cause=Cause.KV_CACHE_TOO_SMALL, evidence=evidence)
+
+
+def _baseline_again(now: Situation) -> Proposal | None:
+    """Nothing served in the last run, and the user may have mended the machine since."""
+    history, verdict = now.history, now.progress.verdict
+    booted = next((trial for trial in history.trials if trial.boot is not None), None)
+    stuck = history.beyond_repair or (booted if verdict and not verdict.settling_budget else None)
+    if history.reference or stuck is None or len(history.boots) > now.first_boot:
+        return None
+    return Proposal(settings=stuck.settings, booted=stuck.settings, reason=f"trial {stuck.number} again")

@@ -1,0 +1,93 @@
+"""What a search boot measures next, and for how long."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autotune.engine.deployment import Settings
+from autotune.engine.live_limits import Limits
+from autotune.measure.measurement import Measurement
+from autotune.search.history import Boot
+from autotune.search.limits import other_limits
+from autotune.search.models.costs import Pace
+from autotune.search.problem import Problem
+from autotune.search.samplers.base import Sampler
+from autotune.search.search import Candidate
+from autotune.study.decisions.budget import may_boot, may_screen, reserve, worth_trying
+from autotune.study.decisions.situation import Situation
+
+_MOST_REPEATS = 3
+_LOSING = 1.5
+"""A measurement that takes so many times the leader's is abandoned."""
+_FEWEST_SCREENED = 3
+"""A study measures so many settings beside the baseline where it needs no boot for them, whatever they promise."""
+_FEW_TRIALS = 20
+"""With fewer trials left, each counts as much as a boot."""
+_SCREENING_SHARE = 0.3
+"""Screening goes on while it promises this share of the gain a second that another boot does."""
+_MATTERS_SHARE, _PROBE_SHARE = 0.05, 0.015
+"""A prompt of full length that may take more than the first share of the budget is timed with one of the second."""
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """What the leader demands of a trial's measurements."""
+
+    give_up_after: float | None = None
+    """After so many seconds a measurement has clearly lost."""
+    least_speed: float = -math.inf
+    """A trial may lead from this logarithm of the speed on."""
+
+
+def pruning(now: Situation, gpus: int) -> Pruning:
+    if not now.history.reference:
+        return Pruning()
+    posterior, objective = now.search.posterior, now.problem.objective
+    leader = posterior.ranked[0]
+    comparable = leader.status == "complete" and objective.scores_workload and not now.search.workload.natural
+    share = objective.gpus_charged(now.problem.gpus(leader.settings)) / objective.gpus_charged(gpus)
+    limit = _LOSING * leader.measurements[0].seconds * share + 1
+    return Pruning(limit if comparable else None, posterior.speed(leader) - 0.01)
+
+
+def repeats(measurements: Sequence[Measurement], speed: float, pace: Pace, bar: Pruning) -> bool:
+    """Whether to measure once more. Only a setting that may lead is worth that."""
+    may_lead = not measurements[-1].abandoned and math.log(speed) > bar.least_speed
+    return may_lead and len(measurements) < _MOST_REPEATS and pace.repeats(measurements)
+
+
+def next_limits(now: Situation, sampler: Sampler, boot: Boot, limits: Limits, screened: int) -> Candidate | None:
+    """The most promising batch limits that the budget allows, on a boot that has measured `screened` settings."""
+    search, budget = now.search, now.budget
+    if budget.trials_left <= 0 or not now.history.reference:
+        return None
+    held, owed = reserve(search, budget), len(now.history.trials) <= _FEWEST_SCREENED
+    options = other_limits(search, boot, limits, sampler.screening_credit)
+    worthy = (option for option in options if owed or worth_trying(budget, option))
+    return next((option for option in worthy if may_screen(search, budget, held, option, screened)), None)
+
+
+def rate_of_next_boot(now: Situation, sampler: Sampler) -> float:
+    """The gain a second to expect from stopping this server and booting another."""
+    held = reserve(now.search, now.budget)
+    return next((c.rate for c in sampler.candidates() if may_boot(now.search, now.budget, held, c)), 0)
+
+
+def beats_next_boot(now: Situation, boot: Boot, option: Candidate, rate: float) -> bool:
+    cost = now.search.costs.trial(boot.proposal.booted) if now.budget.trials_left < _FEW_TRIALS else option.cost
+    return option.gain / cost.likely >= _SCREENING_SHARE * rate
+
+
+def limits_to_set(problem: Problem, settings: Settings, boot: Boot, started_with: Limits) -> Limits:
+    """Where the settings leave a limit as it was booted, the scheduler knows its value best."""
+    each = zip(problem.limits(settings), problem.limits(boot.proposal.booted), started_with, strict=True)
+    return Limits(*(real if wanted == booted else min(wanted, real) for wanted, booted, real in each))
+
+
+def prompt_to_time(now: Situation, context: int, longest_timed: int) -> int | None:
+    """The winner must serve a prompt of full length, and short ones say little about how long that takes."""
+    costs, total = now.search.costs, now.budget.total
+    lengths = (context >> halvings for halvings in range(context.bit_length()))
+    length = next((n for n in lengths if costs.long_prompt(n).likely <= _PROBE_SHARE * total), 0)
+    matters = costs.long_prompt(context).high >= _MATTERS_SHARE * total
+    return length if matters and length >= max(2 * longest_timed, 64) else None

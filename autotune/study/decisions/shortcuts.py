@@ -1,0 +1,81 @@
+"""Screening and importing ahead lean on vLLM's internals. This notices when they do not work."""
+
+from collections.abc import Callable, Iterator
+
+from autotune.engine.causes import OUT_OF_MEMORY, Cause, Failure
+from autotune.search.history import Boot, History, Proposal
+from autotune.search.limits import with_screening_limits
+from autotune.search.problem import Problem
+from autotune.search.search import Search
+
+LIMITS_HOOK = "autotune_limits"
+_ABOUT_LIMITS = (*OUT_OF_MEMORY, Cause.KV_CACHE_TOO_SMALL, Cause.INVALID_CONFIG, Cause.CUDA_FAULT, Cause.UNKNOWN)
+_MAYBE_OURS = (Cause.UNKNOWN, Cause.TIMEOUT, Cause.CUDA_FAULT, Cause.DRIVER, Cause.UNKNOWN_FLAG)
+
+
+def with_shortcuts(search: Search, proposal: Proposal) -> Proposal:
+    """The proposal with each shortcut that has not been seen to fail."""
+    problem, history = search.problem, search.history
+    live_limits = _may_screen(problem) and not _live_limits_are_broken(history)
+    import_ahead = _may_import_ahead(problem) and not _importing_ahead_is_broken(history)
+    booted = with_screening_limits(search, proposal.settings) if live_limits else proposal.settings
+    return proposal.but(booted=booted, live_limits=live_limits, import_ahead=import_ahead)
+
+
+def shortcut_notes(problem: Problem, history: History) -> Iterator[str]:
+    if _may_screen(problem) and _live_limits_are_broken(history):
+        yield "This vLLM does not take batch limits while it runs, so each trial gets a boot of its own."
+    if _may_import_ahead(problem) and _importing_ahead_is_broken(history):
+        yield "This vLLM does not start when it is imported ahead, so each boot imports it anew."
+
+
+def plainer_retry(history: History, boot: Boot, failure: Failure, log: str) -> Proposal | None:
+    """The same settings with one shortcut less, if that shortcut may be what failed."""
+    proposal, boots = boot.proposal, history.boots.values()
+    retry = proposal.but(retry_of=boot.number)
+    in_traceback = f"{LIMITS_HOOK}.py" in log or f"No module named '{LIMITS_HOOK}'" in log
+    if proposal.live_limits and (in_traceback or LIMITS_HOOK in failure.evidence):
+        return retry.but(booted=proposal.settings, live_limits=False)
+    untested = proposal.import_ahead and failure.cause in _MAYBE_OURS and not any(boot.served for boot in boots)
+    if proposal.booted != proposal.settings and failure.cause in _ABOUT_LIMITS and not untested:
+        return retry.but(booted=proposal.settings)
+    if failure.cause in _MAYBE_OURS:
+        if proposal.import_ahead and not any(boot.served and boot.proposal.import_ahead for boot in boots):
+            # While nothing has served, vLLM itself is the likelier cause, and one plain boot shows that.
+            plain = {} if any(boot.served for boot in boots) else {"live_limits": False, "booted": proposal.settings}
+            return retry.but(import_ahead=False, **plain)
+        if proposal.live_limits and not any(boot.screened for boot in boots):
+            return retry.but(booted=proposal.settings, live_limits=False)
+    return None
+
+
+def _may_screen(problem: Problem) -> bool:
+    return problem.can_screen and "scheduler-cls" in problem.deployment.install.flags
+
+
+def _may_import_ahead(problem: Problem) -> bool:
+    return bool(problem.deployment.install.python) and not problem.boot_each
+
+
+def _live_limits_are_broken(history: History) -> bool:
+    def tested(boot: Boot) -> bool:
+        """A boot that was retried without both shortcuts counts against importing ahead alone."""
+        both_dropped = boot.failure and boot.retry and boot.retry.import_ahead != boot.proposal.import_ahead
+        return boot.proposal.live_limits and not both_dropped
+
+    return _broken(history, tested, lambda boot: boot.screened)
+
+
+def _importing_ahead_is_broken(history: History) -> bool:
+    return _broken(history, lambda boot: boot.proposal.import_ahead, lambda boot: boot.served)
+
+
+def _broken(history: History, used: Callable[[Boot], bool], worked: Callable[[Boot], bool]) -> bool:
+    """It has never worked, and either a server ran without its effect, or a retry without it served."""
+    boots = history.boots
+    if any(used(boot) and worked(boot) for boot in boots.values()):
+        return False
+    return any(
+        boot.served and (used(boot) or (boot.proposal.retry_of is not None and used(boots[boot.proposal.retry_of])))
+        for boot in boots.values()
+    )

@@ -1,0 +1,61 @@
+"""What a study leaves untried, each with its own reason."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from autotune.engine import knobs
+from autotune.engine.deployment import Settings
+from autotune.engine.kernels import KERNEL_KNOBS
+from autotune.search.samplers.choice import SAMPLERS
+from autotune.search.search import Candidate, Search
+from autotune.search.space import Knob, LeftOut, value_text
+from autotune.study.decisions.budget import Budget, time_needed, worth_trying
+from autotune.units import format_seconds
+
+_MOST_WEIGHED = 256
+_SLOWER = -0.06
+
+
+def untried_values(search: Search, budget: Budget) -> list[LeftOut]:
+    """Each value is judged as one change to the leader."""
+    problem, leader = search.problem, search.posterior.ranked[0]
+    groups: dict[tuple[str, str], list[Any]] = defaultdict(list)
+    for name, knob in problem.space.knobs.items():
+        held = {value_text(problem.holds(name, trial.settings)) for trial in search.history.judged()}
+        held |= {value_text(problem.deployment.value(trial.settings, name)) for trial in search.history.judged()}
+        missing = [value for value in knob.values if value_text(value) not in held]
+        for index, value in enumerate(missing):
+            if index >= _MOST_WEIGHED // len(problem.space.knobs):
+                groups[name, "not reached"].append(value)
+            elif reason := _reason(search, budget, knob, search.one_change(leader.settings, name, value), value):
+                groups[name, reason].append(value)
+    return [LeftOut(knob=name, values=values, reason=reason) for (name, reason), values in groups.items()]
+
+
+def _reason(search: Search, budget: Budget, knob: Knob, settings: Settings, value: Any) -> str:
+    """It is empty for a size that promises nothing, unless the user listed it: those are too many to name."""
+    candidate = next(iter(search.weigh([settings])), None)
+    promising = candidate and worth_trying(Budget(budget.total, budget.left), candidate)
+    if candidate and promising:
+        return _why_unaffordable(search, budget, candidate)
+    if knobs.spec_of(knob.name).is_size and not knob.asked:
+        return ""
+    features = search.posterior.features(settings)
+    if search.problem.deployment.value(settings, knob.name) != value and value is not None:
+        return f"does not apply beside the leader's {' and '.join(knob.when)}"
+    if candidate is None:
+        same = "is what vLLM chooses by itself" if knob.name in KERNEL_KNOBS else "acts as a value that was tried"
+        return search.rules.why_not(settings, features.shape) or same
+    if not SAMPLERS[search.problem.sampler].follows_model:
+        return f"--sampler {search.problem.sampler} did not reach it"
+    ahead = float(search.posterior.ahead([features], of=search.posterior.ranked[0]).mean[0])
+    return f"expected to be slower, about {math.exp(ahead):.1f}x" if ahead < _SLOWER else "promises too little"
+
+
+def _why_unaffordable(search: Search, budget: Budget, candidate: Candidate) -> str:
+    if budget.trials_left <= 0:
+        return "--trials was reached"
+    needed = format_seconds(time_needed(search, candidate).likely)
+    building = ", with FlashInfer's first build" * search.costs.boots.builds_flashinfer(candidate.settings)
+    return f"no time was left for it: trying and checking it takes about {needed}{building}"

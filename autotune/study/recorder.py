@@ -1,0 +1,139 @@
+"""Recording what happens: in the study's state, in its store, and to the watcher."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from autotune.engine.deployment import Settings
+from autotune.execution.pool import Lease, Slot
+from autotune.search.history import Boot, Outcome, Proposal, Step, Trial
+from autotune.search.search import Candidate
+from autotune.study.clock import Clock
+from autotune.study.decisions.verdict import rests_on
+from autotune.study.running import Running, RunningBoot
+from autotune.study.state import State
+from autotune.study.storage.optuna_trials import AskedTrial, OptunaTrials
+from autotune.study.storage.store import Store
+from autotune.study.watcher import Watcher
+
+
+class Recorder:
+    """It is the study's only writer, and decides nothing."""
+
+    def __init__(
+        self,
+        state: State,
+        store: Store,
+        trials: OptunaTrials,
+        watcher: Watcher,
+        clock: Clock,
+        running: Running,
+        lock: AbstractContextManager[object],
+    ) -> None:
+        self._state, self._history, self._store, self._trials = state, state.history, store, trials
+        self._watcher, self._clock, self._running, self._lock = watcher, clock, running, lock
+        self._first_boot, self._ended_gpu_seconds = len(state.history.boots), state.progress.gpu_seconds
+
+    def say(self, text: str) -> None:
+        self._watcher.say(text)
+
+    def note(self, text: str) -> None:
+        """Say it once, and keep it for the summary."""
+        with self._lock:
+            if text not in self._state.progress.notes:
+                self.save(notes=(*self._state.progress.notes, text))
+                self.say(text)
+
+    def note_set_aside(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            self.note(f"{slot} keeps failing or cannot be reached, and is set aside.")
+
+    def save(self, **changes: Any) -> None:
+        """Store the progress with these changes, and the time spent."""
+        with self._lock:
+            spent = {"spent": self._clock.elapsed(), "gpu_seconds": self._gpu_seconds()}
+            self._state.progress = self._state.progress.but(**spent, **changes)
+            self._store.put(progress=self._state.progress)
+
+    def calibrate(self, **changes: Any) -> None:
+        with self._lock:
+            self._state.calibration = self._state.calibration.but(**changes)
+            self._store.put(calibration=self._state.calibration)
+
+    def sample(self, admits: Callable[[Candidate], bool]) -> AskedTrial:
+        with self._lock:
+            return self._trials.sample(admits)
+
+    def begin_boot(
+        self, lease: Lease, proposal: Proposal, confirms: int | None = None, asked: AskedTrial | None = None
+    ) -> Boot:
+        """The boot is stored at once with its own retry, so that a study that is killed knows what to run again."""
+        with self._lock:
+            number, now = len(self._history.boots), self._clock.elapsed()
+            if asked is None and confirms is None and not proposal.checks:
+                asked = self._trials.enqueue(proposal.settings)
+            boot = Boot(
+                number=number,
+                proposal=proposal,
+                confirms=confirms,
+                overrules=not rests_on(self._state.progress.verdict, self._history, confirms),
+                where=str(lease),
+                gpus=len(lease.slots),
+                started=now,
+                retry=proposal.but(retry_of=number),
+            )
+            self.put_boot(boot)
+            self._running[number] = RunningBoot(lease, proposal, now, asked)
+            self._watcher.boot_began(boot)
+            return boot
+
+    def put_boot(self, boot: Boot) -> None:
+        with self._lock:
+            self._store.put_boot(boot)
+            self._history.put_boot(boot)
+
+    def show_step(self, boot: int, step: Step) -> None:
+        self._running[boot].step = step
+
+    def end_boot(self, boot: Boot, log: str) -> Boot:
+        with self._lock:
+            ended, now = self._running.pop(boot.number), self._clock.elapsed()
+            self._ended_gpu_seconds += ended.gpu_seconds(now)
+            self.put_boot(boot := boot.but(seconds=now - boot.started))
+            self.save()
+            self._store.put_log(boot.number, log)
+            if ended.asked:
+                self._trials.keep_for_retry(ended.asked)
+            self._watcher.boot_ended(boot)
+            return boot
+
+    def log_path(self, boot: int) -> Path | None:
+        return self._store.log_path(boot)
+
+    def begin_trial(self, settings: Settings, boot: int) -> None:
+        """Begin a further trial on a server that runs."""
+        with self._lock:
+            self._running[boot].asked = self._trials.enqueue(settings)
+
+    def end_trial(self, settings: Settings, outcome: Outcome, boot: int | None) -> Trial:
+        with self._lock:
+            problem, running = self._state.problem, self._running.get(boot) if boot is not None else None
+            trial = Trial(
+                **dict(outcome),
+                number=len(self._history.trials),
+                settings=settings,
+                boot=boot,
+                score=problem.objective.score(outcome, problem.gpus(settings)),
+                gpu_seconds=self._gpu_seconds(),
+            )
+            self._trials.tell((running and running.asked) or self._trials.enqueue(settings), trial)
+            self._history.add_trial(trial)
+            if running:
+                running.asked = None
+            self.save(confirmed_from=self._first_boot)
+            self._watcher.trial_ended(trial)
+            return trial
+
+    def _gpu_seconds(self) -> float:
+        return self._ended_gpu_seconds + sum(b.gpu_seconds(self._clock.elapsed()) for b in self._running.values())

@@ -1,0 +1,162 @@
+"""What a study is, apart from its budget and before the machine has been looked at."""
+
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+from autotune.engine import knobs
+from autotune.errors import InputError
+from autotune.launch.flags import parse_flags
+from autotune.launch.launch import Launch
+from autotune.launch.read import expand_config, read_launch
+from autotune.launch.secrets import secret_variable, withhold_secrets
+from autotune.launch.write import in_container, not_held
+from autotune.measure.slo import Slo
+from autotune.measure.workload import DEFAULT_CONCURRENCY, NATURAL_PROMPT_LIMIT, Span, Workload, build_workload
+from autotune.record import Record
+from autotune.search.objective import AnyObjective, Objective, objective_class
+from autotune.search.space import Knob
+from autotune.search.space_file import knob_name, parse_tune, read_space
+from autotune.study.setup.spec import StudySpec, reading
+from autotune.units import parse_bytes, parse_count, parse_seconds
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Definition(Record):
+    launch: Launch
+    source: str = ""
+    """The launch file, as an absolute path."""
+    source_launch: Launch | None = None
+    """What that file held, to tell later edits from the study's changes."""
+    service: str | None = None
+    demo: bool = False
+    gpu: str | None = None
+    objective: AnyObjective
+    knobs: dict[str, Knob]
+    pins: tuple[str, ...] = ()
+    lossless: bool = False
+    text_only: bool = False
+    workload: Workload
+    seed: int = 0
+    boot_each: bool = False
+    sampler: str = "guided"
+
+
+class Allowance(Record):
+    """What a resumed study may change. None takes the default."""
+
+    seconds: float | None = None
+    trials: int | None = None
+    patience: float | None = None
+    ray_address: str | None = None
+
+    @classmethod
+    def of(cls, spec: StudySpec) -> "Allowance":
+        durations = {}
+        for field, option, text in (("seconds", "budget", spec.budget), ("patience", "patience", spec.patience)):
+            with reading(option):
+                if text is not None:
+                    durations[field] = parse_seconds(text)
+                    if not durations[field]:
+                        raise ValueError(f"{text!r} is no time at all; give more")
+        return cls(**durations, trials=spec.trials, ray_address=spec.ray_address)
+
+    def updated(self, other: "Allowance") -> "Allowance":
+        return self.but(**other.model_dump(exclude_none=True))
+
+
+def define(spec: StudySpec) -> tuple[Definition, dict[str, str], list[str]]:
+    """The definition, the launch's secrets, and notices."""
+    read, notices = read_launch(Path(spec.from_file), spec.service) if spec.from_file else (Launch(), [])
+    launch = _with_options(read, spec, notices)
+    if any(secret_variable(flag) and isinstance(keys, list) for flag, keys in launch.args.items()):
+        notices.append("Exports take one API key, as VLLM_API_KEY. Only --format source keeps all of yours.")
+    launch, secrets = withhold_secrets(launch)
+    if spec.space and spec.tune:
+        raise InputError(f"--space {spec.space} and --tune each say what to search. Give one of them.")
+    listed = parse_tune(spec.tune) if spec.tune else read_space(spec.space or "default")
+    pins = sorted({knob_name(pin) for option in spec.pin for pin in option.split(",")})
+    objective = _objective(spec)
+    for name in set(objective.own_knobs) & {*pins, *listed}:
+        raise InputError(f"--objective {objective.name} finds {name} itself. Do not pin or tune it.")
+    workload = _study_workload(spec, launch, knobs.SPECULATION in listed, notices)
+    if not launch.model:
+        notices.insert(0, f"No model was given, so this tunes a small public one: {DEMO_MODEL}.")
+    definition = Definition(
+        launch=launch.but(model=launch.model or DEMO_MODEL),
+        source=os.path.abspath(spec.from_file) if spec.from_file else "",
+        source_launch=withhold_secrets(read)[0] if spec.from_file else None,
+        service=spec.service,
+        demo=not launch.model,
+        gpu=spec.gpu.lower() if spec.gpu else None,
+        objective=objective,
+        knobs=listed,
+        pins=pins,
+        lossless=spec.lossless,
+        text_only=spec.text_only,
+        workload=objective.workload_for(workload, dict(spec), notices),
+        seed=spec.seed,
+        boot_each=spec.boot_each,
+        sampler=spec.sampler,
+    )
+    return definition, secrets, notices
+
+
+def workload_of(spec: StudySpec, usual_concurrency: int = DEFAULT_CONCURRENCY) -> Workload:
+    with reading("prompt-tokens"):
+        prompt = Span.parse(spec.prompt_tokens) if spec.prompt_tokens else None
+    with reading("output-tokens"):
+        output = Span.parse(spec.output_tokens) if spec.output_tokens else None
+    return build_workload(spec.workload, prompt, output, spec.concurrency, spec.requests, spec.rate, usual_concurrency)
+
+
+def _with_options(launch: Launch, spec: StudySpec, notices: list[str]) -> Launch:
+    model, args = parse_flags([spec.model, *spec.args] if spec.model else spec.args)
+    typed = expand_config(Launch(model=model, args=args), Path.cwd(), notices)
+    env = {name: value for name, value in (launch.env | spec.env).items() if value is not None}
+    launch = launch.but(model=typed.model or launch.model, args=launch.args | typed.args, env=env)
+    if spec.vllm and spec.image:
+        raise InputError(f"--vllm {spec.vllm} and --image {spec.image} each say where vLLM is. Give one of them.")
+    if spec.vllm:
+        with reading("vllm"):
+            program, *rest = shlex.split(spec.vllm)
+        found = shutil.which(os.path.expanduser(program)) if "/" in program else None
+        rest = rest[:-1] if rest[-1:] == ["serve"] else rest
+        launch = launch.but(command=(os.path.abspath(found) if found else program, *rest), container=None, activate="")
+    folder = os.path.join(launch.directory, os.path.expanduser(launch.model))
+    if launch.model and not launch.container and os.path.exists(folder):
+        launch = launch.but(model=os.path.abspath(folder))
+    if spec.image:
+        launch = in_container(launch.but(not_carried=tuple(not_held(launch, "docker"))), spec.image)
+        launch = launch.but(container=launch.container and launch.container.but(image=spec.image))
+    return launch
+
+
+def _objective(spec: StudySpec) -> Objective:
+    with reading("slo"):
+        slos = [Slo.parse(text) for text in spec.slo]
+    with reading("min-context"):
+        min_context = parse_count(spec.min_context) if spec.min_context else None
+    with reading("headroom"):
+        headroom = parse_bytes(spec.headroom or "0")
+    kind = objective_class(spec.objective)
+    if spec.per_gpu and "per_gpu" not in kind.model_fields:
+        raise InputError(f"--per-gpu ranks by throughput, and the objective is {spec.objective}. Leave it out.")
+    return kind(name=kind.option, slos=slos, min_context=min_context, headroom=headroom, **kind.fields_from(dict(spec)))
+
+
+def _study_workload(spec: StudySpec, launch: Launch, tunes_speculation: bool, notices: list[str]) -> Workload:
+    seqs = launch.args.get(knobs.SEQS)
+    workload = workload_of(spec, seqs if type(seqs) is int and seqs > 0 else DEFAULT_CONCURRENCY)
+    if tunes_speculation or launch.args.keys() & {knobs.SPECULATION, "spec-method"}:
+        workload = workload.but(natural=True, shared_prefix=0)
+        if not workload.rows and workload.prompt_tokens.high > NATURAL_PROMPT_LIMIT:
+            shortened = Span(*(min(end, NATURAL_PROMPT_LIMIT) for end in workload.prompt_tokens))
+            workload = workload.but(prompt_tokens=shortened)
+            notices.append(
+                f"Speculation is measured on natural text, and the built-in text has {NATURAL_PROMPT_LIMIT} "
+                "tokens. For longer prompts, give your own with --workload FILE."
+            )
+    return workload

@@ -1,0 +1,110 @@
+"""The machine that a study runs on: its GPUs, its vLLM, and the workers on it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from autotune.engine import knobs
+from autotune.engine.deployment import Deployment
+from autotune.engine.install import Install
+from autotune.engine.spelling import adapt_launch, check_value
+from autotune.errors import InputError
+from autotune.execution.local import LocalWorker
+from autotune.execution.pool import Pool, Slot
+from autotune.execution.probe import probe_host
+from autotune.hardware.gpus import list_gpus
+from autotune.launch.launch import Launch
+from autotune.study.setup.definition import Allowance, Definition
+from autotune.study.setup.devices import named_gpus, of_one_model, usable_gpus
+
+DEFAULT_PATIENCE = 300.0
+# Most CPUs have no fast bfloat16, compile for minutes, and would give the cache most of their RAM.
+_CPU_DEMO_ARGS = {knobs.EAGER: True, "dtype": "float32", knobs.LENGTH: 2048, knobs.KV_BYTES: 1_000_000_000}
+
+
+@dataclass(frozen=True)
+class Machine:
+    deployment: Deployment
+    open_pool: Callable[[Install, int], Pool]
+    """Takes the install to run, and the fewest GPUs that a trial needs."""
+
+
+def find_machine(
+    definition: Definition, allowance: Allowance, secrets: dict[str, str], notices: list[str], to_run: bool = True
+) -> Machine:
+    """Unless `to_run`, a busy GPU is only noted: people plan while their server is up."""
+    launch, patience = definition.launch, allowance.patience or DEFAULT_PATIENCE
+    if allowance.ray_address:
+        return _cluster(definition, allowance.ray_address, secrets, patience, notices)
+    gpus, named = named_gpus(definition.gpu, launch, list_gpus())
+    share = check_value(knobs.SHARE, launch.args.get(knobs.SHARE))
+    try:
+        gpus = usable_gpus(gpus, named, share, notices)
+    except InputError as busy:
+        if to_run:
+            raise
+        notices.append(str(busy))
+        gpus = [gpu.but(free_bytes=gpu.total_bytes) for gpu in of_one_model(gpus, notices)]
+    launch, install, checkpoint = probe_host(launch, gpus, secrets)
+    if gpus and install.cpu_only:
+        if definition.gpu:
+            raise InputError(f"--gpu {definition.gpu}: vLLM {install.version} is a CPU build. Use --gpu none.")
+        gpus = []
+
+    def open_pool(install: Install, narrowest: int) -> Pool:
+        if len(gpus) >= 2 * narrowest:
+            from autotune.execution.cluster import Cluster
+
+            return Cluster.local(gpus).pool(install, secrets, patience)
+        worker = LocalWorker(install, secrets, patience)
+        return Pool([Slot(worker, gpu) for gpu in gpus] or [Slot(worker)])
+
+    launch = _adapted(launch, definition.demo, install, on_cpu=not gpus, notices=notices)
+    deployment = Deployment(launch=launch, install=install, gpus=gpus, widest=len(gpus) or 1, checkpoint=checkpoint)
+    return Machine(deployment, open_pool)
+
+
+def check_same_machine(before: Deployment, now: Deployment) -> list[str]:
+    """Refuses a change that makes old scores incomparable with new ones, and notes a smaller one."""
+    cards = [deployment.gpus[0].name if deployment.gpus else "the CPU" for deployment in (before, now)]
+    changes = [f"the device changed from {cards[0]} to {cards[1]}"] * (cards[0] != cards[1])
+    if before.install.version != now.install.version:
+        changes.append(f"vLLM changed from {before.install.version} to {now.install.version}")
+    if not before.checkpoint.is_same_as(now.checkpoint):
+        changes.append(f"the files of {before.launch.model} changed")
+    if changes:
+        raise InputError(
+            f"Since this study began, {' and '.join(changes)}, so its scores no longer hold. "
+            "Change back to resume it, or start a new study with another --out. `autotune show` has the old result."
+        )
+    smaller = ["The image's tag now names another build"] * (before.install.image_id != now.install.image_id)
+    if before.gpus and before.gpus[0].driver != now.gpus[0].driver:
+        smaller.append(f"The NVIDIA driver changed from {before.gpus[0].driver} to {now.gpus[0].driver}")
+    return [f"{change} since this study began. What it measured before that is kept." for change in smaller]
+
+
+def _cluster(
+    definition: Definition, address: str, secrets: dict[str, str], patience: float, notices: list[str]
+) -> Machine:
+    from autotune.execution.cluster import Cluster
+
+    if definition.gpu not in (None, "all", "none"):
+        raise InputError(f"--gpu {definition.gpu}: on a cluster Ray hands out the GPUs. Use all, or none for CPUs.")
+    cluster = Cluster.join(address, on_cpu=definition.gpu == "none")
+    share = check_value(knobs.SHARE, definition.launch.args.get(knobs.SHARE))
+    cluster.keep(usable_gpus(cluster.gpus(), False, share, notices))
+    launch, install, checkpoint = cluster.probe(definition.launch, secrets)
+    launch = _adapted(launch, definition.demo, install, on_cpu=not cluster.gpus(), notices=notices)
+    deployment = Deployment(
+        launch=launch, install=install, gpus=cluster.gpus(), widest=cluster.widest(), checkpoint=checkpoint
+    )
+    return Machine(deployment, lambda install, _: cluster.pool(install, secrets, patience))
+
+
+def _adapted(launch: Launch, demo: bool, install: Install, on_cpu: bool, notices: list[str]) -> Launch:
+    if demo and on_cpu:
+        launch = launch.but(args=_CPU_DEMO_ARGS | launch.args)
+    if on_cpu and launch.container:
+        launch = launch.but(container=launch.container.but(gpus=""))
+    launch, dropped = adapt_launch(launch, install)
+    notices += dropped
+    return launch

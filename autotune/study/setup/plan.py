@@ -1,0 +1,71 @@
+"""A definition fitted to a machine: the problem to search, checked before anything boots."""
+
+import math
+
+from autotune.engine import knobs
+from autotune.engine.deployment import Deployment
+from autotune.errors import InputError
+from autotune.measure.sizing import fit_context
+from autotune.search.cut import cut_space
+from autotune.search.problem import Problem
+from autotune.search.rules import highest_share
+from autotune.search.space import Knob
+from autotune.study.setup.definition import Definition
+from autotune.units import GIB
+
+
+def make_problem(definition: Definition, deployment: Deployment, notices: list[str]) -> Problem:
+    checkpoint, shape, objective = deployment.checkpoint, deployment.shape({}), definition.objective
+    if deployment.gpus and shape.gpus > deployment.widest:
+        raise InputError(
+            f"The launch needs {shape.gpus} GPUs, and the study has {deployment.widest}. "
+            f"Name more with --gpu, or lower --{knobs.TENSOR_PARALLEL}."
+        )
+    longest = max(checkpoint.max_length, shape.length)
+    if longest and (objective.min_context or 0) > longest:
+        raise InputError(f"--min-context {objective.min_context} is above the model's maximum of {longest}. Lower it.")
+    if objective.headroom and not deployment.gpus:
+        raise InputError("--headroom is GPU memory to leave free, and this study runs on the CPU. Leave it out.")
+    if shape.length and objective.scores_workload:
+        fit_context(definition.workload, shape.length, keep_lengths=bool(objective.slos))
+    space = cut_space(_listed_knobs(definition, deployment), deployment, definition.pins, definition.lossless)
+    if any(knob.asked for knob in definition.knobs.values()) and not space.knobs and space.left_out:
+        reasons = "; ".join(f"{cut.knob}: {cut.reason}" for cut in space.left_out)
+        raise InputError(f"Nothing in the space can be tuned here ({reasons}). Give other knobs or values.")
+    if checkpoint.multimodal and not definition.text_only and not deployment.given("language-model-only"):
+        notices.append(
+            "This checkpoint is multimodal. If you send only text, --text-only can free its encoder's memory."
+        )
+    problem = Problem(
+        deployment=deployment,
+        space=space,
+        objective=objective,
+        workload=definition.workload.but(vocabulary=checkpoint.vocabulary or definition.workload.vocabulary),
+        seed=definition.seed,
+        boot_each=definition.boot_each,
+        sampler=definition.sampler,
+    )
+    return _with_share_for_headroom(problem) if objective.headroom else problem
+
+
+def _listed_knobs(definition: Definition, deployment: Deployment) -> dict[str, Knob]:
+    """The knobs of the space, with those that the options add."""
+    text_only = definition.text_only and deployment.checkpoint.multimodal
+    first = {knobs.TEXT_ONLY: Knob(name=knobs.TEXT_ONLY, values=(False, True))} if text_only else {}
+    return first | definition.knobs | definition.objective.added_knobs(definition.knobs, deployment)
+
+
+def _with_share_for_headroom(problem: Problem) -> Problem:
+    """The usual memory shares may all be too high to leave it."""
+    knob, highest = problem.space.knobs.get(knobs.SHARE), math.floor(highest_share(problem) * 100) / 100
+    if highest < 0.05:
+        raise InputError(f"--headroom {problem.objective.headroom / GIB:.1f}GiB leaves nothing of the GPU. Lower it.")
+    if knob is None or knob.asked:
+        return problem
+    shares = {*(share for share in knob.values if share and share < highest), highest, round(highest - 0.02, 2)}
+    listed = problem.space.knobs | {knobs.SHARE: knob.but(values=tuple(sorted(shares)))}
+    return problem.but(space=problem.space.but(knobs=listed))
+
+
+def narrowest_trial(problem: Problem) -> int:
+    return min(problem.gpus({knobs.TENSOR_PARALLEL: degree}) for degree in problem.choices(knobs.TENSOR_PARALLEL, {}))

@@ -1,0 +1,149 @@
+"""A study as the user states it: the options of `autotune run`, or the same as a YAML file."""
+
+import contextlib
+import json
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from autotune.errors import InputError
+from autotune.files import check_characters, read_mapping, suggestion
+from autotune.launch.flags import variable_text
+from autotune.launch.read_config import config_words
+from autotune.measure.workload import MOST_CONCURRENCY, MOST_REQUESTS
+from autotune.search.objective import objective_class
+
+_PATH_KEYS = ("from", "space", "workload", "model", "out")
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return str(value).strip() if isinstance(value, int | float | str | os.PathLike) else value
+
+
+def _texts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return [f"{flag}={_listing(values)}" for flag, values in value.items()]
+    return [value] if isinstance(value, str) else value
+
+
+def _listing(values: Any) -> str:
+    """A knob's values as `--tune` takes them. A number goes as its text, so that it stays as typed."""
+    if isinstance(values, str):
+        return values
+    listed = values if isinstance(values, list | tuple) else [values]
+    return ",".join(json.dumps(str(value) if isinstance(value, float) else value, default=str) for value in listed)
+
+
+def _words(value: Any) -> Any:
+    if isinstance(value, dict):
+        return config_words(value)
+    return (
+        shlex.split(value) if isinstance(value, str) else [str(w) for w in value] if isinstance(value, list) else value
+    )
+
+
+def _variables(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {name: item if isinstance(item, str | None) else variable_text(item) for name, item in value.items()}
+
+
+_Text = Annotated[str | None, BeforeValidator(_text)]
+_Texts = Annotated[tuple[str, ...], BeforeValidator(_texts)]
+_Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+
+class StudySpec(BaseModel):
+    """Each field is the option of `autotune run` with the same name; docs/options.md describes them."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    model: _Text = None
+    from_file: _Text = None
+    service: _Text = None
+    args: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
+    env: Annotated[dict[str, str | None], BeforeValidator(_variables)] = Field(default_factory=dict)
+    vllm: _Text = None
+    image: _Text = None
+    gpu: _Text = None
+    ray_address: _Text = None
+
+    objective: Annotated[str, _Lower, AfterValidator(lambda name: objective_class(name).option)] = "throughput"
+    per_gpu: bool = False
+    slo: _Texts = ()
+    min_context: _Text = None
+    min_speed: float = Field(0.5, ge=0, le=1)
+    headroom: _Text = None
+
+    space: _Text = None
+    tune: _Texts = ()
+    pin: _Texts = ()
+    lossless: bool = False
+    text_only: bool = False
+
+    workload: _Text = None
+    prompt_tokens: _Text = None
+    output_tokens: _Text = None
+    concurrency: int | None = Field(None, ge=1, le=MOST_CONCURRENCY)
+    requests: int | None = Field(None, ge=1, le=MOST_REQUESTS)
+    rate: float | None = Field(None, gt=0, le=10_000)
+
+    budget: _Text = None
+    trials: int | None = Field(None, ge=1)
+    sampler: Annotated[Literal["guided", "tpe", "random", "grid"], _Lower] = "guided"
+    seed: int = 0
+    boot_each: bool = False
+    patience: _Text = None
+    out: _Text = None
+
+
+def build_spec(options: dict[str, Any], file: Path | None = None) -> StudySpec:
+    """The options, on top of those of a study file."""
+    stored = _read_study_file(file) if file else {}
+    check_characters(options, "An option")
+    check_characters(list(stored.values()), file)
+    try:
+        if "args" in stored and "args" in options:
+            options = options | {"args": [*StudySpec(args=stored["args"]).args, *options["args"]]}
+        return StudySpec(**stored | options)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = str(first["loc"][0])
+        where = f"--{field.replace('_', '-')}" if field in options else f"{file}: {field.replace('_', '-')}:"
+        shown = "" if field in ("args", "env") else f" {first['input']}"
+        raise InputError(f"{where}{shown} cannot be used. {first['msg'].removeprefix('Value error, ')}.") from None
+
+
+@contextlib.contextmanager
+def reading(option: str) -> Iterator[None]:
+    """Names the option in a complaint about its value."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"--{option}: {error}.") from None
+
+
+def _read_study_file(file: Path) -> dict[str, Any]:
+    fields = {name.replace("_", "-"): name for name in StudySpec.model_fields if name != "from_file"}
+    fields["from"] = "from_file"
+    options = {}
+    for key, value in read_mapping(file).items():
+        if key not in fields:
+            hint = suggestion(key, fields) or " vLLM's own flags go under `args:`."
+            raise InputError(f"{file}: unknown key {key!r}.{hint}")
+        if key in _PATH_KEYS and isinstance(value, str):
+            # Paths are relative to the file, so that it works from any folder.
+            beside = file.parent / os.path.expanduser(value)
+            there = os.path.exists(beside) if key == "model" else os.path.isfile(beside)
+            value = str(beside) if key in ("from", "out") or there or value[:1] in ".~" else value
+        elif key == "vllm" and isinstance(value, str) and "/" in value and os.path.isfile(file.parent / value):
+            value = shlex.quote(os.path.abspath(file.parent / value))
+        if value is not None:
+            options[fields[key]] = value
+    return options

@@ -1,0 +1,108 @@
+"""The search: ask for a trial, boot it on free GPUs, and wait, until the budget or the candidates run out."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+from autotune.errors import StudyError
+from autotune.execution.pool import Lease, Pool
+from autotune.search.history import Outcome, Proposal
+from autotune.search.samplers.base import Sampler
+from autotune.search.search import Candidate
+from autotune.study.decisions.budget import rounded_up
+from autotune.study.decisions.next_boot import Enqueue, Fail, Sample, Stop, missing_seconds, next_boot
+from autotune.study.decisions.shortcuts import shortcut_notes, with_shortcuts
+from autotune.study.decisions.situation import Situation
+from autotune.study.recorder import Recorder
+from autotune.study.stages.control import run_control
+from autotune.study.stages.screening import Screening
+from autotune.study.state import Ending
+from autotune.study.storage.optuna_trials import AskedTrial
+from autotune.study.view import StudyView
+from autotune.units import format_budget
+
+_Job = tuple[Lease, Callable[[], bool]]
+"""The GPUs of a boot that has begun, and the function that runs it and says whether the machine was at fault."""
+
+
+class SearchLoop:
+    def __init__(self, view: StudyView, recorder: Recorder, sampler: Sampler, pool: Pool) -> None:
+        self._view, self._recorder, self._sampler, self._pool = view, recorder, sampler, pool
+        self._running: dict[Future[bool], Lease] = {}
+        self._passed_over = 0
+        self._warned = False
+        self._ending: Ending = "exhausted"
+
+    def run(self) -> Ending:
+        with contextlib.ExitStack() as stack:
+            slots = len(self._pool.slots) or 1
+            threads = stack.enter_context(ThreadPoolExecutor(slots)) if self._pool.parallel else None
+            try:
+                while self._start_boots(threads) or self._running:
+                    for future in wait(self._running, return_when=FIRST_COMPLETED).done:
+                        self._recorder.note_set_aside(self._pool.release(self._running.pop(future), future.result()))
+            except BaseException:
+                for worker in self._pool.workers:
+                    worker.cancel()
+                raise
+        return self._ending
+
+    def _start_boots(self, threads: ThreadPoolExecutor | None) -> bool:
+        """Start boots until the GPUs are taken or nothing is left to start. Returns whether any was started."""
+        if not self._pool.slots:
+            raise StudyError("Every device has been set aside after repeated faults. Check nvidia-smi and the logs.")
+        started = False
+        while self._pool.availability().free and (threads or not self._running) and (job := self._next_job()):
+            lease, run = job
+            future: Future[bool] = threads.submit(run) if threads else Future()
+            if not threads:
+                future.set_result(run())
+            self._running[future], started = lease, True
+        return started
+
+    def _next_job(self) -> _Job | None:
+        with self._view.now(with_pending=True) as now:
+            self._warn(now)
+            match next_boot(now, self._sampler, self._pool.availability()):
+                case Enqueue(proposal):
+                    return self._begin(proposal)
+                case Sample(admits) if width := self._width_to_admit(admits):
+                    asked = self._recorder.sample(lambda candidate: candidate.gpus <= width and admits(candidate))
+                    proposal = Proposal(settings=asked.settings, booted=asked.settings)
+                    return self._begin(with_shortcuts(now.search, proposal), asked)
+                case Fail(settings, failure, boot):
+                    self._recorder.end_trial(settings, Outcome(failure=failure), boot)
+                    return self._next_job()
+                case Stop(ending):
+                    self._ending = ending
+        return None
+
+    def _begin(self, proposal: Proposal, asked: AskedTrial | None = None) -> _Job | None:
+        if (lease := self._pool.lease(self._view.state.problem.gpus(proposal.booted))) is None:
+            return None
+        boot = self._recorder.begin_boot(lease, proposal, asked=asked)
+        if proposal.checks:
+            return lease, functools.partial(run_control, lease, boot, self._view, self._recorder)
+        return lease, Screening(lease, boot, self._view, self._recorder, self._sampler).run
+
+    def _width_to_admit(self, admits: Callable[[Candidate], bool]) -> int:
+        """The free GPUs, or zero to wait. A wider candidate that keeps being passed over makes the others wait."""
+        free, widths = self._pool.availability().free, [c.gpus for c in self._sampler.candidates() if admits(c)]
+        if widths[0] <= free:
+            self._passed_over = 0
+        elif self._passed_over >= 2 * len(self._pool.slots):
+            return 0
+        else:
+            self._passed_over += 1
+        return free if min(widths) <= free else 0
+
+    def _warn(self, now: Situation) -> None:
+        for note in shortcut_notes(now.problem, now.history):
+            self._recorder.note(note)
+        if not self._warned and (missing := missing_seconds(now, self._sampler, self._pool.availability())):
+            self._warned, needed = True, format_budget(rounded_up(now.budget.total + missing))
+            self._recorder.say(
+                f"The budget looks too small: to try one more setting and confirm it, the study needs about {needed}. "
+                "It goes on with what it has, and can be resumed with more."
+            )

@@ -1,0 +1,73 @@
+"""One plain boot of a finalist, exactly as it would be exported."""
+
+from autotune.engine.causes import Failure
+from autotune.execution.pool import Lease
+from autotune.measure.measurement import Measurement
+from autotune.measure.workload import Workload
+from autotune.search.history import Boot, Outcome, Step, Trial
+from autotune.search.models.costs import STRESS_SECONDS
+from autotune.study.decisions.retries import plain_retry
+from autotune.study.recorder import Recorder
+from autotune.study.stages.server import RunningServer
+from autotune.study.view import StudyView
+
+
+class Proving:
+    def __init__(self, lease: Lease, boot: Boot, view: StudyView, recorder: Recorder, stress: bool) -> None:
+        self._view, self._state, self._recorder, self._stress = view, view.state, recorder, stress
+        self._server = RunningServer(lease, boot, view, recorder, lambda _: view.budget().deadline)
+
+    def run(self) -> Boot:
+        """The boot has a `retry` if its failure is not the last word, or it was cut off."""
+        return self._server.serve(self._prove, self._record_failure)
+
+    def _prove(self) -> None:
+        server, state = self._server, self._state
+        server.check_output()
+        server.warm_up()
+        measurements = self._measure(state.workload)
+        if server.boot.confirms is None:
+            self._add_own_trial(self._measure(state.search_workload) if state.calibration.shortened else measurements)
+        assert server.boot.confirms is not None
+        trial = state.history.trials[server.boot.confirms]
+        context = min(server.context, trial.context or server.context) if trial.proof else server.context
+        stressed = self._stress_test(measurements[-1], context) if self._stress else {}
+        server.check_output()
+        boot = server.boot.but(measurements=tuple(measurements), context=context, retry=None, **stressed)
+        # The first boot settles the limits. Later ones refine the gain, and would disqualify by chance.
+        violations = state.problem.objective.violations(boot, self._reference_for(trial)) if self._stress else {}
+        server.boot = boot.but(violations=violations)
+
+    def _stress_test(self, measured: Measurement, context: int) -> dict[str, object]:
+        """It serves one request alone, a full batch and the longest prompt, and gives the boot's fields for them."""
+        server, workload = self._server, self._state.workload
+        alone = measured if workload.in_flight == 1 else server.run(Step.STRESSING, workload.single_stream())
+        crowd = workload.crowd(server.shape.seqs, context).but(sampled=not server.random_weights)
+        server.run(Step.STRESSING, crowd, give_up_after=STRESS_SECONDS)
+        return {"single_stream": alone, "proof": server.fill_context(context), "stressed": True}
+
+    def _measure(self, workload: Workload) -> list[Measurement]:
+        measurements: list[Measurement] = []
+        while self._state.pace.repeats(measurements):
+            measurements.append(self._server.run(Step.MEASURING, workload))
+        return measurements
+
+    def _add_own_trial(self, measurements: list[Measurement]) -> None:
+        boot, outcome = self._server.boot, Outcome(measurements=measurements, context=self._server.context)
+        violations = self._state.problem.objective.violations(outcome, self._state.history.reference)
+        trial = self._recorder.end_trial(boot.proposal.settings, outcome.but(violations=violations), boot.number)
+        self._server.record(confirms=trial.number)
+
+    def _reference_for(self, trial: Trial) -> Outcome | None:
+        """The reference as it was last measured."""
+        history = self._state.history
+        if history.reference is None or history.reference.number == trial.number:
+            return None
+        return next(reversed(history.proofs(history.reference)), history.reference)
+
+    def _record_failure(self, failure: Failure) -> None:
+        with self._view.now() as now:
+            retry = plain_retry(now, self._server.boot, failure, is_first=self._stress)
+        boot = self._server.boot = self._server.boot.but(failure=failure, retry=retry)
+        if not retry and boot.confirms is None:
+            self._recorder.end_trial(boot.proposal.settings, Outcome(failure=failure), boot.number)

@@ -1,0 +1,116 @@
+"""One boot of the search: measure the proposal, then screen other batch limits while that pays."""
+
+from autotune.engine.causes import Cause, Failure
+from autotune.engine.deployment import Settings
+from autotune.execution.pool import Lease
+from autotune.execution.worker import TrialFailedError
+from autotune.measure.measurement import Measurement
+from autotune.search.history import Boot, Outcome, Step
+from autotune.search.samplers.base import Sampler
+from autotune.study.decisions import next_trial
+from autotune.study.decisions.budget import search_deadline
+from autotune.study.decisions.retries import is_machine_fault, search_retry
+from autotune.study.decisions.shortcuts import LIMITS_HOOK
+from autotune.study.recorder import Recorder
+from autotune.study.stages.calibration import calibrate_workload
+from autotune.study.stages.server import RunningServer
+from autotune.study.view import StudyView
+
+_MOST_TIMED_PROMPTS = 3
+
+
+class Screening:
+    def __init__(self, lease: Lease, boot: Boot, view: StudyView, recorder: Recorder, sampler: Sampler) -> None:
+        self._view, self._recorder, self._sampler = view, recorder, sampler
+        self._server = RunningServer(lease, boot, view, recorder, self._time_left)
+        self._trying: Settings | None = None
+        self._trials = 0
+        self._next_boot_rate: float | None = None
+        self._machine_fault = False
+
+    def run(self) -> bool:
+        """Returns whether the machine was at fault."""
+        self._server.serve(self._measure_all, self._record_failure)
+        return self._machine_fault
+
+    def _measure_all(self) -> None:
+        server, proposal = self._server, self._server.boot.proposal
+        if server.limits is None and proposal.booted != proposal.settings:
+            raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence=f"{LIMITS_HOOK} is not at work."))
+        server.check_output()
+        if self._view.state.calibration.workload:
+            server.warm_up()
+        else:
+            calibrate_workload(server, self._view.state, self._recorder)
+        self._run_trial(proposal.settings)
+        self._time_long_prompt()
+        while (settings := self._next_settings()) is not None:
+            self._run_trial(settings)
+        server.check_output()
+
+    def _run_trial(self, settings: Settings) -> None:
+        server, objective = self._server, self._server.problem.objective
+        self._trying = settings
+        measured = objective.finish_trial(server, settings, self._measure(settings))
+        with self._view.now() as now:
+            outcome = measured.outcome
+            if outcome.status != "abandoned":
+                outcome = outcome.but(violations=objective.violations(outcome, now.history.reference))
+            self._recorder.end_trial(measured.settings, outcome, server.boot.number)
+        self._trying, self._trials = None, self._trials + 1
+
+    def _measure(self, settings: Settings) -> list[Measurement]:
+        server, state = self._server, self._view.state
+        limits = server.limits and next_trial.limits_to_set(state.problem, settings, server.boot, server.limits)
+        with self._view.now() as now:
+            bar = next_trial.pruning(now, server.boot.gpus)
+        measurements: list[Measurement] = []
+        while True:
+            measurements.append(server.run(Step.MEASURING, state.search_workload, limits, bar.give_up_after))
+            speed = state.problem.objective.mean_speed(measurements, server.boot.gpus)
+            if not next_trial.repeats(measurements, speed, state.pace, bar):
+                return measurements
+
+    def _time_long_prompt(self) -> None:
+        server, reference, timed = self._server, self._view.state.history.reference, 0
+        if not reference or reference.proof or reference.boot != server.boot.number:
+            return
+        for _ in range(_MOST_TIMED_PROMPTS):
+            with self._view.now() as now:
+                length = next_trial.prompt_to_time(now, server.context, timed)
+            if length is None:
+                return
+            server.record(long_prompt=server.fill_context(timed := length))
+
+    def _next_settings(self) -> Settings | None:
+        boot, limits = self._server.boot, self._server.limits
+        with self._view.now() as now:
+            option = limits and next_trial.next_limits(now, self._sampler, boot, limits, self._trials)
+            if not option:
+                return None
+            if self._next_boot_rate is None:
+                with self._view.now(with_pending=True) as beside_others:
+                    self._next_boot_rate = next_trial.rate_of_next_boot(beside_others, self._sampler)
+            if not next_trial.beats_next_boot(now, boot, option, self._next_boot_rate):
+                return None
+            self._recorder.begin_trial(option.settings, boot.number)
+            return option.settings
+
+    def _time_left(self, step: Step) -> float:
+        with self._view.now() as now:
+            return search_deadline(now.search, now.budget, booting=step is Step.BOOTING)
+
+    def _record_failure(self, failure: Failure) -> None:
+        """The proposal is retried if the failure may not be its own. Otherwise the failure is a trial."""
+        server, boot = self._server, self._server.boot
+        with self._view.now() as now:
+            self._machine_fault = is_machine_fault(now, boot, failure)
+            if self._trials:
+                blamed = None if self._machine_fault or LIMITS_HOOK in failure.evidence else self._trying
+                server.record(failure=failure)
+            else:
+                retry = search_retry(now, boot, failure, server.log)
+                blamed = None if retry else boot.proposal.settings
+                server.record(failure=failure, retry=retry or boot.retry)
+            if blamed is not None:
+                self._recorder.end_trial(blamed, Outcome(failure=failure), boot.number)

@@ -1,0 +1,165 @@
+"""A vLLM server for the length of one boot, with the steps that the search and the confirmation share."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from autotune.engine.causes import Cause, Failure
+from autotune.engine.live_limits import Limits
+from autotune.engine.spelling import launch_with
+from autotune.errors import StudyError
+from autotune.execution.pool import Lease
+from autotune.execution.worker import BootOrder, Load, OutOfTimeError, TrialFailedError
+from autotune.measure.measurement import Measurement
+from autotune.measure.output_check import find_corruption, why_unusable
+from autotune.measure.request_file import Row
+from autotune.measure.sizing import target_seconds
+from autotune.measure.workload import Workload
+from autotune.search.history import Boot, Step
+from autotune.study.recorder import Recorder
+from autotune.study.view import StudyView
+
+_PROOF_OUTPUT = 8
+
+TimeLeft = Callable[[Step], float]
+"""It gives the seconds after which a step is cut off."""
+
+
+class RunningServer:
+    def __init__(self, lease: Lease, boot: Boot, view: StudyView, recorder: Recorder, time_left: TimeLeft) -> None:
+        self.boot, self.problem, self.time_left = boot, view.state.problem, time_left
+        self.shape = self.problem.deployment.shape(boot.proposal.booted)
+        self.limits: Limits | None = None
+        """The batch limits that the scheduler started with, if they can be changed."""
+        self.log = ""
+        self._lease, self._state, self._clock, self._recorder = lease, view.state, view.clock, recorder
+        self._loads = itertools.count()
+
+    @property
+    def context(self) -> int:
+        longest = self.problem.deployment.checkpoint.max_length
+        return self.boot.facts.max_model_len or self.shape.length or longest or 2048
+
+    @property
+    def capacity(self) -> int:
+        return self.boot.facts.capacity or self.context
+
+    @property
+    def workload(self) -> Workload:
+        return self._state.workload
+
+    @property
+    def random_weights(self) -> bool:
+        return bool(self.problem.deployment.given("load-format") == "dummy")
+
+    def serve(self, work: Callable[[], None], on_failure: Callable[[Failure], None]) -> Boot:
+        """Boot, do the work and stop. However that ends, the boot is recorded."""
+        failure = None
+        try:
+            self._start()
+            work()
+        except TrialFailedError as error:
+            failure = error.failure
+        except OutOfTimeError:
+            pass
+        finally:
+            try:
+                self._stop()
+                if failure and failure.cause is Cause.DISK_FULL:
+                    raise StudyError(
+                        f"vLLM ran out of disk space: {failure.evidence} Free some; the study so far is whole."
+                    )
+                if failure:
+                    on_failure(failure)
+            finally:
+                self.boot = self._recorder.end_boot(self.boot, self.log)
+        return self.boot
+
+    def record(self, **changes: Any) -> None:
+        self.boot = self.boot.but(**changes)
+        self._recorder.put_boot(self.boot)
+        self._recorder.save()
+
+    def run(
+        self, step: Step, workload: Workload, limits: Limits | None = None, give_up_after: float | None = None
+    ) -> Measurement:
+        """Each load has text of its own, so that none is served from the prefix cache."""
+        seed = hash((self.problem.seed, self.boot.number, next(self._loads))) % 2**32
+        load = Load(
+            workload=workload, seed=seed, limits=limits, give_up_after=give_up_after, time_left=self.time_left(step)
+        )
+        with self._doing(step):
+            return self._lease.worker.measure(load)
+
+    def count_tokens(self, rows: tuple[Row, ...]) -> list[int]:
+        with self._doing(Step.SIZING):
+            return self._lease.worker.count_tokens(rows, self.time_left(Step.SIZING))
+
+    def warm_up(self) -> None:
+        """It lasts no longer than a measurement should, however long the workload takes."""
+        workload, seconds = self.workload, self._state.calibration.seconds or 1e-9
+        wave = seconds * workload.in_flight / workload.requests
+        self.run(Step.WARMING_UP, workload.warm_up(min(target_seconds(self._state.budget) / wave, 1)))
+
+    def fill_context(self, length: int) -> Measurement:
+        output = min(_PROOF_OUTPUT, length // 2)
+        workload = self.problem.workload.burst(self.problem.objective.streams, length - output, output)
+        return self.run(Step.LONG_PROMPT, workload)
+
+    def check_output(self) -> None:
+        """The first server's answers become the reference for all others, and for itself after the load."""
+        calibration, note = self._state.calibration, self._recorder.note
+        if self.random_weights:
+            note("The output check says nothing here, because the weights are random.")
+        if self.random_weights or (calibration.answers and not calibration.checks_output):
+            return
+        tools = bool(self.problem.deployment.given("tool-call-parser"))
+        with self._doing(Step.CHECKING):
+            answers = self._lease.worker.answer(self.context, tools, self.time_left(Step.CHECKING))
+        if calibration.answers is None:
+            unusable = why_unusable(answers)
+            self._recorder.calibrate(answers=answers, checks_output=not unusable)
+            if unusable:
+                note(unusable)
+            elif tools and not answers.tool_calls:
+                note("The baseline made no tool call when asked for one, so tool calls are not checked.")
+        elif corruption := find_corruption(calibration.answers, answers):
+            raise TrialFailedError(Failure(cause=Cause.WRONG_OUTPUT, evidence=corruption))
+
+    def _start(self) -> None:
+        proposal = self.boot.proposal
+        order = BootOrder(
+            launch=launch_with(self.problem.deployment, proposal.booted),
+            gpus=self._lease.gpus,
+            live_limits=proposal.live_limits,
+            import_ahead=proposal.import_ahead,
+            time_left=self.time_left(Step.BOOTING),
+        )
+        booted = self._lease.worker.boot(order)
+        self.limits = booted.limits
+        self.record(
+            facts=booted.facts,
+            served=True,
+            screened=booted.limits is not None,
+            neighbours=booted.neighbours,
+            boot_seconds=self._clock.elapsed() - self.boot.started,
+        )
+
+    def _stop(self) -> None:
+        with self._doing(Step.STOPPING):
+            stopped = self._lease.worker.stop()
+        self.log = stopped.log
+        if not self.boot.served and stopped.log:
+            self.boot = self.boot.but(facts=stopped.facts)
+
+    @contextlib.contextmanager
+    def _doing(self, step: Step) -> Iterator[None]:
+        """Show the step, and time it."""
+        self._recorder.show_step(self.boot.number, step)
+        started = self._clock.elapsed()
+        try:
+            yield
+        finally:
+            seconds = self.boot.steps.get(step, 0) + self._clock.elapsed() - started
+            self.boot = self.boot.but(steps=self.boot.steps | {step: seconds})

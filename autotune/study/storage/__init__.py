@@ -1,0 +1,1 @@
+"""A study's folder: its database, its formats, and which command it belongs to."""

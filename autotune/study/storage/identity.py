@@ -1,0 +1,63 @@
+"""When two commands mean the same study, and where that study's folder is."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+
+from autotune.errors import InputError
+from autotune.launch.launch import Container
+from autotune.launch.secrets import withhold_secrets
+from autotune.measure.request_file import MOST_ROWS
+from autotune.study.setup.definition import Definition
+from autotune.study.storage.store import Store
+
+
+def default_folder(definition: Definition) -> Path:
+    """Older releases named their folders by another hash, so each one of this model and objective is looked into."""
+    model = re.sub(r"[^a-z0-9.]+", "-", Path(definition.launch.model).name.lower()).strip("-.")[:48]
+    stem = f"{model or 'model'}-{definition.objective.name}"
+    own = Path("studies", f"{stem}-{fingerprint(definition)[:8]}")
+    others = () if own.exists() else sorted(Path("studies").glob(f"{stem}-{'[0-9a-f]' * 8}"))
+    return next((folder for folder in others if _holds(folder, definition)), own)
+
+
+def fingerprint(definition: Definition) -> str:
+    """Of what the user asked for. The order of flags and the contents of the default space are no part of that."""
+    # Without defaults, so that a field added later changes nothing.
+    asked = definition.but(
+        launch=definition.launch.but(not_carried=()),
+        source_launch=None,
+        knobs={name: knob for name, knob in definition.knobs.items() if knob.asked},
+        objective=definition.objective.but(slos=tuple(sorted(definition.objective.slos, key=str))),
+        workload=definition.workload.but(named=False, file_rows=0),
+    ).model_dump(mode="json", exclude_defaults=True)
+    default_space = any(not knob.asked for knob in definition.knobs.values())
+    return hashlib.sha256(json.dumps([asked, default_space], sort_keys=True).encode()).hexdigest()
+
+
+def is_same_study(store: Store, definition: Definition) -> bool:
+    stored = store.definition()
+    if store.fingerprint == fingerprint(stored):
+        return store.fingerprint == fingerprint(definition)
+    # An older release stored it. That knew fewer secrets and container options, and kept a long file's first rows.
+    stored = stored.but(launch=withhold_secrets(stored.launch)[0])
+    cut = definition.workload.file_rows > MOST_ROWS and any(
+        row in stored.workload.rows for row in definition.workload.rows
+    )
+    return fingerprint(_as_once_read(stored, cut)) == fingerprint(_as_once_read(definition, cut))
+
+
+def _as_once_read(definition: Definition, without_rows: bool) -> Definition:
+    launch, workload = definition.launch, definition.workload
+    if inside := launch.container:
+        mounts = [mount.removesuffix(":ro") for mount in inside.mounts]
+        launch = launch.but(container=Container(image=inside.image, mounts=mounts, gpus=inside.gpus))
+    return definition.but(launch=launch.but(withheld=()), workload=workload.but(rows=()) if without_rows else workload)
+
+
+def _holds(folder: Path, definition: Definition) -> bool:
+    try:
+        return bool((store := Store.find(folder)) and is_same_study(store, definition))
+    except InputError:
+        return False  # A damaged study of another launch must not stop this one.

@@ -1,0 +1,141 @@
+"""A worker over a simulated world, with a clock of its own."""
+
+import random
+
+from autotune.engine.causes import Cause
+from autotune.engine.live_limits import Limits
+from autotune.execution.pool import Pool, Slot
+from autotune.execution.worker import Booted, OutOfTimeError, Stopped, TrialFailedError
+from autotune.measure.measurement import Latency, Measurement
+from autotune.measure.output_check import Answers
+from autotune.study.optimize import optimize
+from autotune.study.run import goes_on, reopened
+from autotune.study.setup.definition import Allowance
+from autotune.study.state import Progress, State
+from autotune.study.storage.store import Store
+from autotune.study.watcher import Watcher
+
+# Seconds, from the recorded boots of the 8B model: imports, the rest of an eager boot, loading a cached
+# compilation and capturing graphs, and what a cache miss adds. FlashInfer's first build took over 150 s.
+IMPORTS, FORKED, EAGER, CACHED, COLD, FIRST_JIT = 39, 3.5, 10, 24, 90, 150
+READ_GIB_PER_SECOND = 1.5
+
+
+class SimulatedWorker:
+    """`first_boot` is how many times longer the first boot takes than it would later, on its cold caches."""
+
+    def __init__(self, world, seed, repeat_noise=0.025, boot_noise=0.015, first_boot=1):
+        self.world, self.now, self.gpu_seconds = world, 0.0, 0.0
+        self._noise = random.Random(f"noise-{seed}")
+        self._repeat_noise, self._boot_noise, self._slowness = repeat_noise, boot_noise, first_boot
+        self._cached, self._imported_with, self._facts = set(), None, None
+        self._config = world.resolve({"max-model-len": 1})
+        self.loads = []
+
+    def boot_seconds(self, config, ahead=False, cached=True):
+        """Of a boot that gets as far as its weights, without any first build of a kernel."""
+        compiling = (15 if cached else 15 + COLD) * config.compiled
+        capturing = (CACHED - 15) * max(config.graphs / 512, 0.2) ** 0.7 * bool(config.graphs)
+        reading = self.world.checkpoint.weight_bytes / 2**30 / READ_GIB_PER_SECOND
+        return (FORKED if ahead else IMPORTS) + EAGER + reading + compiling + capturing
+
+    def boot(self, order):
+        world = self.world
+        config = self._config = world.resolve(order.launch.args)
+        facts, failure = world.boot(config)
+        self._facts, self._luck = facts, self._noise.lognormvariate(0, self._boot_noise)
+        ahead = order.import_ahead and self._imported_with == order.launch.env
+        self._imported_with = order.launch.env if order.import_ahead else self._imported_with
+        seconds, built = (FORKED if ahead else IMPORTS) + EAGER, set()
+        if facts.weights_gib or (failure and failure.cause is Cause.TOOLCHAIN):
+            key = world.compile_key(config)
+            built = {key, *((layer, name) for layer, name in facts.kernels.items() if "flashinfer" in name.lower())}
+            cached = key in self._cached
+            seconds = self.boot_seconds(config, ahead, cached) + FIRST_JIT * len(built - self._cached - {key})
+            compiling = (15 if cached else 15 + COLD) * self._slowness * config.compiled
+            self._facts = facts.but(compile_seconds=compiling or None, compile_cache_hit=(key and cached) or None)
+        seconds, self._slowness = seconds * self._slowness, 1
+        self._spend(seconds, order.time_left)
+        self._cached |= built
+        if failure:
+            raise TrialFailedError(failure)
+        return Booted(facts=self._facts, limits=Limits(config.seqs, config.tokens) if order.live_limits else None)
+
+    def warm_caches(self, args):
+        """As if the user had booted this launch before."""
+        facts, _ = self.world.boot(config := self.world.resolve(args))
+        self._cached |= {self.world.compile_key(config), *facts.kernels.items()}
+
+    def measure(self, load):
+        workload = load.workload
+        self.loads.append(workload)
+        shape = load_shape(workload)
+        seconds = self.world.seconds(self._config, self._facts.kv_cache_tokens, shape, load.limits)
+        seconds *= self._luck * self._noise.lognormvariate(0, self._repeat_noise)
+        self._spend(spent := min(seconds, load.give_up_after or 1e9), load.time_left)
+        request_ms = seconds * 1000 * workload.in_flight / workload.requests
+        fitting = self.world.for_prompts(self._facts.kv_cache_tokens, shape) / (shape[1] + 0.7 * shape[2])
+        admitted = min((load.limits or self._config).seqs, workload.in_flight)
+        return Measurement(
+            peak_running=int(min(admitted, fitting)),
+            peak_cache_use=min(admitted / fitting, 1),
+            seconds=spent,
+            output_tokens_per_second=shape[0] * shape[2] / seconds,
+            ttft_ms=_latency(request_ms * 0.1),
+            tpot_ms=_latency(request_ms * 0.9 / shape[2]),
+            e2e_ms=_latency(request_ms),
+            completed_requests=shape[0],
+            prompt_tokens=shape[0] * shape[1],
+            abandoned=spent < seconds,
+        )
+
+    def answer(self, context, tools, time_left):
+        self._spend(1, time_left)
+        return Answers(forced=[-11.0 if self.world.is_garbage(self._config) else -3.0])
+
+    def count_tokens(self, rows, time_left):
+        return [len(str(row.body)) // 4 for row in rows]
+
+    def stop(self):
+        self._spend(3)
+        return Stopped(log="simulated", facts=self._facts)
+
+    def cancel(self):
+        pass
+
+    def _spend(self, seconds, time_left=None):
+        allowed = seconds if time_left is None else min(seconds, max(time_left, 0))
+        self.now += allowed
+        self.gpu_seconds += allowed * self._config.shards
+        if allowed < seconds:
+            raise OutOfTimeError
+
+
+def load_shape(workload):
+    """Requests, prompt tokens, output tokens and concurrency, with each range of lengths at its mean."""
+    lengths = round(workload.prompt_tokens.mean), round(workload.output_tokens.mean)
+    return workload.requests, *lengths, workload.concurrency
+
+
+def _latency(ms):
+    return Latency(mean=ms, p50=ms, p90=ms, p95=ms, p99=ms)
+
+
+def simulate_study(definition, problem, worker, budget, watcher=None, trials=None, folder=None):
+    """The product's own loop, search and confirmation."""
+    state = State(definition, problem, Progress(allowance=Allowance(seconds=budget, trials=trials)))
+    return _optimize(state, worker, watcher, folder)
+
+
+def resume_simulated(state, worker, budget=None, trials=None):
+    allowance = state.progress.allowance.updated(Allowance(seconds=budget, trials=trials))
+    if goes_on(state, allowance):
+        state.progress = reopened(state.progress, allowance)
+        _optimize(state, worker)
+    return state
+
+
+def _optimize(state, worker, watcher=None, folder=None):
+    pool = Pool([Slot(worker, gpu) for gpu in state.problem.deployment.gpus], clock=lambda: worker.now)
+    optimize(state, Store.create(folder, state), pool, watcher or Watcher())
+    return state
