@@ -39,20 +39,20 @@ class ChaosStudy:
         self.rig, self.draw, self.gpus = rig, random.Random(seed), gpus
         self.kept, self.exports, self.winner, self.counts = [], {}, None, Counter()
         self.trials = 2 + gpus
-        rig.env |= {"FAKE_GPUS": str(gpus), "FAKE_SEED": str(seed), "FAKE_CHAOS": "0.5"}
+        rig.env |= {"FAKE_GPUS": str(gpus), "FAKE_SEED": str(seed), "FAKE_CHAOS": "0.6"}
 
     def faults(self):
         return self.counts["signals"] + self.counts["in export"] + sum(bool(b["fault"]) for b in self.rig.boots())
 
     def words(self):
-        return self.rig.run_words("--patience", "2s", "--budget", "8h", *SPACE, "--trials", self.trials)
+        return self.rig.run_words("--patience", "3s", "--budget", "8h", *SPACE, "--trials", self.trials)
 
     def run_once(self):
         rig, boots = self.rig, len(self.rig.boots())
         command = [sys.executable, "-c", DYING_DRIVER, self.draw.randrange(3), *self.words()]
         options = {"cwd": rig.folder, "env": rig.env, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
         driver = subprocess.Popen(list(map(str, command)), text=True, **options)
-        signal_at = boots + self.draw.choice([self.draw.randint(1, 12), MOST_BOOTS_A_RUN])
+        signal_at = boots + self.draw.choice([self.draw.randint(1, 24), MOST_BOOTS_A_RUN])
         wait_for(lambda: len(rig.boots()) >= signal_at or driver.poll() is not None, seconds=3600)
         time.sleep(self.draw.random())
         if driver.poll() is None:
@@ -63,7 +63,7 @@ class ChaosStudy:
         assert len(rig.boots()) - boots < MOST_BOOTS_A_RUN, "a run went on without end"
         self.counts["in export"] += driver.returncode == 9
         if (state := self.check()).progress.verdict and not state.progress.reopened:
-            self.trials = len(self.kept) + self.draw.randint(1, 3 * self.gpus)
+            self.trials = len(self.kept) + self.draw.randint(1, 16)
             self.counts["resumes of a finished study"] += 1
 
     def check(self):
@@ -109,7 +109,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--gpus", type=int, nargs="+", default=[1, 1, 4], help="logical ones, for each study in turn")
+    parser.add_argument(
+        "--gpus", type=int, nargs="+", default=[1, 4, 1, 1, 1], help="logical ones, for each study in turn"
+    )
     options, total = parser.parse_args(), Counter()
     while total["faults"] < options.faults:
         # It is kept if a check fails.

@@ -8,7 +8,6 @@ a plain boot that compiles and captures nothing, and one load. The two winners m
 import argparse
 import contextlib
 import math
-import re
 import time
 from pathlib import Path
 from statistics import geometric_mean
@@ -35,8 +34,7 @@ class Rival:
     def __init__(self, problem, card, boot_price, give_up_after):
         self._problem, self._card = problem, card
         self._boot_price, self._give_up_after = boot_price, give_up_after
-        # Of the two ways to treat a crash, this is the stronger in simulation.
-        self._tpe = Tpe(problem, problem.seed, crash_score=0.0)
+        self._tpe = Tpe(problem, problem.seed)
         self.scores, self.bill = {}, 0
 
     def search(self, seconds):
@@ -44,10 +42,11 @@ class Rival:
             affordable = math.ceil((seconds - self.bill) / self._boot_price)
             if not (asked := self._ask(min(affordable, self._card.slots))):
                 return
-            candidates = list({settings_key(settings): settings for _, settings in asked}.values())
+            candidates = _distinct(asked)
             for settings, outcome in zip(candidates, self._measure(candidates), strict=True):
                 # The neighbours may be to blame.
-                doubtful = isinstance(outcome, Failure) and outcome.cause is not Cause.INVALID_CONFIG
+                failed = isinstance(outcome, Failure) and outcome.cause is not Cause.INVALID_CONFIG
+                doubtful = failed and len(candidates) > 1
                 self._record(settings, self._measure([settings])[0] if doubtful else outcome)
             for trial, settings in asked:
                 self._tpe.tell(trial, self.scores[settings_key(settings)][0])
@@ -64,7 +63,7 @@ class Rival:
                 self._tpe.tell(trial, known[0])
             else:
                 asked.append((trial, settings))
-            if len({settings_key(settings) for _, settings in asked}) == count:
+            if len(_distinct(asked)) == count:
                 break
         return asked
 
@@ -88,15 +87,16 @@ class Rival:
         self.scores[settings_key(settings)] = speed, settings
 
 
-def least_boot_seconds(store, history):
+def _distinct(asked):
+    return list({settings_key(settings): settings for _, settings in asked}.values())
+
+
+def least_boot_seconds(history):
     """The quickest of the study's plain boots, without its compiling and its graph capture."""
-    seconds = []
-    for boot in history.boots.values():
-        if boot.served and not boot.proposal.import_ahead:
-            log = store.log_path(boot.number).read_text()
-            capturing = sum(map(int, re.findall(r"Graph capturing finished in (\d+) secs", log)))
-            seconds.append(boot.boot_seconds - (boot.facts.compile_seconds or 0) - capturing)
-    return min(seconds)
+    plain = (boot for boot in history.boots.values() if boot.served and not boot.proposal.import_ahead)
+    return min(
+        boot.boot_seconds - (boot.facts.compile_seconds or 0) - (boot.facts.capture_seconds or 0) for boot in plain
+    )
 
 
 def play_off(card, ours, theirs):
@@ -148,7 +148,7 @@ def main():
         raise SystemExit("Nothing served. Give --flags that do.")
     report("autotune", ours.best.score, seconds, state.best.settings)
 
-    boot_price = least_boot_seconds(store, state.history)
+    boot_price = least_boot_seconds(state.history)
     print(f"TPE pays {boot_price:.0f} s a boot.", flush=True)
     with contextlib.closing(SharedCard(state.problem, slots)) as card:
         rival = Rival(state.problem, card, boot_price, LOST * state.history.reference.measurements[0].seconds)

@@ -13,7 +13,8 @@ import psutil
 from tests.forked import call_forked, prepare
 from tests.processes import kill_group
 
-FAKES = Path(__file__).parent / "fakes"
+ROOT = Path(__file__).parents[1]
+DATA, FAKES = ROOT / "tests/data", ROOT / "tests/fakes"
 NOT_INHERITED = ("CUDA_", "XDG_", "OMP_", "PYTHONDONTWRITEBYTECODE")
 SMALL_LOAD = ["--prompt-tokens", "16", "--output-tokens", "16", "--concurrency", "8", "--requests", "8"]
 CONFIG = {
@@ -41,7 +42,7 @@ class Rig:
         script.chmod(0o755)
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)} | {
             "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
-            "PYTHONPATH": f"{FAKES}:{FAKES.parents[1]}",
+            "PYTHONPATH": f"{FAKES}:{ROOT}",
             "HOME": str(folder / "home"),
             "FAKE_STATE": str(folder / "state"),
             "HF_HUB_OFFLINE": "1",

@@ -5,16 +5,14 @@ import re
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from autotune.cli.main import cli
 from autotune.engine.causes import Cause
 from tests.ray_nodes import LOCAL_ONLY, cluster
-from tests.rig import CONFIG, FAKES
+from tests.rig import CONFIG, FAKES, ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODEL = "Qwen/Qwen3-8B-FP8"
 USERS_FILES = {

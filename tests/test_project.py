@@ -3,9 +3,9 @@
 import ast
 import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from tests.rig import ROOT
+
 LAYERS = ["cli", "api", "report", "study", "search", "execution", "measure", "engine", "launch", "hardware"]
 
 

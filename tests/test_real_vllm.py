@@ -24,9 +24,8 @@ from benchmarks.output_check import WRONG_ROPE
 from benchmarks.servers import CPU_FLAGS, SMALL_MODEL, serving
 from tests.processes import has_ended, kill_group
 from tests.ray_nodes import LOCAL_ONLY, cluster
-from tests.rig import wait_for
+from tests.rig import ROOT, wait_for
 
-ROOT = Path(__file__).parents[1]
 INSTALL = (ROOT / ".vllm/cpu").resolve()
 VLLM = str(INSTALL / "bin/vllm")
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"

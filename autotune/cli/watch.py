@@ -41,9 +41,8 @@ def watch(run: Callable[[Watcher], Store]) -> int:
     except (KeyboardInterrupt, StudyError):
         if terminal.folder:
             with _terminal_may_be_gone():
-                warn(
-                    f"Stopped. Every finished trial is kept. To go on:\n  autotune resume {shlex.quote(terminal.folder)}"
-                )
+                folder = shlex.quote(terminal.folder)
+                warn(f"Stopped. Every finished trial is kept. To go on:\n  autotune resume {folder}")
         raise
     assert store.folder
     result = Result(store.load())

@@ -39,6 +39,7 @@ class Facts(Record):
     kernels: dict[str, str] = Field(default_factory=dict)
     """By layer: `attention`, `linear` and `moe`."""
     compile_seconds: float | None = None
+    capture_seconds: int | None = None
     compile_cache_hit: bool | None = None
 
     backend: str | None = None
@@ -82,7 +83,7 @@ FACT_PATTERNS = [
     rf"torch\.compile (?:took|takes) (?P<compile_seconds>{_X}) s in total",
     r"Directly load (?P<compile_cache_hit>AOT|the compiled)",
     rf"Estimated CUDA graph memory: (?P<graph_reserved_gib>{_X}) GiB",
-    rf"Graph capturing finished in \d+ secs, took (?P<graph_gib>{_X}) GiB",
+    rf"Graph capturing finished in (?P<capture_seconds>{_N}) secs, took (?P<graph_gib>{_X}) GiB",
     rf"GiB for weight, (?P<activation_gib>{_X}) GiB for peak activation",
     rf"Available KV cache memory: (?P<kv_available_gib>{_X}) GiB",
     rf"KV cache blocks \((?P<kv_available_gib>{_X}) GiB\) fit within",

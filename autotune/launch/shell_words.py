@@ -205,7 +205,7 @@ class Words:
             return self.parameters
         if name in ("0", "BASH_SOURCE"):
             return [str(self.reading.path.absolute())]
-        if name.isdigit() and int(name) <= len(self.parameters):
+        if re.fullmatch("0*[1-9][0-9]{0,5}", name) and int(name) <= len(self.parameters):
             return [self.parameters[int(name) - 1]]
         if self._in_container:
             return ["/root" if name == "HOME" else self.reading.unset(self.line(node), name)]

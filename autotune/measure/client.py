@@ -17,6 +17,8 @@ from autotune.measure.prompts import arrival_times, request_body
 
 # Enough for the chunks that end a stream: the finish reason, the usage, an error.
 _TAIL_BYTES = 4096
+_TLS = httpx2.create_ssl_context(trust_env=False)
+"""Loading the certificates takes longer than a short measurement, so it is done once."""
 
 
 class _Run:
@@ -31,7 +33,7 @@ class _Run:
             max_retries=0,
             timeout=None,
             http_client=openai.DefaultAioHttpClient(
-                trust_env=False, limits=httpx2.Limits(max_connections=share.workload.in_flight + 1)
+                verify=_TLS, trust_env=False, limits=httpx2.Limits(max_connections=share.workload.in_flight + 1)
             ),
         )
         # Reaching these imports them, which must not count as latency.

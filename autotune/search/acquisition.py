@@ -50,7 +50,6 @@ def _elsewhere(search: Search, leader: Settings) -> list[Settings]:
         drawn = [dict(zip(space, values, strict=True)) for values in itertools.product(*listed)]
     else:
         draw = random.Random(f"{problem.seed}-{len(search.history.boots)}")
-        draw.randrange(2**31)
         drawn = [{name: draw.choice(knob.values) for name, knob in space.items()} for _ in range(_RANDOM_DRAWS)]
     runners_up = [trial.settings for trial in search.posterior.ranked[1:4]]
     return [*(problem.snap(leader | s) for s in drawn), *map(problem.snap, runners_up), *recent_repairs(search, leader)]

@@ -229,3 +229,30 @@ class World:
 
 def _failure(cause, *suspects):
     return Failure(cause=cause, suspects=suspects)
+
+
+class ContraryWorld(World):
+    """A world in which the search's first guesses are wrong. Each seed turns three of them around."""
+
+    def __init__(self, scenario, seed):
+        super().__init__(scenario, seed)
+        draw = self._draw("contrary")
+        self._strength = draw.uniform(0.7, 1.3)
+        self._turned = draw.sample(["batch", "step", "graphs", "weight-only", "piecewise", "fp8 cache"], 3)
+        if "weight-only" in self._turned:
+            self._costs = self._costs._replace(marlin=0.7)
+
+    def seconds(self, config, capacity, load, limits=None):
+        seqs, tokens = limits or (config.seqs, config.tokens)
+        # With "graphs" the host is so quick that they bring nothing, and padding a batch for them costs time.
+        graphed = config._replace(graphs=config.tokens, compiled=True, mode="FULL_AND_PIECEWISE")
+        slower = {
+            "batch": 0.45 * max(math.log2(min(seqs, load[3]) / max(load[3] / 4, 1)), 0),
+            "step": 0.1 * max(math.log2(min(tokens, load[1] * load[3]) / 512), 0),
+            "graphs": 0.12 * bool(config.graphs),
+            "weight-only": 0,
+            "piecewise": 0.15 * (config.mode != "PIECEWISE"),
+            "fp8 cache": 0.35 * config.fp8_cache,
+        }
+        seconds = super().seconds(graphed if "graphs" in self._turned else config, capacity, load, limits)
+        return seconds * math.exp(self._strength * sum(slower[name] for name in self._turned))

@@ -18,7 +18,7 @@ from autotune.search.parameters import Parameters, frozen_trial, numbers_of
 from autotune.search.problem import Problem
 from autotune.search.samplers.base import Sampler
 from autotune.search.search import Candidate
-from autotune.search.space import Knob
+from autotune.search.space import Knob, value_text
 
 _GAIN = 0.02
 """Each point is credited with this: enough to be worth a boot, and too little to take time from confirming."""
@@ -39,7 +39,10 @@ class DrawingSampler(Sampler):
         assert search.history.reference
         base = search.history.reference.settings
         drawn = (problem.tidy(base | point) for point in itertools.chain(self.draws(), _grid(problem)))
-        offered = itertools.chain(recent_repairs(search, search.posterior.ranked[0].settings), drawn)
+        # A screened trial may carry another graph size, and has covered its point of the space all the same.
+        covered = {_point(problem, trial.settings) for trial in search.history.trials if not trial.failure}
+        fresh = (settings for settings in drawn if _point(problem, settings) not in covered)
+        offered = itertools.chain(recent_repairs(search, search.posterior.ranked[0].settings), fresh)
         admitted = (candidate for settings in offered for candidate in admission.admit([settings]))
         return [replace(candidate, gain=_GAIN) for candidate in itertools.islice(admitted, _WANTED)]
 
@@ -90,6 +93,10 @@ def _grid(problem: Problem) -> Iterator[Settings]:
             rest, position = divmod(rest, len(knob.values))
             point[name] = knob.values[position]
         yield point
+
+
+def _point(problem: Problem, settings: Settings) -> tuple[str, ...]:
+    return tuple(value_text(problem.holds(name, settings)) for name in problem.space.knobs)
 
 
 def _in_order(knob: Knob) -> list[Any]:

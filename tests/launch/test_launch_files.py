@@ -1,7 +1,6 @@
 import json
 import random
 import shlex
-from pathlib import Path
 
 import pytest
 
@@ -12,8 +11,9 @@ from autotune.launch.read import read_launch
 from autotune.launch.rewrite import rewrite_source
 from autotune.launch.secrets import withhold_secrets
 from autotune.launch.write import as_compose, as_docker, as_shell, as_yaml
+from tests.rig import DATA
 
-CASES = Path(__file__).parent / "data/launch"
+CASES = DATA / "launch"
 EXPECTED = json.loads((CASES / "expected.json").read_text())
 READABLE = [name for name in EXPECTED if not name.endswith(".ps1")]
 

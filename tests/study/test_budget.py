@@ -8,6 +8,7 @@ from autotune.engine.causes import Failure
 from autotune.engine.facts import Facts
 from autotune.execution.worker import TrialFailedError
 from autotune.measure.workload import PRESETS
+from autotune.search.acquisition import best_candidates
 from autotune.search.repairs import repair
 from autotune.search.search import Search
 from autotune.study.watcher import Watcher
@@ -15,7 +16,7 @@ from benchmarks.random_studies import run_one
 from benchmarks.simulation.scenarios import DENSE_8B, H100, HYBRID_30B, RTX_5060_TI, SCENARIOS, Scenario, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
-from tests.test_verdict import text_of
+from tests.study.test_verdict import text_of
 
 LONG_8B = DENSE_8B._replace(checkpoint=DENSE_8B.checkpoint.but(max_length=262_144))
 SLOW = Scenario(RTX_5060_TI, 1, DENSE_8B, "--max-model-len 16384 --enforce-eager --max-num-seqs 2", ())
@@ -145,14 +146,12 @@ def test_a_repair_never_raises_the_context_and_takes_a_default_among_the_degrees
 
 
 def test_a_proposal_weighs_a_bounded_share_of_a_huge_space(monkeypatch):
-    weighed, weigh = [], Search._weigh
-    monkeypatch.setattr(
-        Search, "_weigh", lambda search, offered: weigh(search, weighed.extend(o := list(offered)) or o)
-    )
+    weighed, weigh = [], Search.weigh
+    monkeypatch.setattr(Search, "weigh", lambda search, offered: weigh(search, weighed.extend(o := list(offered)) or o))
     scenario = SCENARIOS["defaults are best"]
     posed = pose(scenario, 0, tune={f"env.K{knob}": list(range(256)) for knob in range(64)})
     state = simulate_study(*posed, SimulatedWorker(World(scenario, 0), 0), 3600, trials=1)
     weighed.clear()
     search = Search(state.problem, state.history)
     search.update(state.workload, state.pace)
-    assert search.candidates() and len(weighed) < 2000
+    assert best_candidates(search) and len(weighed) < 2000

@@ -1,14 +1,13 @@
 import io
 import json
 import tracemalloc
-from pathlib import Path
 
 import pytest
 
 from autotune.engine.advice import advise
 from autotune.engine.log import read_log
+from tests.rig import DATA
 
-DATA = Path(__file__).parent / "data"
 CASES = [
     pytest.param(DATA / folder / f"{name}.log", expected, id=name)
     for folder in ("captured", "logs")

@@ -1,7 +1,6 @@
 """Stored studies: the format, the API and the page."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -10,8 +9,9 @@ import autotune
 from autotune.report.result import Result
 from autotune.search.changes import contributions
 from autotune.study.storage.store import Store
+from tests.rig import DATA
 
-FORMAT_1 = Path(__file__).parent / "data/study-format-1"
+FORMAT_1 = DATA / "study-format-1"
 
 
 def test_a_study_of_format_1_opens_whole(rig):

@@ -1,7 +1,6 @@
 """Study, space and workload files, as people save them."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -10,6 +9,7 @@ from autotune.measure.request_file import read_requests
 from autotune.search.space_file import parse_tune, read_space
 from autotune.study.setup.definition import define
 from autotune.study.setup.spec import build_spec
+from tests.rig import ROOT
 
 SPACE = """knobs:
   max-num-seqs: {min: 8, max: 32, factor: 2}
@@ -78,7 +78,7 @@ def test_speculation_is_measured_on_natural_text():
     assert define(build_spec({"model": "m", "space": "speculative"}))[0].workload.natural
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("studies/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("studies/*.yaml")), ids=lambda path: path.name)
 def test_the_example_studies_make_a_plan(rig, path):
     assert define(build_spec({}, path))[0].launch.model
     rig.set_model(max_position_embeddings=131072)

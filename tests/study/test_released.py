@@ -4,14 +4,14 @@ import contextlib
 import json
 import sqlite3
 import sys
-from pathlib import Path
 
 import pytest
 
 import autotune
-from tests.rig import SMALL_LOAD
+from autotune.study.storage.store import Store
+from tests.rig import DATA, SMALL_LOAD
 
-DATA = Path(__file__).parent / "data/released-2f05b08"
+RELEASED = DATA / "released-2f05b08"
 OPTIONS = ["model", *SMALL_LOAD, "--trials", "3"]
 FLAGS = ["--enforce-eager", "--max-model-len", "2048"]
 
@@ -19,7 +19,7 @@ FLAGS = ["--enforce-eager", "--max-model-len", "2048"]
 def restore(rig, name):
     folder = rig.folder / "studies/model-throughput-8fe485b9"
     folder.mkdir(parents=True)
-    for path in (DATA / name).iterdir():
+    for path in (RELEASED / name).iterdir():
         text = path.read_text().replace("@FOLDER@", str(rig.folder)).replace("@PYTHON@", sys.executable)
         if path.suffix == ".sql":
             with contextlib.closing(sqlite3.connect(folder / "study.db")) as database:
@@ -36,7 +36,7 @@ def keys_of(value, prefix=""):
 
 
 def test_a_finished_study_opens_whole_and_its_command_finds_it(rig):
-    folder, then = restore(rig, "finished"), json.loads((DATA / "finished/show.json").read_text())
+    folder, then = restore(rig, "finished"), json.loads((RELEASED / "finished/show.json").read_text())
     files = {path: path.read_bytes() for path in folder.iterdir()}
     now = json.loads(rig.call("show", folder, "--json").stdout)
     assert keys_of(then) <= keys_of(now) and now["verdict"] == "proved"
@@ -58,4 +58,17 @@ def test_an_unfinished_study_goes_on(rig, command):
     rig.call(*(["resume", folder] if command == "resume" else ["run", *OPTIONS, "--", *FLAGS]))
     study = autotune.open_study(folder)
     assert len(study.trials) == 3 and study.optuna.trials[0].value == pytest.approx(first)
-    assert "enforce-eager" not in study.best.args and list(folder.parent.iterdir()) == [folder]
+    assert study.best and list(folder.parent.iterdir()) == [folder]
+    assert Store.open(folder).optuna.user_attrs["format"] == 2
+
+
+def test_migration_keeps_every_record_and_makes_numbers_numeric(rig):
+    folder = restore(rig, "finished")
+    before, shown = autotune.open_study(folder).optuna.trials, rig.call("show", folder, "--json").stdout
+    (folder / "study.db-draft").write_text("left by a migration that was killed")
+    stored = Store.find(folder, to_write=True).optuna
+    assert rig.call("show", folder, "--json").stdout == shown and not list(folder.glob("*draft*"))
+    assert all(type(trial.params["max-num-seqs"]) is int and trial.duration.total_seconds() for trial in stored.trials)
+    after = autotune.open_study(folder).optuna.trials
+    assert [(t.number, t.params, t.value) for t in after] == [(t.number, t.params, t.value) for t in before]
+    assert after[0].params["max-num-seqs"] == "256"

@@ -1,32 +1,25 @@
 """The search and its confirmation, over the simulated worker."""
 
 import itertools
-from pathlib import Path
 
 import pytest
 
 from autotune.engine.causes import Failure
-from autotune.engine.deployment import Deployment
-from autotune.engine.install import Install, parse_help
 from autotune.engine.knobs import UNCOMPILED
 from autotune.engine.log import read_log
 from autotune.engine.spelling import launch_with
 from autotune.errors import StudyError
-from autotune.execution.pool import Pool, Slot
 from autotune.execution.worker import TrialFailedError
-from autotune.hardware.checkpoint import describe_checkpoint
-from autotune.launch.container_command import overwrites_variable
-from autotune.launch.launch import Container
 from autotune.search.history import Boot, History, Proposal
 from autotune.search.models.costs import BootTimes
 from autotune.search.models.memory import MemoryModel
-from autotune.study.setup.plan import make_problem
 from benchmarks.false_gains import claims_gain
 from benchmarks.simulation.scenarios import H100, SCENARIOS, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
+from tests.rig import DATA
 
-CAPTURED = Path(__file__).parent / "data/captured"
+CAPTURED = DATA / "captured"
 
 
 def study(name, budget=3600, flags="", **options):
@@ -149,87 +142,6 @@ def test_a_cached_compilation_tells_what_a_new_one_costs():
     same, other = (BootTimes(problem.deployment, history).of(s, plain=True) for s in ({}, {"kv-cache-dtype": "fp8"}))
     assert same.low < same.likely < 94 < same.high * 1.05
     assert 3 * warm.compile_seconds < other.likely - same.likely < 5 * warm.compile_seconds
-
-
-def test_a_variable_that_the_entry_point_overwrites_is_not_tuned():
-    prelude = 'export A=1 B="${B:-2}" && python3 fix.py C=3\n# export D=4\nexport E_LONG=$E'
-    definition, problem = pose(SCENARIOS["tight cache"], 0, tune={f"env.{name}": [5, 6] for name in "ABCDE"})
-    launch = definition.launch.but(container=Container(image="vllm", prelude=prelude))
-    space = make_problem(definition, Deployment(**dict(problem.deployment) | {"launch": launch}), []).space
-    assert list(space.knobs) == ["env.B", "env.C", "env.D", "env.E"] and "entry point" in space.left_out[0].reason
-
-
-@pytest.mark.parametrize(
-    ("prelude", "overwrites"),
-    [
-        ("X=1", True),
-        ('cd /app && X="a b"; ls', True),
-        ("if true; then\n  Y=2 X=1\nfi", True),
-        ("declare -x X=1", True),
-        ("X=", True),
-        ('export X="--fast $X"', False),
-        ("X+=1", False),
-        ("X=1 python3 fix.py", False),
-        ("cat > notes <<END\nX=1\nEND", False),
-    ],
-)
-def test_an_assignment_overwrites_a_trials_variable_even_without_export(prelude, overwrites):
-    assert overwrites_variable(Container(image="vllm", prelude=prelude), "X") is overwrites
-
-
-def deployment_with(help_file, scenario, without=()):
-    base = pose(SCENARIOS[scenario], 0)[1].deployment
-    flags = {name: flag for name, flag in parse_help((CAPTURED / help_file).read_text()).items() if name not in without}
-    return Deployment(**dict(base) | {"install": Install(version="any", flags=flags)})
-
-
-def test_knobs_are_spelled_for_the_install():
-    marlin = {"linear-backend": "marlin"}
-    assert launch_with(deployment_with("v026_help.txt", "tight cache"), marlin).env == {
-        "VLLM_TEST_FORCE_FP8_MARLIN": "1"
-    }
-    assert launch_with(deployment_with("v035_help.txt", "tight cache"), marlin).env == {}
-    old = launch_with(
-        deployment_with("v026_help.txt", "left on eager", without=marlin), {"linear-backend": "flashinfer_cutlass"}
-    )
-    assert old.env == {"VLLM_NVFP4_GEMM_BACKEND": "flashinfer-cutlass"} and "linear-backend" not in old.args
-    newest = deployment_with("v035_help.txt", "tight cache")
-    assert newest.install.flags["enable-prefix-caching"].negatable and newest.shape({}).share == 1.0
-
-
-@pytest.mark.parametrize(
-    ("config", "attention", "full_layers"),
-    [
-        ({"full_attention_interval": 4}, "hybrid", 3),
-        ({"text_config": {"layer_types": ["sliding_attention", "full_attention"] * 6}}, "sliding", 6),
-        ({"kv_lora_rank": 512}, "mla", 12),
-        ({"sliding_window": 4096, "use_sliding_window": False}, "full", 12),
-    ],
-)
-def test_kinds_of_attention_are_told_apart(config, attention, full_layers):
-    checkpoint = describe_checkpoint({"num_hidden_layers": 12, **config}, 0)
-    assert (checkpoint.attention, checkpoint.full_layers) == (attention, full_layers)
-
-
-def test_well_connected_gpus_are_preferred_and_a_failing_one_is_set_aside():
-    gpus = pose(SCENARIOS["tight cache"]._replace(cards=4), 0)[1].deployment.gpus
-    pool = Pool(
-        [Slot(None, gpu, distances={other: (gpu.index ^ other).bit_length() for other in range(4)}) for gpu in gpus]
-    )
-    first = pool.lease(1)
-    assert [gpu.index for gpu in pool.lease(2).gpus] == [2, 3] and pool.lease(2) is None
-    assert [pool.release(first, machine_fault=True) for _ in range(3)] == [[], [], list(first.slots)]
-    assert pool.widest() == 3
-
-
-def test_a_node_that_is_given_up_only_after_its_boot_failed_is_set_aside():
-    alive = {"near", "far"}
-    slots = [Slot(None, node=node, reachable=lambda node=node: node in alive) for node in ("far", "far", "near")]
-    pool = Pool(slots)
-    far, near = pool.lease(2), pool.lease(1)
-    assert pool.release(far, machine_fault=True) == []
-    alive.remove("far")
-    assert pool.release(near) == slots[:2] and pool.slots == slots[2:]
 
 
 class PlainBootsDiffer(SimulatedWorker):
