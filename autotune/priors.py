@@ -69,7 +69,8 @@ LINEAR_SPREAD = Prior(0.07, _LOG, _JUDGEMENT)
 MOE_SPREAD = Prior(0.09, _LOG, _JUDGEMENT)
 ATTENTION_SPREAD = Prior(0.05, _LOG, _JUDGEMENT)
 KV_DTYPE_SPREAD = Prior(0.025, _LOG, _JUDGEMENT)
-GRAPHS_SPREAD = Prior(0.02, _LOG, _SIMULATION)
+EAGER_SPREAD = Prior(0.12, _LOG, _SIMULATION)
+GRAPH_MODE_SPREAD = Prior(0.02, _LOG, _SIMULATION)
 TENSOR_PARALLEL_SPREAD = Prior(0.12, _LOG, _JUDGEMENT)
 SPECULATION_SPREAD = Prior(0.15, _LOG, _JUDGEMENT)
 OTHER_KNOB_SPREAD = Prior(0.08, _LOG, _JUDGEMENT)
@@ -84,7 +85,18 @@ STEP_LENGTH_SCALE = Prior(2, "doublings", _SIMULATION)
 GRAPH_SIZE_LENGTH_SCALE = Prior(3, "doublings", _SIMULATION)
 SPREAD_UNDER_SLO = Prior(4, "times the spread of the sizes", _JUDGEMENT)
 """A limit on latency makes the batch limits matter more."""
+EAGER_CARRIES_OVER = Prior(0.5, "correlation", _SIMULATION)
+"""What a value brings in eager mode says so much about what it brings with CUDA graphs."""
 INTERACTION_SPREAD = Prior(0.018, _LOG, _SIMULATION)
+
+# What holds instead, once the trials fit the guesses worse than they fit no guesses at all.
+GUESSES_FAIL = Prior(0.1, "chance", _SIMULATION)
+BATCH_CLIFF = Prior(0.2, "chance", _SIMULATION)
+"""The guesses hold, but a kernel slows down past some batch."""
+UNGUIDED_GUESS_SPREAD = Prior(0.4, "share of each guess", _SIMULATION)
+UNGUIDED_CHOICE_SPREAD = Prior(0.06, f"least {_LOG}", _SIMULATION)
+UNGUIDED_SIZE_FACTOR = Prior(4, "times the spread of the sizes", _SIMULATION)
+UNGUIDED_SIZE_SPREAD = Prior(0.1, f"least {_LOG}", _SIMULATION)
 
 # Noise and risk.
 REPEAT_NOISE = Prior(0.03, _LOG, _JUDGEMENT)

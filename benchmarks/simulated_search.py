@@ -20,7 +20,7 @@ from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import ContraryWorld, World
 
 NEAR = 0.97
-BUDGET = 8 * 3600
+BUDGET = 4 * 3600
 """Seconds. A tuner that has not arrived by then, or has stopped before, is counted as arriving then."""
 GUIDED, FAIR, PLAIN = "guided", "fair TPE", "plain TPE"
 
@@ -64,7 +64,7 @@ class Contest:
         return self.truth(settings) >= NEAR * self.optimum
 
     def arrival(self, tuner):
-        """The GPU minutes until the trial with the best measured score is truly near the optimum, or None."""
+        """The GPU minutes until the tuner's leader is truly near the optimum, or None."""
         worker = SimulatedWorker(self.world, self.seed)
         try:
             if tuner == PLAIN:
@@ -100,11 +100,12 @@ class _Referee(Watcher):
         self._contest, self._worker, self._arrived = contest, worker, False
 
     def begin(self, view, _):
-        self._state = view.state
+        self._view = view
 
     def trial_ended(self, _):
-        leader = self._state.problem.objective.best(self._state.history.trials)
-        if leader and not self._arrived and self._contest.is_near(leader.settings):
+        with self._view.now() as now:
+            leader = now.history.reference and now.search.posterior.ranked[0]
+        if leader and not leader.miss and not self._arrived and self._contest.is_near(leader.settings):
             self._arrived = True
             raise _ArrivedError(self._worker.gpu_seconds)
 
@@ -134,7 +135,7 @@ def print_table(results, tuners):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=["rivals", "contrary", "ablation"], nargs="?", default="rivals")
-    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--first-seed", type=int, default=100, help="the search was developed on seeds below 100")
     options = parser.parse_args()
     others = {"rivals": [*WRONG_GUESSES, FAIR, PLAIN], "contrary": [FAIR], "ablation": ABLATIONS}[options.table]

@@ -2,8 +2,7 @@
 
 import functools
 import json
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from autotune.engine import knobs
 from autotune.engine.install import Install
@@ -16,10 +15,10 @@ from autotune.units import GIB, parse_count
 
 Settings = dict[str, Any]
 """Changes to the user's launch, by knob: a long flag name, `flag.key` or `env.NAME`. None removes one."""
+_MOST_SHAPES = 8192
 
 
-@dataclass(frozen=True, slots=True)
-class Shape:
+class Shape(NamedTuple):
     """The sizes that settings come to, with vLLM's defaults filled in."""
 
     seqs: int
@@ -74,6 +73,14 @@ class Deployment(Record):
         return knobs.spec_of(knob).default if value is None else value
 
     def shape(self, settings: Settings) -> Shape:
+        """A proposal asks for the same few hundred shapes many times, so they are remembered."""
+        if (shape := self._shapes.get(key := repr(settings))) is None:
+            if len(self._shapes) > _MOST_SHAPES:
+                self._shapes.clear()
+            shape = self._shapes[key] = self._shape(settings)
+        return shape
+
+    def _shape(self, settings: Settings) -> Shape:
         value = functools.partial(self.value, settings)
         length = value(knobs.LENGTH) or self.checkpoint.max_length
         seqs, tokens = self._batch_limits(value(knobs.SEQS), value(knobs.TOKENS))
@@ -117,6 +124,10 @@ class Deployment(Record):
         rest = {name: v for name, v in settings.items() if (spec := knobs.spec_of(name)).compiles and not spec.is_size}
         length = shape.length or self.checkpoint.max_length
         return json.dumps([rest, seqs, shape.tokens, length, shape.decode_graphs], sort_keys=True)
+
+    @functools.cached_property
+    def _shapes(self) -> dict[str, Shape]:
+        return {}
 
     @functools.cached_property
     def _given(self) -> Settings:

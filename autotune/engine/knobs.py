@@ -243,14 +243,14 @@ KNOBS: dict[str, KnobSpec] = {
         compiles=False,
         may_fail=False,
         in_shape=True,
-        spread=priors.GRAPHS_SPREAD,
+        spread=priors.EAGER_SPREAD,
     ),
     GRAPH_MODE: KnobSpec(
         default="FULL_AND_PIECEWISE",
         why_not_by_default=_on_cpu(),
         in_shape=True,
         speed=(lambda mode, _: priors.PIECEWISE_GRAPHS * (mode == "PIECEWISE"),),
-        spread=priors.GRAPHS_SPREAD,
+        spread=priors.GRAPH_MODE_SPREAD,
     ),
     COMPILE_MODE: KnobSpec(in_shape=True),
     KV_DTYPE: KnobSpec(

@@ -129,7 +129,7 @@ class Objective(Record):
         """A candidate's settings with the context that it is booted with."""
         problem, floor = search.problem, self.min_context
         shape = problem.deployment.shape(settings)
-        movable = floor and shape.length and problem.space.may_change(knobs.LENGTH)
+        movable = floor and shape.length not in (0, floor) and problem.space.may_change(knobs.LENGTH)
         if movable and (shape.length < (floor or 0) or not search.rules.fits(shape)):
             return problem.tidy(settings | {knobs.LENGTH: floor})
         return settings

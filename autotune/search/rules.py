@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 from autotune import priors
 from autotune.engine import knobs
@@ -42,8 +41,11 @@ class Rules:
         }
         self._learned: dict[str, Rule] = {}
         self._taught_by: dict[str, str] = {}
+        self._innocence: dict[tuple[str, str], float] = {}
+        """For each value that failed beside other new ones, the chance that it was not the cause."""
         for trial in history.judged():
             if trial.failure and trial.boot is not None:
+                self._suspect(trial.settings, trial.failure)
                 self._learn(trial.settings, trial.failure, history.facts(trial))
             elif trial.violations.get("headroom", 0) > 0:
                 self._learn(trial.settings, Failure(cause=Cause.RUNTIME_OOM), Facts())
@@ -96,9 +98,24 @@ class Rules:
 
     def chance(self, settings: Settings, shape: Shape) -> float:
         """The chance of booting and answering well: each value that has never served is a risk."""
-        risky = {(name, value_text(value)) for name, value in settings.items() if knobs.spec_of(name).may_fail}
-        holds = self._memory.chance_to_hold(shape, max(shape.length, self._floor))
-        return float(priors.NEW_VALUE_SERVES ** len(risky - self._proven) * holds)
+        new = self._unproven(settings)
+        serves = float(priors.NEW_VALUE_SERVES ** sum(knobs.spec_of(name).may_fail for name, _ in new))
+        innocent = math.prod(self._innocence.get(value, 1) for value in new)
+        return serves * innocent * self._memory.chance_to_hold(shape, max(shape.length, self._floor))
+
+    def _unproven(self, settings: Settings) -> set[tuple[str, str]]:
+        return {(name, value_text(value)) for name, value in settings.items()} - self._proven
+
+    def _suspect(self, settings: Settings, failure: Failure) -> None:
+        """A rule bars only the values together. Each of them alone becomes less likely to serve."""
+        if failure.suspects or failure.cause is Cause.KV_CACHE_TOO_SMALL:
+            return
+        new = self._unproven(settings)
+        suspects = [
+            (n, v) for n, v in new if knobs.spec_of(n).may_fail or (n == knobs.SHARE and failure.cause in OUT_OF_MEMORY)
+        ]
+        for value in suspects:
+            self._innocence[value] = self._innocence.get(value, 1) * (1 - 1 / len(suspects))
 
     def _learn(self, settings: Settings, failure: Failure, facts: Facts) -> None:
         about_limits = failure.cause is Cause.INVALID_CONFIG and {knobs.SEQS, knobs.TOKENS} & set(failure.suspects)
@@ -106,7 +123,7 @@ class Rules:
             rule = self._rule_for_limits(settings, failure, facts)
             # If sizes that have served would fall under it, the memory went to something else, such as a kernel.
             others = self._deployment.shape(settings).others
-            if not any(rule(settings, replace(shape, others=others)) for shape in self._working_shapes):
+            if not any(rule(settings, shape._replace(others=others)) for shape in self._working_shapes):
                 self._learned[settings_key(settings)] = rule
                 return
         failed = self._deployment.shape(settings)

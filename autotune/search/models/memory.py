@@ -6,7 +6,7 @@ level, so the formula's errors mostly cancel.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import NormalDist
 
 from autotune import priors
@@ -151,9 +151,10 @@ class MemoryModel:
     def _compiles_for_free(self, shape: Shape, anchor: _Anchor) -> bool:
         """The anchor got by with less, and either compiled afresh or has a compilation that this shape shares."""
         seen = anchor.shape
-        shared = replace(shape, seqs=seen.seqs, share=seen.share) == seen
         cheap = seen.compiled and anchor.peak_bytes < 0.95 * self._compile_bytes(seen)
-        return cheap and (shared or not anchor.facts.compile_cache_hit)
+        return cheap and (
+            not anchor.facts.compile_cache_hit or shape._replace(seqs=seen.seqs, share=seen.share) == seen
+        )
 
     def _forward_bytes(self, shape: Shape) -> float:
         checkpoint = self._checkpoint

@@ -13,14 +13,12 @@ from autotune.measure.workload import Workload
 from autotune.search.history import History, Trial
 from autotune.search.models.features import Encoder, Features, Key
 from autotune.search.models.memory import MemoryModel
-from autotune.search.models.surrogate import TIE, Array, Observation, Prediction, Surrogate, expected_gain
+from autotune.search.models.surrogate import TIE, Array, Observation, Prediction, Surrogate
 from autotune.search.problem import Problem
 
 _MOST_OBSERVATIONS = 160
 _MISS_PENALTY = 2
 """Missing a latency limit by 10% counts as 20% less speed."""
-_HOPELESS = -0.5
-"""So far behind the leader, any chance of a gain is an artefact of the model's wide tails."""
 _MERIT_STEP = math.log(1.02)
 
 
@@ -94,8 +92,8 @@ class Posterior:
 
     def gains(self, points: Sequence[Features]) -> Array:
         """The improvement over the leader to expect from each point, as a logarithm."""
-        ahead = self.ahead(points, of=self.ranked[0])
-        return self._objective.expected_gains(self, points, expected_gain(*ahead) * (ahead.mean > _HOPELESS))
+        in_speed = self._surrogate.improvement(points, on=self.features_of(self.ranked[0]))
+        return self._objective.expected_gains(self, points, in_speed)
 
     def context(self, shape: Shape) -> int:
         """The longest context that this shape is expected to serve."""

@@ -25,6 +25,11 @@ TIE = 0.015
 _LEVEL_SPREAD = 3.0
 """It is so wide that the first observation alone sets the level."""
 _SMALLEST_GRAPH = 64
+_HOPELESS = -0.5
+"""So far behind the leader, any chance of a gain is an artefact of the model's wide tails."""
+_BOOTS_ON_TRUST = 3
+"""A short study has no boot to spend on doubting the guesses."""
+_LEAST_ODDS = 0.01
 
 _erf = np.vectorize(math.erf, otypes=[float])
 
@@ -48,54 +53,113 @@ class _Encoded(NamedTuple):
     choices: Array
     sizes: Array
     guesses: Array
+    graphed: Array
 
     def last(self) -> "_Encoded":
         return _Encoded(*(array[-1:] for array in self))
+
+
+@dataclass(frozen=True)
+class _Hypothesis:
+    """How far the prior guesses hold on this machine. The observations weigh several against each other."""
+
+    chance: float
+    weight: float
+    """The guesses enter the mean with this factor."""
+    each_spread: float
+    shared_spread: float
+    """The factor of each guess is uncertain, and so is one that they all share."""
+    choice_variance: Array
+    size_variance: Array
+
+
+def _hypotheses(choice_knobs: Sequence[str], under_slo: bool) -> list[_Hypothesis]:
+    choices = np.array([knobs.spec_of(name).spread for name in choice_knobs])
+    sizes = np.array([priors.RUNNING_SPREAD, priors.ADMITTED_SPREAD, priors.STEP_SPREAD, priors.GRAPH_SIZE_SPREAD])
+    sizes = sizes * (priors.SPREAD_UNDER_SLO if under_slo else 1)
+    wide_choices = np.maximum(choices, priors.UNGUIDED_CHOICE_SPREAD)
+    wide_sizes = np.maximum(sizes * priors.UNGUIDED_SIZE_FACTOR, priors.UNGUIDED_SIZE_SPREAD)
+    return [
+        _Hypothesis(1 - priors.BATCH_CLIFF - priors.GUESSES_FAIL, 1, priors.GUESS_SPREAD, 0, choices**2, sizes**2),
+        _Hypothesis(priors.BATCH_CLIFF, 1, priors.GUESS_SPREAD, 0, choices**2, np.r_[wide_sizes[:1], sizes[1:]] ** 2),
+        _Hypothesis(priors.GUESSES_FAIL, 0, priors.UNGUIDED_GUESS_SPREAD, 1, wide_choices**2, wide_sizes**2),
+    ]
+
+
+class _Fit(NamedTuple):
+    hypothesis: _Hypothesis
+    level: float
+    inverse: NDArray[np.floating]
+    weights: Array
+    log_evidence: float
 
 
 class Surrogate:
     def __init__(
         self, choice_knobs: Sequence[str], observations: Sequence[Observation], boot_noise: float, under_slo: bool
     ) -> None:
-        self._choice_variance = np.array([knobs.spec_of(name).spread for name in choice_knobs]) ** 2
-        sizes = [priors.RUNNING_SPREAD, priors.ADMITTED_SPREAD, priors.STEP_SPREAD, priors.GRAPH_SIZE_SPREAD]
-        self._size_variance = (np.array(sizes) * (priors.SPREAD_UNDER_SLO if under_slo else 1)) ** 2
         self._codes: dict[str, int] = {}
         self._seen = self._encode([observation.point for observation in observations])
         boots = np.array([observation.boot for observation in observations])
-        residuals = np.array([observation.value for observation in observations]) - self._seen.guesses.sum(axis=1)
-        self._level = residuals[0]
         noise = boot_noise**2 * (boots[:, None] == boots) + np.diag([seen.noise**2 for seen in observations])
-        self._inverse = np.linalg.inv(self._covariance(self._seen, self._seen) + noise)
-        self._weights = self._inverse @ (residuals - self._level)
+        values = np.array([observation.value for observation in observations])
+        fits = (self._fitted(hypothesis, values, noise) for hypothesis in _hypotheses(choice_knobs, under_slo))
+        self._fits = sorted(fits, key=lambda fit: -fit.log_evidence)
+        self._doubts_guesses = len(set(boots)) >= _BOOTS_ON_TRUST
 
     def predict(self, points: Sequence["Features"], beside: "Features | None" = None) -> Prediction:
         """With `beside`, it predicts the difference to that point, in which shared doubt cancels."""
-        encoded = self._encode([*points, beside] if beside else points)
-        cross = self._covariance(encoded, self._seen)
-        mean = self._level + encoded.guesses.sum(axis=1) + cross @ self._weights
-        fixed = self._choice_variance.sum() + self._size_variance.sum() + priors.INTERACTION_SPREAD**2
-        variance = _LEVEL_SPREAD**2 + fixed + priors.GUESS_SPREAD**2 * (encoded.guesses**2).sum(axis=1)
-        if beside:
-            variance = variance + variance[-1] - 2 * self._covariance(encoded, encoded.last())[:, 0]
+        return self._predict(self._fits[0], self._encode([*points, beside] if beside else points), bool(beside))
+
+    def improvement(self, points: Sequence["Features"], on: "Features") -> Array:
+        """The expected improvement. After the first boots, each hypothesis counts as much as it is likely."""
+        encoded, fits = self._encode([*points, on]), self._fits if self._doubts_guesses else self._fits[:1]
+        odds = [max(math.exp(fit.log_evidence - fits[0].log_evidence), _LEAST_ODDS) for fit in fits]
+        aheads = (self._predict(fit, encoded, beside_last=True) for fit in fits)
+        return np.average([expected_gain(*a) * (a.mean > _HOPELESS) for a in aheads], axis=0, weights=odds)
+
+    def _predict(self, fit: _Fit, encoded: _Encoded, beside_last: bool) -> Prediction:
+        prior, count = fit.hypothesis, len(encoded.sizes) - beside_last
+        cross, guessed = _covariance(prior, encoded, self._seen), encoded.guesses.sum(axis=1)
+        mean = fit.level + prior.weight * guessed + cross @ fit.weights
+        fixed = (
+            _LEVEL_SPREAD**2 + prior.choice_variance.sum() + prior.size_variance.sum() + priors.INTERACTION_SPREAD**2
+        )
+        variance = (
+            fixed + prior.each_spread**2 * (encoded.guesses**2).sum(axis=1) + (prior.shared_spread * guessed) ** 2
+        )
+        if beside_last:
+            variance = variance + variance[-1] - 2 * _covariance(prior, encoded, encoded.last())[:, 0]
             mean, cross = mean - mean[-1], cross - cross[-1]
-        variance = variance - ((cross @ self._inverse) * cross).sum(axis=1)
-        return Prediction(mean[: len(points)], np.sqrt(np.maximum(variance, 1e-10))[: len(points)])
+        variance = variance - ((cross @ fit.inverse) * cross).sum(axis=1)
+        return Prediction(mean[:count], np.sqrt(np.maximum(variance, 1e-10))[:count])
+
+    def _fitted(self, hypothesis: _Hypothesis, values: Array, noise: Array) -> _Fit:
+        residuals = values - hypothesis.weight * self._seen.guesses.sum(axis=1)
+        level, covariance = residuals[0], _covariance(hypothesis, self._seen, self._seen) + noise
+        weights = (inverse := np.linalg.inv(covariance)) @ (residuals - level)
+        misfit = (residuals - level) @ weights + np.linalg.slogdet(covariance).logabsdet
+        return _Fit(hypothesis, level, inverse, weights, math.log(hypothesis.chance) - misfit / 2)
 
     def _encode(self, points: Sequence["Features"]) -> _Encoded:
         codes = [[self._codes.setdefault(choice, len(self._codes)) for choice in point.choices] for point in points]
         reached = (point.sizes for point in points)
         sizes = np.log2([[s.running, s.admitted, s.step, max(s.prefill_graphs, _SMALLEST_GRAPH)] for s in reached])
         scales = [*[priors.BATCH_LENGTH_SCALE] * 2, priors.STEP_LENGTH_SCALE, priors.GRAPH_SIZE_LENGTH_SCALE]
-        return _Encoded(np.array(codes, dtype=float), sizes / scales, np.array([point.guesses for point in points]))
+        graphed = np.array([point.sizes.decode_graphs > 0 for point in points], dtype=float)
+        return _Encoded(np.array(codes, dtype=float), sizes / scales, np.array([p.guesses for p in points]), graphed)
 
-    def _covariance(self, ours: _Encoded, theirs: _Encoded) -> Array:
-        same = ours.choices[:, None, :] == theirs.choices
-        near = np.exp(-0.5 * (ours.sizes[:, None, :] - theirs.sizes) ** 2)
-        interaction = near.prod(axis=2) * 0.5 ** (~same).sum(axis=2)
-        additive = same @ self._choice_variance + near @ self._size_variance
-        guessed = priors.GUESS_SPREAD**2 * ours.guesses @ theirs.guesses.T
-        return np.asarray(_LEVEL_SPREAD**2 + additive + priors.INTERACTION_SPREAD**2 * interaction + guessed)
+
+def _covariance(prior: _Hypothesis, ours: _Encoded, theirs: _Encoded) -> Array:
+    same = ours.choices[:, None, :] == theirs.choices
+    near = np.exp(-0.5 * (ours.sizes[:, None, :] - theirs.sizes) ** 2)
+    interaction = priors.INTERACTION_SPREAD**2 * near.prod(axis=2) * 0.5 ** (~same).sum(axis=2)
+    # Without CUDA graphs the host is often the limit, and then hides what a kernel would bring with them.
+    carries_over = np.where(ours.graphed[:, None] == theirs.graphed, 1, priors.EAGER_CARRIES_OVER)
+    additive = carries_over * (same @ prior.choice_variance) + near @ prior.size_variance
+    each = prior.each_spread**2 * ours.guesses @ theirs.guesses.T
+    shared = prior.shared_spread**2 * np.outer(ours.guesses.sum(axis=1), theirs.guesses.sum(axis=1))
+    return np.asarray(_LEVEL_SPREAD**2 + additive + interaction + each + shared)
 
 
 def chance_above_zero(mean: Array, spread: Array) -> Array:
