@@ -67,11 +67,16 @@ def read_text(path: Path, limit: int = TYPED_FILE_LIMIT) -> str:
     return text
 
 
-def parse_yaml(text: str, name: object) -> list[Any]:
+class _LastKeyWins(_AsTyped):
+    def check_mapping_key(self, *_: Any) -> bool:
+        return True
+
+
+def parse_yaml(text: str, name: object, last_key_wins: bool = False) -> list[Any]:
     """Every document in the text that is not empty, as plain data."""
     try:
         yaml = YAML(typ="safe", pure=True)
-        yaml.Constructor = _AsTyped
+        yaml.Constructor = _LastKeyWins if last_key_wins else _AsTyped
         documents = [item for item in yaml.load_all(text) if item is not None]
     except MarkedYAMLError as error:
         raise InputError(_yaml_problem(error, text, name)) from None

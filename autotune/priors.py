@@ -42,6 +42,8 @@ EAGER_PREFILL_MOST = Prior(1.2, "ratio of that size to a step", _H100_LOADS)
 EAGER_PREFILL_POWER = Prior(1.5, "exponent of that ratio", _H100_LOADS)
 GRAPH_DOUBLING = Prior(0.005, f"{_LOG} a doubling", _SIMULATION)
 """The last step of a prompt is short, and gains from a graph even where full steps have none."""
+LEAST_USEFUL_GRAPH = Prior(64, "tokens", _JUDGEMENT)
+"""Smaller graphs than this do nothing for a longer step that reads a prompt."""
 UNCOMPILED = Prior(-0.15, _LOG, _JUDGEMENT)
 """Without torch.compile, small kernels stay unfused."""
 PREEMPTION = Prior(-0.02, _LOG, _JUDGEMENT)
@@ -95,6 +97,7 @@ BATCH_CLIFF = Prior(0.2, "chance", _SIMULATION)
 """The guesses hold, but a kernel slows down past some batch."""
 UNGUIDED_GUESS_SPREAD = Prior(0.4, "share of each guess", _SIMULATION)
 UNGUIDED_CHOICE_SPREAD = Prior(0.06, f"least {_LOG}", _SIMULATION)
+UNGUIDED_GRAPHS_SPREAD = Prior(0.6, _LOG, _SIMULATION)
 UNGUIDED_SIZE_FACTOR = Prior(4, "times the spread of the sizes", _SIMULATION)
 UNGUIDED_SIZE_SPREAD = Prior(0.1, f"least {_LOG}", _SIMULATION)
 

@@ -83,7 +83,7 @@ class Rig:
         with subprocess.Popen(command, cwd=self.folder, env=self.env, **options) as server:
             try:
                 assert any("startup complete" in line for line in server.stdout)
-                yield
+                yield server
             finally:
                 kill_group(server)
 

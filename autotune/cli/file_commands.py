@@ -1,6 +1,7 @@
 """The commands that read a user's launch file or log."""
 
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TextIO
 
@@ -9,14 +10,36 @@ from autotune.engine.advice import advise
 from autotune.engine.causes import Cause
 from autotune.engine.log import SERVING, read_log
 from autotune.engine.removed import dead_settings
+from autotune.engine.running_server import read_running
+from autotune.errors import InputError
 from autotune.launch.flags import render_flag
-from autotune.launch.read import read_launch
+from autotune.launch.launch import Launch
+from autotune.launch.read import parse_variables, read_launch
 from autotune.launch.secret_signs import HIDDEN
 from autotune.launch.secrets import redact, withhold_secrets
+from autotune.launch.write import as_shell
 
 
-def show_launch(file: Path, service: str | None, as_json: bool) -> None:
-    launch, notices = read_launch(file, service)
+def import_file(file: Path, service: str | None, variables: Iterable[str], as_json: bool) -> None:
+    _show_launch(*read_launch(file, service, variables=parse_variables(variables)), as_json)
+
+
+def import_running(which: str | None, output: Path | None, as_json: bool) -> None:
+    launch, notices = read_running(which)
+    launch = withhold_secrets(launch)[0]
+    if output:
+        try:
+            with output.open("x", encoding="utf-8") as script:
+                script.write(
+                    as_shell(launch, ["The launch of a running server, as `autotune import --running` read it."])
+                )
+        except OSError as error:
+            raise InputError(f"-o {output} cannot be written: {error.strerror}. Choose another name.") from None
+        notices.append(f"Stop that server to free its GPUs, and then: autotune run --from {shlex.quote(str(output))}")
+    _show_launch(launch, notices, as_json)
+
+
+def _show_launch(launch: Launch, notices: list[str], as_json: bool) -> None:
     notices += dead_settings(launch)
     container = launch.container
     if as_json:
@@ -25,7 +48,7 @@ def show_launch(file: Path, service: str | None, as_json: bool) -> None:
             "model": launch.model,
             "args": launch.args,
             "env": launch.env,
-            "image": container and container.image,
+            "image": launch.image,
         }
         return print_json(reading | {"command": launch.command or ["vllm"], "notices": notices})
     launch = withhold_secrets(launch)[0]
@@ -45,15 +68,20 @@ def show_launch(file: Path, service: str | None, as_json: bool) -> None:
 def explain_log(log: TextIO, as_json: bool) -> None:
     reading = read_log(log)
     failure, advice = reading.failure, advise(reading.failure, reading.facts)
-    if failure is None and reading.phase != SERVING:
+    if failure is None and reading.stopped:
+        advice = f"Nothing failed, and no setting is at fault: the server was told to stop while {reading.phase}."
+    elif failure is None and reading.phase != SERVING:
         advice = f"The log shows no failure, and no server either: it ends while {reading.phase}. Give the whole of it."
     cause, evidence = (failure.cause, redact(failure.evidence, {})) if failure else (Cause.NONE, "")
     facts = reading.facts.model_dump(exclude_defaults=True)
     if as_json:
-        return print_json({"cause": cause.value, "evidence": evidence, "facts": facts, "advice": advice})
+        return print_json(
+            {"cause": cause.value, "evidence": evidence, "facts": facts, "advice": advice, "phase": reading.phase}
+        )
     say(f"Cause: {cause}", bold=True)
     if evidence:
         say(f"Line:  {evidence}")
+        say(f"While: {reading.phase}")
     say(f"Fix:   {advice}")
     if facts:
         say()

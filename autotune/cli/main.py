@@ -113,14 +113,23 @@ def bench(url: str, api_key: str, as_json: bool, **given: Any) -> int:
 
 
 @cli.command("import")
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("source", metavar="FILE | --running [PID|CONTAINER]", required=False)
+@click.option("--running", is_flag=True, help="Read a server that is up, from its process or its container.")
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="With --running: write a script for --from.")
 @options.service
+@options.var
 @options.as_json
-def import_(file: Path, service: str | None, as_json: bool) -> None:
-    """Show how a launch file is understood. The file is never run."""
-    from autotune.cli.file_commands import show_launch
+def import_(
+    source: str | None, running: bool, output: Path | None, service: str | None, var: tuple[str, ...], as_json: bool
+) -> None:
+    """Show how a launch is understood. A file is never run, and a server is not touched."""
+    from autotune.cli.file_commands import import_file, import_running
 
-    show_launch(file, service, as_json)
+    if running and not (service or var):
+        return import_running(source, output, as_json)
+    if source and not (running or output):
+        return import_file(Path(source), service, var, as_json)
+    raise click.UsageError("Give a FILE, which may take --service and --var, or else --running, which may take -o.")
 
 
 @cli.command()

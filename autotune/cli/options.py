@@ -33,6 +33,9 @@ def _switch(name: str, help: str) -> Callable[[Command], Command]:
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
 service = click.option("--service", metavar="NAME|LINE", help="Which server, if the launch file has several.")
+var = click.option(
+    "--var", multiple=True, metavar="NAME=VALUE", help="A variable of the launch file; 1=... for its first argument."
+)
 study_folder = click.argument("study", type=click.Path(path_type=Path))
 
 workload = _group(
@@ -71,6 +74,7 @@ study = _group(
         "--from", "from_file", type=click.Path(), help="Your launch: a script, compose file, unit or manifest."
     ),
     service,
+    var,
     click.option("--config", type=click.Path(path_type=Path), help="These options as YAML. Default: ./autotune.yaml."),
     click.option("--space", metavar="NAME|FILE", help="What to search: default, speculative, or a file."),
     click.option("--tune", multiple=True, metavar="FLAG=A,B,C", help="Search these knobs alone. Repeatable."),

@@ -9,7 +9,6 @@ import click
 from autotune.cli.screen import print_json, print_summary, print_table, say, warn
 from autotune.errors import InputError
 from autotune.files import read_text
-from autotune.launch.read import read_launch
 from autotune.launch.secrets import redact_source
 from autotune.report import tables
 from autotune.report.export import caution, chosen_trial, export, left_out, left_to_edit
@@ -52,7 +51,7 @@ def export_trial(path: Path, form: str, number: int | None, output: Path | None,
         _check_output(output, folder, "" if force else source)
     text, warnings = export(result, trial, form), [caution(result, trial)]
     if form == "source":
-        launch = read_launch(Path(source), result.state.definition.service)[0]
+        launch = result.state.definition.read_source()
         sides = (redact_source(side, launch).splitlines() for side in (read_text(Path(source)), text.lstrip("\ufeff")))
         diff = difflib.unified_diff(next(sides), next(sides), source, "tuned", lineterm="", n=1)
         warn("\n".join(diff) or "Nothing changes.")

@@ -1,5 +1,7 @@
 """What to change, for each cause of failure."""
 
+import re
+
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.facts import Facts
 from autotune.engine.removed import REMOVED_FLAGS
@@ -38,6 +40,8 @@ _ADVICE = {
     "otherwise add RAM or swap. GPU memory flags do not help.",
     Cause.DRIVER: "The NVIDIA driver is missing or older than this build of vLLM needs. Update it, or install "
     "a build for its CUDA version. A container must be given the GPUs.",
+    Cause.BROKEN_INSTALL: "This install of vLLM does not match its PyTorch or its CUDA libraries. Reinstall them "
+    "together in a new environment, or take another image. No flag helps.",
     Cause.DISK_FULL: "The disk is full. Free space where the model and compile caches are kept.",
     Cause.TIMEOUT: "The server stopped making progress. A first boot that compiles may need a higher "
     "VLLM_ENGINE_READY_TIMEOUT_S; a hang with several GPUs often needs NCCL_P2P_DISABLE=1.",
@@ -46,12 +50,37 @@ _ADVICE = {
     Cause.WORKER_LOST: "The process that ran the trial was lost. Check that machine's memory and logs.",
     Cause.UNKNOWN: "This error is not one that autotune knows. The line shown is the first that failed.",
 }
+_BY_EVIDENCE = {
+    "/dev/shm": "Shared memory is too small; the disk is not full. Use --ipc=host or a larger --shm-size.",
+    "custom_all_reduce": "vLLM's own all-reduce failed between these cards. Add --disable-custom-all-reduce, or take "
+    "expandable_segments out of PYTORCH_CUDA_ALLOC_CONF.",
+    "SemLock": "A worker cannot see its parent's semaphore in /dev/shm. Across hosts, use "
+    "--distributed-executor-backend ray; on one host, check that nothing cleans /dev/shm.",
+    "UVA is not": "Pinned memory is off, as it is under WSL2. Set VLLM_WSL2_ENABLE_PIN_MEMORY=1, or "
+    "VLLM_USE_V2_MODEL_RUNNER=0.",
+    "device not ready": "An allocation failed, which WSL2 words like this; the driver's version is not the cause. Take "
+    "expandable_segments out of PYTORCH_CUDA_ALLOC_CONF, free the GPU, or take a smaller checkpoint.",
+    "chat template": "The file of --chat-template does not exist where vLLM runs. Give its full path, mount it in a "
+    "container, or drop the flag.",
+    r"Assertion error \(": "DeepGEMM could not build or load its kernel. Set VLLM_USE_DEEP_GEMM=0, or clear its cache "
+    "and point CUDA_HOME at a complete CUDA toolkit.",
+    "load weight|size mismatch|loaded_weight|not initialized from": "This vLLM cannot load this checkpoint: its "
+    "weights have other shapes than the model's code expects. Take another quantization of it, or another vLLM.",
+    "unified memory": "The GPU shares the host's memory, and the boot was stopped before it froze the machine. Lower "
+    "--gpu-memory-utilization, and set MAX_JOBS=2 if kernels were compiling.",
+}
+"""Advice that the deciding line calls for, by a pattern in it."""
 
 
 def advise(failure: Failure | None, facts: Facts) -> str:
     if failure is None:
         return _ADVICE[Cause.NONE]
-    return _specific(failure, facts) or _ADVICE[failure.cause]
+    by_evidence = (advice for pattern, advice in _BY_EVIDENCE.items() if re.search(pattern, failure.evidence))
+    return (
+        (failure.cause is not Cause.UNKNOWN and next(by_evidence, ""))
+        or _specific(failure, facts)
+        or _ADVICE[failure.cause]
+    )
 
 
 def _specific(failure: Failure, facts: Facts) -> str:
@@ -70,8 +99,14 @@ def _specific(failure: Failure, facts: Facts) -> str:
             return f"{usual} Look at {' and '.join('--' + flag for flag in failure.suspects)}."
         case Cause.TOOLCHAIN if facts.min_cuda_toolkit:
             return f"The CUDA toolkit is too old for this GPU. Point CUDA_HOME at {facts.min_cuda_toolkit} or later."
-        case Cause.MULTI_GPU_COMM if "/dev/shm" in failure.evidence:
-            return "Shared memory is too small; the disk is not full. Use --ipc=host or a larger --shm-size."
+        case Cause.BROKEN_INSTALL if "no kernel image" in failure.evidence:
+            return "This build of PyTorch has no code for this GPU. Install a build, or an image, made for the card."
+        case Cause.WARMUP_OOM | Cause.GRAPH_CAPTURE_OOM if facts.weights_fill_the_share:
+            return (
+                f"The weights alone ({facts.weights_gib} GiB) exceed the memory share of this card, so lower batch "
+                "limits or a lower share cannot help. Take a smaller checkpoint, raise --tensor-parallel-size, or add "
+                "--cpu-offload-gb."
+            )
         case Cause.UNKNOWN_FLAG if facts.flags:
             return " ".join(
                 f"{flag}: {REMOVED_FLAGS.get(flag.lstrip('-'), 'remove it, or check its spelling')}."

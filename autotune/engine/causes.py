@@ -25,6 +25,7 @@ class Cause(StrEnum):
     CUDA_FAULT = "cuda_fault"
     HOST_OOM = "host_oom"
     DRIVER = "driver"
+    BROKEN_INSTALL = "broken_install"
     DISK_FULL = "disk_full"
     TIMEOUT = "timeout"
     WRONG_OUTPUT = "wrong_output"
@@ -34,7 +35,9 @@ class Cause(StrEnum):
 
 
 OUT_OF_MEMORY = frozenset({Cause.GRAPH_CAPTURE_OOM, Cause.WARMUP_OOM, Cause.RUNTIME_OOM})
-INCURABLE = frozenset({Cause.MODEL_ACCESS, Cause.MODEL_UNSUPPORTED, Cause.DRIVER, Cause.DISK_FULL})
+INCURABLE = frozenset(
+    {Cause.MODEL_ACCESS, Cause.MODEL_UNSUPPORTED, Cause.DRIVER, Cause.BROKEN_INSTALL, Cause.DISK_FULL}
+)
 """No setting helps with these."""
 
 
@@ -75,6 +78,7 @@ SIGNS = [
         "CUBLAS_STATUS_ALLOC_FAILED",
         r"Cuda failure \d* ?'out of memory'",
         r"\[CUDA\]: out of memory",
+        "CUDA driver error: device not ready",  # WSL2 reports a failed allocation so.
     ),
     *_signs(Cause.INVALID_CONFIG, "exceeds available Mamba cache blocks", suspects=("max-num-seqs",)),
     *_signs(Cause.INVALID_CONFIG, "assert num_cache_lines >= batch", suspects=("max-num-seqs",)),
@@ -93,6 +97,7 @@ SIGNS = [
         "is not divisible by (?:group_size|weight quantization)",
         suspects=("tensor-parallel-size",),
     ),
+    *_signs(Cause.INVALID_CONFIG, "The supplied chat template", suspects=("chat-template",)),
     *_signs(Cause.INVALID_CONFIG, "Bfloat16 is only supported on GPUs", suspects=("dtype",)),
     *_signs(Cause.INVALID_CONFIG, "Quantization method specified in the model", suspects=("quantization",)),
     *_signs(
@@ -134,6 +139,7 @@ SIGNS = [
         "is not supported for the current GPU",
         "no kernel image is available",
         "out of resource: shared memory",
+        "UVA is not available",
     ),
     *_signs(
         Cause.TOOLCHAIN,
@@ -148,6 +154,12 @@ SIGNS = [
         r"fatal error: \S+: No such file",
         "No such file or directory: '(?:ninja|nvcc|gcc)'",
         "ptxas fatal",
+        r"Assertion error \(\S*(?:jit|deep_?gemm)",
+        "NVCC compilation failed",
+        r"cannot find -l\w+",
+        "unsupported GNU version",
+        "CUDA compiler and CUDA toolkit headers are incompatible",
+        r"CalledProcessError: Command .{0,80}(?:gcc|g\+\+|/cc'|nvcc|ninja|ptxas)",
     ),
     *_signs(
         Cause.MULTI_GPU_COMM,
@@ -156,6 +168,18 @@ SIGNS = [
         "DistBackendError",
         "DistNetworkError(?!.*(?i:address already in use))",
         "peer access is not supported",
+        r"custom_all_reduce\.cuh?:\d+",
+        r"SemLock\._rebuild",
+    ),
+    *_signs(
+        Cause.BROKEN_INSTALL,
+        "undefined symbol: ",
+        r"ImportError: \S+\.so[.\d]*: cannot open shared object",
+        r"ImportError: [^\n]*version `(?:GLIBC|CXXABI)",
+        r"ModuleNotFoundError: No module named '(?:vllm|torch|transformers|triton)\b",
+        r"ImportError: cannot import name '\w+' from '(?:vllm|torch|transformers|huggingface_hub)",
+        r"operator torchvision::\w+ does not exist",
+        r"_OpNamespace' '_\w*C' object has no attribute",
     ),
     *_signs(
         Cause.MODEL_ACCESS,
@@ -176,6 +200,11 @@ SIGNS = [
         "are not supported for now",
         "There is no module or parameter named",
         "Unknown quantization method",
+        "Tried to load weights of size",
+        r"Attempted to load weight \(",
+        "size mismatch for ",
+        "Following weights were not initialized from checkpoint",
+        r"assert (?:param\w*|self)\.\S*shape == loaded_weight",
         "contains custom code which must be executed",
     ),
     *_signs(Cause.PORT_IN_USE, "ddress already in use", "port is already allocated"),

@@ -28,16 +28,16 @@ def with_runtime(launch: Launch) -> Launch:
     wanted = [container.runtime] if container.runtime else ["docker", "podman"]
     if not (installed := list(filter(shutil.which, wanted))):
         raise InputError(f"The image {container.image} needs {' or '.join(wanted)}, which is not on PATH. Install it.")
-    having = (name for name in installed if not _run([name, "image", "inspect", container.image]).returncode)
+    having = (name for name in installed if not run_runtime([name, "image", "inspect", container.image]).returncode)
     return launch.but(container=container.but(runtime=next(having, installed[0])))
 
 
 def image_id(container: Container) -> str:
     """The digest of the image, which a study keeps to because tags such as `latest` move."""
     inspect = [container.runtime, "image", "inspect", "--format", "{{.Id}}", container.image]
-    if (answer := _run(inspect)).returncode:
-        pulled = _run([container.runtime, "pull", container.image], _PULL_SECONDS)
-        if (answer := _run(inspect)).returncode:
+    if (answer := run_runtime(inspect)).returncode:
+        pulled = run_runtime([container.runtime, "pull", container.image], _PULL_SECONDS)
+        if (answer := run_runtime(inspect)).returncode:
             raise InputError(f"The image {container.image} cannot be found or pulled: {pulled.stderr.strip()}")
     return answer.stdout.strip()
 
@@ -91,7 +91,7 @@ def removal_command(container: Container, name: str) -> list[str]:
 def remove(command: list[str]) -> None:
     if command:
         with contextlib.suppress(InputError):
-            _run(command)
+            run_runtime(command)
 
 
 def container_of(pid: int) -> tuple[str, str] | None:
@@ -101,7 +101,7 @@ def container_of(pid: int) -> tuple[str, str] | None:
     except OSError:
         return None
     for program in filter(shutil.which, ("docker", "podman")):
-        listing = _run([program, "ps", "--no-trunc", "--format", "{{.ID}} {{.Names}}"]).stdout
+        listing = run_runtime([program, "ps", "--no-trunc", "--format", "{{.ID}} {{.Names}}"]).stdout
         for identifier, _, name in (line.partition(" ") for line in listing.splitlines()):
             if identifier in groups:
                 return program, name
@@ -126,7 +126,7 @@ def _cache_mounts(container: Container) -> list[str]:
     return mounts
 
 
-def _run(argv: list[str], seconds: float = _ANSWER_SECONDS) -> subprocess.CompletedProcess[str]:
+def run_runtime(argv: list[str], seconds: float = _ANSWER_SECONDS) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=seconds)
     except subprocess.TimeoutExpired:

@@ -42,6 +42,9 @@ class Facts(Record):
     capture_seconds: int | None = None
     compile_cache_hit: bool | None = None
 
+    fell_back: tuple[str, ...] = ()
+    """The layers whose chosen kernel vLLM replaced with another, saying so only in a warning."""
+
     backend: str | None = None
     flags: list[str] | None = None
     port: int | None = None
@@ -52,6 +55,11 @@ class Facts(Record):
     running_reqs: int | None = None
     min_cuda_toolkit: str | None = None
     shm_segment_bytes: int | None = None
+
+    @property
+    def weights_fill_the_share(self) -> bool:
+        budget = (self.gpu_total_gib or 0) * (self.gpu_memory_utilization or 0.92)
+        return 0 < budget <= (self.weights_gib or 0)
 
     @property
     def capacity(self) -> int | None:
@@ -70,6 +78,7 @@ _X = r"-?\d+(?:\.\d+)?"
 FACT_PATTERNS = [
     r"Initializing a V1 LLM engine \(v(?P<version>[^)]+)\)",
     rf"'port': (?P<port>{_N})",
+    rf"'max_model_len': (?P<max_model_len>{_N})",
     rf"'max_num_seqs': (?P<max_num_seqs>{_N})",
     rf"'max_num_batched_tokens': (?P<max_num_batched_tokens>{_N})",
     rf"'gpu_memory_utilization': (?P<gpu_memory_utilization>{_X})",
@@ -84,7 +93,8 @@ FACT_PATTERNS = [
     r"Directly load (?P<compile_cache_hit>AOT|the compiled)",
     rf"Estimated CUDA graph memory: (?P<graph_reserved_gib>{_X}) GiB",
     rf"Graph capturing finished in (?P<capture_seconds>{_N}) secs, took (?P<graph_gib>{_X}) GiB",
-    rf"GiB for weight, (?P<activation_gib>{_X}) GiB for peak activation",
+    rf", (?P<activation_gib>{_X}) GiB for peak activation",
+    rf"and (?P<graph_gib>{_X}) GiB for CUDAGraph memory",
     rf"Available KV cache memory: (?P<kv_available_gib>{_X}) GiB",
     rf"KV cache blocks \((?P<kv_available_gib>{_X}) GiB\) fit within",
     rf"PU KV cache size: (?P<kv_cache_tokens>{_N}) tokens",

@@ -53,6 +53,16 @@ _OOM_BY_PHASE = {
     CAPTURING: Cause.GRAPH_CAPTURE_OOM,
     SERVING: Cause.RUNTIME_OOM,
 }
+_STOPS = [
+    "received signal=SIG(?:TERM|INT)",
+    r"KeyboardInterrupt(?:: terminated)?\n",
+    "Shutting down FastAPI",
+    "INFO: +Shutting down\n",
+]
+_PLAIN_TORCH = re.compile(
+    r"unquantized|torch/(?:nn|cuda|utils)/|torch\.(?:zeros|empty|full|ones|arange|matmul)|init_device"
+)
+"""In the last frame of a traceback, these show that PyTorch itself has no code for the GPU."""
 _DEATHS = ["EngineCore encountered a", "died unexpectedly", "failed to start", "initialization failed"]
 
 
@@ -60,6 +70,8 @@ class LogReading(Record):
     facts: Facts
     failure: Failure | None
     phase: str
+    stopped: bool = False
+    """The server was told to stop, by a signal or Ctrl-C, before anything failed."""
 
 
 def read_log(log: str | TextIO) -> LogReading:
@@ -80,7 +92,8 @@ class _Reader:
         self._phase = STARTING
         self._failure: Failure | None = None
         self._unexplained: Failure | None = None
-        self._died = False
+        self._died = self._stopped = False
+        self._chose_kernel = False
 
     def feed(self, chunk: str) -> None:
         found = [(match, handle) for pattern, handle in _HANDLERS for match in pattern.finditer(chunk)]
@@ -89,7 +102,7 @@ class _Reader:
 
     def reading(self) -> LogReading:
         failure = self._failure
-        if failure is None and (self._died or self._phase != SERVING):
+        if failure is None and (self._died or self._phase != SERVING) and not self._stopped:
             failure = self._unexplained
         if failure is None and self._phase != SERVING and self._earlier:
             return self._earlier
@@ -97,12 +110,20 @@ class _Reader:
         if failure and failure.cause is Cause.GPU_BUSY and "free_gib" in values:
             share = float(values["free_gib"]) / max(float(values["gpu_total_gib"]), 1)
             values["max_gpu_memory_utilization"] = math.floor(share * 100) / 100
-        return LogReading(facts=Facts(**values), failure=failure, phase=self._phase)
+        return LogReading(
+            facts=Facts(**values), failure=failure, phase=self._phase, stopped=self._stopped and not failure
+        )
 
-    def on_restart(self, _: re.Match[str]) -> None:
+    def on_restart(self, match: re.Match[str]) -> None:
         reading = self.reading()
         self._earlier = reading if reading.failure else None
         self._reset()
+        self._chose_kernel = bool(re.search(r"_backend': '?(?!auto)|'kv_cache_dtype'", _line(match)))
+
+    def on_stop(self, _: re.Match[str]) -> None:
+        """vLLM's errors on its way out are no failure. It also stops its own processes after one, hence the test."""
+        failed = self._failure or self._died or (self._phase != SERVING and self._unexplained)
+        self._stopped = self._stopped or not failed
 
     def on_fact(self, match: re.Match[str]) -> None:
         for name, text in match.groupdict().items():
@@ -122,16 +143,18 @@ class _Reader:
         if _HARMLESS.search(line[: line.find(match[0].strip())]):
             return
         cause = _OOM_BY_PHASE[self._phase] if sign.cause is Cause.RUNTIME_OOM else sign.cause
+        if "no kernel image" in match[0] and not self._chose_kernel and _PLAIN_TORCH.search(_before(match)):
+            cause = Cause.BROKEN_INSTALL
         # A compiler that the kernel killed first shows up as a failed build.
         outranks = self._failure and (self._failure.cause, cause) == (Cause.TOOLCHAIN, Cause.HOST_OOM)
         about_a_request = self._phase == SERVING and cause in (Cause.INVALID_CONFIG, Cause.MODEL_ACCESS)
-        if (self._failure is None or outranks) and not about_a_request:
+        if (self._failure is None or outranks) and not (about_a_request or self._stopped):
             self._failure = Failure(cause=cause, evidence=_evidence(match), suspects=sign.suspects)
 
     def on_error(self, match: re.Match[str]) -> None:
         """An error with no known sign: the first one of a boot is the root, the last one of a crash."""
         line = _line(match)
-        if _HARMLESS.search(line) or _WRAPPER.search(line) or "validation error" in line:
+        if _HARMLESS.search(line) or _WRAPPER.search(line) or "validation error" in line or "CancelledError" in line:
             return
         known = self._unexplained and self._unexplained.evidence
         if not known or (self._phase == SERVING and not self._died) or self._is_wrapper():
@@ -155,6 +178,7 @@ _PATTERNS: list[tuple[str, _Handler]] = [
     *((pattern, _Reader.on_fact) for pattern in FACT_PATTERNS),
     *((pattern, partial(_Reader.on_phase, phase=phase)) for pattern, phase in _PHASES.items()),
     *((sign.pattern, partial(_Reader.on_sign, sign=sign)) for sign in SIGNS),
+    *((text, _Reader.on_stop) for text in _STOPS),
     *((text, _Reader.on_death) for text in _DEATHS),
     *((text, _Reader.on_error) for text in ("Error(?:: |\n)", "Exception: ", "Value error,", "Assertion failed,")),
 ]
@@ -172,6 +196,11 @@ def _line(match: re.Match[str]) -> str:
     text, start = match.string, match.start()
     earliest = max(start - _EVIDENCE_LENGTH, 0)
     return text[max(text.rfind("\n", earliest, start) + 1, earliest) : start + _EVIDENCE_LENGTH].split("\n")[0]
+
+
+def _before(match: re.Match[str]) -> str:
+    """The last frame of the traceback that ends at the match."""
+    return match.string[max(match.start() - _EVIDENCE_LENGTH, 0) : match.start()].rpartition('File "')[2]
 
 
 def _evidence(match: re.Match[str]) -> str:

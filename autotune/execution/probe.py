@@ -8,7 +8,6 @@ from autotune.engine.install import Install, probe_install
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
 from autotune.hardware.model_files import read_checkpoint
-from autotune.launch.container_command import host_path
 from autotune.launch.launch import Launch
 
 
@@ -23,10 +22,10 @@ def probe_host(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str]) -> 
 def _checkpoint(launch: Launch, secrets: dict[str, str]) -> Checkpoint:
     model, env = launch.args.get("hf-config-path") or launch.model, launch.env | secrets
     if inside := launch.container:
-        home = host_path(inside, env.get("HF_HOME", "/root/.cache/huggingface"))
+        home = inside.host_path(env.get("HF_HOME", "/root/.cache/huggingface"))
         env = {name: value for name, value in env.items() if name in ("HF_TOKEN", "HF_HUB_OFFLINE")}
         env |= {"HF_HOME": home} if home and os.access(home, os.W_OK) else {}
-        on_host = host_path(inside, model) if model.startswith("/") else None
+        on_host = inside.host_path(model) if model.startswith("/") else None
         if (model.startswith("/") and not on_host) or ("HF_HUB_OFFLINE" in env and not (home or on_host)):
             # In the image or a named volume, which only the container can read.
             return Checkpoint(format="other")

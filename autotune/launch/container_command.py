@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Iterator
-from pathlib import PurePosixPath
 
 from tree_sitter import Node
 
@@ -34,12 +33,3 @@ def _lasting_assignments(node: Node) -> Iterator[str]:
     elif node.type not in ("command", "subshell"):
         for child in node.children:
             yield from _lasting_assignments(child)
-
-
-def host_path(container: Container, path: str) -> str | None:
-    """Where a path inside the container is on the host, if a folder is mounted there."""
-    mounts = [mount.split(":") for mount in container.mounts if mount.startswith("/") and ":" in mount]
-    for source, target, *_ in sorted(mounts, key=lambda parts: -len(parts[1])):
-        if PurePosixPath(path).is_relative_to(target):
-            return str(source / PurePosixPath(path).relative_to(target))
-    return None

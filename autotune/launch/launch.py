@@ -1,5 +1,6 @@
 """How vLLM is started."""
 
+from pathlib import PurePosixPath
 from typing import Any
 
 from pydantic import Field
@@ -8,6 +9,7 @@ from autotune.record import Record
 
 Args = dict[str, Any]
 """Flags by long kebab-case name. `--no-x` is `x: False`, and JSON flags are dictionaries."""
+APPTAINER = ("apptainer", "singularity")
 
 
 class Container(Record):
@@ -30,6 +32,14 @@ class Container(Record):
     gpus: str = ""
     """`all`, `count=N`, or a list of cards."""
 
+    def host_path(self, path: str) -> str | None:
+        """Where a path inside the container is on the host, if it is in a mount."""
+        mounts = [mount.split(":") for mount in self.mounts if mount.startswith("/") and ":" in mount]
+        for source, target, *_ in sorted(mounts, key=lambda parts: -len(parts[1])):
+            if PurePosixPath(path).is_relative_to(target):
+                return str(source / PurePosixPath(path).relative_to(target))
+        return None
+
 
 def counted_gpus(gpus: str) -> int | None:
     """How many a container's `gpus` asks for, where it leaves the choice of cards to the runtime."""
@@ -50,3 +60,15 @@ class Launch(Record):
     """Variables that the launch needs and whose values are secret."""
     not_carried: tuple[str, ...] = ()
     """The settings of the user's file that no export holds, apart from that file itself."""
+
+    @property
+    def image(self) -> str | None:
+        """The container's image, or Apptainer's, which is part of the command."""
+        if self.container:
+            return self.container.image
+        in_apptainer = any(PurePosixPath(word).name in APPTAINER for word in self.command)
+        return (
+            next((word for word in self.command if word.endswith(".sif") or "://" in word), None)
+            if in_apptainer
+            else None
+        )

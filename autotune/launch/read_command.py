@@ -1,40 +1,28 @@
 """Recognising vLLM in one command, through whatever wraps it."""
 
+import contextlib
 import glob
+import itertools
 import os
 import re
-from collections.abc import Callable
-from dataclasses import replace
+from typing import Protocol
 
 from autotune.errors import InputError
+from autotune.files import TYPED_FILE_LIMIT
 from autotune.launch.flags import find_mentions, parse_flags
 from autotune.launch.launch import Launch
 from autotune.launch.read_docker import read_run
+from autotune.launch.read_wrappers import SHELLS, starts_program, unwrap
 from autotune.launch.reading import Found, Reading, Scope
 from autotune.launch.secret_signs import is_secret
 from autotune.launch.secrets import PLACEHOLDER, secret_variable
 
-RunScript = Callable[[str, list[str], Scope], None]
-"""Reads shell text, given its positional parameters."""
 
-_SHELLS = ("bash", "sh", "zsh", "dash")
-_DROPPED_WRAPPERS = (
-    "exec",
-    "nohup",
-    "setsid",
-    "sudo",
-    "env",
-    "time",
-    "command",
-    "stdbuf",
-    "timeout",
-    "tini",
-    "dumb-init",
-    "nice",
-)
-# These decide which vLLM runs, or on which cores.
-_KEPT_WRAPPERS = ("uv", "uvx", "conda", "mamba", "micromamba", "poetry", "pixi", "taskset", "numactl")
-_PROGRAM = re.compile(r"vllm|python[\d.]*|docker|podman|nerdctl|" + "|".join(_SHELLS))
+class RunScript(Protocol):
+    def __call__(self, text: str, parameters: list[str], scope: Scope, path: str = "") -> None:
+        """Read shell text, given its positional parameters and the path by which it was run."""
+
+
 _SERVER_MODULES = ("vllm.entrypoints.openai.api_server", "vllm.entrypoints.api_server")
 _ONLY_VLLM_HAS = {"max-model-len", "gpu-memory-utilization", "max-num-seqs", "enforce-eager", "kv-cache-dtype"}
 _JUST_TEXT = ("echo", "printf", "pkill", "pgrep", "grep", "logger", "which", "type", "log", "info")
@@ -42,15 +30,7 @@ _JUST_TEXT = ("echo", "printf", "pkill", "pgrep", "grep", "logger", "which", "ty
 
 def read_command(words: list[str], scope: Scope, reading: Reading, run_script: RunScript) -> None:
     """Adds to `reading.found` if the command starts a vLLM server."""
-    kept: list[str] = []
-    while words and (program := os.path.basename(words[0])) in (*_DROPPED_WRAPPERS, *_KEPT_WRAPPERS):
-        start = next((i for i in range(1, len(words)) if _starts_program(words, i)), len(words))
-        if program in _KEPT_WRAPPERS:
-            kept += words[:start]
-        else:
-            assigned = (word.partition("=") for word in words[1:start] if re.match(r"[A-Za-z_]\w*=", word))
-            scope = replace(scope, env=scope.env | {name: value for name, _, value in assigned})
-        words = words[start:]
+    kept, words, scope = unwrap(words, scope, reading)
     if not words:
         return
     program = os.path.basename(words[0])
@@ -58,21 +38,25 @@ def read_command(words: list[str], scope: Scope, reading: Reading, run_script: R
         if "run" in words[1:] and "compose" not in words[: words.index("run")]:
             inside, entry, command = read_run(words[words.index("run") + 1 :], program, scope, reading)
             read_container(entry, command, inside, reading, run_script)
-    elif program in _SHELLS:
+    elif program in SHELLS:
         at = next((i for i, word in enumerate(words[:-1]) if re.fullmatch(r"-\w*c\w*", word)), None)
         if at is not None:
             run_script(words[at + 1], words[at + 3 :], scope)
+        elif script := list(itertools.dropwhile(lambda word: word.startswith("-") or word == "pipefail", words[1:])):
+            _read_script(script, scope, reading, run_script)
     elif program in ("tmux", "screen"):
         _read_session(words, scope, reading, run_script)
-    elif served := _served(words):
+    elif served := served_by(words):
         _found(kept, *served, scope, reading)
-    elif program not in _JUST_TEXT and any(_served(words[i:]) for i in range(1, len(words))):
+    elif program not in _JUST_TEXT and any(served_by(words[i:]) for i in range(1, len(words))):
         reading.known(words[0])
         reading.refuse(
             scope.line, f"vLLM is started through `{program}`, which autotune cannot follow. Start it directly."
         )
     elif "\0" in program and words[1:2] in (["serve"], ["-m"], ["run"]):
         reading.known(words[0])
+    elif program.endswith(".sh") or ("/" in words[0] and scope.file_on_host(reading, words[0])):
+        _read_script(words, scope, reading, run_script)
 
 
 def read_container(
@@ -80,7 +64,7 @@ def read_container(
 ) -> None:
     """`entry` is None where the image's own entry point runs. The official one is `vllm serve`."""
     assert scope.container
-    if entry is None and not (command and _starts_program(["", *command], 1)):
+    if entry is None and not (command and starts_program(["", *command], 1)):
         named = {mention.name for mention in find_mentions(command)[1]}
         if "vllm" not in scope.container.image.lower() and not named & _ONLY_VLLM_HAS:
             return
@@ -88,15 +72,20 @@ def read_container(
     read_command([*(entry or []), *command], scope, reading, run_script)
 
 
-def _starts_program(words: list[str], index: int) -> bool:
-    name = os.path.basename(words[index])
-    # An environment or a package is often called vllm too.
-    is_value = words[index - 1] in ("-n", "--name", "-p", "--prefix", "--with", "--from", "--python", "-u", "-e")
-    is_program = _PROGRAM.fullmatch(name) or name in (*_DROPPED_WRAPPERS, *_KEPT_WRAPPERS)
-    return bool(is_program) and "=" not in words[index] and (not is_value or words[index + 1 : index + 2] == ["serve"])
+def _read_script(words: list[str], scope: Scope, reading: Reading, run_script: RunScript) -> None:
+    """A script that the command runs. One that does not mention vLLM is a step before the launch."""
+    name, *parameters = words
+    if (path := scope.file_on_host(reading, name)) is None:
+        shown = reading.in_empty_environment(name) or "a script"
+        return reading.notice(scope.line, f"{shown} was not found on this host, and so was not read.")
+    with contextlib.suppress(UnicodeDecodeError, OSError), open(path, encoding="utf-8") as file:
+        head = file.read(TYPED_FILE_LIMIT)
+        if "vllm" in head.lower() and not re.match(r"#!.*\b(python|perl|node)", head):
+            run_script(reading.include(path), parameters, scope, name if scope.container else path)
+    return None
 
 
-def _served(words: list[str]) -> tuple[list[str], list[str]] | None:
+def served_by(words: list[str]) -> tuple[list[str], list[str]] | None:
     """The command that stands for `vllm`, and the words after `serve`."""
     program = os.path.basename(words[0])
     if program == "vllm" and words[1:2] == ["serve"]:
@@ -113,7 +102,7 @@ def _read_session(words: list[str], scope: Scope, reading: Reading, run_script: 
     for index, word in enumerate(words[1:], 1):
         if " " in word and "vllm" in word:
             return run_script(word, [], scope)
-        if _served(words[index:]) or word in _SHELLS:
+        if served_by(words[index:]) or word in SHELLS:
             return read_command(words[index:], scope, reading, run_script)
     return None
 
@@ -178,10 +167,10 @@ def _resolve(wrappers: list[str], command: list[str], scope: Scope, reading: Rea
     if not scope.activate.startswith("conda:"):
         return [os.path.join(os.path.dirname(scope.activate), program), *rest]
     name = reading.known(scope.activate.removeprefix("conda:"))
-    homes = [name] if "/" in name else [f"{root}/envs/{glob.escape(name)}" for root in ("~/*", "~/.conda", "/opt/*")]
-    found = [path for home in homes for path in sorted(glob.glob(os.path.expanduser(f"{home}/bin/{program}")))]
-    return (
-        [found[0], *rest]
-        if found
-        else ["conda", "run", "--no-capture-output", "-p" if "/" in name else "-n", name, *command]
-    )
+    if "/" in name:
+        return [os.path.join(scope.host_path(reading, name), "bin", program), *rest]
+    usual = (f"{root}/envs/{glob.escape(name)}/bin/{program}" for root in ("~/*", "~/.conda", "/opt/*"))
+    if found := [path for pattern in usual for path in sorted(glob.glob(os.path.expanduser(pattern)))]:
+        reading.notice(scope.line, f"the conda environment {name} is taken to be the one that has {found[0]}.")
+        return [found[0], *rest]
+    return ["conda", "run", "--no-capture-output", "-n", name, *command]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from autotune.launch.compose_extends import with_bases
 from autotune.launch.launch import Container
 from autotune.launch.read_command import read_container
 from autotune.launch.read_docker import mount_text
@@ -58,16 +59,18 @@ def read_compose(document: dict[str, Any], text: str, reading: Reading) -> None:
     dotenv = reading.path.with_name(".env")
     variables = {"HOME": str(Path.home()), "PWD": str(reading.path.absolute().parent)}
     variables |= read_env_file(dotenv) if dotenv.is_file() else {}
+    variables |= reading.variables
+    override = reading.path.with_suffix(f".override{reading.path.suffix}")
+    if override.is_file():
+        reading.notices.append(f"{override} was not read. To include it, give the output of `docker compose config`.")
     for name, raw in document["services"].items():
         if not isinstance(raw, dict):
             reading.refuse(
                 line_of(text, f"{name}:"),
                 f"the service {name} is empty. If the file lost its indentation in copying, restore it.",
             )
-        service = _interpolate(raw, variables, text, reading)
         scope = Scope(line=line_of(text, "services:", f"{name}:"), name=str(name))
-        if "extends" in service:
-            reading.refuse(scope.line, "`extends` is not followed. Give the output of `docker compose config` instead.")
+        service = _interpolate(with_bases(raw, document, scope.line, reading), variables, text, reading)
         container = _container(service, document, scope, reading)
         env = _environment(service, variables, scope, reading)
         scope = replace(scope, env=env, container=container, not_carried=tuple(_not_carried(service)))

@@ -6,17 +6,15 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from tree_sitter import Node
 
-from autotune.files import read_text
 from autotune.launch.read_command import RunScript, read_command
 from autotune.launch.reading import Reading, Scope
 from autotune.launch.shell_prelude import keep_prelude
 from autotune.launch.shell_tests import decide, decide_test
 from autotune.launch.shell_variables import Variables
-from autotune.launch.shell_words import parse, text_of
+from autotune.launch.shell_words import braced, parse, text_of
 
 _MOST_STEPS = 20_000
 _MOST_DEPTH = 8
@@ -30,13 +28,15 @@ class _ScriptEndedError(Exception):
 
 
 def script_runner(reading: Reading, depth: int = 0) -> RunScript:
-    """For shell text that a command holds, as in `bash -c`."""
+    """For shell text that a command holds, as in `bash -c`, or for a script that it runs."""
 
-    def run(text: str, parameters: list[str], scope: Scope) -> None:
+    def run(text: str, parameters: list[str], scope: Scope, path: str = "") -> None:
         if depth > _MOST_DEPTH:
             reading.refuse(scope.line, "shells are nested too deeply here. Start vLLM directly.")
         script = Script(reading, scope, depth + 1)
-        script.words.parameters, script.words.fixed_line = parameters, scope.line
+        words = script.words
+        words.parameters, words.fixed_line, words.script = parameters, scope.line, path or words.script
+        words.directory = scope.host_path(reading, ".")
         script.read(reading.known(text) if "vllm" in text else text.replace("\0", ""))
 
     return run
@@ -44,7 +44,7 @@ def script_runner(reading: Reading, depth: int = 0) -> RunScript:
 
 class Script:
     def __init__(self, reading: Reading, scope: Scope, depth: int = 0) -> None:
-        self._reading, self._scene, self._depth = reading, scope, depth
+        self._reading, self._scope, self._depth = reading, scope, depth
         self._variables = Variables(reading, scope)
         self._functions: dict[str, Node] = {}
         self._conditions = 0
@@ -60,7 +60,9 @@ class Script:
     def _parse(self, text: str) -> Node:
         # People comment inside a continued command with `# this`, which the grammar takes for an open backtick.
         text = re.sub(r"`#[^`\n]*`", "", text)
-        root = node = parse(text)
+        # Bash drops a backslash that ends the file.
+        text = re.sub(r"(?<=\s)\\\n*\Z", "", text)
+        root = node = parse(braced(text))
         if root.has_error:
             while node.type != "ERROR" and (inner := next((c for c in node.children if c.has_error), None)):
                 node = inner
@@ -101,10 +103,10 @@ class Script:
             case "for_statement" | "while_statement" | "c_style_for_statement":
                 self._loop(node)
             case "subshell":
-                scope = self._scene
+                scope = self._scope
                 with self._variables.subshell(), contextlib.suppress(_ScriptEndedError):
                     self._run_all(node.named_children)
-                self._scene = scope
+                self._scope = scope
             case "program" | "compound_statement" | "do_group" | "pipeline" | "variable_assignments":
                 return self._run_all(node.named_children)
         return None
@@ -195,31 +197,35 @@ class Script:
             )
         if words[0] in self._functions or words[0] in ("eval", "source", "."):
             return self._enter(words, line)
-        if (outcome := self._builtin(words)) is not NotImplemented:
+        if (outcome := self._builtin(words, line)) is not NotImplemented:
             return None if outcome is None else bool(outcome)
         env = self._variables.environment([part for part in parts if part.type == "variable_assignment"])
         servers = len(self._reading.found)
-        scope = replace(self._scene, line=line, env=env)
+        scope = replace(self._scope, line=line, env=env)
         read_command(words, scope, self._reading, script_runner(self._reading, self._depth))
         if len(self._reading.found) > servers:
-            if self._scene.container:
+            if self._scope.container:
                 keep_prelude(node, self._reading)
             if words[0] == "exec" and not self._variables.doubt:
                 raise _ScriptEndedError
         return None
 
-    def _builtin(self, words: list[str]) -> object:
+    def _builtin(self, words: list[str], line: int) -> object:
         """NotImplemented for a command that is not one."""
         match words:
             case ["true" | ":" | "false", *_]:
                 return words[0] != "false"
             case ["test", *terms]:
                 return None if any("\0" in term for term in terms) else decide(terms)
-            case ["cd", folder, *_] if not self._scene.container:
-                self.words.directory = self._scene.host_path(self._reading, folder)
-                self._scene = replace(self._scene, directory=self.words.directory)
+            case ["cd", folder, *_] if not self._scope.container:
+                self.words.directory = self._scope.host_path(self._reading, folder)
+                self._scope = replace(self._scope, directory=self.words.directory)
             case ["conda" | "mamba" | "micromamba", "activate", name]:
-                self._scene = replace(self._scene, activate=f"conda:{name}")
+                self._activate_conda(self._scope.conda_root, name)
+            case ["module", "load" | "add", *modules]:
+                self._reading.notice(
+                    line, f"the modules are not loaded: {' '.join(modules)}. Load them before autotune."
+                )
             case ["set", "--", *parameters]:
                 self.words.parameters = parameters
             case ["set", *options]:
@@ -229,7 +235,7 @@ class Script:
                 del self.words.parameters[: int(count[0]) if count and count[0].isdecimal() else 1]
             case ["read" | "mapfile" | "readarray", *names]:
                 for name in names:
-                    self._variables.make_unknown(name, self._scene.line, f"{name} is read from input")
+                    self._variables.make_unknown(name, self._scope.line, f"{name} is read from input")
             # An exit under a condition is a guard, such as one against a missing token, and must not hide the launch.
             case ["exit", *_] if not self._variables.doubt and (self._reading.found or not self._conditions):
                 raise _ScriptEndedError
@@ -247,7 +253,7 @@ class Script:
         if head in self._functions:
             self.words.parameters = rest
             self._run(self._functions[head])
-        elif text := self._evaluated(rest) if head == "eval" else self._sourced("".join(rest[:1]), line):
+        elif text := self._evaluated(rest) if head == "eval" else self._sourced("".join(rest[:1]), rest[1:], line):
             self.words.fixed_line = line
             self._run(self._parse(text))
         self._depth -= 1
@@ -261,18 +267,30 @@ class Script:
         )
         return "" if sets_up_a_tool else self._reading.known(text)
 
-    def _sourced(self, name: str, line: int) -> str:
-        if _PROFILES.fullmatch(os.path.basename(name)) or self._scene.container:
-            return ""
-        path = self._scene.host_path(self._reading, name)
-        if os.path.basename(name) == "activate":
-            self._scene = replace(self._scene, activate=path)
-            return ""
-        if os.path.isfile(self._reading.known(path)):
+    def _activate_conda(self, root: str, name: str) -> None:
+        prefix = name if "/" in name or not root else root if name == "base" else f"{root}/envs/{name}"
+        self._scope = replace(self._scope, activate=f"conda:{prefix}")
+
+    def _sourced(self, name: str, parameters: list[str], line: int) -> str:
+        """The text of a sourced file. One that sets up an environment is noted instead."""
+        scope, base = self._scope, os.path.basename(name)
+        if (root := name.removesuffix("/etc/profile.d/conda.sh")) != name and not self._reading.unknowns_in(name):
+            self._scope = replace(scope, conda_root=scope.host_path(self._reading, root))
+        elif base == "activate" and not scope.container:
+            path = scope.host_path(self._reading, name)
+            if parameters:  # Only conda's takes a name.
+                self._activate_conda(os.path.dirname(os.path.dirname(path)) if "/" in name else "", parameters[0])
+            else:
+                self._scope = replace(scope, activate=path)
+        elif _PROFILES.fullmatch(base) or base == "activate":
+            pass
+        elif file := scope.file_on_host(self._reading, name):
             # `[ -f .env ] && source .env`: the file is there, so the doubt is settled.
             if self._variables.doubt in self._file_tests:
                 self._variables.doubt = 0
-            return read_text(Path(path))
-        if not self._variables.doubt:
+            return self._reading.include(file)
+        elif scope.container:
+            self._reading.notice(line, f"{name} is in no mounted folder and was not read. It may change the launch.")
+        elif (path := self._reading.known(scope.host_path(self._reading, name))) and not self._variables.doubt:
             self._reading.refuse(line, f"{name} is sourced and could change the launch, but it is not at {path}.")
         return ""

@@ -35,7 +35,7 @@ def read_systemd(text: str, reading: Reading) -> None:
     starts: list[tuple[int, list[str]]] = []
     quadlet: dict[str, list[str]] = {"options": [], "Image": [], "Exec": []}
     image_line, unread = 0, {}
-    for line, key, value in _settings(text):
+    for line, key, value in _settings(text, reading):
         if key == "Environment":
             env |= {name: item for name, _, item in (word.partition("=") for word in _split(value, line, reading))}
         elif key == "EnvironmentFile" and (Path(value.lstrip("-")).is_file() or not value.startswith("-")):
@@ -62,9 +62,10 @@ def read_systemd(text: str, reading: Reading) -> None:
         read_command(expanded, scope, reading, script_runner(reading))
 
 
-def _settings(text: str) -> Iterator[tuple[int, str, str]]:
+def _settings(text: str, reading: Reading) -> Iterator[tuple[int, str, str]]:
     """A comment may stand inside a continued line."""
-    start, pending = 0, ""
+    start, pending, path = 0, "", reading.path.absolute()
+    filled = {"%": "%", "h": str(Path.home()), "Y": str(path.parent), "y": str(path)} | reading.variables
     for number, line in enumerate([*text.split("\n"), ""], 1):
         if line.lstrip().startswith(("#", ";")):
             continue
@@ -73,7 +74,7 @@ def _settings(text: str) -> Iterator[tuple[int, str, str]]:
             pending = pending[:-1] + " "
             continue
         key, _, value = pending.partition("=")
-        yield (start, key.strip(), re.sub("%[%h]", lambda m: "%" if m[0] == "%%" else str(Path.home()), value.strip()))
+        yield (start, key.strip(), re.sub("%(.)", lambda match: filled.get(match[1], match[0]), value.strip()))
         start, pending = 0, ""
 
 
@@ -92,7 +93,7 @@ def _expand(word: str, env: dict[str, str], line: int, reading: Reading) -> list
     """`$NAME` alone becomes several words, and `${NAME}` never does."""
 
     def value(name: str) -> str:
-        return env[name] if name in env else reading.unset(line, name)
+        return given[name] if name in (given := reading.variables | env) else reading.unset(line, name)
 
     if re.fullmatch(r"\$\w+", word):
         return _split(value(word[1:]), line, reading)

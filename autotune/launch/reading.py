@@ -33,12 +33,24 @@ class Found:
 @dataclass
 class Reading:
     path: Path
+    variables: dict[str, str] = field(default_factory=dict)
+    """The values of `--var`. They stand for the environment and the arguments that the file is run with."""
+    texts: list[str] = field(default_factory=list)
+    """The contents of the file and of those that it brings in."""
     found: list[Found] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     _unknowns: list[Unknown] = field(default_factory=list)
 
     def refuse(self, line: int, why: str) -> NoReturn:
         raise InputError(f"{self.path}, line {line}: {why}")
+
+    def notice(self, line: int, text: str) -> None:
+        if (notice := f"Line {line}: {text}") not in self.notices:
+            self.notices.append(notice)
+
+    def include(self, path: str | Path) -> str:
+        self.texts.append(read_text(Path(path)))
+        return self.texts[-1]
 
     def unknown(self, line: int, why: str) -> str:
         self._unknowns.append(Unknown(line, why))
@@ -53,7 +65,8 @@ class Reading:
 
     def known(self, text: str) -> str:
         for unknown in self.unknowns_in(text):
-            self.refuse(unknown.line, f"{unknown.why}, and the file is never run. Write the value out.")
+            fix = f"Give it with --var {unknown.variable}=VALUE" if unknown.variable else "Write the value out"
+            self.refuse(unknown.line, f"{unknown.why}, and the file is never run. {fix}.")
         return text
 
     def with_placeholders(self, text: str) -> str:
@@ -65,9 +78,11 @@ class Reading:
 
         return _MARKER.sub(placeholder, text)
 
-    def in_empty_environment(self, text: str) -> str | None:
-        """The text with unset variables as empty; None if it depends on anything else."""
-        return _MARKER.sub("", text) if all(unknown.variable for unknown in self.unknowns_in(text)) else None
+    def in_empty_environment(self, text: str, unset: str = "") -> str | None:
+        """The text with unset variables as empty, or as `unset`; None if it depends on anything else."""
+        return (
+            _MARKER.sub(lambda _: unset, text) if all(unknown.variable for unknown in self.unknowns_in(text)) else None
+        )
 
 
 @dataclass(frozen=True)
@@ -77,9 +92,17 @@ class Scope:
     directory: str = ""
     activate: str = ""
     """A virtual environment's script, or `conda:NAME`."""
+    conda_root: str = ""
     container: Container | None = None
     name: str = ""
     not_carried: tuple[str, ...] = ()
+
+    def file_on_host(self, reading: Reading, path: str) -> str | None:
+        """Where a file that the command names is on this host. None if it is not there, or not known."""
+        if reading.unknowns_in(path + self.directory):
+            return None
+        found = self.container.host_path(path) if self.container else self.host_path(reading, path)
+        return found if found and os.path.isfile(found) else None
 
     def host_path(self, reading: Reading, path: str) -> str:
         """Relative paths start where the file has changed to, or else beside it."""

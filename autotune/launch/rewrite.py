@@ -5,11 +5,12 @@ only if the file then reads as exactly the launch that was wanted. So one method
 and none can come out meaning something else.
 """
 
+import functools
 import itertools
 import json
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,28 +26,37 @@ _MORE_NUMBERS = r"""(?:(?:[ \t]+|,\s*|\n\s*- )["']?\d+["']?(?![\w>]))*"""
 _MOST_ATTEMPTS = 600
 
 
-def rewrite_source(path: Path, service: str | None, args: dict[str, Any], env: dict[str, str | None]) -> str:
+def rewrite_source(
+    path: Path,
+    service: str | None,
+    args: dict[str, Any],
+    env: dict[str, str | None],
+    variables: dict[str, str] | None = None,
+) -> str:
     """The file's text with these flags and variables set. None removes one."""
     raw = path.read_bytes().decode()
     text = raw.removeprefix("\ufeff").replace("\r\n", "\n")
-    launch = read_launch(path, service, text)[0]
+    read = functools.partial(read_launch, path, service, variables=variables)
+    launch = read(text)[0]
     # Removals first: a flag may exclude the one that replaces it.
     for name, value in sorted(args.items(), key=lambda item: item[1] is not None):
         wanted = launch.but(args={k: v for k, v in (launch.args | {name: value}).items() if v is not None})
         text, launch = (
-            _first_that_reads_as(wanted, _flag_edits(text, launch, name, value), path, service, f"--{name}"),
+            _first_that_reads_as(wanted, _flag_edits(text, launch, name, value), read, path, f"--{name}"),
             wanted,
         )
     for name, given in env.items():
         wanted = launch.but(env={k: v for k, v in (launch.env | {name: given}).items() if v is not None})
-        text, launch = (_first_that_reads_as(wanted, _variable_edits(text, name, given), path, service, name), wanted)
+        text, launch = (_first_that_reads_as(wanted, _variable_edits(text, name, given), read, path, name), wanted)
     return "\ufeff" * raw.startswith("\ufeff") + (text.replace("\n", "\r\n") if "\r\n" in raw else text)
 
 
-def _first_that_reads_as(wanted: Launch, edits: Iterator[str], path: Path, service: str | None, what: str) -> str:
+def _first_that_reads_as(
+    wanted: Launch, edits: Iterator[str], read: Callable[[str], tuple[Launch, list[str]]], path: Path, what: str
+) -> str:
     for text in itertools.islice(edits, _MOST_ATTEMPTS):
         try:
-            launch = read_launch(path, service, text)[0]
+            launch = read(text)[0]
         except InputError:
             continue
         if (launch.model, launch.args, launch.env, launch.command) == (
@@ -129,8 +139,7 @@ def _insertions(text: str, model: str, name: str, value: Any) -> Iterator[str]:
             lines = [word if word == flag else f"'{word}'" if '"' in word else json.dumps(word) for word in words]
             end = rest.end() if rest else end
             yield text[:end] + "".join(f"\n{item[1]}{line}" for line in lines) + text[end:]
-        elif before.endswith(('"', "'")) and re.search(r"""[\[,]\s*["']$""", text[: match.start()]):
-            close = text.find("]", end)
+        elif re.search(r"""[\[,]\s*["']?$""", text[: match.start()]) and (close := text.find("]", end)) > 0:
             yield (text[:close].rstrip(", \n") + "".join(f", {json.dumps(word)}" for word in words) + text[close:])
         gaps = [f"\n{before}", f" \\\n{before}"] if not before.strip() else []
         if text[:start].endswith("\\\n"):

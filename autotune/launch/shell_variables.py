@@ -1,30 +1,35 @@
 """A script's variables: what each holds, and which of them a command inherits."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from tree_sitter import Node
 
 from autotune.launch.reading import Reading, Scope
+from autotune.launch.secret_signs import is_secret
+from autotune.launch.shell_substitution import substitute
 from autotune.launch.shell_words import LONGEST_VALUE, Words, text_of
 
 
 class Variables:
     def __init__(self, reading: Reading, scope: Scope) -> None:
         self._reading = reading
-        self._values = {name: [value] for name, value in scope.env.items()}
+        given = {} if scope.container else {n: value for n, value in reading.variables.items() if not n.isdecimal()}
+        self._values = {name: [value] for name, value in (given | scope.env).items()}
         self._exported = dict.fromkeys(scope.env)
         self.export_all = False
         self.doubt = 0
         """The line of the condition that decides whether the present code runs, if the file does not."""
-        self.words = Words(reading, self._values, in_container=bool(scope.container))
+        self.words = Words(reading, self._values, bool(scope.container), substitute)
 
     def environment(self, prefixes: list[Node]) -> dict[str, str]:
         """Of a command that these assignments come before."""
         env = {name: self._values[name][0] for name in self._exported if self._values.get(name)}
         for prefix in prefixes:
             value = prefix.child_by_field_name("value")
-            env[text_of(prefix.named_children[0])] = self.words.join(value) if value else ""
+            name = text_of(prefix.named_children[0])
+            env[name] = self._extended(name, self.words.join(value), prefix) if value else ""
         return env
 
     def assign(self, node: Node) -> str:
@@ -39,8 +44,17 @@ class Variables:
             values = [*earlier, *values] if is_array else ["".join(earlier[:1]) + values[0]]
         if target.type == "subscript" or sum(map(len, values)) + len(values) > LONGEST_VALUE:
             values = [self._reading.unknown(self.words.line(node), f"{text_of(target)} cannot be worked out")]
-        self._set(name, values)
+        self._set(name, [self._extended(name, value, node) for value in values])
         return name
+
+    def _extended(self, name: str, value: str, node: Node) -> str:
+        """A variable that extends itself, as a search path does, builds on the user's own value."""
+        extends = {unknown.variable for unknown in self._reading.unknowns_in(value)} == {name}
+        if not (extends and self._reading.in_empty_environment(value)) or self.words.in_container or is_secret(name):
+            return value
+        own = os.environ.get(name, "")
+        self._reading.notice(self.words.line(node), f"{name} builds on its value here, which is {own or 'empty'}.")
+        return self._reading.in_empty_environment(value, unset=own) or ""
 
     def declare(self, node: Node) -> None:
         """`export`, `unset`, `local` and their kin."""

@@ -16,6 +16,7 @@ from autotune.launch.reading import Reading
 LONGEST_VALUE = 2**16
 _BASH = Language(tree_sitter_bash.language())
 _EXPANSIONS = ("simple_expansion", "expansion", "command_substitution", "arithmetic_expansion")
+_QUOTED = ("string", "translated_string", "heredoc_body")
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -40,13 +41,35 @@ def parse(script: str) -> Node:
     return Parser(_BASH).parse(script.encode() + b"\n").root_node
 
 
+def braced(script: str) -> str:
+    """The script with `$A:$B` as `$A:${B}`. The grammar ends an unquoted value at that second `$`."""
+    tree = parse(script)
+    source, cuts, nodes = script.encode(), [], [tree]
+    while nodes:
+        nodes += (node := nodes.pop()).children
+        if node.type == "$" and node.parent and node.parent.type not in _EXPANSIONS + _QUOTED:
+            cuts.append(node.end_byte)
+    for cut in sorted(cuts, reverse=True):
+        source = source[:cut] + re.sub(rb"\A[A-Za-z_]\w*", rb"{\g<0>}", source[cut:])
+    return source.decode()
+
+
 def text_of(node: Node) -> str:
     return (node.text or b"").decode(errors="replace")
 
 
 class Words:
-    def __init__(self, reading: Reading, variables: dict[str, list[str]], in_container: bool) -> None:
-        self.reading, self.variables, self._in_container = reading, variables, in_container
+    def __init__(
+        self,
+        reading: Reading,
+        variables: dict[str, list[str]],
+        in_container: bool,
+        substitute: Callable[[Node, "Words"], str],
+    ) -> None:
+        self.reading, self.variables, self.in_container = reading, variables, in_container
+        self._substitute = substitute
+        self.script = str(reading.path.absolute())
+        """This is `$0`."""
         self.parameters: list[str] = []
         self.directory = str(reading.path.absolute().parent)
         self.fixed_line = 0
@@ -108,7 +131,7 @@ class Words:
             case "arithmetic_expansion" if (number := self.calculate(text[3:-2])) is not None:
                 yield _Piece(str(number))
             case "command_substitution":
-                yield _Piece(self._substitute(node), quoted)
+                yield _Piece(self._substitute(node, self), quoted)
             case "arithmetic_expansion" | "process_substitution" | "brace_expression" | "ansi_c_string":
                 yield _Piece(self.reading.unknown(self.line(node), f"{text[:60]} cannot be worked out"))
             case "comment":
@@ -204,24 +227,12 @@ class Words:
         if name in ("@", "*"):
             return self.parameters
         if name in ("0", "BASH_SOURCE"):
-            return [str(self.reading.path.absolute())]
+            return [self.script]
         if re.fullmatch("0*[1-9][0-9]{0,5}", name) and int(name) <= len(self.parameters):
             return [self.parameters[int(name) - 1]]
-        if self._in_container:
+        if self.in_container:
             return ["/root" if name == "HOME" else self.reading.unset(self.line(node), name)]
         # Every login has these, and scripts build on them.
         if name in ("HOME", "USER", "PATH", "LD_LIBRARY_PATH", "PYTHONPATH"):
             return [os.environ.get(name, "")]
         return [self.directory if name == "PWD" else self.reading.unset(self.line(node), name)]
-
-    def _substitute(self, node: Node) -> str:
-        """Only the idioms that find a folder or the user."""
-        inner = re.sub(
-            r"""["']|--\s|\s*[&12]?>\s*/dev/null(\s+2>&1)?""", "", text_of(node).strip().removeprefix("$(")[:-1]
-        ).strip("` ")
-        inner = re.sub(r"\$\{?BASH_SOURCE(\[0\])?\}?|\$\{0\}", "$0", " ".join(inner.split()))
-        here = str(self.reading.path.absolute().parent)
-        known = {"pwd": self.directory, "id -u": str(os.getuid()), "id -g": str(os.getgid()), "dirname $0": here}
-        if re.fullmatch(r"cd \$\( ?dirname \$0 ?\) ?(&&|;) ?pwd( -P)?|dirname \$\((readlink -f|realpath) \$0\)", inner):
-            return here
-        return known.get(inner) or self.reading.unknown(self.line(node), f"{text_of(node).strip()[:60]} runs a command")

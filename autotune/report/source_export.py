@@ -8,7 +8,6 @@ from autotune.engine.install import Install
 from autotune.engine.spelling import adapt_launch, full_flag_name
 from autotune.errors import InputError
 from autotune.launch.launch import Launch
-from autotune.launch.read import read_launch
 from autotune.launch.rewrite import rewrite_source
 from autotune.launch.secrets import with_secrets, withhold_secrets
 from autotune.study.state import State
@@ -22,7 +21,8 @@ def tuned_source(state: State, tuned: Launch) -> str:
     then, now = _as_read_then(state, typed), adapt_launch(typed, install)[0]
     args, env = _changes(path, then.args, now.args, tuned.args), _changes(path, then.env, now.env, tuned.env)
     args = {name: _filled(value, secrets) for name, value in args.items()}
-    return rewrite_source(path, definition.service, args | dict.fromkeys(_stale(typed, now, args, install)), env)
+    args |= dict.fromkeys(_stale(typed, now, args, install))
+    return rewrite_source(path, definition.service, args, env, definition.variables)
 
 
 def edits_since(state: State) -> list[str]:
@@ -36,7 +36,7 @@ def _read_now(state: State) -> tuple[Path, Launch, dict[str, str]]:
     if not state.definition.source:
         raise InputError("--format source needs a study that was started with --from FILE. Use yaml or shell.")
     path = Path(state.definition.source)
-    return path, *withhold_secrets(read_launch(path, state.definition.service)[0])
+    return path, *withhold_secrets(state.definition.read_source())
 
 
 def _as_read_then(state: State, typed: Launch) -> Launch:

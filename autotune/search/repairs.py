@@ -1,6 +1,7 @@
 """For each cause of failure, the nearest launch that may work."""
 
 import math
+import re
 from collections.abc import Iterator
 
 from autotune.engine import knobs
@@ -39,8 +40,21 @@ class _Remedies:
             case Cause.KV_CACHE_TOO_SMALL:
                 yield from self._make_room()
             case Cause.WEIGHTS_OOM:
+                if "device not ready" in failure.evidence:
+                    yield {"env.PYTORCH_CUDA_ALLOC_CONF": None}
                 yield self._more_gpus()
                 yield self._text_only()
+            case Cause.WARMUP_OOM if facts.weights_fill_the_share:
+                yield self._more_gpus()
+            case Cause.MULTI_GPU_COMM if "custom_all_reduce" in failure.evidence:
+                yield {"disable-custom-all-reduce": True}
+            case Cause.UNSUPPORTED_BACKEND if "UVA is not" in failure.evidence:
+                yield {"env.VLLM_WSL2_ENABLE_PIN_MEMORY": "1"}
+                yield {"env.VLLM_USE_V2_MODEL_RUNNER": "0"}
+            case Cause.TOOLCHAIN if "Assertion error" in failure.evidence:
+                yield {"env.VLLM_USE_DEEP_GEMM": "0"}
+            case Cause.HOST_OOM if "unified memory" in failure.evidence:
+                yield self._less_cache(0.1) | {"env.MAX_JOBS": "2"}
             case Cause.GPU_BUSY if facts.max_gpu_memory_utilization:
                 yield {knobs.SHARE: max(round(facts.max_gpu_memory_utilization - 0.01, 2), 0.01)}
             case Cause.GRAPH_CAPTURE_OOM:
@@ -50,7 +64,7 @@ class _Remedies:
                 yield self._less_cache(0.03) | self._lean(min(shape.tokens // 2, 2048))
             case Cause.INVALID_CONFIG:
                 yield from self._make_valid(failure)
-            case Cause.MULTI_GPU_COMM if "/dev/shm" not in failure.evidence:
+            case Cause.MULTI_GPU_COMM if not re.search("/dev/shm|SemLock", failure.evidence):
                 yield {"env.NCCL_P2P_DISABLE": "1"}
                 yield {"disable-custom-all-reduce": True}
             case Cause.HOST_OOM:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from autotune.engine.environment import NOT_FOR_TRIALS
 from autotune.errors import InputError
-from autotune.launch.read import read_launch
 from autotune.launch.secrets import withhold_secrets
 from autotune.study.optimize import optimize
 from autotune.study.setup.definition import Allowance, Definition, define
@@ -151,5 +150,5 @@ def _recover_secrets(definition: Definition) -> dict[str, str]:
     secrets = _from_environment(definition)
     if definition.launch.withheld and definition.source:
         with contextlib.suppress(InputError):
-            secrets |= withhold_secrets(read_launch(Path(definition.source), definition.service)[0])[1]
+            secrets |= withhold_secrets(definition.read_source())[1]
     return secrets

@@ -73,3 +73,29 @@ def test_an_error_keeps_the_lines_that_hold_its_reason():
         "not installed\n"
     )
     assert read_log(log).failure.evidence.endswith("Humming is not installed")
+
+
+@pytest.mark.parametrize(
+    ("name", "helps"),
+    [
+        ("custom_all_reduce_after_capture", "Add --disable-custom-all-reduce"),
+        ("wsl_uva_unavailable", "VLLM_WSL2_ENABLE_PIN_MEMORY=1"),
+        ("wsl_device_not_ready_in_repack", "expandable_segments"),
+        ("chat_template_not_shipped", "--chat-template"),
+        ("undefined_symbol_torch_mismatch", "Reinstall"),
+        ("checkpoint_shape_mismatch", "another quantization"),
+        ("deepgemm_jit_exit_code", "VLLM_USE_DEEP_GEMM=0"),
+        ("semaphore_across_two_hosts", "--distributed-executor-backend ray"),
+        ("compile_oom_weights_fill_the_card", "smaller checkpoint"),
+        ("no_kernel_image_in_plain_matmul", "made for the card"),
+    ],
+)
+def test_the_advice_is_what_would_have_helped(name, helps):
+    reading = read_log((DATA / f"logs/{name}.log").read_text())
+    assert helps in advise(reading.failure, reading.facts)
+
+
+def test_a_stop_is_no_failure_and_hides_none():
+    assert read_log((DATA / "logs/interrupted_during_boot.log").read_text()).stopped
+    assert cause(FAILED + "INFO trigger received signal=SIGTERM\n") == "kv_cache_too_small"
+    assert cause("ERROR KeyError: 'gate'\nKeyboardInterrupt\n") == "unknown"

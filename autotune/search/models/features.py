@@ -103,10 +103,11 @@ class Encoder:
         sizes = Sizes(batch, admitted, step, min(shape.prefill_graphs, step), min(shape.decode_graphs, admitted))
         chosen = {name: self._in_effect(name, settings, shape) for name in self.choice_knobs}
         outside = (name for name in settings if name not in chosen and not knobs.spec_of(name).is_size)
+        useful = sizes.prefill_graphs >= min(priors.LEAST_USEFUL_GRAPH, step)
         key = Key(
             choices=tuple(chosen.values()),
             outside_the_space=tuple((name, value_text(settings[name])) for name in outside),
-            sizes=sizes._replace(running=round(math.log(batch, 1.06))),
+            sizes=sizes._replace(running=round(math.log(batch, 1.06)), prefill_graphs=sizes.prefill_graphs * useful),
         )
         return Features(shape, sizes, key.choices, self.guesses(shape, sizes, chosen), key)
 

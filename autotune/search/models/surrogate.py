@@ -24,12 +24,11 @@ TIE = 0.015
 """Settings whose logarithms are closer than this are taken as equal."""
 _LEVEL_SPREAD = 3.0
 """It is so wide that the first observation alone sets the level."""
-_SMALLEST_GRAPH = 64
 _HOPELESS = -0.5
 """So far behind the leader, any chance of a gain is an artefact of the model's wide tails."""
 _BOOTS_ON_TRUST = 3
 """A short study has no boot to spend on doubting the guesses."""
-_LEAST_ODDS = 0.01
+_LEAST_ODDS = 0.005
 
 _erf = np.vectorize(math.erf, otypes=[float])
 
@@ -71,6 +70,8 @@ class _Hypothesis:
     """The factor of each guess is uncertain, and so is one that they all share."""
     choice_variance: Array
     size_variance: Array
+    graphs_variance: float = 0
+    """It is for all that CUDA graphs bring. Without it, a large gain would be credited to the kernels beside them."""
 
 
 def _hypotheses(choice_knobs: Sequence[str], under_slo: bool) -> list[_Hypothesis]:
@@ -82,7 +83,15 @@ def _hypotheses(choice_knobs: Sequence[str], under_slo: bool) -> list[_Hypothesi
     return [
         _Hypothesis(1 - priors.BATCH_CLIFF - priors.GUESSES_FAIL, 1, priors.GUESS_SPREAD, 0, choices**2, sizes**2),
         _Hypothesis(priors.BATCH_CLIFF, 1, priors.GUESS_SPREAD, 0, choices**2, np.r_[wide_sizes[:1], sizes[1:]] ** 2),
-        _Hypothesis(priors.GUESSES_FAIL, 0, priors.UNGUIDED_GUESS_SPREAD, 1, wide_choices**2, wide_sizes**2),
+        _Hypothesis(
+            priors.GUESSES_FAIL,
+            0,
+            priors.UNGUIDED_GUESS_SPREAD,
+            1,
+            wide_choices**2,
+            wide_sizes**2,
+            priors.UNGUIDED_GRAPHS_SPREAD**2,
+        ),
     ]
 
 
@@ -122,12 +131,9 @@ class Surrogate:
         prior, count = fit.hypothesis, len(encoded.sizes) - beside_last
         cross, guessed = _covariance(prior, encoded, self._seen), encoded.guesses.sum(axis=1)
         mean = fit.level + prior.weight * guessed + cross @ fit.weights
-        fixed = (
-            _LEVEL_SPREAD**2 + prior.choice_variance.sum() + prior.size_variance.sum() + priors.INTERACTION_SPREAD**2
-        )
-        variance = (
-            fixed + prior.each_spread**2 * (encoded.guesses**2).sum(axis=1) + (prior.shared_spread * guessed) ** 2
-        )
+        fixed = _LEVEL_SPREAD**2 + priors.INTERACTION_SPREAD**2 + prior.graphs_variance
+        of_guesses = prior.each_spread**2 * (encoded.guesses**2).sum(axis=1) + (prior.shared_spread * guessed) ** 2
+        variance = fixed + prior.choice_variance.sum() + prior.size_variance.sum() + of_guesses
         if beside_last:
             variance = variance + variance[-1] - 2 * _covariance(prior, encoded, encoded.last())[:, 0]
             mean, cross = mean - mean[-1], cross - cross[-1]
@@ -144,7 +150,9 @@ class Surrogate:
     def _encode(self, points: Sequence["Features"]) -> _Encoded:
         codes = [[self._codes.setdefault(choice, len(self._codes)) for choice in point.choices] for point in points]
         reached = (point.sizes for point in points)
-        sizes = np.log2([[s.running, s.admitted, s.step, max(s.prefill_graphs, _SMALLEST_GRAPH)] for s in reached])
+        sizes = np.log2(
+            [[s.running, s.admitted, s.step, max(s.prefill_graphs, priors.LEAST_USEFUL_GRAPH)] for s in reached]
+        )
         scales = [*[priors.BATCH_LENGTH_SCALE] * 2, priors.STEP_LENGTH_SCALE, priors.GRAPH_SIZE_LENGTH_SCALE]
         graphed = np.array([point.sizes.decode_graphs > 0 for point in points], dtype=float)
         return _Encoded(np.array(codes, dtype=float), sizes / scales, np.array([p.guesses for p in points]), graphed)
@@ -155,8 +163,11 @@ def _covariance(prior: _Hypothesis, ours: _Encoded, theirs: _Encoded) -> Array:
     near = np.exp(-0.5 * (ours.sizes[:, None, :] - theirs.sizes) ** 2)
     interaction = priors.INTERACTION_SPREAD**2 * near.prod(axis=2) * 0.5 ** (~same).sum(axis=2)
     # Without CUDA graphs the host is often the limit, and then hides what a kernel would bring with them.
-    carries_over = np.where(ours.graphed[:, None] == theirs.graphed, 1, priors.EAGER_CARRIES_OVER)
-    additive = carries_over * (same @ prior.choice_variance) + near @ prior.size_variance
+    same_mode = ours.graphed[:, None] == theirs.graphed
+    carries_over = np.where(same_mode, 1, priors.EAGER_CARRIES_OVER)
+    additive = (
+        carries_over * (same @ prior.choice_variance) + near @ prior.size_variance + same_mode * prior.graphs_variance
+    )
     each = prior.each_spread**2 * ours.guesses @ theirs.guesses.T
     shared = prior.shared_spread**2 * np.outer(ours.guesses.sum(axis=1), theirs.guesses.sum(axis=1))
     return np.asarray(_LEVEL_SPREAD**2 + additive + interaction + each + shared)

@@ -5,11 +5,14 @@ import shlex
 import shutil
 from pathlib import Path
 
+from pydantic import Field
+
 from autotune.engine import knobs
 from autotune.errors import InputError
 from autotune.launch.flags import parse_flags
 from autotune.launch.launch import Launch
-from autotune.launch.read import expand_config, read_launch
+from autotune.launch.read import expand_config, parse_variables, read_launch
+from autotune.launch.secret_signs import is_secret
 from autotune.launch.secrets import secret_variable, withhold_secrets
 from autotune.launch.write import in_container, not_held
 from autotune.measure.slo import Slo
@@ -31,6 +34,8 @@ class Definition(Record):
     source_launch: Launch | None = None
     """What that file held, to tell later edits from the study's changes."""
     service: str | None = None
+    variables: dict[str, str] = Field(default_factory=dict)
+    """The values of `--var`, without secrets."""
     demo: bool = False
     gpu: str | None = None
     objective: AnyObjective
@@ -42,6 +47,10 @@ class Definition(Record):
     seed: int = 0
     boot_each: bool = False
     sampler: str = "guided"
+
+    def read_source(self) -> Launch:
+        """The launch file as it is now."""
+        return read_launch(Path(self.source), self.service, variables=self.variables)[0]
 
 
 class Allowance(Record):
@@ -69,7 +78,11 @@ class Allowance(Record):
 
 def define(spec: StudySpec) -> tuple[Definition, dict[str, str], list[str]]:
     """The definition, the launch's secrets, and notices."""
-    read, notices = read_launch(Path(spec.from_file), spec.service) if spec.from_file else (Launch(), [])
+    if (variables := parse_variables(spec.var)) and not spec.from_file:
+        raise InputError("--var fills in the variables of a launch file. Name that with --from FILE.")
+    read, notices = (
+        read_launch(Path(spec.from_file), spec.service, None, variables) if spec.from_file else (Launch(), [])
+    )
     launch = _with_options(read, spec, notices)
     if any(secret_variable(flag) and isinstance(keys, list) for flag, keys in launch.args.items()):
         notices.append("Exports take one API key, as VLLM_API_KEY. Only --format source keeps all of yours.")
@@ -89,6 +102,7 @@ def define(spec: StudySpec) -> tuple[Definition, dict[str, str], list[str]]:
         source=os.path.abspath(spec.from_file) if spec.from_file else "",
         source_launch=withhold_secrets(read)[0] if spec.from_file else None,
         service=spec.service,
+        variables={name: value for name, value in variables.items() if not _holds_secret(name, value, secrets)},
         demo=not launch.model,
         gpu=spec.gpu.lower() if spec.gpu else None,
         objective=objective,
@@ -110,6 +124,10 @@ def workload_of(spec: StudySpec, usual_concurrency: int = DEFAULT_CONCURRENCY) -
     with reading("output-tokens"):
         output = Span.parse(spec.output_tokens) if spec.output_tokens else None
     return build_workload(spec.workload, prompt, output, spec.concurrency, spec.requests, spec.rate, usual_concurrency)
+
+
+def _holds_secret(name: str, value: str, secrets: dict[str, str]) -> bool:
+    return is_secret(name, value) or any(secret and secret in value for secret in secrets.values())
 
 
 def _with_options(launch: Launch, spec: StudySpec, notices: list[str]) -> Launch:

@@ -32,6 +32,12 @@ def _texts(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _assignments(value: Any) -> Any:
+    return (
+        [f"{name}={variable_text(item)}" for name, item in value.items()] if isinstance(value, dict) else _texts(value)
+    )
+
+
 def _listing(values: Any) -> str:
     """A knob's values as `--tune` takes them. A number goes as its text, so that it stays as typed."""
     if isinstance(values, str):
@@ -67,6 +73,7 @@ class StudySpec(BaseModel):
     model: _Text = None
     from_file: _Text = None
     service: _Text = None
+    var: Annotated[tuple[str, ...], BeforeValidator(_assignments)] = ()
     args: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
     env: Annotated[dict[str, str | None], BeforeValidator(_variables)] = Field(default_factory=dict)
     vllm: _Text = None
@@ -116,7 +123,7 @@ def build_spec(options: dict[str, Any], file: Path | None = None) -> StudySpec:
         first = error.errors()[0]
         field = str(first["loc"][0])
         where = f"--{field.replace('_', '-')}" if field in options else f"{file}: {field.replace('_', '-')}:"
-        shown = "" if field in ("args", "env") else f" {first['input']}"
+        shown = "" if field in ("args", "env", "var") else f" {first['input']}"
         raise InputError(f"{where}{shown} cannot be used. {first['msg'].removeprefix('Value error, ')}.") from None
 
 

@@ -28,6 +28,7 @@ def fingerprint(definition: Definition) -> str:
     asked = definition.but(
         launch=definition.launch.but(not_carried=()),
         source_launch=None,
+        variables={},
         knobs={name: knob for name, knob in definition.knobs.items() if knob.asked},
         objective=definition.objective.but(slos=tuple(sorted(definition.objective.slos, key=str))),
         workload=definition.workload.but(named=False, file_rows=0),

@@ -1,0 +1,182 @@
+"""The launch of a server that is up, from its process or its container. Nothing is changed or signalled."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from autotune.engine.container import LABEL, container_of, run_runtime
+from autotune.errors import InputError
+from autotune.launch.launch import Launch
+from autotune.launch.read import expand_config
+from autotune.launch.read_command import read_command, served_by
+from autotune.launch.read_shell import script_runner
+from autotune.launch.reading import Reading, Scope
+
+_FOR_VLLM = re.compile(
+    r"(VLLM|NCCL|CUDA|NVIDIA|PYTORCH|TORCH\w*|TRITON|FLASHINFER|DG|HF|HUGGING\w*|TRANSFORMERS|TOKENIZERS|SAFETENSORS"
+    r"|TIKTOKEN|LMCACHE|OMP|MKL|KMP|GLOO|UCX|OTEL|LD)_.*|MAX_JOBS|PYTHONPATH|XDG_CACHE_HOME|CC|CXX|CPATH|LIBRARY_PATH"
+)
+"""A process has its whole login's variables, of which these bear on vLLM."""
+_HOST_OPTIONS = {
+    "CapAdd": "--cap-add",
+    "CapDrop": "--cap-drop",
+    "SecurityOpt": "--security-opt",
+    "GroupAdd": "--group-add",
+    "Dns": "--dns",
+    "ExtraHosts": "--add-host",
+    "Memory": "--memory",
+    "CpusetCpus": "--cpuset-cpus",
+    "Privileged": "--privileged",
+    "ReadonlyRootfs": "--read-only",
+}
+_SET_BY_THE_RUNTIME = ("HOSTNAME", "HOME", "TERM", "container")
+
+
+def read_running(which: str | None) -> tuple[Launch, list[str]]:
+    """`which` is a process id or a container. Without it, there must be exactly one server."""
+    which = which or _only_server()
+    if which.isdecimal() and len(which) < 10 and psutil.pid_exists(int(which)):
+        if (held_by := container_of(int(which))) is None:
+            return _of_process(psutil.Process(int(which)))
+        which = held_by[1]
+    for runtime in filter(shutil.which, ("docker", "podman")):
+        if details := _inspect(runtime, "container", which):
+            return _of_container(runtime, which, details)
+    raise InputError(
+        f"--running {which}: there is no such process or container. Leave it out to have the servers listed."
+    )
+
+
+def _only_server() -> str:
+    pids = {process.pid: process for process in psutil.process_iter() if _command(process)}
+    first = [pid for pid, process in pids.items() if not any(parent.pid in pids for parent in process.parents())]
+    servers = list(dict.fromkeys((container_of(pid) or ("", str(pid)))[1] for pid in first))
+    # Docker Desktop's containers are in a machine of their own, so their processes do not show.
+    for runtime in () if servers else filter(shutil.which, ("docker", "podman")):
+        listing = run_runtime([runtime, "ps", "--no-trunc", "--format", "{{.Names}} {{.Image}} {{.Command}}"]).stdout
+        servers += [line.split()[0] for line in listing.splitlines() if "vllm" in line.partition(" ")[2].lower()]
+    if not servers:
+        raise InputError("--running found no vLLM server. Start yours, or name its container: --running NAME.")
+    if len(servers) > 1:
+        raise InputError(f"{len(servers)} servers are up. Choose one: {'; '.join(f'--running {s}' for s in servers)}.")
+    return servers[0]
+
+
+def _command(process: psutil.Process) -> list[str]:
+    """The command by which the process serves, without the interpreter before a script. Empty if it is no server."""
+    with contextlib.suppress(psutil.Error):
+        words = process.cmdline()
+        by_python = words and os.path.basename(words[0]).startswith("python")
+        starts = [0, *(index for index in (1, 2) if by_python and index < len(words))] if words else []
+        return next((words[start:] for start in starts if served_by(words[start:])), [])
+    return []
+
+
+def _server_under(process: psutil.Process) -> psutil.Process | None:
+    return next(filter(_command, [process, *process.children(recursive=True)]), None)
+
+
+def _of_process(given: psutil.Process) -> tuple[Launch, list[str]]:
+    if (process := _server_under(given) or next(filter(_command, given.parents()), None)) is None:
+        raise InputError(f"--running {given.pid}: this process is no vLLM server. Leave the number out to find one.")
+    try:
+        words, everything, directory = _command(process), process.environ(), process.cwd()
+    except psutil.Error:
+        raise InputError(
+            f"Process {process.pid} belongs to another user, or has ended. Run this as its owner."
+        ) from None
+    scope = Scope(
+        line=1, env={name: v for name, v in everything.items() if _FOR_VLLM.fullmatch(name)}, directory=directory
+    )
+    if image := everything.get("APPTAINER_CONTAINER"):
+        binds = ["--bind", everything["APPTAINER_BIND"]] if everything.get("APPTAINER_BIND") else []
+        words = ["apptainer", "exec", "--nv", *binds, image, *words]
+    elif program := words[0] if "/" in words[0] else shutil.which(words[0], path=everything.get("PATH")):
+        words[0] = os.path.join(directory, program)
+        activate = Path(words[0]).with_name("activate")
+        scope = replace(scope, activate=str(activate) * (activate.parents[1] / "pyvenv.cfg").is_file())
+    others = sorted(name for name in everything.keys() - scope.env.keys() if name not in os.environ)
+    left_out = [f"These variables of the process do not seem to bear on vLLM, and are left out: {', '.join(others)}."]
+    return _read(words, scope, f"process {process.pid}", left_out * bool(others))
+
+
+def _of_container(runtime: str, name: str, details: dict[str, Any]) -> tuple[Launch, list[str]]:
+    config = details["Config"]
+    if LABEL in (config.get("Labels") or {}):
+        raise InputError(f"The container {name} is a trial of autotune's. `autotune export` gives a study's launches.")
+    of_image = (_inspect(runtime, "image", details["Image"]).get("Config") or {}).get("Env") or []
+    env = [
+        entry
+        for entry in config.get("Env") or []
+        if entry not in of_image and entry.partition("=")[0] not in _SET_BY_THE_RUNTIME
+    ]
+    run = [
+        runtime,
+        "run",
+        "--name",
+        name,
+        *_run_options(details),
+        *(word for entry in env for word in ("--env", entry)),
+    ]
+
+    def read(command: list[str], notices: list[str]) -> tuple[Launch, list[str]]:
+        return _read([*run, "--entrypoint", command[0], config["Image"], *command[1:]], Scope(line=1), name, notices)
+
+    try:
+        return read([details["Path"], *details["Args"]], [])
+    except InputError:
+        with contextlib.suppress(psutil.Error):
+            if (pid := details["State"].get("Pid")) and (server := _server_under(psutil.Process(pid))):
+                unread = f"The entry point {details['Path']} was not read. What it does before vLLM starts is left out."
+                return read(_command(server), [unread])
+        raise
+
+
+def _run_options(details: dict[str, Any]) -> list[str]:
+    host, config, options = details["HostConfig"], details["Config"], []
+    for key, flag in _HOST_OPTIONS.items():
+        values = value if isinstance(value := host.get(key), list) else [value] * bool(value)
+        options += [flag if value is True else f"{flag}={value}" for value in values]
+    for mount in details.get("Mounts") or []:
+        if mount["Type"] in ("bind", "volume"):
+            source = mount["Name" if mount["Type"] == "volume" else "Source"]
+            options.append(f"--volume={source}:{mount['Destination']}{'' if mount['RW'] else ':ro'}")
+    for port, bindings in (host.get("PortBindings") or {}).items():
+        for binding in bindings or []:
+            address = f"[{ip}]" if ":" in (ip := binding.get("HostIp", "")) else ip
+            options.append("--publish=" + f"{address}:{binding['HostPort']}:{port.removesuffix('/tcp')}".lstrip(":"))
+    for request in host.get("DeviceRequests") or []:
+        cards = ",".join(card.removeprefix("nvidia.com/gpu=") for card in request.get("DeviceIDs") or [])
+        options.append(f"--gpus={f'device={cards}' if cards else request['Count'] if request['Count'] > 0 else 'all'}")
+    # podman keeps its CDI devices only in the command that created the container.
+    options += [
+        f"--device={card}"
+        for card in re.findall(r"nvidia\.com/gpu=[\w-]+", " ".join(config.get("CreateCommand") or []))
+    ]
+    options += ["--runtime=nvidia"] * (host.get("Runtime") == "nvidia")
+    options += ["--ipc=host"] if host.get("IpcMode") == "host" else [f"--shm-size={host.get('ShmSize') or '64m'}"]
+    if (network := host.get("NetworkMode")) not in (None, "default", "bridge", "slirp4netns", "pasta"):
+        options.append(f"--network={network}")
+    if config.get("WorkingDir") not in (None, "", "/"):
+        options.append(f"--workdir={config['WorkingDir']}")
+    return options + [f"--user={config.get('User')}"] * bool(config.get("User"))
+
+
+def _inspect(runtime: str, kind: str, name: str) -> dict[str, Any]:
+    answer = run_runtime([runtime, kind, "inspect", "--", name])
+    return {} if answer.returncode else dict(json.loads(answer.stdout)[0])
+
+
+def _read(words: list[str], scope: Scope, name: str, notices: list[str]) -> tuple[Launch, list[str]]:
+    reading = Reading(Path(name))
+    read_command(words, scope, reading, script_runner(reading))
+    if not reading.found:
+        raise InputError(f"{name} does not run `vllm serve`. Leave the name out to have the servers listed.")
+    return expand_config(reading.found[0].launch, Path.cwd(), notices), [*reading.notices, *notices]

@@ -1,0 +1,90 @@
+"""Programs that start another one: what each does to its environment, and whether trials keep it."""
+
+import itertools
+import os
+import re
+from dataclasses import replace
+
+from autotune.launch.launch import APPTAINER
+from autotune.launch.reading import Reading, Scope
+
+SHELLS = ("bash", "sh", "zsh", "dash")
+_DROPPED = (
+    *("exec", "nohup", "setsid", "sudo", "doas", "env", "time", "command"),
+    *("stdbuf", "timeout", "tini", "dumb-init", "nice", "ionice", "chrt"),
+)
+_PLACING = ("systemd-run", "systemd-inhibit", "srun", "prlimit")
+"""These put the server under limits or a scheduler, which exports then lack."""
+_KEPT = ("uv", "uvx", "conda", "mamba", "micromamba", "poetry", "pixi", "taskset", "numactl", *APPTAINER)
+"""These decide which vLLM runs, or on which cores."""
+_WRAPPERS = (*_DROPPED, *_PLACING, *_KEPT)
+_PROGRAM = re.compile(r"vllm|python[\d.]*|docker|podman|nerdctl|.+\.sh|" + "|".join(SHELLS))
+_TAKE_A_NAME = ("-n", "--name", "-p", "--prefix", "--with", "--from", "--python", "-u", "-e", "--unit", "-J")
+_ISOLATING = ("-e", "--cleanenv", "-C", "--containall", "--compat", "--net", "--env-file", "instance")
+
+
+def unwrap(words: list[str], scope: Scope, reading: Reading) -> tuple[list[str], list[str], Scope]:
+    """The wrappers that trials keep, the command that they run, and the scope that it runs in."""
+    kept: list[str] = []
+    while words and (program := os.path.basename(words[0])) in _WRAPPERS:
+        start = next(
+            (i for i in range(1, len(words)) if starts_program(words, i) and not _is_subcommand(words, i)), len(words)
+        )
+        own, words = words[:start], words[start:]
+        if program in APPTAINER:
+            own, scope = _apptainer(own, scope, reading, runs_vllm="vllm" in " ".join([*own, *words]), command=words)
+        if program in _KEPT:
+            kept += own
+        elif program == "systemd-run":
+            scope = _systemd_run(own, scope)
+        elif program in _PLACING:
+            scope = replace(scope, not_carried=(*scope.not_carried, program))
+        else:
+            scope = replace(scope, env=scope.env | _assignments(own))
+    return kept, words, scope
+
+
+def starts_program(words: list[str], index: int) -> bool:
+    name = os.path.basename(words[index])
+    # An environment or a package is often called vllm too.
+    is_value = words[index - 1] in _TAKE_A_NAME and words[index + 1 : index + 2] != ["serve"]
+    return bool(_PROGRAM.fullmatch(name) or name in _WRAPPERS) and "=" not in words[index] and not is_value
+
+
+def _is_subcommand(words: list[str], index: int) -> bool:
+    return words[index] == "exec" and os.path.basename(words[0]) in (*APPTAINER, "pixi")
+
+
+def _assignments(words: list[str]) -> dict[str, str]:
+    return {name: value for name, _, value in (w.partition("=") for w in words if re.match(r"[A-Za-z_]\w*=", w))}
+
+
+def _option_values(words: list[str], *names: str) -> list[str]:
+    apart = [value for option, value in itertools.pairwise(words) if option in names]
+    return apart + [word.partition("=")[2] for word in words if "=" in word and word.partition("=")[0] in names]
+
+
+def _systemd_run(words: list[str], scope: Scope) -> Scope:
+    """A scope inherits the shell's variables, and a service does not."""
+    properties = _assignments(_option_values(words, "-p", "--property"))
+    given = [*_option_values(words, "-E", "--setenv"), *properties.pop("Environment", "").split()]
+    env = {name: value for name, value in scope.env.items() if "--scope" in words or name in given}
+    lacking = (f"systemd-run {name}" for name in properties)
+    return replace(scope, env=env | _assignments(given), not_carried=(*scope.not_carried, *lacking))
+
+
+def _apptainer(
+    words: list[str], scope: Scope, reading: Reading, runs_vllm: bool, command: list[str]
+) -> tuple[list[str], Scope]:
+    """Apptainer shares the host's network and variables, so it can stand before `vllm` as any wrapper does."""
+    direct = "exec" in words and command[:1] != [] and os.path.basename(command[0]) not in SHELLS
+    if runs_vllm and "pull" not in words and "build" not in words and (not direct or set(words) & set(_ISOLATING)):
+        reading.refuse(
+            scope.line,
+            "this is an Apptainer launch, which is followed only as `apptainer exec IMAGE vllm serve` with the "
+            "host's variables and network. Write it so.",
+        )
+    given = _option_values(words, "--env")
+    inside = {re.sub("^(APPTAINER|SINGULARITY)ENV_", "", name): value for name, value in scope.env.items()}
+    env = inside | _assignments([part for value in given for part in re.split(r",(?=\w+=)", value)])
+    return [word for word in words if word not in given and word.partition("=")[0] != "--env"], replace(scope, env=env)
