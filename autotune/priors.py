@@ -21,7 +21,7 @@ class Prior(float):
 _H100_LOADS = "read by eye from loads of an 8B FP8 model on an H100 with vLLM 0.26, in benchmarks/recorded"
 _H100_BOOTS = "boots of vLLM 0.26 on an H100"
 _VLLM_SOURCE = "read from vLLM's source"
-_SIMULATION = "chosen on simulated studies, with seeds below 100"
+_SIMULATION = "chosen on simulated studies, with seeds below 110"
 _JUDGEMENT = "a judgement, fitted to no measurement"
 _LOG = "log speed"
 
