@@ -15,8 +15,8 @@ knobs:
      b12x, deep_gemm, humming, triton]
 
   attention-backend:
-    [auto, FLASH_ATTN, FLASHINFER, TRITON_ATTN, FLASH_ATTN_MLA, FLASHMLA, FLASHINFER_MLA, CUTLASS_MLA,
-     TRITON_MLA]
+    [auto, FLASH_ATTN, FLASHINFER, TRITON_ATTN, B12X, FLASH_ATTN_MLA, FLASHMLA, FLASHINFER_MLA,
+     CUTLASS_MLA, TRITON_MLA]
 
   # fp8 doubles the cache and rounds what it holds, so it counts as lossy.
   kv-cache-dtype: [auto, fp8]

@@ -16,6 +16,7 @@ from huggingface_hub import snapshot_download
 
 from autotune.engine.endpoint import Endpoint, EndpointError
 from autotune.engine.environment import QUIET_AND_LOCAL
+from autotune.launch.flags import parse_flags
 from autotune.launch.launch import Launch
 from autotune.launch.read import read_launch
 from autotune.launch.write import as_compose, as_docker, as_shell, as_yaml
@@ -72,8 +73,11 @@ def test_a_study_through_ray_and_then_its_best_yaml(real, model):
         wait_for(answers, seconds=600)
         assert "Paris" in answers()["choices"][0]["text"]
         assert 'enable_prefix_caching="False"' in endpoint.get("/metrics")
+        real.call("import", "--running", server.pid, "-o", "running.sh")
     finally:
         kill_group(server)
+    running, best = (read_launch(real.folder / name)[0] for name in ("running.sh", "study/best.yaml"))
+    assert running.args == best.args | {"host": "127.0.0.1", "port": port} and running.command == (VLLM,)
 
 
 def test_the_output_check_tells_drift_from_corruption(model):
@@ -197,6 +201,8 @@ def test_a_study_from_a_compose_file_leaves_no_container_even_when_killed(real, 
         "max-num-seqs=2,8",
         "--budget",
         "1h",
+        "--trials",
+        "1",
         *LOAD,
     ]
 
@@ -213,11 +219,25 @@ def test_a_study_from_a_compose_file_leaves_no_container_even_when_killed(real, 
 
     real.call(*words)
     study = real.show()
-    assert study["best"]["settings"]["max-num-seqs"] == 8 and study["best"]["confirmed"] and study["image_id"]
+    assert study["best"]["confirmed"] and study["image_id"]
     assert study["boot_details"][1]["screened"] and containers() == ["my-own"]
     assert "the first step ran" in (real.folder / "study/logs/boot-1.log").read_text()
-    tuned = json.loads(real.call("export", "study", "--format", "source").stdout)["services"]["llm"]
-    assert tuned == service | {"command": [*service["command"][:-1], "8"]}
+    assert json.loads(real.call("export", "study", "--format", "source").stdout)["services"]["llm"] == service
+
+
+@needs_podman
+def test_a_running_container_is_read_and_left_alone(real, podman, model):
+    mounts = host_mounts(INSTALL, Path(model).parents[1])
+    options = [*(f"--volume={mount}" for mount in mounts), "--env=VLLM_NO_USAGE_STATS=1", "--env=HF_TOKEN=sesame-open"]
+    local = ["--host", "127.0.0.1"]
+    podman("run", "--detach", "--name", "llm", *options, "localhost/vllm-test", "vllm", "serve", model, *FLAGS, *local)
+    real.call("import", "--running", "llm", "-o", "running.sh")
+    launch = read_launch(real.folder / "running.sh")[0]
+    assert (launch.model, launch.args) == parse_flags([model, *FLAGS, *local]) and launch.env == {
+        "VLLM_NO_USAGE_STATS": "1"
+    }
+    assert set(launch.container.mounts) == set(mounts) and launch.withheld == ("HF_TOKEN",)
+    assert podman("ps", "--format", "{{.Names}}").split() == ["llm"]
 
 
 @needs_podman

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import platform
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ CONTROL_INSIDE = "/autotune/control"
 LABEL = "autotune.trial"
 _ANSWER_SECONDS, _PULL_SECONDS = 60, 3600
 # What the official image fills as it compiles and downloads.
-_CACHES = ("/root/.cache/vllm", "/root/.cache/flashinfer", "/root/.cache/huggingface", "/root/.triton")
+_CACHES = (".cache/vllm", ".cache/flashinfer", ".cache/huggingface", ".triton")
 
 
 def with_runtime(launch: Launch) -> Launch:
@@ -67,7 +68,7 @@ def run_command(
     program = container.runtime
     argv = [program, "run", "--rm", "--label", LABEL, *extra, *_devices(program, gpus)]
     argv += [word for option in with_shared_memory(container).options for word in option]
-    for mount in (*container.mounts, *_cache_mounts(container)):
+    for mount in (*container.mounts, *_cache_mounts(container, launch.env)):
         argv += ["--volume", mount]
     # A secret is named only, so that the process list does not show it.
     for name, value in trial_env(launch, secrets).items():
@@ -109,19 +110,28 @@ def container_of(pid: int) -> tuple[str, str] | None:
 
 
 def _devices(program: str, gpus: Sequence[Gpu]) -> list[str]:
+    if gpus and "microsoft" in platform.release().lower():
+        # WSL2 gives a container all GPUs or none, so CUDA must choose among them.
+        everything = ["--device", "nvidia.com/gpu=all"] if program == "podman" else ["--gpus", "all"]
+        return [*everything, "--env", f"CUDA_VISIBLE_DEVICES={','.join(gpu.uuid for gpu in gpus)}"]
     if program == "podman":
         return [word for gpu in gpus for word in ("--device", f"nvidia.com/gpu={gpu.index}")]
     return ["--gpus", json.dumps("device=" + ",".join(gpu.uuid for gpu in gpus))] if gpus else []
 
 
-def _cache_mounts(container: Container) -> list[str]:
+def _cache_mounts(container: Container, env: dict[str, str]) -> list[str]:
     """Keep the caches that the user does not mount, or every trial would download and compile anew."""
     mounted = [Path(mount.split(":")[1]) for mount in container.mounts if ":" in mount]
     mounts = []
-    for target in map(Path, _CACHES):
+    user = next((option[1].partition(":")[0] for option in container.options if option[0] == "--user"), "root")
+    is_root, folder = user in ("root", "0"), cache_folder() / "containers"
+    for target in (Path(env.get("HOME", "/root" if is_root else "/home/vllm"), cache) for cache in _CACHES):
         if not any(target.is_relative_to(path) or path.is_relative_to(target) for path in mounted):
-            source = cache_folder() / "containers" / target.name.lstrip(".")
+            source = folder / ("" if is_root else f"user-{user}") / target.name.lstrip(".")
             source.mkdir(parents=True, exist_ok=True)
+            if not is_root:  # That user must write there, and the folder above keeps the host's other users out.
+                source.parent.chmod(0o700)
+                source.chmod(0o777)
             mounts.append(f"{source}:{target}:z")
     return mounts
 

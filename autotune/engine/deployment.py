@@ -16,6 +16,9 @@ from autotune.units import GIB, parse_count
 Settings = dict[str, Any]
 """Changes to the user's launch, by knob: a long flag name, `flag.key` or `env.NAME`. None removes one."""
 _MOST_SHAPES = 8192
+_EXTENSIBLE_MARGIN = GIB
+_NEVER_COMPILED = ("Qwen3_5", "DeepseekV32", "DeepseekV4", "Glm5Next", "GlmMoeDsa", "KimiK3", "KimiLinear", "MiniMaxM3")
+"""vLLM 0.35 captures these architectures' CUDA graphs without torch.compile."""
 
 
 class Shape(NamedTuple):
@@ -95,10 +98,10 @@ class Deployment(Record):
             seqs=seqs,
             tokens=tokens,
             length=0 if length in (knobs.AUTO, -1) else _count(length),
-            compiled=compiled,
+            compiled=compiled and not self._graphs_without_compiling,
             decode_graphs=0 if mode == "NONE" else graphs,
             prefill_graphs=0 if mode in ("NONE", "FULL_DECODE_ONLY") else graphs,
-            share=value(knobs.SHARE) or self._default_share,
+            share=min(value(knobs.SHARE) or self._default_share, self._most_share),
             kv_bytes=_count(value(knobs.KV_BYTES)),
             kv_dtype="fp8"
             if value(knobs.KV_DTYPE) == knobs.AUTO and self.checkpoint.quantized_kv
@@ -119,7 +122,7 @@ class Deployment(Record):
         shape = self.shape(settings)
         if not shape.compiled:
             return ""
-        seqs = shape.seqs if (self.install.minor or 35) >= 35 else 0
+        seqs = shape.seqs if self.install.is_from(35) else 0
         # The sizes count as vLLM resolves them.
         rest = {name: v for name, v in settings.items() if (spec := knobs.spec_of(name)).compiles and not spec.is_size}
         length = shape.length or self.checkpoint.max_length
@@ -135,18 +138,32 @@ class Deployment(Record):
 
     @functools.cached_property
     def _default_share(self) -> float:
-        if "enable-extensible-kv-cache" in self.install.flags:
-            return 1.0
-        return 0.92 if knobs.LINEAR in self.install.flags else 0.9
+        return 1.0 if self.extensible_cache else 0.92 if knobs.LINEAR in self.install.flags else 0.9
+
+    @functools.cached_property
+    def _most_share(self) -> float:
+        """An extensible cache stops short of the free memory, so higher shares than this all come to the same."""
+        gpus = self.gpus if self.extensible_cache else ()
+        return min((round((gpu.free_bytes - _EXTENSIBLE_MARGIN) / gpu.total_bytes, 3) for gpu in gpus), default=1)
+
+    @functools.cached_property
+    def extensible_cache(self) -> bool:
+        flag = "enable-extensible-kv-cache"
+        return flag in self.install.flags and self.given(flag) is not False
+
+    @functools.cached_property
+    def _graphs_without_compiling(self) -> bool:
+        return bool(self.gpus and self.install.is_from(35)) and self.checkpoint.architecture.startswith(_NEVER_COMPILED)
 
     @functools.cached_property
     def _default_limits(self) -> tuple[int, int]:
         seqs, tokens = 128, 2048
         if self.gpus:
             gpu = self.gpus[0]
-            large = gpu.total_bytes >= 70 * GIB and "a100" not in gpu.name.lower()
+            slow = "a100" in gpu.name.lower() or (gpu.sm == 121 and self.install.is_from(30))
+            large = gpu.total_bytes >= 70 * GIB and not slow
             seqs, tokens = (1024, 8192) if large else (256, 2048)
-            if gpu.total_bytes >= 160 * GIB and (self.install.minor or 35) >= 35:
+            if gpu.total_bytes >= 160 * GIB and self.install.is_from(35):
                 tokens = 16384
         factor = 2 if self.given("performance-mode") == "throughput" else 1
         return seqs * factor, tokens * factor

@@ -42,8 +42,8 @@ class Facts(Record):
     capture_seconds: int | None = None
     compile_cache_hit: bool | None = None
 
-    fell_back: tuple[str, ...] = ()
-    """The layers whose chosen kernel vLLM replaced with another, saying so only in a warning."""
+    fell_back: str | None = None
+    """The chosen linear kernel, if vLLM replaced it for some layers and said so only in a warning."""
 
     backend: str | None = None
     flags: list[str] | None = None
@@ -137,8 +137,8 @@ FACT_PATTERNS = [
     r"Using (?:\w+\.)?(?P<linear>\w+) for (?:NVFP4 GEMM|\w+LinearMethod|CompressedTensors\w+)",
     r"Selected (?P<linear>\w+Kernel) for",
     r"Using '?(?P<moe>[\w ]+?)'? (?:NvFp4|Fp8|Unquantized|WNA16|Mxfp4) MoE backend",
-    # From 0.35, one table names every kernel.
-    r"attention +\| +\d+ +\| +(?P<attention>\w+)",
-    r"linear +\| +\d+ +\| +(?!Unquantized)(?P<linear>\w+)",
-    r"moe +\| +\d+ +\| +(?P<moe>\w+)",
+    r"-backend=\w+ was requested, but no (?P<fell_back>\w+) kernel",
 ]
+KERNEL_TABLE_HEAD = r"layer +\| +count +\| +backend"
+KERNEL_TABLE_ROW = r"\| +(?P<count>\d+) +\| +(?P<kernel>\w+)[^|\n]*\| +(?P<modules>[^\n]*)"
+"""From 0.35, one table names every kernel. A drafter prints a second."""

@@ -45,6 +45,10 @@ class Install(Record):
         match = re.match(r"0\.(\d\d+)", self.version)
         return int(match[1]) if match else None
 
+    def is_from(self, minor: int) -> bool:
+        """Whether it is release 0.`minor` or later. A build without a number is taken to be new."""
+        return self.minor is None or self.minor >= minor
+
 
 def parse_help(text: str) -> dict[str, Flag]:
     """The flags in the output of `vllm serve --help=all`."""

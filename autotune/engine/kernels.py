@@ -12,7 +12,7 @@ _Gates = dict[str, Container[int]]
 
 _ANY, _FROM_75, _FROM_80, _FROM_89 = range(200), range(75, 200), range(80, 200), range(89, 200)
 _HOPPER, _BLACKWELL, _SM10X, _SM12X = range(90, 91), range(100, 200), range(100, 110), range(120, 130)
-_FROM_90, _HOPPER_AND_10X = range(90, 200), range(90, 110)
+_FROM_90, _HOPPER_AND_10X, _HOPPER_TO_12X = range(90, 200), range(90, 110), range(90, 130)
 
 _NVFP4_LINEAR: _Gates = {
     "flashinfer_cutedsl": _SM10X,
@@ -25,14 +25,17 @@ _NVFP4_LINEAR: _Gates = {
     "b12x": _SM12X,
     "humming": _FROM_75,
 }
-_FP8_LINEAR: _Gates = {"flashinfer_cutlass": _BLACKWELL, "cutlass": _FROM_89, "marlin": _FROM_75, "humming": _FROM_75}
+_WEIGHT_ONLY: _Gates = {"marlin": _FROM_75, "humming": _FROM_75, "b12x": _SM12X}
+_FP8_LINEAR: _Gates = _WEIGHT_ONLY | {"flashinfer_cutlass": _BLACKWELL, "cutlass": _FROM_89}
 _LINEAR: dict[str, _Gates] = {
     "nvfp4": _NVFP4_LINEAR,
+    "nvfp4_a16": _WEIGHT_ONLY | {"flashinfer_cutedsl": {*_SM10X, *_SM12X}},
     "fp8": _FP8_LINEAR | {"torch": _FROM_89},
-    "fp8_block": _FP8_LINEAR | {"cutlass": _FROM_90, "deep_gemm": _FROM_90, "triton": _FROM_89},
+    "fp8_block": _FP8_LINEAR
+    | {"flashinfer_cutlass": _HOPPER, "cutlass": _FROM_90, "deep_gemm": _FROM_90, "triton": _FROM_89},
     "int_weights": {"machete": _HOPPER, "marlin": _FROM_75, "exllama": _ANY, "triton": _ANY, "humming": _FROM_75},
     "int8": {"cutlass": _FROM_75, "triton": _ANY, "humming": _FROM_75},
-    "mxfp4": {},
+    "mxfp4": _WEIGHT_ONLY | {"flashinfer_cutlass": _BLACKWELL},
     "none": {},
 }
 _FLASHINFER_MOE: _Gates = {"flashinfer_trtllm": _SM10X, "flashinfer_cutlass": _FROM_90}
@@ -47,16 +50,17 @@ _MOE: dict[str, _Gates] = {
         "flashinfer_b12x": _SM12X,
         "b12x": _SM12X,
     },
+    "nvfp4_a16": _WEIGHT_ONLY | {"flashinfer_b12x": _SM12X},
     "fp8": _FP8_MOE,
-    "fp8_block": _FP8_MOE | {"deep_gemm": _FROM_90},
-    "mxfp4": _QUANTIZED_MOE | {"triton": _HOPPER_AND_10X, "deep_gemm": _SM10X, "b12x": _SM12X},
+    "fp8_block": _FP8_MOE | {"deep_gemm": _FROM_90, "flashinfer_cutlass": _HOPPER},
+    "mxfp4": _QUANTIZED_MOE | {"triton": _HOPPER_TO_12X, "deep_gemm": _SM10X, "b12x": _SM12X},
     "int_weights": {"marlin": _FROM_75, "humming": _FROM_75, "flashinfer_trtllm": _SM10X, "triton": _ANY},
     "none": _FLASHINFER_MOE | {"triton": _ANY},
 }
-_ATTENTION: _Gates = {"flash_attn": _FROM_80, "flashinfer": _FROM_80, "triton_attn": _ANY}
+_ATTENTION: _Gates = {"flash_attn": _FROM_80, "flashinfer": _FROM_80, "triton_attn": _ANY, "b12x": _SM12X}
 _MLA_ATTENTION: _Gates = {
     "flash_attn_mla": _HOPPER,
-    "flashmla": _HOPPER_AND_10X,
+    "flashmla": _HOPPER,
     "flashinfer_mla": _SM10X,
     "cutlass_mla": _SM10X,
     "triton_mla": _ANY,
@@ -68,6 +72,7 @@ _KNOWN = {
 }
 _FORMAT_NAMES = {
     "nvfp4": "NVFP4",
+    "nvfp4_a16": "weight-only NVFP4",
     "mxfp4": "MXFP4",
     "fp8": "FP8",
     "fp8_block": "block-wise FP8",
@@ -85,15 +90,21 @@ KERNEL_KNOBS = {"linear-backend": "linear", "moe-backend": "moe", "attention-bac
 
 def why_not(knob: str, value: str, checkpoint: Checkpoint, sm: int) -> str:
     """Why the kernel cannot serve this checkpoint on this GPU; empty if it may."""
-    if knob == "attention-backend":
-        mla = checkpoint.attention == "mla"
-        gates, subject = (_MLA_ATTENTION, "MLA") if mla else (_ATTENTION, "attention other than MLA")
-    elif checkpoint.format in (table := _LINEAR if knob == "linear-backend" else _MOE):
-        gates, subject = table[checkpoint.format], f"{_FORMAT_NAMES[checkpoint.format]} weights"
-    else:
-        return ""
     if value not in _KNOWN[knob]:
         return ""
+    if knob == "attention-backend":
+        mla = checkpoint.attention == "mla"
+        return _why_not_for(value, *((_MLA_ATTENTION, "MLA") if mla else (_ATTENTION, "attention other than MLA")), sm)
+    if knob == "linear-backend":
+        table, formats = _LINEAR, checkpoint.linear_formats or (checkpoint.format,)
+    else:
+        table, formats = _MOE, (checkpoint.expert_format or checkpoint.format,)
+    # Among mixed formats a kernel takes the layers that it can, and vLLM chooses for the others.
+    reasons = [_why_not_for(value, table[f], f"{_FORMAT_NAMES[f]} weights", sm) if f in table else "" for f in formats]
+    return ", and ".join(reasons) if all(reasons) else ""
+
+
+def _why_not_for(value: str, gates: _Gates, subject: str, sm: int) -> str:
     if value not in gates:
         return f"has no kernel for {subject}"
     return "" if sm in gates[value] else f"does not run {subject} on SM {sm}"
@@ -121,11 +132,14 @@ def is_quantized_kv(dtype: str) -> bool:
 
 def kv_dtype_bytes(dtype: str) -> float:
     """Per cached number, for the quantized types."""
-    return 0.56 if re.search("[a-z][34]", dtype.replace("e4m3", "")) else 1.0
+    bits = [int(digit) for digit in re.findall(r"(?:[kv_]|fp|int)([2348])", re.sub(r"e\dm\d|over\d", "", dtype))] or [8]
+    # Formats under a byte keep a scale for each small group of numbers.
+    return min(sum(bits) / len(bits) / 8 + 0.06, 1.0)
 
 
 def is_kernel(value: str, logged: str) -> bool:
     """Whether a flag's value names the kernel in a log, as `marlin` does `MarlinNvFp4LinearKernel`."""
-    name = logged.lower().replace("vllm_", "")
+    name = re.sub("^trtllm", "flashinfer_trtllm", logged.lower().replace("vllm_", ""))
+    name = re.sub("^flashinfer(?=experts|fp8|mxfp4)", "flashinfer_cutlass", name)
     parts = value.lower().split("_")
     return all(part in name for part in parts) and ("flashinfer" in name) == ("flashinfer" in parts)

@@ -118,6 +118,8 @@ def _size(**details: Any) -> KnobSpec:
 def _kernel(name: str, **details: Any) -> KnobSpec:
     def why_not_value(value: Any, deployment: "Deployment") -> str:
         gpus = deployment.gpus
+        if name == ATTENTION and value == "B12X" and not deployment.install.is_from(35):
+            return f"vLLM {deployment.install.version} has no such value"
         return kernels.why_not(name, str(value).lower(), deployment.checkpoint, gpus[0].sm) if gpus else ""
 
     shared = KnobSpec(
@@ -144,7 +146,7 @@ def _chosen_kernel_speed(kernel: str, _: Conditions) -> float:
 
 def _spell_linear(kernel: Any, deployment: "Deployment") -> "Settings":
     flag, form = deployment.install.flags.get(LINEAR), deployment.checkpoint.format
-    if flag is None and form == "nvfp4" and kernel in (None, AUTO, *kernels.NVFP4_BY_VARIABLE):
+    if flag is None and form.startswith("nvfp4") and kernel in (None, AUTO, *kernels.NVFP4_BY_VARIABLE):
         return {"env.VLLM_NVFP4_GEMM_BACKEND": None if kernel in (None, AUTO) else kernel.replace("_", "-")}
     # Until the release that brought b12x, Marlin refuses FP8 on a GPU that has it natively.
     forced = kernel == "marlin" and form.startswith("fp8") and flag and "b12x" not in flag.choices
@@ -189,6 +191,10 @@ def _why_not_length(length: Any, deployment: "Deployment") -> str:
 
 def _why_not_share(share: Any, deployment: "Deployment") -> str:
     free = min((gpu.free_bytes / gpu.total_bytes for gpu in deployment.gpus), default=1)
+    if kept := next(
+        (g.kept_for_host for g in deployment.gpus if share * g.total_bytes > g.free_bytes - g.kept_for_host), 0
+    ):
+        return f"the GPU shares the host's memory, of which {kept / 2**30:.0f} GiB must stay free"
     return f"only {free:.0%} of the GPU's memory is free" if share > free else ""
 
 
@@ -263,9 +269,13 @@ KNOBS: dict[str, KnobSpec] = {
         spread=priors.KV_DTYPE_SPREAD,
     ),
     LINEAR: _kernel(
-        LINEAR, spell=_spell_linear, why_not_by_default=_why_not_linear_by_default, spread=priors.LINEAR_SPREAD
+        LINEAR,
+        spell=_spell_linear,
+        other_spellings=("kernel-config.linear_backend",),
+        why_not_by_default=_why_not_linear_by_default,
+        spread=priors.LINEAR_SPREAD,
     ),
-    MOE: _kernel(MOE, why_not=_why_not_moe, spread=priors.MOE_SPREAD),
+    MOE: _kernel(MOE, other_spellings=("kernel-config.moe_backend",), why_not=_why_not_moe, spread=priors.MOE_SPREAD),
     ATTENTION: _kernel(ATTENTION, other_spellings=("attention-config.backend",), spread=priors.ATTENTION_SPREAD),
     TENSOR_PARALLEL: KnobSpec(
         default=1,
@@ -277,7 +287,12 @@ KNOBS: dict[str, KnobSpec] = {
     ),
     PIPELINE_PARALLEL: KnobSpec(check=_whole),
     DATA_PARALLEL: KnobSpec(check=_whole),
-    SPECULATION: KnobSpec(why_not_value=_why_not_draft, speed=(_speculation_speed,), spread=priors.SPECULATION_SPREAD),
+    SPECULATION: KnobSpec(
+        other_spellings=("spec-method", "spec-model", "spec-tokens"),
+        why_not_value=_why_not_draft,
+        speed=(_speculation_speed,),
+        spread=priors.SPECULATION_SPREAD,
+    ),
     TEXT_ONLY: KnobSpec(memory=lambda value: -priors.ENCODER_BYTES * (value == "True")),
     "quantization": KnobSpec(is_lossy=_quantizes),
 }

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TextIO
 
 from autotune.engine.causes import SIGNS, Cause, Failure, Sign
-from autotune.engine.facts import FACT_PATTERNS, Facts
+from autotune.engine.facts import FACT_PATTERNS, KERNEL_TABLE_HEAD, KERNEL_TABLE_ROW, Facts
 from autotune.record import Record
 
 _CHUNK = 2**20
@@ -59,6 +59,7 @@ _STOPS = [
     "Shutting down FastAPI",
     "INFO: +Shutting down\n",
 ]
+_NOT_CHOSEN = re.compile("(?i)unquantized$|GDN|MAMBA|LINEAR_ATTN|SHORT_CONV|KDA")
 _PLAIN_TORCH = re.compile(
     r"unquantized|torch/(?:nn|cuda|utils)/|torch\.(?:zeros|empty|full|ones|arange|matmul)|init_device"
 )
@@ -94,6 +95,7 @@ class _Reader:
         self._unexplained: Failure | None = None
         self._died = self._stopped = False
         self._chose_kernel = False
+        self._tables, self._layer_counts = 0, dict[str, int]()
 
     def feed(self, chunk: str) -> None:
         found = [(match, handle) for pattern, handle in _HANDLERS for match in pattern.finditer(chunk)]
@@ -131,6 +133,21 @@ class _Reader:
                 self._values["kernels"][name] = text
             else:
                 self._values[name] = _fact_value(name, text)
+
+    def on_table(self, _: re.Match[str]) -> None:
+        self._tables += 1
+
+    def on_table_row(self, match: re.Match[str]) -> None:
+        """The kernel that runs most layers stands for its kind, apart from layers that no flag of ours chooses for."""
+        kind = re.search(r"(attention|linear|moe) +$", match.string[max(match.start() - 20, 0) : match.start()])
+        chosen = not _NOT_CHOSEN.match(match["kernel"]) and not re.match(r"(\w+\.)?(vis|audio)", match["modules"])
+        if (
+            kind
+            and chosen
+            and self._tables <= 1
+            and (count := int(match["count"][:9])) > self._layer_counts.get(kind[1], 0)
+        ):
+            self._values["kernels"][kind[1]], self._layer_counts[kind[1]] = match["kernel"], count
 
     def on_phase(self, match: re.Match[str], phase: str) -> None:
         if match[0] == "Application startup complete":
@@ -176,6 +193,8 @@ _Handler = Callable[[_Reader, re.Match[str]], None]
 _PATTERNS: list[tuple[str, _Handler]] = [
     ("non-default args: ", _Reader.on_restart),
     *((pattern, _Reader.on_fact) for pattern in FACT_PATTERNS),
+    (KERNEL_TABLE_HEAD, _Reader.on_table),
+    (KERNEL_TABLE_ROW, _Reader.on_table_row),
     *((pattern, partial(_Reader.on_phase, phase=phase)) for pattern, phase in _PHASES.items()),
     *((sign.pattern, partial(_Reader.on_sign, sign=sign)) for sign in SIGNS),
     *((text, _Reader.on_stop) for text in _STOPS),

@@ -17,8 +17,9 @@ REMOVED_FLAGS = {
     "calculate-kv-scales": _NO_REPLACEMENT,
     "mamba-cache-mode": _NO_REPLACEMENT,
     "max-num-partial-prefills": _NO_REPLACEMENT,
+    "disable-cascade-attn": _NO_REPLACEMENT,
 }
-_FLAGS_LAST_SEEN_IN_26 = ("calculate-kv-scales", "mamba-cache-mode", "max-num-partial-prefills")
+_GONE_IN_35 = ("calculate-kv-scales", "mamba-cache-mode", "max-num-partial-prefills", "disable-cascade-attn")
 
 # Each with the first minor version that is known to ignore or refuse it.
 _REMOVED_VARIABLES = {
@@ -38,7 +39,7 @@ _REMOVED_VARIABLES = {
 def dead_settings(launch: Launch) -> list[str]:
     """What the launch carries that vLLM has dropped, judged without an install."""
     notes = [
-        f"--{flag} is gone{' in vLLM 0.35' if flag in _FLAGS_LAST_SEEN_IN_26 else ''}: {REMOVED_FLAGS[flag]}."
+        f"--{flag} is gone{' in vLLM 0.35' if flag in _GONE_IN_35 else ''}: {REMOVED_FLAGS[flag]}."
         for flag in launch.args
         if flag in REMOVED_FLAGS
     ]

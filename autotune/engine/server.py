@@ -24,8 +24,11 @@ from autotune.launch.flags import render_flags
 from autotune.launch.launch import Launch
 from autotune.launch.secrets import redact, with_secrets
 
-# A trial is reached over plain HTTP on loopback, and its counters and its log are read.
-_NOT_FOR_TRIALS = ("host", "port", "uds", "root-path", "headless", "ssl-", "disable-log-stats", "uvicorn-log-level")
+# A trial is reached over plain HTTP on loopback, and its counters and its log are read. The study picks its GPUs.
+_NOT_FOR_TRIALS = (
+    *("host", "port", "uds", "root-path", "headless", "ssl-", "device-ids"),
+    *("disable-log-stats", "uvicorn-log-level", "log-level", "logging-config"),
+)
 # A silent boot that keeps a core busy is probably compiling. A hung collective spins too, hence a limit.
 _PATIENCE_WHILE_BUSY = 6
 _SHUTDOWN_SECONDS = 3
@@ -98,10 +101,10 @@ class Server:
     def reading(self) -> LogReading:
         return read_log(self.log())
 
-    def stop(self) -> None:
+    def stop(self, at_once: bool = False) -> None:
         """End the whole group: the engine does not follow its parent."""
         container.remove(self._cleanup)
-        for number, seconds in ((signal.SIGTERM, _SHUTDOWN_SECONDS), (signal.SIGKILL, 30)):
+        for number, seconds in ((signal.SIGTERM, 0 if at_once else _SHUTDOWN_SECONDS), (signal.SIGKILL, 30)):
             if self._group:
                 self._group.signal(number)
             deadline = time.monotonic() + seconds

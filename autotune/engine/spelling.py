@@ -21,6 +21,11 @@ def full_flag_name(name: str, install: Install) -> str | None:
     return (install.flags[matches[0]].alias_of or matches[0]) + dot + keys
 
 
+def is_inverse(typed: str, name: str) -> bool:
+    """Whether the typed flag means the opposite of its full name, as `--enable-x` does of `--disable-x`."""
+    return {typed.partition("-")[0], name.partition("-")[0]} == {"enable", "disable"}
+
+
 def check_value(name: str, value: Any) -> Any:
     """The value of a flag that the tuner computes with, as a number."""
     try:
@@ -44,7 +49,7 @@ def adapt_launch(launch: Launch, install: Install) -> tuple[Launch, list[str]]:
         flag = install.flags[name]
         if flag.switch and not isinstance(value, bool):
             raise InputError(f"--{typed} {value}: this flag takes no value. To switch it off, use --no-{name}.")
-        if typed.startswith("disable-") and name.startswith("enable-"):
+        if is_inverse(typed, name):
             value = not value
         if value is not False or flag.negatable:
             args[name] = check_value(name, value)

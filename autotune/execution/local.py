@@ -15,12 +15,13 @@ from autotune.engine.install import Install
 from autotune.engine.launcher import Launcher
 from autotune.engine.server import Server
 from autotune.execution.worker import Booted, BootOrder, Load, OutOfTimeError, Stopped, TrialFailedError
-from autotune.hardware.gpus import Gpu, read_gpus
+from autotune.hardware.gpus import Gpu, read_gpus, starved_host
 from autotune.launch.secrets import redact
 from autotune.measure.load import ClientLostError, LoadClient
 from autotune.measure.measurement import Measurement
 from autotune.measure.output_check import Answers, collect_answers
 from autotune.measure.request_file import Row
+from autotune.units import GIB
 
 _MEMORY_SLACK = 256 * 2**20
 _MEMORY_WAIT_SECONDS = 30
@@ -86,7 +87,7 @@ class LocalWorker:
         if (server := self._server) is None:
             return Stopped()
         stopped = Stopped(log=server.log(), facts=server.reading().facts)
-        server.stop()
+        server.stop(at_once=starved_host(self._gpus) is not None)
         self._server = None
         # The driver frees a dead process's memory a little later, and the next boot would count it as taken.
         deadline = time.monotonic() + _MEMORY_WAIT_SECONDS
@@ -139,6 +140,9 @@ class LocalWorker:
     def _tick(self) -> None:
         if self._cancelled.is_set() or time.monotonic() > self._deadline:
             raise OutOfTimeError
+        if (left := starved_host(self._gpus)) is not None:
+            evidence = f"The host had only {left / GIB:.1f} GiB of its unified memory left, so the server was stopped."
+            raise TrialFailedError(Failure(cause=Cause.HOST_OOM, evidence=evidence))
 
     def _launcher(self, order: BootOrder) -> Launcher:
         env = server_env(order.launch, order.gpus, self._secrets)

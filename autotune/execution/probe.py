@@ -5,18 +5,34 @@ from collections.abc import Sequence
 
 from autotune.engine.container import with_runtime
 from autotune.engine.install import Install, probe_install
+from autotune.errors import InputError
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
 from autotune.hardware.model_files import read_checkpoint
 from autotune.launch.launch import Launch
+
+_POOLING_OPTIONS = {"pooling", "embed", "embedding", "classify", "score", "reward"}
 
 
 def probe_host(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str]) -> tuple[Launch, Install, Checkpoint]:
     """The launch comes back with its container runtime chosen."""
     # The model first: a wrong name is found in a moment, and the probe takes a full import of vLLM.
     checkpoint = _checkpoint(launch, secrets)
+    _refuse_pooling(launch, checkpoint)
     launch = with_runtime(launch)
-    return launch, probe_install(launch, list(gpus[:1]), secrets), checkpoint
+    install = probe_install(launch, list(gpus[:1]), secrets)
+    if checkpoint.length_before_yarn and install.is_from(30):
+        checkpoint = checkpoint.but(max_length=checkpoint.length_before_yarn)
+    return launch, install, checkpoint
+
+
+def _refuse_pooling(launch: Launch, checkpoint: Checkpoint) -> None:
+    asked = {str(launch.args.get(flag)) for flag in ("runner", "convert", "task")}
+    if asked & _POOLING_OPTIONS or (checkpoint.pooling and "generate" not in asked):
+        raise InputError(
+            f"{launch.model} is served here for embedding, reranking or classifying, and autotune measures only text "
+            "generation. If the model generates text, launch it with --runner generate."
+        )
 
 
 def _checkpoint(launch: Launch, secrets: dict[str, str]) -> Checkpoint:

@@ -1,19 +1,25 @@
 """A model's shape, from its metadata alone."""
 
-import json
 import re
 from typing import Any, Literal
 
+from autotune.hardware.quantization import Format, formats_of
 from autotune.record import Record
 
-Format = Literal["none", "nvfp4", "mxfp4", "fp8", "fp8_block", "int_weights", "int8", "other"]
 Config = dict[str, Any]
+_SHAPE = {"layers", "heads", "kv_heads", "head_size", "hidden_size", "vocabulary", "dtype", "moe"}
+_POOLING = re.compile(r".*(Classification|Embedding|Reward|Bert|Roberta)(Model|Modeling)?|.*For(MaskedLM|TextEncoding)")
 
 
 class Checkpoint(Record):
     """Zero stands for a size that the metadata does not give."""
 
+    architecture: str = ""
+    pooling: bool = False
+    """It embeds, ranks or classifies, and generates no text."""
     max_length: int = 0
+    length_before_yarn: int = 0
+    """It is set where YaRN's factor is part of `max_length`, as in vLLM up to 0.29."""
     layers: int = 0
     heads: int = 0
     kv_heads: int = 0
@@ -25,6 +31,9 @@ class Checkpoint(Record):
     dtype: str = "bfloat16"
     weight_bytes: int = 0
     format: Format = "none"
+    linear_formats: tuple[Format, ...] = ()
+    expert_format: Format | None = None
+    """These two are set where the checkpoint mixes formats."""
     quantized_kv: bool = False
     """The checkpoint asks for an fp8 KV cache, which `auto` then is."""
     moe: bool = False
@@ -39,8 +48,8 @@ class Checkpoint(Record):
 
     def is_same_as(self, other: "Checkpoint") -> bool:
         """As far as both are known: weights may have been downloaded since, and older studies have no digest."""
-        unknown = {name for name in ("weight_bytes", "digest") if not (getattr(self, name) and getattr(other, name))}
-        return self.model_dump(exclude=unknown) == other.model_dump(exclude=unknown)
+        known = {name for name in ("weight_bytes", "digest") if getattr(self, name) and getattr(other, name)}
+        return self.model_dump(include=_SHAPE | known) == other.model_dump(include=_SHAPE | known)
 
 
 def describe_checkpoint(config: Config, weight_bytes: int) -> Checkpoint:
@@ -55,8 +64,14 @@ def describe_checkpoint(config: Config, weight_bytes: int) -> Checkpoint:
     width = size("moe_intermediate_size", "intermediate_size") if moe else size("intermediate_size")
     quantization = config.get("quantization_config") or text.get("quantization_config") or {}
     attention, full_layers = _attention_kind(text, layers)
+    architecture, formats = str(next(iter(config.get("architectures") or []), "")), formats_of(quantization)
+    positions = size("max_position_embeddings", "n_positions", "seq_length")
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
     return Checkpoint(
-        max_length=_max_length(text, size("max_position_embeddings", "n_positions", "seq_length")),
+        architecture=architecture,
+        pooling=bool(_POOLING.fullmatch(architecture)),
+        max_length=_max_length(text, rope, positions),
+        length_before_yarn=positions * ((rope.get("rope_type") or rope.get("type")) == "yarn"),
         layers=layers,
         heads=heads,
         kv_heads=size("num_key_value_heads") or heads,
@@ -66,7 +81,9 @@ def describe_checkpoint(config: Config, weight_bytes: int) -> Checkpoint:
         vocabulary=size("vocab_size"),
         dtype=str(text.get("dtype") or text.get("torch_dtype") or "bfloat16"),
         weight_bytes=weight_bytes,
-        format=_format(quantization),
+        format=formats.main,
+        linear_formats=formats.linear,
+        expert_format=formats.experts,
         quantized_kv=bool(quantization.get("kv_cache_scheme") or quantization.get("kv_cache_quant_algo")),
         moe=moe,
         attention=attention,
@@ -95,30 +112,10 @@ def _attention_kind(text: Config, layers: int) -> tuple[Any, int]:
     return "full", layers
 
 
-def _max_length(text: Config, positions: int) -> int:
-    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
-    kind = rope.get("rope_type") or rope.get("type")
+def _max_length(text: Config, rope: Config, positions: int) -> int:
+    """Gemma 3 states its length with the factor in it."""
+    kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor") or 1
     if kind == "yarn":
-        return int(rope.get("original_max_position_embeddings", positions) * rope.get("factor", 1))
-    return int(positions * rope.get("factor", 1)) if kind in ("linear", "dynamic") else positions
-
-
-def _format(quantization: Config) -> Format:
-    if not quantization:
-        return "none"
-    method = str(quantization.get("quant_method", "")).lower()
-    algorithm = str(quantization.get("quant_algo") or quantization.get("format") or "").lower()
-    groups = [group for group in (quantization.get("config_groups") or {}).values() if isinstance(group, dict)]
-    weights = (groups[0].get("weights") or {}) if groups else {}
-    if "mxfp4" in method + algorithm:
-        return "mxfp4"
-    if "nvfp4" in algorithm or "nvfp4" in json.dumps(quantization.get("quantized_layers", "")).lower():
-        return "nvfp4"
-    if weights.get("type") == "float" and weights.get("num_bits") == 4:
-        return "nvfp4"
-    if "fp8" in method + algorithm or weights.get("type") == "float":
-        blocks = quantization.get("weight_block_size") or weights.get("strategy") == "block"
-        return "fp8_block" if blocks else "fp8"
-    if weights.get("type") == "int":
-        return "int8" if weights.get("num_bits") == 8 and groups[0].get("input_activations") else "int_weights"
-    return "int_weights" if re.search("awq|gptq|auto.round", method) else "other"
+        return int((rope.get("original_max_position_embeddings") or positions) * factor)
+    scales = kind in ("linear", "dynamic") and "gemma3" not in str(text.get("model_type"))
+    return int(positions * factor) if scales else positions

@@ -14,6 +14,8 @@ from autotune.record import Record
 # Power brake, and thermal or hardware slow-down. The ordinary power cap is left out: a busy card lives at it.
 _THROTTLE_BITS = 0x08 | 0x20 | 0x40 | 0x80
 _POWER_CAP_BIT = 0x04
+_HOST_SHARE, _HOST_BYTES = 0.15, 6 * 2**30
+_STARVING_SHARE, _STARVING_BYTES = 0.03, 2 * 2**30
 
 
 class Gpu(Record):
@@ -25,6 +27,13 @@ class Gpu(Record):
     sm: int
     """Compute capability: 89 for 8.9."""
     driver: str
+    unified: bool = False
+    """It shares the host's memory, as the GB10 of a DGX Spark does. Such a host freezes when that runs out."""
+
+    @property
+    def kept_for_host(self) -> float:
+        """The bytes that no memory share may take."""
+        return max(_HOST_SHARE * self.total_bytes, _HOST_BYTES) if self.unified else 0
 
 
 class GpuReading(Record):
@@ -79,6 +88,14 @@ def read_gpus(gpus: Sequence[Gpu]) -> GpuReading:
     )
 
 
+def starved_host(gpus: Sequence[Gpu]) -> int | None:
+    """The bytes that the host has left, if these GPUs share its memory and have nearly used it up."""
+    if not any(gpu.unified for gpu in gpus):
+        return None
+    host = psutil.virtual_memory()
+    return host.available if host.available < max(_STARVING_SHARE * host.total, _STARVING_BYTES) else None
+
+
 def compute_pids(gpu: Gpu) -> list[int]:
     return _pids(pynvml.nvmlDeviceGetHandleByIndex(gpu.index))
 
@@ -113,6 +130,7 @@ def _describe(index: int) -> Gpu:
         free_bytes=free,
         sm=major * 10 + minor,
         driver=pynvml.nvmlSystemGetDriverVersion(),
+        unified=(major, minor) == (12, 1) or _own_memory(handle) is None,
     )
 
 
@@ -122,13 +140,16 @@ def _pids(handle: Any) -> list[int]:
 
 def _memory(handle: Any) -> tuple[int, int]:
     """Total and free bytes, as CUDA counts them: without the part that the driver reserves."""
+    # A GPU with unified memory has no figure of its own.
+    return _own_memory(handle) or ((host := psutil.virtual_memory()).total, host.available)
+
+
+def _own_memory(handle: Any) -> tuple[int, int] | None:
     if memory := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
         return memory.total - memory.reserved, memory.free
     if memory := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle):
         return memory.total, memory.free
-    # A GPU with unified memory, such as the GB10, has no figure of its own.
-    host = psutil.virtual_memory()
-    return host.total, host.available
+    return None
 
 
 def _throttled(handle: Any) -> bool:

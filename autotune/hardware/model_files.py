@@ -22,14 +22,23 @@ def read_checkpoint(model: str, revision: str | None, env: Mapping[str, str], ov
         if model.startswith(("/", ".", "~")):
             raise InputError(f"The model folder {model} does not exist. Check the path.")
         path = _fetch_config(model, revision, env).parent
-    config = _read_json(path / "config.json") | overrides
+    config = _overridden(_read_json(path / "config.json"), overrides)
     if (path / "hf_quant_config.json").exists() and not config.get("quantization_config"):
         config["quantization_config"] = _read_json(path / "hf_quant_config.json").get("quantization")
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
     try:
-        return describe_checkpoint(config, _weight_bytes(path)).but(digest=digest)
+        checkpoint = describe_checkpoint(config, _weight_bytes(path))
+        # Sentence Transformers models often have the architecture of a text generator.
+        return checkpoint.but(digest=digest, pooling=checkpoint.pooling or (path / "modules.json").exists())
     except (AttributeError, ArithmeticError, LookupError, TypeError, ValueError):
         raise InputError(f"{path / 'config.json'} has a value of the wrong kind. Download the model again.") from None
+
+
+def _overridden(config: Config, overrides: Config) -> Config:
+    """As in vLLM, an override under `text_config` or the like changes single keys."""
+    nested = {key for key, value in overrides.items() if isinstance(value, dict) and isinstance(config.get(key), dict)}
+    merged = {key: _overridden(config[key], overrides[key]) for key in nested if key.endswith("_config")}
+    return config | overrides | merged
 
 
 def _read_json(path: Path) -> Config:

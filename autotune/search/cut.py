@@ -7,7 +7,7 @@ from typing import Any
 from autotune.engine import knobs
 from autotune.engine.deployment import Deployment, Settings
 from autotune.engine.removed import REMOVED_FLAGS
-from autotune.engine.spelling import can_spell, check_value, full_flag_name
+from autotune.engine.spelling import can_spell, check_value, full_flag_name, is_inverse
 from autotune.errors import InputError
 from autotune.files import suggestion
 from autotune.launch.container_command import overwrites_variable
@@ -80,7 +80,13 @@ def _spelled_out(knob: Knob, deployment: Deployment) -> Knob:
     if flag and flag.switch and not all(isinstance(value, bool | None) for value in knob.values):
         raise InputError(f"The knob {name} is a switch: its values are true and false, not {list(knob.values)}.")
     when = {_known_name(other, deployment, f"The condition on {name}"): allowed for other, allowed in knob.when.items()}
+    if is_inverse(knob.name, name):
+        knob = knob.but(values=_inverted(knob.values), lossy=_inverted(knob.lossy))
     return knob.but(name=name, values=tuple(check_value(name, value) for value in knob.values), when=when)
+
+
+def _inverted(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(value if value is None else not value for value in values)
 
 
 def _why_not_knob(knob: Knob, deployment: Deployment) -> str:

@@ -88,6 +88,11 @@ class Problem(Record):
         return self.deployment.shape(settings).gpus if self.deployment.gpus else 1
 
     @property
+    def must_leave_room(self) -> bool:
+        """Whether even the launch's own memory share may be too high: for a headroom, or for a host that shares it."""
+        return bool(self.objective.headroom) or any(gpu.unified for gpu in self.deployment.gpus)
+
+    @property
     def can_screen(self) -> bool:
         """Screening sees speed and not memory, and its hook needs the scheduler to itself."""
         given = self.deployment.given

@@ -23,7 +23,9 @@ _MEMORY_MARGIN = 1.02
 def highest_share(problem: Problem) -> float:
     """The memory share that leaves the headroom free, beside what other processes hold."""
     spare = problem.objective.headroom + priors.OUTSIDE_THE_SHARE
-    return min(((gpu.free_bytes - spare) / gpu.total_bytes for gpu in problem.deployment.gpus), default=1)
+    return min(
+        ((gpu.free_bytes - spare - gpu.kept_for_host) / gpu.total_bytes for gpu in problem.deployment.gpus), default=1
+    )
 
 
 class Rules:
@@ -72,17 +74,15 @@ class Rules:
 
     def is_valid(self, settings: Settings, shape: Shape) -> bool:
         deployment = self._deployment
-        # A hybrid model's prefill cannot advance by less than a block.
-        if (
-            shape.tokens < max(shape.seqs, block_size(self._blocks, shape))
-            or shape.seqs < self._problem.objective.streams
-        ):
+        # Before vLLM 0.29, a hybrid model's prefill cannot advance by less than a block.
+        block = 0 if deployment.install.is_from(29) else block_size(self._blocks, shape)
+        if shape.tokens < max(shape.seqs, block) or shape.seqs < self._problem.objective.streams:
             return False
         if deployment.value(settings, "enable-chunked-prefill") is False and shape.tokens < shape.length:
             return False
         if not deployment.gpus:
             return True
-        must_leave_room = self._problem.objective.headroom and knobs.SHARE in self._problem.space.knobs
+        must_leave_room = self._problem.must_leave_room and knobs.SHARE in self._problem.space.knobs
         if (knobs.SHARE in settings or must_leave_room) and shape.share > self._highest_share:
             return False
         attention = str(deployment.value(settings, knobs.ATTENTION)).lower()

@@ -97,7 +97,7 @@ class MemoryModel:
             token_bytes = facts.kv_needed_gib * GIB / facts.max_model_len
         elif facts.kv_available_gib is None:
             return None
-        named = ((facts.weights_gib or 0) + (facts.graph_reserved_gib or 0)) * GIB + cache_bytes + priors.OUTSIDE_TORCH
+        named = ((facts.weights_gib or 0) + self._graph_gib(facts)) * GIB + cache_bytes + priors.OUTSIDE_TORCH
         peak = facts.activation_gib * GIB if facts.activation_gib else shape.share * self._total - named
         return _Anchor(shape, facts, cache_bytes, token_bytes, max(peak, 0))
 
@@ -127,7 +127,7 @@ class MemoryModel:
         """Weights, the activation peak and graphs, each scaled from what the anchor's log reported."""
         facts, seen = anchor.facts, anchor.shape
         weights = (facts.weights_gib or 0) * GIB
-        graphs = (facts.graph_reserved_gib or 0) * GIB
+        graphs = self._graph_gib(facts) * GIB
         activation = self._step_bytes(shape, anchor)
         if shape.compiled and not self._compiles_for_free(shape, anchor):
             activation = max(activation, self._compile_bytes(shape))
@@ -162,10 +162,14 @@ class MemoryModel:
         width = 3 * checkpoint.feed_forward_size / shape.tensor_parallel + 4 * checkpoint.hidden_size
         return 2 * max(width, 1) * shape.tokens
 
+    def _graph_gib(self, facts: Facts) -> float:
+        """What graphs take from the cache. An extensible one is sized after they are captured."""
+        return facts.graph_reserved_gib or (self._deployment.extensible_cache and facts.graph_gib) or 0
+
     def _reserves_graphs(self) -> bool:
         """Some model runners capture graphs outside the memory share."""
         with_graphs = [anchor for anchor in self._anchors if anchor.shape.decode_graphs]
-        return any(anchor.facts.graph_reserved_gib for anchor in with_graphs) or not with_graphs
+        return any(self._graph_gib(anchor.facts) for anchor in with_graphs) or not with_graphs
 
 
 def block_size(seen: dict[str, int], shape: Shape) -> int:

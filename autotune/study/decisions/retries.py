@@ -3,6 +3,7 @@
 from autotune.engine import knobs
 from autotune.engine.causes import Cause, Failure
 from autotune.search.history import Boot, Proposal
+from autotune.search.problem import Problem
 from autotune.study.decisions.shortcuts import plainer_retry
 from autotune.study.decisions.situation import Situation
 
@@ -23,6 +24,15 @@ def is_machine_fault(now: Situation, boot: Boot, failure: Failure) -> bool:
         return True
     lost_driver = failure.cause is Cause.DRIVER and "PTX" not in failure.evidence and now.history.reference
     return failure.cause in (Cause.PORT_IN_USE, Cause.WORKER_LOST) or bool(lost_driver)
+
+
+def fallen_back(problem: Problem, boot: Boot) -> Failure | None:
+    """A kernel that vLLM replaced with another would be measured as that. Among mixed formats it is expected."""
+    kernel, mixed = boot.facts.fell_back, len(problem.deployment.checkpoint.linear_formats) > 1
+    if not kernel or mixed or knobs.LINEAR not in boot.proposal.settings:
+        return None
+    evidence = f"vLLM has no {kernel} kernel for these layers, and fell back to its own choice."
+    return Failure(cause=Cause.UNSUPPORTED_BACKEND, evidence=evidence, suspects=(knobs.LINEAR,))
 
 
 def search_retry(now: Situation, boot: Boot, failure: Failure, log: str) -> Proposal | None:

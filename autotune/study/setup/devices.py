@@ -23,6 +23,12 @@ def named_gpus(option: str | None, launch: Launch, present: list[Gpu]) -> tuple[
     if option not in (None, "all"):
         return find_gpus(option or "", present), True
     own = _launch_devices(launch, present) if option is None else None
+    if option is None and "device-ids" in launch.args and present:
+        # They count among the visible devices.
+        visible = [gpu.but(index=position) for position, gpu in enumerate(own or present)]
+        own = [
+            (own or present)[gpu.index] for gpu in find_gpus(str(launch.args["device-ids"]), visible, "--device-ids")
+        ]
     if own is not None:
         return own, True
     if option == "all" and not present:

@@ -36,6 +36,11 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
         notices.append(
             "This checkpoint is multimodal. If you send only text, --text-only can free its encoder's memory."
         )
+    if any(gpu.unified for gpu in deployment.gpus):
+        notices.append(
+            f"This GPU shares the host's memory. The search leaves {deployment.gpus[0].kept_for_host / GIB:.0f} GiB "
+            "to the host, and stops any server that begins to starve it, your own launch included."
+        )
     problem = Problem(
         deployment=deployment,
         space=space,
@@ -45,7 +50,7 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
         boot_each=definition.boot_each,
         sampler=definition.sampler,
     )
-    return _with_share_for_headroom(problem) if objective.headroom else problem
+    return _with_share_for_headroom(problem) if problem.must_leave_room else problem
 
 
 def _listed_knobs(definition: Definition, deployment: Deployment) -> dict[str, Knob]:
@@ -59,7 +64,10 @@ def _with_share_for_headroom(problem: Problem) -> Problem:
     """The usual memory shares may all be too high to leave it."""
     knob, highest = problem.space.knobs.get(knobs.SHARE), math.floor(highest_share(problem) * 100) / 100
     if highest < 0.05:
-        raise InputError(f"--headroom {problem.objective.headroom / GIB:.1f}GiB leaves nothing of the GPU. Lower it.")
+        headroom = problem.objective.headroom / GIB
+        raise InputError(
+            f"Nothing of the GPU is left beside a --headroom of {headroom:.1f}GiB. Lower it, or free memory."
+        )
     if knob is None or knob.asked:
         return problem
     shares = {*(share for share in knob.values if share and share < highest), highest, round(highest - 0.02, 2)}

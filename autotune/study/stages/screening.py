@@ -9,7 +9,7 @@ from autotune.search.history import Boot, Outcome, Step
 from autotune.search.samplers.base import Sampler
 from autotune.study.decisions import next_trial
 from autotune.study.decisions.budget import search_deadline
-from autotune.study.decisions.retries import is_machine_fault, search_retry
+from autotune.study.decisions.retries import fallen_back, is_machine_fault, search_retry
 from autotune.study.decisions.shortcuts import LIMITS_HOOK
 from autotune.study.recorder import Recorder
 from autotune.study.stages.calibration import calibrate_workload
@@ -37,6 +37,8 @@ class Screening:
         server, proposal = self._server, self._server.boot.proposal
         if server.limits is None and proposal.booted != proposal.settings:
             raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence=f"{LIMITS_HOOK} is not at work."))
+        if failure := fallen_back(server.problem, server.boot):
+            raise TrialFailedError(failure)
         server.check_output()
         if self._view.state.calibration.workload:
             server.warm_up()

@@ -1,0 +1,173 @@
+"""vLLM 0.35 as its source reads, on consumer cards, a DGX Spark and WSL2. None of them has been booted."""
+
+import json
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from autotune.engine import container, kernels
+from autotune.engine.deployment import Deployment
+from autotune.engine.install import Install, parse_help
+from autotune.engine.log import read_log
+from autotune.engine.spelling import adapt_launch, launch_with
+from autotune.execution.local import LocalWorker
+from autotune.execution.worker import BootOrder, TrialFailedError
+from autotune.hardware.checkpoint import Checkpoint, describe_checkpoint
+from autotune.hardware.gpus import Gpu
+from autotune.hardware.model_files import read_checkpoint
+from autotune.launch.launch import Container, Launch
+from autotune.search.history import Boot, History, Proposal
+from autotune.search.models.memory import MemoryModel
+from autotune.search.rules import Rules
+from autotune.study.decisions.retries import fallen_back
+from autotune.study.setup.definition import define
+from autotune.study.setup.devices import named_gpus
+from autotune.study.setup.plan import make_problem
+from autotune.study.setup.spec import StudySpec
+from tests.rig import CONFIG, DATA
+
+INSTALL = Install(version="0.35.0", flags=parse_help((DATA / "captured/v035_help.txt").read_text()))
+FP8, FP4 = ({"type": "float", "num_bits": bits} for bits in (8, 4))
+GROUPS = {
+    "a": {"targets": ["re:.*self_attn.*", "re:.*shared_expert.*"], "weights": FP8, "input_activations": FP8},
+    "b": {"targets": ["re:.*mlp.experts.*"], "weights": FP4, "input_activations": FP4},
+}
+MIXED = CONFIG | {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "num_experts": 128,
+    "full_attention_interval": 4,
+    "quantization_config": {"quant_method": "compressed-tensors", "config_groups": GROUPS},
+}
+
+
+def gpu(gib=32, sm=120, index=0, **more):
+    size = gib * 2**30
+    return Gpu(
+        index=index, uuid=f"GPU-{index}", name="card", total_bytes=size, free_bytes=size, sm=sm, driver="1", **more
+    )
+
+
+def plan(*gpus, config=MIXED, install=INSTALL, **options):
+    definition, gpus = define(StudySpec(model="m", **options))[0], gpus or [gpu()]
+    launch, checkpoint = adapt_launch(definition.launch, install)[0], describe_checkpoint(config, 2**34)
+    deployment = Deployment(launch=launch, install=install, gpus=gpus, widest=len(gpus), checkpoint=checkpoint)
+    return make_problem(definition, deployment, [])
+
+
+def test_a_mixed_checkpoint_gets_each_formats_own_kernels_and_no_compile():
+    problem = plan()
+    linear, moe, attention = (set(problem.space.knobs[name].values) for name in kernels.KERNEL_KNOBS)
+    assert {"flashinfer_b12x", "b12x", "cutlass", "marlin"} <= moe and "triton" not in moe
+    assert {"b12x", "cutlass"} <= linear and "flashinfer_cudnn" not in linear and "B12X" in attention
+    assert not problem.deployment.compile_key({}) and problem.deployment.shape({}).prefill_graphs
+
+
+@pytest.mark.parametrize(
+    ("knob", "kernel", "form", "sm", "runs"),
+    [
+        ("linear", "flashinfer_cutedsl", "nvfp4_a16", 120, True),
+        ("linear", "cutlass", "nvfp4_a16", 120, False),
+        ("linear", "marlin", "mxfp4", 86, True),
+        ("linear", "flashinfer_cutlass", "fp8_block", 90, True),
+        ("linear", "flashinfer_cutlass", "fp8_block", 120, False),
+        ("moe", "triton", "mxfp4", 120, True),
+        ("moe", "flashinfer_cutlass", "fp8_block", 120, False),
+        ("attention", "flashmla", "none", 100, False),
+    ],
+)
+def test_kernels_are_cut_as_the_source_gates_them(knob, kernel, form, sm, runs):
+    assert (not kernels.why_not(f"{knob}-backend", kernel, Checkpoint(format=form, attention="mla"), sm)) == runs
+
+
+def test_a_spark_has_small_defaults_and_keeps_memory_for_its_host():
+    problem = plan(gpu(120, 121, unified=True))
+    assert problem.limits({}) == (256, 2048) and plan(gpu(96)).limits({}) == (1024, 8192)
+    assert 0.8 < max(problem.space.knobs["gpu-memory-utilization"].values) <= 0.85
+
+
+def test_a_boot_that_starves_a_host_with_unified_memory_is_stopped(rig, monkeypatch):
+    for name in ("PATH", "PYTHONPATH", "FAKE_STATE"):
+        monkeypatch.setenv(name, rig.env[name])
+    monkeypatch.setenv("FAKE_BOOT", "600")
+    monkeypatch.setattr(
+        psutil, "virtual_memory", lambda: SimpleNamespace(total=2**37, available=2 ** (30 if rig.boots() else 36))
+    )
+    worker = LocalWorker(INSTALL, {}, patience=600)
+    with pytest.raises(TrialFailedError, match="unified memory"):
+        worker.boot(BootOrder(launch=Launch(model="m"), gpus=[gpu(unified=True)]))
+    worker.close()
+
+
+def test_an_extensible_cache_stops_short_of_the_free_memory():
+    deployment = plan().deployment
+    assert deployment.shape({}).share == deployment.shape({"gpu-memory-utilization": 0.99}).share == 0.969
+    assert plan(args="--disable-extensible-kv-cache").deployment.shape({}).share == 0.92
+
+
+@pytest.mark.parametrize(("version", "allowed"), [("0.26.0", False), ("0.35.0", True)])
+def test_a_step_may_be_smaller_than_a_hybrids_block_in_newer_releases(version, allowed):
+    problem, history = plan(install=INSTALL.but(version=version)), History()
+    history.put_boot(Boot(number=0, proposal=Proposal(settings={}, booted={}), facts={"block_size": 2144}))
+    rules = Rules(problem, history, MemoryModel(problem.deployment, []))
+    assert rules.is_valid({}, problem.deployment.shape({})) == allowed
+
+
+def test_other_spellings_mean_what_they_do_to_vllm():
+    flags = "--enable-custom-all-reduce --spec-method mtp --spec-tokens 2 --kernel-config.moe_backend marlin"
+    problem = plan(args=f"{flags} --disable-cascade-attn", tune=["disable-prefix-caching=true"])
+    assert problem.space.knobs["enable-prefix-caching"].values == (False,)
+    assert problem.deployment.given("moe-backend") == "marlin"
+    tuned = launch_with(problem.deployment, {"speculative-config": None, "moe-backend": "b12x"})
+    assert tuned.args == {"disable-custom-all-reduce": False, "moe-backend": "b12x"}
+    launch, present = (
+        Launch(args={"device-ids": 1}, env={"CUDA_VISIBLE_DEVICES": "0,2"}),
+        [gpu(index=n) for n in range(3)],
+    )
+    assert named_gpus(None, launch, present)[0] == present[2:]
+    sizes = map(kernels.kv_dtype_bytes, ["turboquant_3bit_nc", "nvfp4", "turboquant_k8v4", "fp8_e4m3"])
+    assert list(sizes) == pytest.approx([0.435, 0.56, 0.81, 1])
+
+
+def test_the_log_of_035_gives_memory_and_the_models_own_kernels():
+    log = """INFO Actual usage is 20.1 GiB for consumed memory (weights + non-torch), 1.5 GiB for peak activation, \
+and 0.7 GiB for CUDAGraph memory.
+  layer     | count | backend                             | modules
+  attention |    30 | GDN_ATTN                            | layers.[0-38].linear_attn
+  attention |    27 | FLASH_ATTN                          | visual.blocks.[0-26].attn
+  attention |    10 | FLASHINFER [kv_cache=fp8]           | layers.[3-39].attn
+  linear    |    90 | CutlassFP8ScaledMMLinearKernel      | layers.[0-39].qkv_proj
+  linear    |   120 | unquantized [w=bfloat16]            | layers.[0-39].gate
+  moe       |    40 | FlashInferExperts [w=nvfp4, a=nvfp4] | layers.[0-39].experts
+  layer     | count | backend       | modules
+  moe       |    99 | TritonExperts | layers.0.experts
+WARNING --linear-backend=b12x was requested, but no b12x kernel exists for NVFP4 layers; falling back
+"""
+    facts = read_log(log).facts
+    assert (facts.activation_gib, facts.graph_gib) == (1.5, 0.7)
+    assert all(map(kernels.is_kernel, ["FLASHINFER", "cutlass", "flashinfer_cutlass"], facts.kernels.values()))
+    chosen = {"linear-backend": "b12x"}
+    assert fallen_back(plan(), Boot(number=1, proposal=Proposal(settings=chosen, booted=chosen), facts=facts))
+
+
+def test_overrides_change_single_keys_and_rope_factors_count_as_in_vllm(tmp_path):
+    rope = {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8}}
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": CONFIG | rope}))
+    checkpoint = read_checkpoint(str(tmp_path), None, {}, {"text_config": {"max_position_embeddings": 999}})
+    assert (checkpoint.layers, checkpoint.max_length) == (32, 999)
+    assert describe_checkpoint(CONFIG | {"rope_scaling": {"type": "yarn", "factor": None}}, 0).max_length == 4096
+
+
+def test_containers_get_their_gpu_under_wsl2_and_their_caches_as_another_user(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("platform.release", lambda: "6.6.87.2-microsoft-standard-WSL2")
+    launch = Launch(container=Container(image="i", runtime="docker", options=[("--user", "2000:0")]))
+    command = " ".join(container.run_command(launch, [], [gpu(index=1)], {}, "i"))
+    assert "--gpus all --env CUDA_VISIBLE_DEVICES=GPU-1" in command and ":/home/vllm/.cache/vllm" in command
+
+
+def test_a_pooling_model_is_refused_before_any_boot(rig):
+    rig.set_model(architectures=["XLMRobertaForSequenceClassification"])
+    assert "measures only text generation" in rig.run(code=2).stderr
+    rig.set_model()
+    assert "measures only text generation" in rig.run("--", "--runner", "pooling", code=2).stderr and not rig.boots()
