@@ -22,7 +22,7 @@ _AS_IN_A_STUDY_OF = 600
 
 
 def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool) -> bool:
-    """True if every request succeeded."""
+    """Measure the server, and return whether every request succeeded."""
     workload = workload_of(build_spec(options))
     if not ((api_key := api_key.strip()).isascii() and api_key.isprintable()):
         raise InputError("--api-key holds a character that no key can have. Copy it again.")

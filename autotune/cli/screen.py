@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def inert(text: str) -> str:
-    """Without the control characters that would steer a terminal."""
+    """The text is returned without the control characters that would steer a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", " ", text)
 
 

@@ -27,7 +27,7 @@ class Shape(NamedTuple):
     seqs: int
     tokens: int
     length: int
-    """Zero for `auto`."""
+    """The context is zero where it is `auto`."""
     compiled: bool
     decode_graphs: int
     """The largest step of decoding alone that has a CUDA graph, in tokens."""
@@ -118,7 +118,7 @@ class Deployment(Record):
         return int(min(2 * seqs * (1 + drafts), 512))
 
     def compile_key(self, settings: Settings) -> str:
-        """Equal for boots that share vLLM's compile cache; empty for one that compiles nothing."""
+        """The key is equal for boots that share vLLM's compile cache, and empty for one that compiles nothing."""
         shape = self.shape(settings)
         if not shape.compiled:
             return ""

@@ -37,7 +37,7 @@ class Facts(Record):
     tried_to_allocate_mib: float | None = None
 
     kernels: dict[str, str] = Field(default_factory=dict)
-    """By layer: `attention`, `linear` and `moe`."""
+    """It names the kernel of each kind of layer: `attention`, `linear` and `moe`."""
     compile_seconds: float | None = None
     capture_seconds: int | None = None
     compile_cache_hit: bool | None = None

@@ -131,7 +131,7 @@ def is_quantized_kv(dtype: str) -> bool:
 
 
 def kv_dtype_bytes(dtype: str) -> float:
-    """Per cached number, for the quantized types."""
+    """A cached number takes so many bytes in this quantized type."""
     bits = [int(digit) for digit in re.findall(r"(?:[kv_]|fp|int)([2348])", re.sub(r"e\dm\d|over\d", "", dtype))] or [8]
     # Formats under a byte keep a scale for each small group of numbers.
     return min(sum(bits) / len(bits) / 8 + 0.06, 1.0)

@@ -73,7 +73,7 @@ class Worker(Protocol):
     def stop(self) -> Stopped: ...
 
     def phase(self) -> str:
-        """Of the boot in progress. This and `cancel` may be called from another thread."""
+        """It names the phase of the boot in progress. This and `cancel` may be called from another thread."""
 
     def cancel(self) -> None: ...
 

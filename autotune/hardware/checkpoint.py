@@ -44,7 +44,7 @@ class Checkpoint(Record):
     multimodal: bool = False
     mtp: bool = False
     digest: str = ""
-    """Of its whole configuration."""
+    """This is a hash of its whole configuration."""
 
     def is_same_as(self, other: "Checkpoint") -> bool:
         """As far as both are known: weights may have been downloaded since, and older studies have no digest."""

@@ -40,7 +40,7 @@ class GpuReading(Record):
     """The state of a trial's GPUs at one moment."""
 
     free_bytes: int | None = None
-    """On the fullest of them."""
+    """The fullest of them has so much free."""
     joules: float | None = None
     clock_mhz: int | None = None
     throttled: bool = False

@@ -27,7 +27,7 @@ class Container(Record):
     name: str = ""
     ports: tuple[str, ...] = ()
     networks: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """Those of a compose file, by their full names, each with its definition there."""
+    """These are a compose file's networks, by their full names, each with its definition there."""
     restart: str = ""
     gpus: str = ""
     """`all`, `count=N`, or a list of cards."""

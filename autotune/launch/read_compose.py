@@ -49,7 +49,7 @@ COMPOSE_OPTIONS: dict[str, tuple[str, type]] = {
 }
 """Keys of a service, with the option of `run` that means the same."""
 _LIMITS = {"cpus": "cpus", "memory": "mem_limit", "pids": "pids_limit"}
-"""Those under `deploy.resources.limits`, with the key of a service that means the same."""
+"""It maps each key under `deploy.resources.limits` to the key of a service that means the same."""
 _ALSO_READ = "image container_name restart ports volumes environment env_file entrypoint command gpus ulimits networks"
 
 _VARIABLE = re.compile(r"\$\$|\$([A-Za-z_]\w*)|\$\{(\w+)(?:(:?[-?+])((?:[^{}]|\{[^{}]*\})*))?\}")

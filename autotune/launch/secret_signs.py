@@ -24,7 +24,7 @@ _UUID = re.compile(r"(?<!GPU-)(?<!MIG-)\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{1
 
 @functools.lru_cache(4096)
 def is_secret(name: str, value: str | None = None) -> bool:
-    """Without a value, whether the name alone says so."""
+    """It tells whether the value is a secret. Without a value, the name alone decides."""
     if _named_as_secret(name, value):
         return True
     if not value:

@@ -19,7 +19,7 @@ _GROUPING = ("test_command", "binary_expression", "unary_expression", "parenthes
 
 
 def decide_test(node: Node, words: Words) -> bool | None:
-    """None where the answer depends on the machine."""
+    """It gives the test's outcome, or None where that depends on the machine."""
     terms = [words.reading.in_empty_environment(term) for term in _terms(node, words)]
     return None if None in terms else decide([term or "" for term in terms[1:-1]])
 

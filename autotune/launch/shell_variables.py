@@ -24,7 +24,7 @@ class Variables:
         self.words = Words(reading, self._values, bool(scope.container), substitute)
 
     def environment(self, prefixes: list[Node]) -> dict[str, str]:
-        """Of a command that these assignments come before."""
+        """It gives the variables of a command that these assignments come before."""
         env = {name: self._values[name][0] for name in self._exported if self._values.get(name)}
         for prefix in prefixes:
             value = prefix.child_by_field_name("value")

@@ -67,7 +67,7 @@ class Latency(Record):
 class Measurement(Record):
     seconds: float
     output_tokens_per_second: float
-    """Of an abandoned measurement, an estimate from the chunks that had arrived."""
+    """For an abandoned measurement, this is an estimate from the chunks that had arrived."""
     ttft_ms: Latency = Latency()
     tpot_ms: Latency = Latency()
     e2e_ms: Latency = Latency()

@@ -44,7 +44,7 @@ class Answers(Record):
     forced: tuple[float, ...] = ()
     decoded: tuple[list[Step], ...] = ()
     tool_calls: int = 0
-    """Of two turns that each need a call, how many gave a well-formed one."""
+    """Of two turns that each need a call, so many gave a well-formed one."""
     error: str = ""
 
 

@@ -41,7 +41,7 @@ def read_requests(path: Path) -> list[Row]:
 
 
 def sample_rows(rows: Sequence[Row], count: int) -> tuple[Row, ...]:
-    """So many rows, spread evenly from the lightest to the heaviest, in the file's order."""
+    """It picks so many rows, spread evenly from the lightest to the heaviest, in the file's order."""
     if count >= len(rows):
         return tuple(rows)
     # A token has about four letters, and costs about four times as much to write as to read.

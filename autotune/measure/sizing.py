@@ -28,7 +28,7 @@ _ROWS_WANTED = 16
 class Sizing:
     workload: Workload
     seconds: float
-    """Of one measurement on the baseline, as far as the pilot runs tell."""
+    """One measurement on the baseline takes so long, as far as the pilot runs tell."""
     shortened: Workload | None = None
     """What the search sends instead, where the budget has no room for the user's lengths in every trial."""
 

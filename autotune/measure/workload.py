@@ -54,7 +54,7 @@ class Workload(Record):
     natural: bool = False
     """Prose, with answers that end when the model ends them. Otherwise random tokens, in exact counts."""
     sampled: bool = False
-    """With top-p sampling, which takes more memory than greedy decoding."""
+    """Requests use top-p sampling, which takes more memory than greedy decoding."""
     rows: tuple[Row, ...] = ()
     vocabulary: int = 30_000
     adjustable: tuple[Literal["prompt", "output", "requests"], ...] = ()
@@ -94,7 +94,7 @@ class Workload(Record):
         )
 
     def burst(self, requests: int, prompt: int, output: int) -> "Workload":
-        """So many requests of random tokens, all at once."""
+        """This workload sends so many requests of random tokens, all at once."""
         return Workload(
             prompt_tokens=Span(prompt, prompt),
             output_tokens=Span(output, output),
@@ -160,7 +160,7 @@ def build_workload(
     rate: float | None,
     usual_concurrency: int = DEFAULT_CONCURRENCY,
 ) -> Workload:
-    """From a preset or a file of requests. What the user gave stays as given; the rest may be sized."""
+    """Build a workload from a preset or a file of requests. What the user gave stays as given; the rest may be sized."""
     given = {"prompt": prompt_tokens, "output": output_tokens, "requests": requests}
     named, name = bool(name or prompt_tokens or output_tokens), name or "default"
     if name.lower() in PRESETS:

@@ -27,7 +27,7 @@ def context_tradeoff(result: Result) -> list[Trial]:
 
 
 def limits_grid(result: Result, best: Trial) -> dict[tuple[int, int], Trial]:
-    """By seqs and batched tokens, the trials that share the winner's other settings."""
+    """It gives the trials that share the winner's other settings, by seqs and batched tokens."""
 
     def others(trial: Trial) -> Settings:
         # The graph size and a fitted length follow the limits.

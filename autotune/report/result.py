@@ -81,7 +81,7 @@ class Result:
         return slo.observed_ms(self.objective.timed(trial.but(measurements=self.measurements(trial))))
 
     def launch(self, trial: Trial) -> Launch:
-        """With what its trials were given beyond the settings: enough GPUs, and a container's shared memory."""
+        """The trial's launch includes what it was given beyond its settings: enough GPUs, and shared memory."""
         launch = launch_with(self.deployment, trial.settings)
         launch = with_enough_gpus(launch, self.deployment.gpus[: self.problem.gpus(trial.settings)])
         return launch.but(container=launch.container and with_shared_memory(launch.container))

@@ -25,11 +25,11 @@ class Contribution:
     """What changes bring, as measured in pairs of trials that differ in nothing else. More than 1 is better."""
 
     knobs: tuple[str, ...]
-    """More than one where the changes were never measured apart."""
+    """It names more than one where the changes were never measured apart."""
     speed: float
     context: float
     keeps_limits: bool
-    """Without them a limit was missed."""
+    """A limit was missed without these changes."""
     pairs: int
 
 

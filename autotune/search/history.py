@@ -33,7 +33,7 @@ class Step(StrEnum):
 
 class Proposal(Record):
     settings: Settings
-    """Of the first trial on this boot."""
+    """These are the settings of the first trial on this boot."""
     booted: Settings
     """The same, perhaps with higher batch limits, so that lower ones can be screened."""
     reason: str = ""
@@ -53,7 +53,7 @@ class Outcome(Record):
 
     measurements: tuple[Measurement, ...] = ()
     proof: Measurement | None = None
-    """Of serving prompts that fill the context."""
+    """This measurement served prompts that fill the context."""
     context: int | None = None
     failure: Failure | None = None
     violations: dict[str, float] = Field(default_factory=dict)
@@ -76,10 +76,10 @@ class Trial(Outcome):
     number: int
     settings: Settings
     boot: int | None = None
-    """None where the rules knew the outcome without a boot."""
+    """It is None where the rules knew the outcome without a boot."""
     score: float | None = None
     gpu_seconds: float = 0
-    """Spent by the whole study when this trial ended."""
+    """The whole study had spent so many when this trial ended."""
 
 
 class Boot(Outcome):
@@ -101,13 +101,13 @@ class Boot(Outcome):
     long_prompt: Measurement | None = None
     """A prompt shorter than the context, timed to tell what a full one will cost."""
     steps: dict[Step, float] = Field(default_factory=dict)
-    """Seconds, after the boot itself."""
+    """Each step after the boot itself took so many seconds."""
     overrules: bool = True
     """Its failure rules out the trial that it confirms. That of an exported launch does not."""
     started: float = 0
     boot_seconds: float = 0
     seconds: float | None = None
-    """From start to stop; None while it runs, and for good if the tuner was killed."""
+    """It lasted so long from start to stop. This is None while it runs, and for good if the tuner was killed."""
     retry: Proposal | None = None
     """What to boot if this one yields no trial."""
 

@@ -89,7 +89,7 @@ class Rules:
         return shape.gpus <= deployment.widest and attention_accepts(attention, shape.kv_dtype, deployment.sm)
 
     def fits(self, shape: Shape) -> bool:
-        """False only when sure."""
+        """It tells whether the context fits the memory, and is False only when that is sure."""
         if 0 < shape.length < self._floor:
             return False
         capacity = self._memory.capacity_at_best(shape) if self._memory.trusted else None

@@ -22,7 +22,7 @@ class Knob(Record):
 class LeftOut(Record):
     knob: str
     values: tuple[Any, ...]
-    """Empty for the whole knob."""
+    """It is empty where the whole knob is left out."""
     reason: str
 
 
@@ -37,7 +37,7 @@ class Space(Record):
 
 
 def value_text(value: Any) -> str:
-    """For showing a value, and for telling values apart: Python holds True equal to 1."""
+    """This text shows a value, and tells values apart: Python holds True equal to 1."""
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 

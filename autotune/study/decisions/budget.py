@@ -19,7 +19,7 @@ _MOST_PAIRS_HELD = 3
 LARGE_GAIN = 0.05
 """A candidate that promises this may use the time that was held for making a smaller gain sure."""
 _CHEAP_SHARE = 0.04
-"""Of the budget: a measurement this short is taken on a boot that has been paid for."""
+"""A measurement under this share of the budget is taken on a boot that has been paid for."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Budget:
 
     @property
     def deadline(self) -> float:
-        """Seconds after which everything is cut off."""
+        """After so many seconds, everything is cut off."""
         return self.left + _GRACE * self.total
 
 
@@ -39,9 +39,9 @@ class Reserve:
     """The time that the search leaves for its leader."""
 
     safe: Seconds = Seconds()  # noqa: RUF009
-    """For its first plain boot, without which it cannot be exported."""
+    """This is for its first plain boot, without which it cannot be exported."""
     sure: float = 0
-    """For the boots after that, which tell how sure its gain is."""
+    """This is for the boots after that, which tell how sure its gain is."""
     has_gain: bool = False
     out_of_reach: bool = False
     """The leader's plain boot cannot end in time. Nothing is held for it, since another trial's may be quicker."""
@@ -77,7 +77,7 @@ def needs_comparing(search: Search, finalist: Trial) -> bool:
 
 
 def time_needed(search: Search, candidate: Candidate) -> Seconds:
-    """For its trial, and for the plain boot without which it would be of no use."""
+    """A candidate needs time for its trial, and for the plain boot without which it would be of no use."""
     deployment = search.problem.deployment
     # vLLM compiles anew for the length that `auto` came to, unless that is the model's maximum.
     fitted = not deployment.shape(candidate.settings).length and candidate.context < deployment.checkpoint.max_length
@@ -105,7 +105,7 @@ def may_screen(search: Search, budget: Budget, held: Reserve, candidate: Candida
 
 
 def search_deadline(search: Search, budget: Budget, booting: bool) -> float:
-    """Seconds after which a step of the search would put the leader's plain boot at risk."""
+    """After so many seconds, a step of the search would put the leader's plain boot at risk."""
     safe = reserve(search, budget).safe
     return budget.deadline - (safe.high if booting else safe.low)
 

@@ -62,7 +62,7 @@ class Comparison:
 
 
 def compare(search: Search, finalist: Trial, since: int, same_workload: bool) -> Comparison:
-    """From the plain boots numbered `since` and up. The finalist must have one.
+    """Compare the two by their plain boots numbered `since` and up. The finalist must have one.
 
     `same_workload` says that the search measured what plain boots measure, so that its boots can stand in.
     """

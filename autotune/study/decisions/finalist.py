@@ -16,7 +16,7 @@ from autotune.search.search import Candidate, Search
 from autotune.study.decisions.budget import LARGE_GAIN, Budget, first_plain_boot
 
 _MOST_FINALISTS = 4
-"""That pass a plain boot, after one search. Past that the differences between them are noise."""
+"""So many may pass a plain boot after one search. Past that the differences between them are noise."""
 _MOST_SIMPLIFIED, _MOST_WEIGHED = 2, 32
 _OPEN_CHANCE = 0.2
 """A trial with this chance of a gain that matters keeps the baseline from being called the best."""
@@ -53,7 +53,7 @@ def _gain_in_time(search: Search, budget: Budget, trial: Trial) -> float:
 
 
 def _simplified(search: Search, budget: Budget, leader: Trial) -> Trial | Settings:
-    """Without its idle changes. That launch may turn out worse, so as a rule there must be time to go back."""
+    """It gives the leader without its idle changes. That may turn out worse, so there must be time to go back."""
     history, safe = search.history, search.history.confirmed()
     going_back = 0 if leader.number in safe else first_plain_boot(search, leader).likely
     new_trials = sum(history.boots[t.boot].proposal.stressed for t in history.trials if t.boot in history.boots)

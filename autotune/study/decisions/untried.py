@@ -41,15 +41,15 @@ def _reason(search: Search, budget: Budget, knob: Knob, settings: Settings, valu
         return _why_unaffordable(search, budget, candidate)
     if knobs.spec_of(knob.name).is_size and not knob.asked:
         return ""
-    features = search.posterior.features(settings)
+    point = search.posterior.features(settings)
     if search.problem.deployment.value(settings, knob.name) != value and value is not None:
         return f"does not apply beside the leader's {' and '.join(knob.when)}"
     if candidate is None:
         same = "is what vLLM chooses by itself" if knob.name in KERNEL_KNOBS else "acts as a value that was tried"
-        return search.rules.why_not(settings, features.shape) or same
+        return search.rules.why_not(settings, point.shape) or same
     if not SAMPLERS[search.problem.sampler].follows_model:
         return f"--sampler {search.problem.sampler} did not reach it"
-    ahead = float(search.posterior.ahead([features], of=search.posterior.ranked[0]).mean[0])
+    ahead = float(search.posterior.ahead([point], of=search.posterior.ranked[0]).mean[0])
     return f"expected to be slower, about {math.exp(ahead):.1f}x" if ahead < _SLOWER else "promises too little"
 
 

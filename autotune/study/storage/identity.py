@@ -23,7 +23,7 @@ def default_folder(definition: Definition) -> Path:
 
 
 def fingerprint(definition: Definition) -> str:
-    """Of what the user asked for. The order of flags and the contents of the default space are no part of that."""
+    """It hashes what the user asked for. The order of flags and the default space's contents are no part of that."""
     # Without defaults, so that a field added later changes nothing.
     asked = definition.but(
         launch=definition.launch.but(not_carried=()),
