@@ -14,8 +14,8 @@ from autotune.engine.install import Install
 from autotune.errors import InputError
 from autotune.execution import ray_start
 from autotune.execution.pool import Pool, Slot
+from autotune.execution.probe import Probed
 from autotune.execution.ray_actor import WorkerActor
-from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
 from autotune.launch.launch import Launch
 
@@ -90,7 +90,7 @@ class Cluster:
         """An actor ends with its last handle, and its GPU goes back to the cluster."""
         self._actors = [placed for placed in self._actors if placed.gpu is None or placed.gpu in gpus]
 
-    def probe(self, launch: Launch, secrets: dict[str, str]) -> tuple[Launch, Install, Checkpoint]:
+    def probe(self, launch: Launch, secrets: dict[str, str]) -> Probed:
         import ray
 
         firsts = {placed.node: placed for placed in reversed(self._actors)}.values()
@@ -101,7 +101,7 @@ class Cluster:
             raise InputError(
                 f"The cluster's nodes have different vLLM builds ({', '.join(sorted(builds))}). Give them one."
             )
-        return cast(tuple[Launch, Install, Checkpoint], answers[0])
+        return cast(Probed, answers[0])
 
     def pool(self, install: Install, secrets: dict[str, str], patience: float) -> Pool:
         import ray

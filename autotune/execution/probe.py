@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from autotune.engine.container import with_runtime
 from autotune.engine.install import Install, probe_install
@@ -14,8 +15,14 @@ from autotune.launch.launch import Launch
 _POOLING_OPTIONS = {"pooling", "embed", "embedding", "classify", "score", "reward"}
 
 
-def probe_host(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str]) -> tuple[Launch, Install, Checkpoint]:
-    """The launch comes back with its container runtime chosen."""
+class Probed(NamedTuple):
+    launch: Launch
+    """It has its container runtime chosen."""
+    install: Install
+    checkpoint: Checkpoint
+
+
+def probe_host(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str]) -> Probed:
     # The model first: a wrong name is found in a moment, and the probe takes a full import of vLLM.
     checkpoint = _checkpoint(launch, secrets)
     _refuse_pooling(launch, checkpoint)
@@ -23,7 +30,7 @@ def probe_host(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str]) -> 
     install = probe_install(launch, list(gpus[:1]), secrets)
     if checkpoint.length_before_yarn and install.is_from(30):
         checkpoint = checkpoint.but(max_length=checkpoint.length_before_yarn)
-    return launch, install, checkpoint
+    return Probed(launch, install, checkpoint)
 
 
 def _refuse_pooling(launch: Launch, checkpoint: Checkpoint) -> None:

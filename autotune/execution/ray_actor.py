@@ -1,7 +1,7 @@
 """The Ray actor: a local worker on whichever node Ray puts it."""
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -13,6 +13,13 @@ from autotune.execution.worker import OutOfTimeError, TrialFailedError
 from autotune.hardware.gpus import Gpu, find_gpus, link_distance, list_gpus
 
 
+class Whereabouts(NamedTuple):
+    node: str
+    gpu: Gpu | None
+    """Ray has reserved it for the actor."""
+    distances: dict[int, int]
+
+
 class WorkerActor:
     def __init__(self) -> None:
         # Ray caps thread pools at the actor's CPU count. vLLM must get what the node itself was started with.
@@ -21,14 +28,13 @@ class WorkerActor:
             del os.environ[name]
         self._worker: LocalWorker | None = None
 
-    def whereabouts(self) -> tuple[str, Gpu | None, dict[int, int]]:
-        """The node, the GPU that Ray has reserved for this actor, and its distance to the node's others."""
+    def whereabouts(self) -> Whereabouts:
         import ray
 
         present, ids = list_gpus(), ray.get_gpu_ids()
         gpu = find_gpus(str(ids[0]), present, "Ray's GPU")[0] if ids else None
         distances = {other.index: link_distance(gpu, other) for other in present if gpu and other != gpu}
-        return ray.get_runtime_context().get_node_id(), gpu, distances
+        return Whereabouts(ray.get_runtime_context().get_node_id(), gpu, distances)
 
     def open(self, install: Install, secrets: dict[str, str], patience: float) -> None:
         self._worker = LocalWorker(install, secrets, patience)

@@ -25,6 +25,7 @@ class RunScript(Protocol):
 
 _SERVER_MODULES = ("vllm.entrypoints.openai.api_server", "vllm.entrypoints.api_server")
 _ONLY_VLLM_HAS = {"max-model-len", "gpu-memory-utilization", "max-num-seqs", "enforce-eager", "kv-cache-dtype"}
+_OTHER_LANGUAGE = re.compile(r"#!.*(\b(python|perl|node)|\n'''exec')")
 _JUST_TEXT = ("echo", "printf", "pkill", "pgrep", "grep", "logger", "which", "type", "log", "info")
 
 
@@ -80,7 +81,8 @@ def _read_script(words: list[str], scope: Scope, reading: Reading, run_script: R
         return reading.notice(scope.line, f"{shown} was not found on this host, and so was not read.")
     with contextlib.suppress(UnicodeDecodeError, OSError), open(path, encoding="utf-8") as file:
         head = file.read(TYPED_FILE_LIMIT)
-        if "vllm" in head.lower() and not re.match(r"#!.*\b(python|perl|node)", head):
+        may_launch = "vllm" in head.lower() and re.search(r"\bserve\b|api_server|\brun\b|\.sh\b", head)
+        if may_launch and not _OTHER_LANGUAGE.match(head):
             run_script(reading.include(path), parameters, scope, name if scope.container else path)
     return None
 

@@ -4,6 +4,7 @@ import csv
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from autotune.launch.launch import Container
 from autotune.launch.reading import Reading, Scope, read_env_file
@@ -39,10 +40,15 @@ _DROPPED = re.compile(
 )
 
 
-def read_run(
-    words: list[str], runtime: str, scope: Scope, reading: Reading
-) -> tuple[Scope, list[str] | None, list[str]]:
-    """From the words after `run`: the scope inside, the entry point if it is overridden, and the command."""
+class Run(NamedTuple):
+    inside: Scope
+    entry: list[str] | None
+    """It is None where the image's own entry point runs."""
+    command: list[str]
+
+
+def read_run(words: list[str], runtime: str, scope: Scope, reading: Reading) -> Run:
+    """Read the words after `run`."""
     options, rest = _split_options(words)
     if not rest:
         reading.refuse(scope.line, f"this `{runtime} run` names no image.")
@@ -61,7 +67,7 @@ def read_run(
             container = _with_option(container, name, value, scope, reading)
     dropped = dict.fromkeys([*scope.not_carried, *(f"--{name}" for name, _ in options if _DROPPED.fullmatch(name))])
     inside = replace(scope, env=env, directory="", activate="", container=container, name=container.name)
-    return replace(inside, not_carried=tuple(dropped)), entry, rest[1:]
+    return Run(replace(inside, not_carried=tuple(dropped)), entry, rest[1:])
 
 
 def mount_text(source: str, rest: str, scope: Scope, reading: Reading) -> str:

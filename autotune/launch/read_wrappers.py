@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from dataclasses import replace
+from typing import NamedTuple
 
 from autotune.launch.launch import APPTAINER
 from autotune.launch.reading import Reading, Scope
@@ -23,8 +24,14 @@ _TAKE_A_NAME = ("-n", "--name", "-p", "--prefix", "--with", "--from", "--python"
 _ISOLATING = ("-e", "--cleanenv", "-C", "--containall", "--compat", "--net", "--env-file", "instance")
 
 
-def unwrap(words: list[str], scope: Scope, reading: Reading) -> tuple[list[str], list[str], Scope]:
-    """The wrappers that trials keep, the command that they run, and the scope that it runs in."""
+class Unwrapped(NamedTuple):
+    kept: list[str]
+    """These words of the wrappers stay before the command in trials."""
+    command: list[str]
+    scope: Scope
+
+
+def unwrap(words: list[str], scope: Scope, reading: Reading) -> Unwrapped:
     kept: list[str] = []
     while words and (program := os.path.basename(words[0])) in _WRAPPERS:
         start = next(
@@ -41,7 +48,7 @@ def unwrap(words: list[str], scope: Scope, reading: Reading) -> tuple[list[str],
             scope = replace(scope, not_carried=(*scope.not_carried, program))
         else:
             scope = replace(scope, env=scope.env | _assignments(own))
-    return kept, words, scope
+    return Unwrapped(kept, words, scope)
 
 
 def starts_program(words: list[str], index: int) -> bool:

@@ -160,7 +160,7 @@ def build_workload(
     rate: float | None,
     usual_concurrency: int = DEFAULT_CONCURRENCY,
 ) -> Workload:
-    """Build a workload from a preset or a file of requests. What the user gave stays as given; the rest may be sized."""
+    """Build a workload from a preset or a file of requests. Only what the user left open may be sized."""
     given = {"prompt": prompt_tokens, "output": output_tokens, "requests": requests}
     named, name = bool(name or prompt_tokens or output_tokens), name or "default"
     if name.lower() in PRESETS:

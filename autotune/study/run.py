@@ -9,7 +9,7 @@ from autotune.engine.environment import NOT_FOR_TRIALS
 from autotune.errors import InputError
 from autotune.launch.secrets import withhold_secrets
 from autotune.study.optimize import optimize
-from autotune.study.setup.definition import Allowance, Definition, define
+from autotune.study.setup.definition import Allowance, Defined, Definition, define
 from autotune.study.setup.machine import Machine, check_same_machine, find_machine
 from autotune.study.setup.plan import make_problem, narrowest_trial
 from autotune.study.setup.spec import StudySpec
@@ -125,10 +125,10 @@ def _check_still_holds(state: State, gpu: str | None, secrets: dict[str, str], w
     return None
 
 
-def _defined(spec: StudySpec) -> tuple[Definition, dict[str, str], list[str]]:
+def _defined(spec: StudySpec) -> Defined:
     """The definition, with the secrets that the launch leaves to the environment."""
     definition, secrets, notices = define(spec)
-    return definition, _from_environment(definition) | secrets, notices
+    return Defined(definition, _from_environment(definition) | secrets, notices)
 
 
 def _check_secrets(state: State, secrets: dict[str, str]) -> None:

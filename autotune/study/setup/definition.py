@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import Field
 
@@ -76,8 +77,13 @@ class Allowance(Record):
         return self.but(**other.model_dump(exclude_none=True))
 
 
-def define(spec: StudySpec) -> tuple[Definition, dict[str, str], list[str]]:
-    """The definition, the launch's secrets, and notices."""
+class Defined(NamedTuple):
+    definition: Definition
+    secrets: dict[str, str]
+    notices: list[str]
+
+
+def define(spec: StudySpec) -> Defined:
     if (variables := parse_variables(spec.var)) and not spec.from_file:
         raise InputError("--var fills in the variables of a launch file. Name that with --from FILE.")
     read, notices = (
@@ -115,7 +121,7 @@ def define(spec: StudySpec) -> tuple[Definition, dict[str, str], list[str]]:
         boot_each=spec.boot_each,
         sampler=spec.sampler,
     )
-    return definition, secrets, notices
+    return Defined(definition, secrets, notices)
 
 
 def workload_of(spec: StudySpec, usual_concurrency: int = DEFAULT_CONCURRENCY) -> Workload:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 from autotune.errors import StudyError
 from autotune.execution.pool import Lease, Pool
@@ -22,8 +23,13 @@ from autotune.study.storage.optuna_trials import AskedTrial
 from autotune.study.view import StudyView
 from autotune.units import format_budget
 
-_Job = tuple[Lease, Callable[[], bool]]
-"""The GPUs of a boot that has begun, and the function that runs it and says whether the machine was at fault."""
+
+class _Begun(NamedTuple):
+    """A boot that has its GPUs and is recorded."""
+
+    lease: Lease
+    run: Callable[[], bool]
+    """It runs the boot, and says whether the machine was at fault."""
 
 
 class SearchLoop:
@@ -61,7 +67,7 @@ class SearchLoop:
             self._running[future], started = lease, True
         return started
 
-    def _next_job(self) -> _Job | None:
+    def _next_job(self) -> _Begun | None:
         with self._view.now(with_pending=True) as now:
             self._warn(now)
             match next_boot(now, self._sampler, self._pool.availability()):
@@ -78,13 +84,13 @@ class SearchLoop:
                     self._ending = ending
         return None
 
-    def _begin(self, proposal: Proposal, asked: AskedTrial | None = None) -> _Job | None:
+    def _begin(self, proposal: Proposal, asked: AskedTrial | None = None) -> _Begun | None:
         if (lease := self._pool.lease(self._view.state.problem.gpus(proposal.booted))) is None:
             return None
         boot = self._recorder.begin_boot(lease, proposal, asked=asked)
         if proposal.checks:
-            return lease, functools.partial(run_control, lease, boot, self._view, self._recorder)
-        return lease, Screening(lease, boot, self._view, self._recorder, self._sampler).run
+            return _Begun(lease, functools.partial(run_control, lease, boot, self._view, self._recorder))
+        return _Begun(lease, Screening(lease, boot, self._view, self._recorder, self._sampler).run)
 
     def _width_to_admit(self, admits: Callable[[Candidate], bool]) -> int:
         """The free GPUs, or zero to wait. A wider candidate that keeps being passed over makes the others wait."""
