@@ -1,6 +1,7 @@
 """One process of the load client. It reads a `Share` and a start time, and writes a `Tally`, a line each."""
 
 import asyncio
+import gc
 import json
 import os
 import resource
@@ -135,6 +136,8 @@ def _closing_usage(tail: bytes, wanted: int | None) -> dict[str, int]:
 async def _serve() -> None:
     while line := sys.stdin.readline():
         run = _Run(Share.model_validate_json(line))
+        if not gc.get_freeze_count():
+            gc.freeze()  # A full collection of the SDK's types would stall the first measurements.
         print("ready", flush=True)
         if start := sys.stdin.readline():
             print((await run.run(float(start))).model_dump_json(), flush=True)

@@ -59,6 +59,7 @@ def test_no_output_option_and_no_reading_command_changes_a_study(rig):
 
 def test_an_edited_export_is_kept_and_a_new_winner_goes_beside_it(rig):
     words = ["--tune", "enforce-eager=true,false", "--", "--enforce-eager"]
+    rig.env["FAKE_STEP"] = "0.008"  # The gain must outweigh the stalls of a busy host.
     rig.run("--trials", "1", *words)
     path = rig.folder / "study/best.yaml"
     path.write_text(edited := path.read_text() + "port: 9000\n")

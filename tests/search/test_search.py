@@ -200,9 +200,9 @@ def test_a_large_headroom_is_left_free():
     assert state.best.settings["gpu-memory-utilization"] <= 0.8 and state.best.number in state.history.confirmed()
 
 
-def test_a_longer_context_is_not_bought_with_eager_mode():
+def test_a_longer_context_is_not_bought_with_speed():
     state = troubled_study(min_context="24K", concurrency=1, requests=1, budget=1000)
-    assert state.best.context == 24576 and "enforce-eager" not in state.best.settings
+    assert state.best.context == 24576 and state.best.score > 0.9 * state.history.reference.score
 
 
 def test_a_kernel_that_runs_out_of_memory_does_not_condemn_sizes_that_served():
