@@ -8,7 +8,8 @@ import pytest
 from tests.rig import SMALL_LOAD, wait_for
 
 
-@pytest.mark.parametrize("fault", ["refuse_check", "crash_check", pytest.param("hang_check", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["refuse_check", "crash_check", "hang_check"])
 def test_an_engine_that_dies_in_the_output_check_gave_no_wrong_answer(rig, fault):
     rig.fault(fault, {"linear-backend": "marlin"})
     rig.run("--tune", "linear-backend=auto,marlin", "--patience", "3s")

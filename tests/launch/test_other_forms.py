@@ -83,6 +83,7 @@ def test_each_refusal_names_the_way_out(read, files, message):
         read(files)
 
 
+@pytest.mark.slow
 def test_a_study_keeps_its_variables_for_the_source_and_no_secret(rig):
     (rig.folder / "serve.sh").write_text('export HF_TOKEN=$T\nvllm serve "$1" --max-num-seqs 1\n')
     rig.run("--from", "serve.sh", "--var", "1=model", "--var", "T=sesame-open", "--tune", "max-num-seqs=8")

@@ -69,7 +69,8 @@ def planted(draw):
     return env, [word for flag in draw.sample(flags, len(flags)) for word in flag], command, secrets
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
 def test_no_planted_secret_is_stored_shown_or_exported(rig, seed):
     env, flags, command, secrets = planted(random.Random(seed))
     env |= {"VLLM_MOE_TOKEN_CHUNK": "4096"}
@@ -114,6 +115,7 @@ def test_a_script_gives_vllm_the_secret_from_its_environment():
     assert printed == 'serve m --x {"password":"a $b"}\n'
 
 
+@pytest.mark.slow
 def test_a_resume_that_lacks_a_secret_says_which_before_it_boots(rig):
     (rig.folder / "autotune.yaml").write_text("env: {HF_TOKEN: token-of-mine}")
     rig.run("--trials", "1")

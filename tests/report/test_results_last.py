@@ -14,9 +14,8 @@ def files_of(rig):
     return {path.name: path.read_bytes() for path in (rig.folder / "study").iterdir() if path.is_file()}
 
 
-@pytest.mark.parametrize(
-    "fault", ["sigkill", *(pytest.param(name, marks=pytest.mark.slow) for name in ("steal_port", "crash"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["sigkill", "steal_port", "crash"])
 def test_a_machine_that_fails_every_boot_costs_three_boots_and_no_result(rig, fault):
     rig.run(*KERNELS, "--trials", "2", "--", "--enforce-eager")
     before, boots, best = files_of(rig), len(rig.boots()), rig.show()["best"]
@@ -30,6 +29,7 @@ def test_a_machine_that_fails_every_boot_costs_three_boots_and_no_result(rig, fa
     assert {trial["changes"].get("env.V") for trial in rig.show()["trials"] if trial["score"]} >= set("abc")
 
 
+@pytest.mark.slow
 def test_a_baseline_that_fails_in_a_new_way_stops_soon_and_is_tried_again(rig):
     rig.fault("unknown")
     rig.run("--trials", "1", code=1)
@@ -57,6 +57,7 @@ def test_no_output_option_and_no_reading_command_changes_a_study(rig):
     assert "an empty one" in rig.call("show", "study", code=2).stderr and not files_of(rig)["study.db"]
 
 
+@pytest.mark.slow
 def test_an_edited_export_is_kept_and_a_new_winner_goes_beside_it(rig):
     words = ["--tune", "enforce-eager=true,false", "--", "--enforce-eager"]
     rig.env["FAKE_STEP"] = "0.008"  # The gain must outweigh the stalls of a busy host.
@@ -69,6 +70,7 @@ def test_an_edited_export_is_kept_and_a_new_winner_goes_beside_it(rig):
     assert all(read_launch(rig.folder / "study" / name)[0].args == {} for name in ("best-trial-1.yaml", "best.sh"))
 
 
+@pytest.mark.slow
 def test_source_applies_to_the_file_as_it_is_now_or_refuses(rig):
     script = rig.folder / "serve.sh"
     script.write_text("vllm serve model --port 8000 --max-num-seqs 1\n")
@@ -81,6 +83,7 @@ def test_source_applies_to_the_file_as_it_is_now_or_refuses(rig):
     assert "max-num-seqs changed" in rig.call("export", "study", "--format", "source", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_finished_study_notices_another_vllm_checkpoint_or_gpu(rig):
     rig.run("--trials", "1", "--", "--seed", "1", "--max-num-seqs", "8")
     again = ["--trials", "1", "--", "--max-num-seqs", "8", "--seed", "1"]

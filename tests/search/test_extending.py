@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from autotune import priors
 from tests.rig import ROOT
 
@@ -19,6 +21,7 @@ print(autotune.open_study("study")._result.problem.space.left_out[0].reason)
 """
 
 
+@pytest.mark.slow
 def test_the_documented_objective_and_knobs_run_a_study(rig):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
     output = subprocess.check_output([sys.executable, "-c", "".join([*examples, STUDY])], cwd=rig.folder, env=rig.env)

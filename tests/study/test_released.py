@@ -52,6 +52,7 @@ def test_a_finished_study_opens_whole_and_its_command_finds_it(rig):
 
 
 @pytest.mark.parametrize("command", ["resume", "run"])
+@pytest.mark.slow
 def test_an_unfinished_study_goes_on(rig, command):
     folder = restore(rig, "unfinished")
     first = autotune.open_study(folder).trials.score[0]
