@@ -52,6 +52,9 @@ OUTPUT_TOKEN_COST = Prior(4, "prompt tokens", _JUDGEMENT)
 
 # How the other knobs move it.
 TENSOR_PARALLEL_SCALING = Prior(0.35, "exponent of the number of GPUs", _JUDGEMENT)
+PIPELINE_SCALING = Prior(0.2, "exponent of the number of stages", _JUDGEMENT)
+PACKED_CACHE = Prior(-0.15, _LOG, _JUDGEMENT)
+"""Attention must unpack a cache of integers or of 4-bit numbers as it reads it."""
 CHOSEN_KERNEL = Prior(-0.025, _LOG, _JUDGEMENT)
 """vLLM's own choice of a kernel is more often right than wrong."""
 WEIGHT_ONLY_ALONE = Prior(0.05, _LOG, _H100_LOADS)
@@ -64,17 +67,21 @@ SPECULATION_FEW = Prior(0.15, _LOG, _JUDGEMENT)
 SPECULATION_MANY = Prior(-0.05, _LOG, _JUDGEMENT)
 SPECULATION_BATCH = Prior(8, "requests", _JUDGEMENT)
 """Up to this batch SPECULATION_FEW holds, and above it SPECULATION_MANY."""
+BUSY_HOST_REQUESTS = Prior(128, "requests at once", _JUDGEMENT)
+LONG_PROMPT = Prior(2048, "tokens", _JUDGEMENT)
 
 # How far the truth may lie from those guesses.
 GUESS_SPREAD = Prior(0.35, "share of each guess", _SIMULATION)
 LINEAR_SPREAD = Prior(0.07, _LOG, _JUDGEMENT)
 MOE_SPREAD = Prior(0.09, _LOG, _JUDGEMENT)
 ATTENTION_SPREAD = Prior(0.05, _LOG, _JUDGEMENT)
+EXPERT_PARALLEL_SPREAD = Prior(0.05, _LOG, _JUDGEMENT)
 KV_DTYPE_SPREAD = Prior(0.025, _LOG, _JUDGEMENT)
 EAGER_SPREAD = Prior(0.12, _LOG, _SIMULATION)
 GRAPH_MODE_SPREAD = Prior(0.02, _LOG, _SIMULATION)
 TENSOR_PARALLEL_SPREAD = Prior(0.12, _LOG, _JUDGEMENT)
 SPECULATION_SPREAD = Prior(0.15, _LOG, _JUDGEMENT)
+MINOR_KNOB_SPREAD = Prior(0.02, _LOG, _JUDGEMENT)
 OTHER_KNOB_SPREAD = Prior(0.08, _LOG, _JUDGEMENT)
 RUNNING_SPREAD = Prior(0.06, _LOG, _SIMULATION)
 """This and the next three are for the requests that run, those admitted, the tokens of a step, and the graphs."""

@@ -36,6 +36,27 @@ knobs:
     values: [null, 16, 128, 512, 1024, 2048]
     when: {enforce-eager: false}
 
+  # Several cards. A pipeline needs no fast link, and takes any number of them.
   tensor-parallel-size: [1, 2, 4, 8]
+  pipeline-parallel-size: [1, 2, 3, 4]
+  enable-expert-parallel:
+    values: [false, true]
+    when: {tensor-parallel-size: [2, 4, 8]}
+  disable-custom-all-reduce:
+    values: [false, true]
+    when: {tensor-parallel-size: [2, 4, 8]}
 
   gpu-memory-utilization: [0.85, 0.9, 0.93, 0.95, 0.97]
+
+  # Hybrid models. For null, vLLM takes FlashInfer where that runs. Caching prefixes costs them memory.
+  gdn-prefill-backend: [null, triton, cutedsl]
+  enable-prefix-caching: [true, false]
+
+  # With very many requests, the API server can be the limit.
+  stream-interval: [1, 4]
+  api-server-count: [null, 2]
+
+  # Under a latency limit, a long prompt should not take whole steps from short ones.
+  long-prefill-token-threshold: [null, 512, 2048]
+
+  env.VLLM_WSL2_ENABLE_PIN_MEMORY: [null, 1]

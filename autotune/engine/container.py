@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import platform
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -110,7 +109,7 @@ def container_of(pid: int) -> tuple[str, str] | None:
 
 
 def _devices(program: str, gpus: Sequence[Gpu]) -> list[str]:
-    if gpus and "microsoft" in platform.release().lower():
+    if any(gpu.wsl for gpu in gpus):
         # WSL2 gives a container all GPUs or none, so CUDA must choose among them.
         everything = ["--device", "nvidia.com/gpu=all"] if program == "podman" else ["--gpus", "all"]
         return [*everything, "--env", f"CUDA_VISIBLE_DEVICES={','.join(gpu.uuid for gpu in gpus)}"]

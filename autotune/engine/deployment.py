@@ -52,6 +52,9 @@ class Deployment(Record):
     widest: int
     """The most GPUs that one trial can have."""
     checkpoint: Checkpoint
+    default_seqs: int | None = None
+    default_tokens: int | None = None
+    """These two are what the first server reported, where that differs from what was expected of this card."""
 
     @property
     def sm(self) -> int:
@@ -93,7 +96,7 @@ class Deployment(Record):
         mode = str(value(knobs.GRAPH_MODE)).upper()
         if not (optimized and self.gpus) or ("PIECEWISE" in mode and not compiled):
             mode = "NONE"
-        shards = value(knobs.TENSOR_PARALLEL) * (value(knobs.PIPELINE_PARALLEL) or 1)
+        shards = value(knobs.TENSOR_PARALLEL) * value(knobs.PIPELINE_PARALLEL)
         return Shape(
             seqs=seqs,
             tokens=tokens,
@@ -111,6 +114,18 @@ class Deployment(Record):
             gpus=shards * (value(knobs.DATA_PARALLEL) or 1),
             others=frozenset((name, str(v)) for name, v in settings.items() if not knobs.spec_of(name).in_shape),
         )
+
+    def corrected(self, booted: Settings, seqs: int | None, tokens: int | None) -> "Deployment":
+        """The deployment with the batch limits that a server chose for itself under these settings."""
+        shape, reported = self.shape(booted), {}
+        # vLLM cuts each default to what the other limits allow, and such a figure is no default.
+        if tokens not in (None, shape.tokens, (seqs or shape.seqs) * shape.length) and not self.value(
+            booted, knobs.TOKENS
+        ):
+            reported["default_tokens"] = tokens
+        if seqs not in (None, shape.seqs, tokens) and not self.value(booted, knobs.SEQS):
+            reported["default_seqs"] = seqs
+        return self.but(**reported) if reported else self
 
     def default_graph_size(self, settings: Settings, seqs: int) -> int:
         speculation = self.value(settings, knobs.SPECULATION)
@@ -166,7 +181,7 @@ class Deployment(Record):
             if gpu.total_bytes >= 160 * GIB and self.install.is_from(35):
                 tokens = 16384
         factor = 2 if self.given("performance-mode") == "throughput" else 1
-        return seqs * factor, tokens * factor
+        return self.default_seqs or seqs * factor, self.default_tokens or tokens * factor
 
     def _batch_limits(self, seqs: Any, tokens: Any) -> tuple[int, int]:
         default_seqs, default_tokens = self._default_limits

@@ -18,6 +18,7 @@ from autotune.launch.secrets import redact, with_secrets
 from autotune.record import Record
 
 _PROBE_SECONDS = 600
+_JSON_FLAGS = ("compilation-config", "kernel-config")
 _ASK_VERSION = "import importlib.metadata as m; d = m.distribution('vllm'); print(d.version, d.locate_file(''))"
 
 
@@ -27,6 +28,8 @@ class Flag(Record):
     """It takes no value."""
     negatable: bool = False
     alias_of: str = ""
+    keys: tuple[str, ...] = ()
+    """For a JSON flag whose keys are tuned, those that its default shows."""
 
 
 class Install(Record):
@@ -45,6 +48,11 @@ class Install(Record):
         match = re.match(r"0\.(\d\d+)", self.version)
         return int(match[1]) if match else None
 
+    def has_key(self, name: str) -> bool:
+        """Whether the help shows this `flag.key`."""
+        flag, _, key = name.partition(".")
+        return flag in self.flags and key in self.flags[flag].keys
+
     def is_from(self, minor: int) -> bool:
         """Whether it is release 0.`minor` or later. A build without a number is taken to be new."""
         return self.minor is None or self.minor >= minor
@@ -53,14 +61,17 @@ class Install(Record):
 def parse_help(text: str) -> dict[str, Flag]:
     """The flags in the output of `vllm serve --help=all`."""
     flags = {}
-    for line in re.findall(r"^  (--\w.*)", re.sub(r"\x1b\[[0-9;]*m", "", text), re.MULTILINE):
+    for line, about in re.findall(r"^  (--\w.*)((?:\n(?!  --).*)*)", re.sub(r"\x1b\[[0-9;]*m", "", text), re.MULTILINE):
         usage = line.split("  ")[0]
         name, *others = re.findall(r"(?:^|, )--([\w-]+)", usage)
         switch = not re.match(r"--[\w-]+ ", usage)
         listed = re.match(r"--[\w-]+ (\{.*?\}|\['.*?\])", usage)
         negations = [other for other in others if switch and other.startswith(("no-", "disable-", "enable-"))]
         choices = tuple(re.findall(r"[\w.+-]+", listed[1])) if listed else ()
-        flags[name] = flag = Flag(choices=choices, switch=switch, negatable=bool(negations))
+        # The help is wrapped even inside words.
+        default = re.sub(r"\s", "", about).rpartition("(default:")[2] if name in _JSON_FLAGS else ""
+        keys = tuple(dict.fromkeys(re.findall(r"(\w+)(?:':|=)", default)))
+        flags[name] = flag = Flag(choices=choices, switch=switch, negatable=bool(negations), keys=keys)
         flags |= {other: flag.but(alias_of=name) for other in others if not other.startswith("no-")}
     return flags
 
@@ -74,7 +85,9 @@ def probe_install(launch: Launch, gpus: list[Gpu], secrets: dict[str, str]) -> I
         python = _interpreter(launch)
         identity = _run(launch, [python, "-c", _ASK_VERSION], gpus, secrets).stdout if python else ""
         python = python if identity else ""
-    key = hashlib.sha256(f"{identity}{launch.command}{launch.container}".encode()).hexdigest()[:16]
+    key = hashlib.sha256(f"{identity}{launch.command}{launch.container}{list(Flag.model_fields)}".encode()).hexdigest()[
+        :16
+    ]
     cached = cache_folder() / "installs" / f"{key}.json"
     if identity and cached.exists():
         return Install.model_validate_json(cached.read_bytes())

@@ -80,6 +80,16 @@ _FORMAT_NAMES = {
     "int8": "INT8",
     "none": "unquantized",
 }
+SCHEMES = {
+    "nvfp4": "nvfp4_w4a4",
+    "nvfp4_a16": "nvfp4_w4a16",
+    "mxfp4": "mxfp4",
+    "fp8": "fp8_w8a8",
+    "fp8_block": "fp8_block_w8a8",
+    "int_weights": "mixed_precision",
+    "int8": "int8_w8a8",
+}
+"""Each format's key in `linear_backend_per_quant`."""
 WEIGHT_ONLY = ("marlin", "humming")
 """These kernels read quantized weights and compute in 16 bits."""
 NVFP4_BY_VARIABLE = ("cutlass", "marlin", "flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_cudnn")
@@ -117,13 +127,33 @@ def auto_computes_natively(checkpoint: Checkpoint, sm: int) -> bool:
 
 
 def attention_accepts(backend: str, kv_dtype: str, sm: int) -> bool:
-    if not is_quantized_kv(kv_dtype):
+    if not is_quantized_kv(kv_dtype) or backend not in _ATTENTION:
         return True
-    if backend == "flash_attn":
-        return kv_dtype in ("fp8", "fp8_e4m3") and sm in _HOPPER_AND_10X
+    if "per_token_head" in kv_dtype:
+        return backend == "triton_attn" and (not kv_dtype.startswith("fp8") or sm >= 89)
+    if backend in ("flash_attn", "b12x"):
+        return kv_dtype in ("fp8", "fp8_e4m3") and (backend == "b12x" or sm in _HOPPER_AND_10X)
     if backend == "triton_attn":
-        return not kv_dtype.startswith("fp8") or sm >= 89
-    return backend != "flashinfer" or "per_token_head" not in kv_dtype
+        return kv_dtype.startswith("fp8") and sm >= 89
+    return kv_dtype.startswith(("fp8", "nvfp4"))
+
+
+def attention_for(kv_dtype: str, sm: int) -> str:
+    """The backend that vLLM turns to for a cache type: the first of its list that accepts it."""
+    return next((backend for backend in _ATTENTION if attention_accepts(backend, kv_dtype, sm)), "turboquant")
+
+
+def why_not_cache(kv_dtype: str, checkpoint: Checkpoint, sm: int, nvfp4_on_any_card: bool) -> str:
+    if not re.match("nvfp4$|turboquant|int[48]_per", kv_dtype):
+        return ""
+    if checkpoint.attention == "mla":
+        return "has no kernel for MLA"
+    runs = kv_dtype != "nvfp4" or sm in (_FROM_80 if nvfp4_on_any_card else _SM10X)
+    return "" if runs else f"does not run on SM {sm} in this vLLM"
+
+
+def linear_kernels(form: str, sm: int) -> list[str]:
+    return [kernel for kernel, cards in _LINEAR[form].items() if sm in cards]
 
 
 def is_quantized_kv(dtype: str) -> bool:

@@ -22,6 +22,10 @@ TENSOR_PARALLEL, PIPELINE_PARALLEL = "tensor-parallel-size", "pipeline-parallel-
 DATA_PARALLEL, SPECULATION = "data-parallel-size", "speculative-config"
 LINEAR, MOE, ATTENTION = "linear-backend", "moe-backend", "attention-backend"
 COMPILE_MODE, TEXT_ONLY = "compilation-config.mode", "language-model-only"
+GDN_PREFILL, SSM_DTYPE, PREFIX_CACHING = "gdn-prefill-backend", "mamba-ssm-cache-dtype", "enable-prefix-caching"
+LINEAR_PER_FORMAT = "kernel-config.linear_backend_per_quant"
+_PREFILL_GRAPHS = "compilation-config.max_prefill_cudagraph_capture_tokens"
+_DECODE_GRAPHS = "compilation-config.max_decode_cudagraph_capture_requests"
 AUTO = "auto"
 UNCOMPILED: "Settings" = {EAGER: False, GRAPH_MODE: "FULL_DECODE_ONLY", COMPILE_MODE: 0}
 """These settings give CUDA graphs for decoding, without torch.compile."""
@@ -37,6 +41,18 @@ class Conditions:
     tensor_parallel: int
     gpus_charged: int
     """The number by which the objective divides the speed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traffic:
+    """What the study's score is measured on. Some knobs matter only for some traffic."""
+
+    in_flight: int = 1
+    longest_prompt: int = 0
+    """It is zero where the score does not come from serving a workload."""
+    shows_reuse: bool = False
+    """Its prompts share as much as the user's real ones do."""
+    has_latency_limits: bool = False
 
 
 SpeedGuess = Callable[[str, Conditions], float]
@@ -61,6 +77,8 @@ class KnobSpec:
     why_not: Callable[["Deployment"], str] = lambda _: ""
     why_not_by_default: Callable[["Deployment"], str] = lambda _: ""
     """It keeps the knob out of a built-in space, and lets a user ask for it."""
+    why_not_for: Callable[[Traffic], str] = lambda _: ""
+    """It does the same, by the traffic."""
     why_not_value: Callable[[Any, "Deployment"], str] = lambda *_: ""
     is_lossy: Callable[[Any, "Deployment"], bool] = lambda *_: False
     """It tells whether a value gives up precision that the launch has."""
@@ -166,8 +184,16 @@ def _why_not_moe(deployment: "Deployment") -> str:
 
 
 def _why_not_kv_dtype(dtype: Any, deployment: "Deployment") -> str:
-    asked = dtype == "fp8" and deployment.checkpoint.quantized_kv and not deployment.given(KV_DTYPE)
-    return "the checkpoint already asks for it" * bool(asked)
+    if dtype == "fp8" and deployment.checkpoint.quantized_kv and not deployment.given(KV_DTYPE):
+        return "the checkpoint already asks for it"
+    on_any_card = deployment.install.is_from(35)
+    return (
+        kernels.why_not_cache(str(dtype), deployment.checkpoint, deployment.sm, on_any_card) if deployment.gpus else ""
+    )
+
+
+def _packed_cache_speed(dtype: str, _: Conditions) -> float:
+    return priors.PACKED_CACHE * (kernels.is_quantized_kv(dtype) and not dtype.startswith("fp8"))
 
 
 def _coarsens_kv(dtype: Any, deployment: "Deployment") -> bool:
@@ -180,8 +206,10 @@ def _quantizes(method: Any, deployment: "Deployment") -> bool:
 
 
 def _spell_graph_size(size: Any, deployment: "Deployment") -> "Settings":
-    known = GRAPH_SIZE in deployment.install.flags
-    return {GRAPH_SIZE if known else "compilation-config.max_prefill_cudagraph_capture_tokens": size}
+    """Newer releases cap the graphs of prompts and of decoding apart, and deprecate the flag for both."""
+    if deployment.install.has_key(_DECODE_GRAPHS):
+        return {GRAPH_SIZE: None, _PREFILL_GRAPHS: size, _DECODE_GRAPHS: size}
+    return {GRAPH_SIZE if GRAPH_SIZE in deployment.install.flags else _PREFILL_GRAPHS: size}
 
 
 def _why_not_length(length: Any, deployment: "Deployment") -> str:
@@ -200,7 +228,7 @@ def _why_not_share(share: Any, deployment: "Deployment") -> str:
 
 def _why_not_degree(degree: Any, deployment: "Deployment") -> str:
     heads, kv_heads = deployment.checkpoint.heads, deployment.checkpoint.kv_heads
-    if deployment.shape({TENSOR_PARALLEL: degree}).gpus > deployment.widest:
+    if deployment.shape({TENSOR_PARALLEL: degree, PIPELINE_PARALLEL: 1}).gpus > deployment.widest:
         return "needs more GPUs than the study has"
     uneven = heads % degree or (kv_heads % degree and degree % kv_heads)
     return f"does not divide the model's {heads} heads and {kv_heads} KV heads" if uneven else ""
@@ -208,6 +236,40 @@ def _why_not_degree(degree: Any, deployment: "Deployment") -> str:
 
 def _tensor_parallel_speed(_: str, on: Conditions) -> float:
     return priors.TENSOR_PARALLEL_SCALING * math.log(on.tensor_parallel) - math.log(on.gpus_charged)
+
+
+def _why_not_stages(stages: Any, deployment: "Deployment") -> str:
+    return "needs more GPUs than the study has" if stages > deployment.widest else ""
+
+
+def _pipeline_speed(stages: str, on: Conditions) -> float:
+    """One request passes through the stages in turn, so only a batch gains from them."""
+    count = int(stages)
+    return priors.PIPELINE_SCALING * math.log(count) * (on.batch >= 2 * count)
+
+
+def _on_one_gpu(deployment: "Deployment") -> str:
+    return _on_cpu()(deployment) or "it needs several GPUs" * (deployment.widest < 2)
+
+
+def _why_not_hybrid(deployment: "Deployment") -> str:
+    return _on_cpu()(deployment) or "the model is no hybrid" * (deployment.checkpoint.attention != "hybrid")
+
+
+def _why_not_gdn_by_default(deployment: "Deployment") -> str:
+    if not deployment.checkpoint.gated_delta_net:
+        return "the model has no Gated DeltaNet layers"
+    return "only Triton runs these layers on this device" * (deployment.sm < 90)
+
+
+def _why_not_busy_host(traffic: Traffic) -> str:
+    few = traffic.in_flight < priors.BUSY_HOST_REQUESTS
+    return f"the API server is seldom the limit below {priors.BUSY_HOST_REQUESTS:.0f} requests at once" * few
+
+
+def _why_not_long_prefill(traffic: Traffic) -> str:
+    competes = traffic.has_latency_limits and traffic.in_flight > 1 and traffic.longest_prompt > priors.LONG_PROMPT
+    return "it helps only to keep a latency limit, where long prompts hold up other requests" * (not competes)
 
 
 def _why_not_draft(config: Any, deployment: "Deployment") -> str:
@@ -239,6 +301,9 @@ KNOBS: dict[str, KnobSpec] = {
             "cudagraph-capture-sizes",
             "compilation-config.cudagraph_capture_sizes",
             "compilation-config.max_cudagraph_capture_size",
+            "compilation-config.prefill_cudagraph_capture_token_sizes",
+            "compilation-config.decode_cudagraph_capture_request_sizes",
+            _PREFILL_GRAPHS,
         ),
         why_not_by_default=_on_cpu(),
     ),
@@ -266,6 +331,7 @@ KNOBS: dict[str, KnobSpec] = {
         why_not_value=_why_not_kv_dtype,
         is_lossy=_coarsens_kv,
         in_shape=True,
+        speed=(_packed_cache_speed,),
         spread=priors.KV_DTYPE_SPREAD,
     ),
     LINEAR: _kernel(
@@ -285,8 +351,65 @@ KNOBS: dict[str, KnobSpec] = {
         speed=(_tensor_parallel_speed,),
         spread=priors.TENSOR_PARALLEL_SPREAD,
     ),
-    PIPELINE_PARALLEL: KnobSpec(check=_whole),
+    PIPELINE_PARALLEL: KnobSpec(
+        default=1,
+        check=_whole,
+        why_not_by_default=_on_one_gpu,
+        why_not_value=_why_not_stages,
+        in_shape=True,
+        speed=(_pipeline_speed,),
+        spread=priors.TENSOR_PARALLEL_SPREAD,
+    ),
     DATA_PARALLEL: KnobSpec(check=_whole),
+    "enable-expert-parallel": KnobSpec(
+        default=False,
+        omits_default=True,
+        why_not=lambda deployment: "the model has no experts" * (not deployment.checkpoint.moe),
+        why_not_by_default=_on_one_gpu,
+        spread=priors.EXPERT_PARALLEL_SPREAD,
+    ),
+    "disable-custom-all-reduce": KnobSpec(
+        default=False, omits_default=True, why_not_by_default=_on_one_gpu, spread=priors.MINOR_KNOB_SPREAD
+    ),
+    GDN_PREFILL: KnobSpec(
+        why_not_by_default=_why_not_gdn_by_default,
+        why_not_for=lambda traffic: "the score does not depend on reading prompts" * (not traffic.longest_prompt),
+        why_not_value=lambda kernel, on: "runs only on SM 10 and 11" * (kernel == "cutedsl" and not 100 <= on.sm < 120),
+        spread=priors.MINOR_KNOB_SPREAD,
+    ),
+    SSM_DTYPE: KnobSpec(
+        default=AUTO,
+        omits_default=True,
+        why_not_by_default=_why_not_hybrid,
+        is_lossy=lambda dtype, deployment: str(dtype).endswith("16") and dtype != deployment.given(SSM_DTYPE),
+        spread=priors.MINOR_KNOB_SPREAD,
+    ),
+    PREFIX_CACHING: KnobSpec(
+        why_not_by_default=_why_not_hybrid,
+        why_not_for=lambda traffic: "the workload does not show what your prompts share" * (not traffic.shows_reuse),
+    ),
+    "stream-interval": KnobSpec(
+        default=1,
+        check=_whole,
+        omits_default=True,
+        why_not_by_default=_on_cpu(),
+        why_not_for=_why_not_busy_host,
+        compiles=False,
+        may_fail=False,
+        spread=priors.MINOR_KNOB_SPREAD,
+    ),
+    "api-server-count": KnobSpec(
+        check=_whole,
+        why_not_by_default=_on_cpu(),
+        why_not_for=_why_not_busy_host,
+        compiles=False,
+        spread=priors.MINOR_KNOB_SPREAD,
+    ),
+    "long-prefill-token-threshold": KnobSpec(why_not_for=_why_not_long_prefill, compiles=False, may_fail=False),
+    "env.VLLM_WSL2_ENABLE_PIN_MEMORY": KnobSpec(
+        why_not_by_default=lambda deployment: "this is not WSL2" * (not any(gpu.wsl for gpu in deployment.gpus)),
+        why_not=lambda deployment: "" if deployment.install.is_from(26) else "vLLM reads it from 0.26 on",
+    ),
     SPECULATION: KnobSpec(
         other_spellings=("spec-method", "spec-model", "spec-tokens"),
         why_not_value=_why_not_draft,

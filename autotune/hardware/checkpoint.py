@@ -41,6 +41,7 @@ class Checkpoint(Record):
     full_layers: int = 0
     """The layers whose cache grows with the whole context."""
     latent_size: int = 0
+    gated_delta_net: bool = False
     multimodal: bool = False
     mtp: bool = False
     digest: str = ""
@@ -89,6 +90,7 @@ def describe_checkpoint(config: Config, weight_bytes: int) -> Checkpoint:
         attention=attention,
         full_layers=full_layers,
         latent_size=size("kv_lora_rank") + size("qk_rope_head_dim"),
+        gated_delta_net=bool(size("linear_key_head_dim")),
         multimodal=any(key in config for key in ("vision_config", "audio_config")),
         mtp=bool(size("num_nextn_predict_layers", "mtp_num_hidden_layers")),
     )

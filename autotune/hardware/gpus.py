@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,8 @@ class Gpu(Record):
     driver: str
     unified: bool = False
     """It shares the host's memory, as the GB10 of a DGX Spark does. Such a host freezes when that runs out."""
+    wsl: bool = False
+    """Its host is WSL2."""
 
     @property
     def kept_for_host(self) -> float:
@@ -131,6 +134,7 @@ def _describe(index: int) -> Gpu:
         sm=major * 10 + minor,
         driver=pynvml.nvmlSystemGetDriverVersion(),
         unified=(major, minor) == (12, 1) or _own_memory(handle) is None,
+        wsl="microsoft" in platform.release().lower(),
     )
 
 

@@ -36,7 +36,7 @@ def caution(result: Result, trial: Trial) -> str:
 def left_to_edit(result: Result, trial: Trial) -> str:
     """What a trial on several GPUs needs of its container, which `source` does not write; empty if nothing."""
     own, tuned = result.deployment.launch.container, result.launch(trial).container
-    if not own or not tuned or result.problem.gpus(trial.settings) == 1:
+    if not own or not tuned or (result.problem.gpus(trial.settings) == 1 and tuned.gpus == own.gpus):
         return ""
     needs = [f"GPUs {tuned.gpus}"] * (tuned.gpus != own.gpus) + ["8g of shared memory"] * (tuned.options != own.options)
     return f"Trial {trial.number} ran with {' and '.join(needs)}. Give that to the container by hand." if needs else ""

@@ -14,7 +14,7 @@ from autotune.measure.measurement import Measurement
 from autotune.measure.slo import Slo
 from autotune.search.cut import is_lossy
 from autotune.search.history import Boot, Outcome, Trial
-from autotune.study.setup.devices import with_enough_gpus
+from autotune.study.setup.devices import with_enough_gpus, with_wsl_devices
 from autotune.study.state import State
 
 
@@ -83,7 +83,8 @@ class Result:
     def launch(self, trial: Trial) -> Launch:
         """The trial's launch includes what it was given beyond its settings: enough GPUs, and shared memory."""
         launch = launch_with(self.deployment, trial.settings)
-        launch = with_enough_gpus(launch, self.deployment.gpus[: self.problem.gpus(trial.settings)])
+        used = self.deployment.gpus[: self.problem.gpus(trial.settings)]
+        launch = with_wsl_devices(with_enough_gpus(launch, used), used)
         return launch.but(container=launch.container and with_shared_memory(launch.container))
 
     def lossy(self, trial: Trial) -> bool:

@@ -19,14 +19,16 @@ from autotune.search.space_file import knob_name, read_space
 _NOT_TUNABLE = ("host", "port", "model", "config", "scheduler-cls", "env.CUDA_VISIBLE_DEVICES", *SECRET_FLAGS)
 
 
-def cut_space(listed: dict[str, Knob], deployment: Deployment, pins: Collection[str], lossless: bool) -> Space:
+def cut_space(
+    listed: dict[str, Knob], deployment: Deployment, traffic: knobs.Traffic, pins: Collection[str], lossless: bool
+) -> Space:
     pinned = {_known_name(knob_name(pin), deployment, f"--pin {pin}") for pin in pins}
     kept, left_out = {}, []
     for knob in (_spelled_out(knob, deployment) for knob in listed.values()):
         if {knob.name, knob.name.partition(".")[0]} & pinned:
             left_out.append(LeftOut(knob=knob.name, values=(), reason="pinned"))
             continue
-        if reason := _why_not_knob(knob, deployment):
+        if reason := _why_not_knob(knob, deployment, traffic):
             left_out.append(LeftOut(knob=knob.name, values=(), reason=reason))
             continue
         refused: dict[str, list[Any]] = defaultdict(list)
@@ -89,11 +91,12 @@ def _inverted(values: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(value if value is None else not value for value in values)
 
 
-def _why_not_knob(knob: Knob, deployment: Deployment) -> str:
+def _why_not_knob(knob: Knob, deployment: Deployment, traffic: knobs.Traffic) -> str:
     spec, container = knobs.spec_of(knob.name), deployment.launch.container
     if container and knob.name.startswith("env.") and overwrites_variable(container, knob.name[4:]):
         return "the container's entry point sets its own value; move that to the container's environment"
-    return ("" if knob.asked else spec.why_not_by_default(deployment)) or spec.why_not(deployment)
+    by_default = "" if knob.asked else spec.why_not_by_default(deployment) or spec.why_not_for(traffic)
+    return by_default or spec.why_not(deployment)
 
 
 def _why_not_value(name: str, value: Any, deployment: Deployment) -> str:

@@ -198,7 +198,12 @@ class Objective(Record):
 
     def starting_points(self, problem: "Problem", leader: Settings) -> list[Settings]:
         """Settings that may beat the leader, and are several changes away from it."""
-        return [problem.moved_to(leader, Limits(problem.limits(leader).seqs, _LEAN_STEP))]
+        shape = problem.deployment.shape(leader)
+        # The same cards, split the other way.
+        swapped = {knobs.TENSOR_PARALLEL: shape.model_shards // shape.tensor_parallel}
+        swapped[knobs.PIPELINE_PARALLEL] = shape.tensor_parallel
+        offered = all(degree in problem.choices(name, leader) for name, degree in swapped.items())
+        return [problem.moved_to(leader, Limits(shape.seqs, _LEAN_STEP)), *[problem.tidy(leader | swapped)] * offered]
 
     def best(self, trials: Sequence[Trial]) -> Trial | None:
         """The trial with the best score. The search chooses its finalists with more care."""

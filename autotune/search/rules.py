@@ -74,8 +74,9 @@ class Rules:
 
     def is_valid(self, settings: Settings, shape: Shape) -> bool:
         deployment = self._deployment
-        # Before vLLM 0.29, a hybrid model's prefill cannot advance by less than a block.
-        block = 0 if deployment.install.is_from(29) else block_size(self._blocks, shape)
+        # Before vLLM 0.29, a hybrid model that caches prefixes cannot read less than a block of a prompt in a step.
+        aligned = deployment.value(settings, knobs.PREFIX_CACHING) and not deployment.install.is_from(29)
+        block = block_size(self._blocks, shape) if aligned else 0
         if shape.tokens < max(shape.seqs, block) or shape.seqs < self._problem.objective.streams:
             return False
         if deployment.value(settings, "enable-chunked-prefill") is False and shape.tokens < shape.length:

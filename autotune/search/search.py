@@ -56,7 +56,7 @@ class Search:
     def update(self, workload: Workload, pace: Pace, pending: Sequence[Proposal] = ()) -> "Search":
         """`pending` are the boots that still run."""
         problem, history = self.problem, self.history
-        if (known := (history.version, workload, pace, tuple(pending))) == self._known:
+        if (known := (history.version, id(problem), workload, pace, tuple(pending))) == self._known:
             return self
         self._known, self.version = known, self.version + 1
         self.memory = MemoryModel(problem.deployment, list(history.boots.values())[-_RECENT_BOOTS:])

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from autotune.engine.deployment import Settings
+from autotune.engine.deployment import Deployment, Settings
 from autotune.execution.pool import Lease, Slot
 from autotune.search.history import Boot, Outcome, Proposal, Step, Trial
 from autotune.search.search import Candidate
@@ -60,6 +60,12 @@ class Recorder:
         with self._lock:
             self._state.calibration = self._state.calibration.but(**changes)
             self._store.put(calibration=self._state.calibration)
+
+    def correct(self, deployment: Deployment) -> None:
+        with self._lock:
+            if deployment is not self._state.problem.deployment:
+                self._state.problem = self._state.problem.but(deployment=deployment)
+                self._store.put(problem=self._state.problem)
 
     def sample(self, admits: Callable[[Candidate], bool]) -> AskedTrial:
         with self._lock:

@@ -31,5 +31,6 @@ class StudyView:
         """The study as it stands. Boots run in threads, and none of them records anything until the block ends."""
         with self._lock:
             state, running = self.state, tuple(boot.proposal for boot in self.running.values())
+            self.search.problem = state.problem
             self.search.update(state.search_workload, state.pace, running if with_pending else ())
             yield Situation(self.search, self.budget(), state.progress, state.calibration, running, self._first_boot)

@@ -13,6 +13,13 @@ from benchmarks.simulation.physics import Setup, load_seconds
 
 GIB = 2**30
 _WEIGHT_ONLY = ("marlin", "humming")
+_CACHE_BYTES = {
+    "fp8": 1,
+    "int8_per_token_head": 1.03,
+    "turboquant_k8v4": 0.85,
+    "nvfp4": 0.57,
+    "turboquant_4bit_nc": 0.64,
+}
 
 
 class Config(NamedTuple):
@@ -31,6 +38,10 @@ class Config(NamedTuple):
     share: float
     cache_bytes: int
     shards: int
+    stages: int
+    """So many of the shards are stages of a pipeline."""
+    cache_bytes_each: float
+    prefix_caching: bool
 
 
 class World:
@@ -44,11 +55,7 @@ class World:
         self._costs = base._replace(
             weights=base.weights * model.read / self.card.bandwidth * draw.lognormvariate(0, 0.2),
             token=base.token * model.work / self.card.compute * draw.lognormvariate(0, 0.2),
-            cache=base.cache
-            * self._token_bytes(False, 1)
-            / 147_456
-            / self.card.bandwidth
-            * draw.lognormvariate(0, 0.3),
+            cache=base.cache * self._token_bytes(2, 1) / 147_456 / self.card.bandwidth * draw.lognormvariate(0, 0.3),
             stream=base.stream * draw.lognormvariate(0, 0.3),
             piecewise=base.piecewise * host,
             launch=base.launch * host,
@@ -79,7 +86,10 @@ class World:
             length=args.get("max-model-len", self.checkpoint.max_length),
             share=args.get("gpu-memory-utilization", 0.92),
             cache_bytes=args.get("kv-cache-memory-bytes", 0),
-            shards=args.get("tensor-parallel-size", 1),
+            shards=args.get("tensor-parallel-size", 1) * args.get("pipeline-parallel-size", 1),
+            stages=args.get("pipeline-parallel-size", 1),
+            cache_bytes_each=_CACHE_BYTES.get(args.get("kv-cache-dtype"), 2),
+            prefix_caching=bool(args.get("enable-prefix-caching")),
         )
 
     def boot(self, config):
@@ -100,6 +110,8 @@ class World:
         for layer in ("linear", "moe"):
             if (flaw := self._flaw(layer, getattr(config, layer))) in (Cause.UNSUPPORTED_BACKEND, Cause.TOOLCHAIN):
                 return Facts(), _failure(flaw, *[f"{layer}-backend"] * (flaw is Cause.UNSUPPORTED_BACKEND))
+        if config.shards > self.scenario.cards:
+            return Facts(), _failure(Cause.INVALID_CONFIG, "tensor-parallel-size")
         if weights > self.card.gib - 0.5:
             return Facts(), _failure(Cause.WEIGHTS_OOM)
         block = (1072 if config.fp8_cache else 544) if checkpoint.attention == "hybrid" else None
@@ -114,7 +126,7 @@ class World:
             * bool(config.graphs)
         )
         room = config.cache_bytes / GIB or self.card.gib * config.share - weights - peak - graphs - 0.23
-        capacity = int(room * GIB / self._token_bytes(config.fp8_cache, config.shards))
+        capacity = int(room * GIB / self._token_bytes(config.cache_bytes_each, config.shards))
         facts = Facts(
             weights_gib=weights,
             graph_reserved_gib=graphs or None,
@@ -130,7 +142,7 @@ class World:
                 Cause.KV_CACHE_TOO_SMALL
             )
         facts = facts.but(kv_cache_tokens=capacity, activation_gib=round(peak, 2))
-        if block and block > config.tokens:
+        if block and config.prefix_caching and block > config.tokens:
             return facts.but(min_max_num_batched_tokens=block), _failure(Cause.INVALID_CONFIG, "max-num-batched-tokens")
         if block and config.compiled and config.seqs > (blocks := capacity // block):
             return facts.but(max_num_seqs_limit=blocks), _failure(Cause.INVALID_CONFIG, "max-num-seqs")
@@ -153,9 +165,13 @@ class World:
             capacity,
             config.fp8_cache,
         )
-        seconds = load_seconds(
-            self._kernel_costs(config.linear, config.moe, config.attention, config.mode, config.shards), setup, *load
+        costs = self._kernel_costs(
+            config.linear, config.moe, config.attention, config.mode, config.shards // config.stages
         )
+        # A pipeline shares the arithmetic of a batch, poorly, and a packed cache is dear to read. Both are assumptions.
+        packed = config.cache_bytes_each < 2 and not config.fp8_cache
+        costs = costs._replace(token=costs.token / config.stages**0.5, cache=costs.cache * (1 + packed))
+        seconds = load_seconds(costs, setup, *load)
         batch = min(seqs, load[3], capacity / (load[1] + load[2]))
         return seconds * (1 + 0.2 * math.log2(batch / self._cliff) if self._cliff and batch > self._cliff else 1)
 
@@ -213,15 +229,9 @@ class World:
         flaws = [None, Cause.UNSUPPORTED_BACKEND, Cause.TOOLCHAIN, Cause.WRONG_OUTPUT]
         return self._draw("flaw", layer, kernel).choices(flaws, [15, 1.5, 1, 0.5])[0]
 
-    def _token_bytes(self, fp8, shards):
+    def _token_bytes(self, each, shards):
         checkpoint = self.checkpoint
-        return (
-            2
-            * checkpoint.full_layers
-            * max(checkpoint.kv_heads // shards, 1)
-            * checkpoint.head_size
-            * (1 if fp8 else 2)
-        )
+        return 2 * checkpoint.full_layers * max(checkpoint.kv_heads // shards, 1) * checkpoint.head_size * each
 
     def _draw(self, *subject):
         return random.Random(f"{self.seed}-{self.scenario.flags}-{subject}")

@@ -22,9 +22,10 @@ from autotune.search.models.memory import MemoryModel
 from autotune.search.rules import Rules
 from autotune.study.decisions.retries import fallen_back
 from autotune.study.setup.definition import define
-from autotune.study.setup.devices import named_gpus
+from autotune.study.setup.devices import named_gpus, with_wsl_devices
 from autotune.study.setup.plan import make_problem
 from autotune.study.setup.spec import StudySpec
+from autotune.study.storage.store import Store
 from tests.rig import CONFIG, DATA
 
 INSTALL = Install(version="0.35.0", flags=parse_help((DATA / "captured/v035_help.txt").read_text()))
@@ -37,7 +38,12 @@ MIXED = CONFIG | {
     "architectures": ["Qwen3_5MoeForCausalLM"],
     "num_experts": 128,
     "full_attention_interval": 4,
+    "linear_key_head_dim": 128,
     "quantization_config": {"quant_method": "compressed-tensors", "config_groups": GROUPS},
+}
+AWQ = CONFIG | {"quantization_config": {"quant_method": "awq"}}
+TWO_LINEAR_FORMATS = CONFIG | {
+    "quantization_config": {"config_groups": GROUPS | {"b": GROUPS["b"] | {"targets": ["re:.*mlp.*proj"]}}}
 }
 
 
@@ -61,6 +67,55 @@ def test_a_mixed_checkpoint_gets_each_formats_own_kernels_and_no_compile():
     assert {"flashinfer_b12x", "b12x", "cutlass", "marlin"} <= moe and "triton" not in moe
     assert {"b12x", "cutlass"} <= linear and "flashinfer_cudnn" not in linear and "B12X" in attention
     assert not problem.deployment.compile_key({}) and problem.deployment.shape({}).prefill_graphs
+
+
+def test_awq_on_two_cards_gets_integer_kernels_and_both_ways_to_split():
+    listed = {name: knob.values for name, knob in plan(gpu(16), gpu(16, index=1), config=AWQ).space.knobs.items()}
+    assert set(listed["linear-backend"]) == {"auto", "marlin", "humming", "triton"}
+    assert listed["tensor-parallel-size"] == listed["pipeline-parallel-size"] == (1, 2)
+    assert "disable-custom-all-reduce" in listed and not {"moe-backend", "enable-expert-parallel"} & listed.keys()
+
+
+@pytest.mark.parametrize(
+    ("knob", "gpus", "options"),
+    [
+        ("enable-expert-parallel", [gpu(), gpu(index=1)], {}),
+        ("enable-prefix-caching", [], {"workload": "agents"}),
+        ("stream-interval", [], {"workload": "batch"}),
+        ("api-server-count", [], {"concurrency": 200}),
+        ("long-prefill-token-threshold", [], {"prompt_tokens": 3000, "slo": ["ttft_p99<=2s"]}),
+        ("mamba-ssm-cache-dtype", [], {"objective": "context"}),
+        ("env.VLLM_WSL2_ENABLE_PIN_MEMORY", [gpu(wsl=True)], {}),
+        ("kernel-config.linear_backend_per_quant.nvfp4_w4a4", [], {"config": TWO_LINEAR_FORMATS}),
+    ],
+)
+def test_a_knob_is_searched_only_where_it_applies(knob, gpus, options):
+    config = MIXED | {"max_position_embeddings": 32768}
+    assert knob in plan(*gpus, **{"config": config} | options).space.knobs and knob not in plan().space.knobs
+
+
+def test_a_hybrids_prefill_kernel_and_smaller_caches_follow_the_card():
+    assert plan().space.knobs["gdn-prefill-backend"].values == (None, "triton")
+    assert "gdn-prefill-backend" not in plan(gpu(24, 86)).space.knobs
+    assert {"nvfp4", "turboquant_k8v4"} < set(plan(objective="context").space.knobs["kv-cache-dtype"].values)
+    assert not {"kv-cache-dtype", "mamba-ssm-cache-dtype"} & plan(objective="context", lossless=True).space.knobs.keys()
+
+
+def test_graph_sizes_are_spelled_as_the_install_wants_them():
+    tuned = launch_with(plan(args="--max-cudagraph-capture-size 64").deployment, {"max-cudagraph-capture-size": 16})
+    caps = {"max_prefill_cudagraph_capture_tokens": 16, "max_decode_cudagraph_capture_requests": 16}
+    assert tuned.args == {"compilation-config": caps}
+
+
+def test_default_limits_come_from_the_server_and_a_quiet_launch_still_boots(rig):
+    """The fake takes 256 and 2,048 on any card, where 1,024 and 8,192 are expected of a large one."""
+    rig.env["FAKE_GPU_GIB"] = "96"
+    load = ["--prompt-tokens", "1000", "--output-tokens", "4", "--concurrency", "8", "--requests", "8"]
+    options = ["--out", "study", "--tune", "max-num-batched-tokens=8192", "--trials", "2", *load]
+    rig.call("run", "model", *options, "--", "--uvicorn-log-level", "warning")
+    assert any(boot["args"].get("max-num-batched-tokens") == 8192 for boot in rig.boots())
+    assert Store.open(rig.folder / "study").load().problem.limits({}) == (256, 2048)
+    assert not any("log-level" in flag for boot in rig.boots() for flag in boot["args"])
 
 
 @pytest.mark.parametrize(
@@ -105,9 +160,12 @@ def test_an_extensible_cache_stops_short_of_the_free_memory():
     assert plan(args="--disable-extensible-kv-cache").deployment.shape({}).share == 0.92
 
 
-@pytest.mark.parametrize(("version", "allowed"), [("0.26.0", False), ("0.35.0", True)])
-def test_a_step_may_be_smaller_than_a_hybrids_block_in_newer_releases(version, allowed):
-    problem, history = plan(install=INSTALL.but(version=version)), History()
+@pytest.mark.parametrize(
+    ("version", "flags", "allowed"),
+    [("0.26.0", "--enable-prefix-caching", False), ("0.26.0", "", True), ("0.35.0", "--enable-prefix-caching", True)],
+)
+def test_a_step_must_reach_a_hybrids_block_only_where_old_releases_cache_prefixes(version, flags, allowed):
+    problem, history = plan(install=INSTALL.but(version=version), args=flags), History()
     history.put_boot(Boot(number=0, proposal=Proposal(settings={}, booted={}), facts={"block_size": 2144}))
     rules = Rules(problem, history, MemoryModel(problem.deployment, []))
     assert rules.is_valid({}, problem.deployment.shape({})) == allowed
@@ -160,10 +218,11 @@ def test_overrides_change_single_keys_and_rope_factors_count_as_in_vllm(tmp_path
 
 def test_containers_get_their_gpu_under_wsl2_and_their_caches_as_another_user(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("platform.release", lambda: "6.6.87.2-microsoft-standard-WSL2")
     launch = Launch(container=Container(image="i", runtime="docker", options=[("--user", "2000:0")]))
-    command = " ".join(container.run_command(launch, [], [gpu(index=1)], {}, "i"))
+    command = " ".join(container.run_command(launch, [], [gpu(index=1, wsl=True)], {}, "i"))
     assert "--gpus all --env CUDA_VISIBLE_DEVICES=GPU-1" in command and ":/home/vllm/.cache/vllm" in command
+    exported = with_wsl_devices(launch.but(container=launch.container.but(gpus="1")), [gpu(index=1, wsl=True)])
+    assert (exported.container.gpus, exported.env) == ("all", {"CUDA_VISIBLE_DEVICES": "GPU-1"})
 
 
 def test_a_pooling_model_is_refused_before_any_boot(rig):

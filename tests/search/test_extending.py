@@ -11,12 +11,12 @@ from tests.rig import ROOT
 
 STUDY = """
 import autotune
-space = ["max-num-seqs=1,8", "mamba-ssm-cache-dtype=default,float16", "enable-expert-parallel=false,true"]
+space = ["max-num-seqs=1,8", "mamba-cache-dtype=default,float16", "enable-eplb=false,true"]
 load = {"prompt_tokens": 16, "output_tokens": 32, "concurrency": 8, "requests": 8}
 options = {"args": "--max-num-seqs 1", "objective": "first_token", "tune": space, "trials": 4, "out": "study"}
 study = autotune.run_study(autotune.StudySpec(model="model", **options, **load))
 print(study.best.args["max-num-seqs"], study.optuna.direction.name)
-print(study.trials.dropna(subset="mamba-ssm-cache-dtype").lossy.unique().tolist())
+print(study.trials.dropna(subset="mamba-cache-dtype").lossy.unique().tolist())
 print(autotune.open_study("study")._result.problem.space.left_out[0].reason)
 """
 

@@ -110,8 +110,23 @@ def test_capacity_is_predicted_from_one_real_boot(base, first, settings, other):
     assert memory.capacity(deployment.shape(base | settings)) == pytest.approx(real.capacity, rel=0.05)
 
 
+ON_FP8 = LONG_CONTEXT._replace(
+    flags="--gpu-memory-utilization 0.33 --kv-cache-dtype fp8", pins=("gpu-memory-utilization", "kv-cache-dtype")
+)
+
+
+@pytest.mark.parametrize(("share", "cache"), [(0.31, "turboquant_4bit_nc"), (0.37, "fp8"), (0.6, "auto")])
+def test_the_cache_is_no_coarser_than_the_context_needs(share, cache):
+    scenario = LONG_CONTEXT._replace(flags=f"--gpu-memory-utilization {share}", pins=("gpu-memory-utilization",))
+    posed = pose(scenario, 0, objective="context", concurrency=1)
+    state = simulate_study(*posed, SimulatedWorker(World(scenario, 0), 0), budget=2400)
+    tried = [trial.settings.get("kv-cache-dtype", "auto") for trial in state.history.trials]
+    assert state.problem.deployment.shape(state.best.settings).kv_dtype == cache
+    assert next((dtype for dtype in tried if dtype != "auto"), "fp8") == "fp8"
+
+
 def test_the_longest_context_forgoes_the_memory_that_compiling_takes():
-    scenario = LONG_CONTEXT._replace(flags="--gpu-memory-utilization 0.33", pins=("gpu-memory-utilization",))
+    scenario = ON_FP8
     posed = pose(scenario, 0, objective="context", concurrency=1)
     state = simulate_study(*posed, SimulatedWorker(World(scenario, 0), 0), budget=1500)
     shape = state.problem.deployment.shape(state.best.settings)
@@ -125,7 +140,7 @@ def test_a_context_that_only_rounding_promises_is_worth_no_boot():
             fitted = int(booted.facts.max_model_len * 0.97) if order.launch.args["max-model-len"] == "auto" else None
             return booted.but(facts=booted.facts.but(max_model_len=fitted)) if fitted else booted
 
-    scenario = LONG_CONTEXT._replace(flags="--gpu-memory-utilization 0.33", pins=("gpu-memory-utilization",))
+    scenario = ON_FP8
     posed = pose(scenario, 0, objective="context", concurrency=1)
     exact, rounded = (
         simulate_study(*posed, worker(World(scenario, 0), 0), budget=7200) for worker in (SimulatedWorker, WholeBlocks)

@@ -11,7 +11,7 @@ import numpy as np
 from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.deployment import Deployment, Settings
-from autotune.engine.kernels import KERNEL_KNOBS, attention_accepts
+from autotune.engine.kernels import KERNEL_KNOBS, attention_for
 from autotune.measure.measurement import Measurement
 from autotune.search.history import Boot, History, Step, Trial
 from autotune.search.models.surrogate import Array
@@ -167,8 +167,10 @@ class BootTimes:
         deployment = self._deployment
         values = {name: str(deployment.value(settings, name)).lower() for name in KERNEL_KNOBS}
         if deployment.gpus and values[knobs.ATTENTION] == knobs.AUTO:
-            usual = attention_accepts("flash_attn", deployment.shape(settings).kv_dtype, deployment.gpus[0].sm)
-            values[knobs.ATTENTION] = "flash_attn" if usual else "flashinfer"
+            values[knobs.ATTENTION] = attention_for(deployment.shape(settings).kv_dtype, deployment.sm)
+        if deployment.checkpoint.gated_delta_net and deployment.sm >= 90:
+            values[knobs.GDN_PREFILL] = deployment.value(settings, knobs.GDN_PREFILL) or "flashinfer"
+        values |= {name: str(value) for name, value in settings.items() if name.startswith(knobs.LINEAR_PER_FORMAT)}
         return {(name, value) for name, value in values.items() if "flashinfer" in value}
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.deployment import Settings, Shape
-from autotune.engine.kernels import KERNEL_KNOBS, attention_accepts, is_kernel
+from autotune.engine.kernels import KERNEL_KNOBS, attention_accepts, attention_for, is_kernel
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, Trial
 from autotune.search.models.memory import block_size
@@ -112,7 +112,7 @@ class Encoder:
         return Features(shape, sizes, key.choices, self.guesses(shape, sizes, chosen), key)
 
     def guesses(self, shape: Shape, sizes: Sizes, chosen: dict[str, str]) -> tuple[float, ...]:
-        charged = self._problem.objective.gpus_charged(shape.tensor_parallel)
+        charged = self._problem.objective.gpus_charged(shape.gpus)
         conditions = knobs.Conditions(self._deployment, sizes.running, shape.tensor_parallel, charged)
         of_knobs: dict[knobs.SpeedGuess, float] = {}
         for name, spec in knobs.KNOBS.items():
@@ -143,9 +143,8 @@ class Encoder:
             return self._automatic.get((name, ""), "")
         if known := self._automatic.get((name, shape.kv_dtype)):
             return known
-        # vLLM takes the first of its list that accepts the cache type.
-        usual = self._automatic.get((name, knobs.AUTO), "")
-        return usual if attention_accepts(usual.lower(), shape.kv_dtype, self._deployment.sm) else "FLASHINFER"
+        usual, sm = self._automatic.get((name, knobs.AUTO), ""), self._deployment.sm
+        return usual if attention_accepts(usual.lower(), shape.kv_dtype, sm) else attention_for(shape.kv_dtype, sm)
 
     def _guesses_of_sizes(self, shape: Shape, sizes: Sizes) -> tuple[float, ...]:
         on_gpu, batch, step = bool(self._deployment.gpus), sizes.running, sizes.step

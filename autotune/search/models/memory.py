@@ -173,9 +173,13 @@ class MemoryModel:
 
 
 def block_size(seen: dict[str, int], shape: Shape) -> int:
-    """A hybrid model's block, from those seen for each KV dtype: fp8 makes it twice as long."""
-    dtype, size = next(iter(seen.items()), ("", 0))
-    return seen.get(shape.kv_dtype) or int(size * 2.0 ** (is_quantized_kv(shape.kv_dtype) - is_quantized_kv(dtype)))
+    """A hybrid model's block, from those seen for each KV dtype. Its bytes are fixed, so fp8 makes it twice as long."""
+
+    def width(dtype: str) -> float:
+        return kv_dtype_bytes(dtype) if is_quantized_kv(dtype) else 2
+
+    dtype, size = next(iter(seen.items()), (knobs.AUTO, 0))
+    return seen.get(shape.kv_dtype) or int(size * width(dtype) / width(shape.kv_dtype))
 
 
 def _knob_bytes(shape: Shape) -> float:

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _MOST_CUTS = 3
 _LEAN_STEP = 1024
+_SMALLER_CACHES = ("int8_per_token_head", "turboquant_k8v4", "nvfp4", "turboquant_4bit_nc")
+"""Types of 3 bits lose more than the output check can tell, so they are tried only when asked for."""
 _SPEED_TIEBREAK, _STEP_TIEBREAK = 0.05, 0.004
 """Of settings that reach about as far, the one that decodes and reads prompts faster is tried first."""
 
@@ -60,12 +62,15 @@ class Context(Objective):
         return asked.single_stream().but(adjustable=())
 
     def added_knobs(self, listed: dict[str, Knob], deployment: Deployment) -> dict[str, Knob]:
-        """Compiling takes memory from the cache, so a built-in space that chooses the graphs may also forgo it."""
-        graphs = listed.get(knobs.GRAPH_MODE)
-        if not deployment.gpus or graphs is None or graphs.asked or knobs.COMPILE_MODE in listed:
-            return {}
-        when = {name: (value,) for name, value in knobs.UNCOMPILED.items() if name != knobs.COMPILE_MODE}
-        return {knobs.COMPILE_MODE: Knob(name=knobs.COMPILE_MODE, values=(None, 0), when=when)}
+        """A built-in space gains what costs speed or precision, and makes room: smaller caches, and no compiling."""
+        added, graphs, cache = {}, listed.get(knobs.GRAPH_MODE), listed.get(knobs.KV_DTYPE)
+        if deployment.gpus and graphs and not graphs.asked and knobs.COMPILE_MODE not in listed:
+            when = {name: (value,) for name, value in knobs.UNCOMPILED.items() if name != knobs.COMPILE_MODE}
+            added[knobs.COMPILE_MODE] = Knob(name=knobs.COMPILE_MODE, values=(None, 0), when=when)
+        if deployment.gpus and cache and not cache.asked:
+            added[knobs.KV_DTYPE] = cache.but(values=(*cache.values, *_SMALLER_CACHES))
+            added[knobs.SSM_DTYPE] = listed.get(knobs.SSM_DTYPE) or Knob(name=knobs.SSM_DTYPE, values=("bfloat16",))
+        return added
 
     def to_boot(self, search: "Search", settings: Settings) -> Settings:
         return search.problem.tidy(settings | {knobs.LENGTH: knobs.AUTO})
@@ -111,8 +116,23 @@ class Context(Objective):
         at_the_maximum = contexts >= (posterior.problem.deployment.checkpoint.max_length or math.inf)
         in_context = expected_gain(longer - TIE, np.full(len(points), error))
         gain = np.where(at_the_maximum & (longer <= 0), in_speed, in_context)
+        if not self._needs_more_than_fp8(posterior):
+            held = posterior.features_of(leader).shape.kv_dtype
+            gain *= [point.shape.kv_dtype == held or point.shape.kv_dtype not in _SMALLER_CACHES for point in points]
         steps = np.log2([point.shape.tokens for point in points])
         return np.asarray(gain * fast_enough * np.exp(_SPEED_TIEBREAK * mean + _STEP_TIEBREAK * steps))
+
+    def _needs_more_than_fp8(self, posterior: "Posterior") -> bool:
+        """Precision is given up in steps: fp8 is tried first, and is enough where it reaches the model's maximum."""
+        problem, leader = posterior.problem, posterior.ranked[0]
+        shape, longest = problem.deployment.shape, problem.deployment.checkpoint.max_length or math.inf
+        if (leader.context or 0) >= longest:
+            return False
+        with_fp8 = [t for t in posterior.history.judged() if shape(t.settings).kv_dtype.startswith("fp8")]
+        if not any(trial.status == "complete" for trial in with_fp8):
+            return bool(with_fp8) or "fp8" not in problem.choices(knobs.KV_DTYPE, {})
+        leanest = self.starting_points(problem, leader.settings | {knobs.KV_DTYPE: "fp8", knobs.LENGTH: knobs.AUTO})
+        return all(posterior.context(shape(settings)) < longest for settings in leanest)
 
     def starting_points(self, problem: "Problem", leader: Settings) -> list[Settings]:
         """The leader with all that frees memory for the cache."""

@@ -77,6 +77,14 @@ def with_enough_gpus(launch: Launch, needed: Sequence[Gpu]) -> Launch:
     return launch.but(env=launch.env | inside)
 
 
+def with_wsl_devices(launch: Launch, used: Sequence[Gpu]) -> Launch:
+    """WSL2 gives a container all GPUs or none, so a choice among them must be CUDA's, as it was in the trials."""
+    if not (launch.container and any(gpu.wsl for gpu in used)) or launch.container.gpus in ("", "all"):
+        return launch
+    visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in used)}
+    return launch.but(container=launch.container.but(gpus="all"), env=launch.env | visible)
+
+
 def _launch_devices(launch: Launch, present: list[Gpu]) -> list[Gpu] | None:
     visible = present
     given = launch.container and (launch.container.gpus or launch.env.get("NVIDIA_VISIBLE_DEVICES", ""))

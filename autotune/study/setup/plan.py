@@ -2,7 +2,7 @@
 
 import math
 
-from autotune.engine import knobs
+from autotune.engine import kernels, knobs
 from autotune.engine.deployment import Deployment
 from autotune.errors import InputError
 from autotune.measure.sizing import fit_context
@@ -10,6 +10,7 @@ from autotune.search.cut import cut_space
 from autotune.search.problem import Problem
 from autotune.search.rules import highest_share
 from autotune.search.space import Knob
+from autotune.search.space_file import knob_name
 from autotune.study.setup.definition import Definition
 from autotune.units import GIB
 
@@ -28,7 +29,8 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
         raise InputError("--headroom is GPU memory to leave free, and this study runs on the CPU. Leave it out.")
     if shape.length and objective.scores_workload:
         fit_context(definition.workload, shape.length, keep_lengths=bool(objective.slos))
-    space = cut_space(_listed_knobs(definition, deployment), deployment, definition.pins, definition.lossless)
+    listed = _listed_knobs(definition, deployment)
+    space = cut_space(listed, deployment, _traffic(definition), definition.pins, definition.lossless)
     if any(knob.asked for knob in definition.knobs.values()) and not space.knobs and space.left_out:
         reasons = "; ".join(f"{cut.knob}: {cut.reason}" for cut in space.left_out)
         raise InputError(f"Nothing in the space can be tuned here ({reasons}). Give other knobs or values.")
@@ -57,7 +59,33 @@ def _listed_knobs(definition: Definition, deployment: Deployment) -> dict[str, K
     """The knobs of the space, with those that the options add."""
     text_only = definition.text_only and deployment.checkpoint.multimodal
     first = {knobs.TEXT_ONLY: Knob(name=knobs.TEXT_ONLY, values=(False, True))} if text_only else {}
-    return first | definition.knobs | definition.objective.added_knobs(definition.knobs, deployment)
+    listed = first | definition.knobs | _kernels_by_format(definition, deployment)
+    return listed | definition.objective.added_knobs(definition.knobs, deployment)
+
+
+def _kernels_by_format(definition: Definition, deployment: Deployment) -> dict[str, Knob]:
+    """Where linear layers mix formats, `linear-backend` chooses for the first, and each other gets a knob."""
+    linear, pinned = definition.knobs.get(knobs.LINEAR), knobs.LINEAR in map(knob_name, definition.pins)
+    if not linear or linear.asked or pinned or not deployment.install.has_key(knobs.LINEAR_PER_FORMAT):
+        return {}
+    formats = [form for form in deployment.checkpoint.linear_formats if form in kernels.SCHEMES][1:]
+    values = {
+        f"{knobs.LINEAR_PER_FORMAT}.{kernels.SCHEMES[f]}": kernels.linear_kernels(f, deployment.sm) for f in formats
+    }
+    return {name: Knob(name=name, values=(None, *listed)) for name, listed in values.items()}
+
+
+def _traffic(definition: Definition) -> knobs.Traffic:
+    workload, objective = definition.workload, definition.objective
+    if not objective.scores_workload:
+        return knobs.Traffic()
+    return knobs.Traffic(
+        in_flight=workload.in_flight,
+        # A file's tokens are counted only once a server runs. Four characters make about one.
+        longest_prompt=max((len(str(row.body)) // 4 for row in workload.rows), default=workload.prompt_tokens.high),
+        shows_reuse=bool(workload.rows or workload.shared_prefix),
+        has_latency_limits=bool(objective.slos),
+    )
 
 
 def _with_share_for_headroom(problem: Problem) -> Problem:
@@ -76,4 +104,5 @@ def _with_share_for_headroom(problem: Problem) -> Problem:
 
 
 def narrowest_trial(problem: Problem) -> int:
-    return min(problem.gpus({knobs.TENSOR_PARALLEL: degree}) for degree in problem.choices(knobs.TENSOR_PARALLEL, {}))
+    names = (knobs.TENSOR_PARALLEL, knobs.PIPELINE_PARALLEL)
+    return problem.gpus({name: min(degree or 1 for degree in problem.choices(name, {})) for name in names})

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from autotune.engine.causes import Cause, Failure
+from autotune.engine.deployment import Shape
 from autotune.engine.live_limits import Limits
 from autotune.engine.spelling import launch_with
 from autotune.errors import StudyError
@@ -17,6 +18,7 @@ from autotune.measure.request_file import Row
 from autotune.measure.sizing import target_seconds
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, Step
+from autotune.search.problem import Problem
 from autotune.study.recorder import Recorder
 from autotune.study.view import StudyView
 
@@ -28,13 +30,20 @@ TimeLeft = Callable[[Step], float]
 
 class RunningServer:
     def __init__(self, lease: Lease, boot: Boot, view: StudyView, recorder: Recorder, time_left: TimeLeft) -> None:
-        self.boot, self.problem, self.time_left = boot, view.state.problem, time_left
-        self.shape = self.problem.deployment.shape(boot.proposal.booted)
+        self.boot, self.time_left = boot, time_left
         self.limits: Limits | None = None
         """The batch limits that the scheduler started with, if they can be changed."""
         self.log = ""
         self._lease, self._state, self._clock, self._recorder = lease, view.state, view.clock, recorder
         self._loads = itertools.count()
+
+    @property
+    def problem(self) -> Problem:
+        return self._state.problem
+
+    @property
+    def shape(self) -> Shape:
+        return self.problem.deployment.shape(self.boot.proposal.booted)
 
     @property
     def context(self) -> int:
@@ -138,6 +147,9 @@ class RunningServer:
         )
         booted = self._lease.worker.boot(order)
         self.limits = booted.limits
+        if self._state.history.reference is None:
+            seqs, tokens = booted.limits and booted.limits.seqs, booted.facts.max_num_batched_tokens
+            self._recorder.correct(self.problem.deployment.corrected(proposal.booted, seqs, tokens))
         self.record(
             facts=booted.facts,
             served=True,

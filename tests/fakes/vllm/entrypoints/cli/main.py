@@ -16,6 +16,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.worker.gpu_worker import Worker
 
 GIB = 2**30
+CACHE_BYTES = {"fp8": 1, "int8_per_token_head": 1.03, "turboquant_k8v4": 0.85, "turboquant_4bit_nc": 0.64}
 
 
 def log(text):
@@ -66,6 +67,7 @@ def register(args):
 
 def size_cache(args, config, seqs, tokens):
     total, shards = float(os.environ.get("FAKE_GPU_GIB", 24)), args.get("tensor-parallel-size", 1)
+    shards *= args.get("pipeline-parallel-size", 1)
     weights, peak = config.get("fake_weights_gib", 8) / shards, tokens / 16384 + seqs / 512
     if weights > total:
         sys.exit(faults.log_of("captured/v026_weights_oom"))
@@ -78,7 +80,7 @@ def size_cache(args, config, seqs, tokens):
     if room <= 0:
         fail("No available memory for the cache blocks.")
     per_token = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"] / shards
-    per_token *= 1 if args.get("kv-cache-dtype") == "fp8" else 2
+    per_token *= CACHE_BYTES.get(args.get("kv-cache-dtype"), 2)
     capacity, length = (
         int(room * GIB / per_token) // 16 * 16,
         args.get("max-model-len", config["max_position_embeddings"]),
@@ -118,6 +120,7 @@ def main():
         os.kill(os.getpid(), signal.SIGKILL)
     time.sleep(3600 * (fault == "hang_boot"))
     tokens = args.get("max-num-batched-tokens", 2048)
+    log(f"Chunked prefill is enabled with max_num_batched_tokens={tokens}.")
     seqs = args.get("max-num-seqs", min(256, tokens))
     log("Using FLASH_ATTN attention backend out of potential backends: ['FLASH_ATTN', 'FLASHINFER', 'TRITON_ATTN'].")
     length = size_cache(args, json.loads(Path(args["model"], "config.json").read_text()), seqs, tokens)
