@@ -92,6 +92,7 @@ FACT_PATTERNS = [
     rf"torch\.compile (?:took|takes) (?P<compile_seconds>{_X}) s in total",
     r"Directly load (?P<compile_cache_hit>AOT|the compiled)",
     rf"Estimated CUDA graph memory: (?P<graph_reserved_gib>{_X}) GiB",
+    rf"GiB \(actual\), (?P<graph_reserved_gib>{_X}) GiB \(estimated\)",
     rf"Graph capturing finished in (?P<capture_seconds>{_N}) secs, took (?P<graph_gib>{_X}) GiB",
     rf", (?P<activation_gib>{_X}) GiB for peak activation",
     rf"and (?P<graph_gib>{_X}) GiB for CUDAGraph memory",

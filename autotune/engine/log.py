@@ -32,6 +32,7 @@ STARTING, WEIGHTS, COMPILING, PROFILING, CAPTURING, SERVING = (
 # Frames of a traceback count too: they name the phase when the log before them was cut off.
 _PHASES = {
     "Starting to load model": WEIGHTS,
+    "Loading model from scratch": WEIGHTS,
     "in load_model": WEIGHTS,
     "Model loading took": PROFILING,
     "Dynamo bytecode transform": COMPILING,

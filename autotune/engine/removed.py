@@ -32,6 +32,7 @@ _REMOVED_VARIABLES = {
     "VLLM_USE_FLASHINFER_MOE_FP16": (26, "use --moe-backend"),
     "VLLM_FLASHINFER_MOE_BACKEND": (26, "use --moe-backend"),
     "VLLM_MXFP4_USE_MARLIN": (26, "use --moe-backend marlin"),
+    "VLLM_USE_V2_MODEL_RUNNER": (35, "remove it, only the new runner is left and 0 stops the boot"),
     "VLLM_MARLIN_INPUT_DTYPE": (35, "remove it, it stops the boot"),
 }
 

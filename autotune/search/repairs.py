@@ -50,7 +50,8 @@ class _Remedies:
                 yield {"disable-custom-all-reduce": True}
             case Cause.UNSUPPORTED_BACKEND if "UVA is not" in failure.evidence:
                 yield {"env.VLLM_WSL2_ENABLE_PIN_MEMORY": "1"}
-                yield {"env.VLLM_USE_V2_MODEL_RUNNER": "0"}
+                if not self._problem.deployment.install.is_from(35):
+                    yield {"env.VLLM_USE_V2_MODEL_RUNNER": "0"}
             case Cause.TOOLCHAIN if "Assertion error" in failure.evidence:
                 yield {"env.VLLM_USE_DEEP_GEMM": "0"}
             case Cause.HOST_OOM if "unified memory" in failure.evidence:

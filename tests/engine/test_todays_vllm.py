@@ -204,6 +204,9 @@ WARNING --linear-backend=b12x was requested, but no b12x kernel exists for NVFP4
     facts = read_log(log).facts
     assert (facts.activation_gib, facts.graph_gib) == (1.5, 0.7)
     assert all(map(kernels.is_kernel, ["FLASHINFER", "cutlass", "flashinfer_cutlass"], facts.kernels.values()))
+    pool = "INFO CUDA graph pool memory: 0.7 GiB (actual), 0.9 GiB (estimated), difference: 0.2 GiB (28.6%)."
+    assert read_log(pool).facts.graph_reserved_gib == 0.9
+    assert read_log("INFO Loading model from scratch...").phase == "loading weights"
     chosen = {"linear-backend": "b12x"}
     assert fallen_back(plan(), Boot(number=1, proposal=Proposal(settings=chosen, booted=chosen), facts=facts))
 

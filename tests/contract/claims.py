@@ -1,0 +1,135 @@
+"""All that the product relies on in vLLM, gathered from the product's own tables and code."""
+
+import re
+import tomllib
+from pathlib import Path
+
+from autotune.engine import endpoint, kernels, knobs, log, removed
+from autotune.engine.causes import SIGNS, Cause
+from autotune.engine.deployment import _NEVER_COMPILED
+from autotune.engine.facts import FACT_PATTERNS, KERNEL_TABLE_HEAD
+from autotune.engine.hooks.autotune_launcher import SLOW_IMPORTS
+from autotune.search.objectives.context import _SMALLER_CACHES
+from autotune.search.space_file import built_in_names, read_space
+
+ROOT = Path(__file__).parents[2]
+EXPECTED = tomllib.loads(Path(__file__).with_name("expected.toml").read_text())
+_VLLMS_OWN_CAUSES = (
+    *(Cause.GPU_BUSY, Cause.WEIGHTS_OOM, Cause.KV_CACHE_TOO_SMALL, Cause.INVALID_CONFIG),
+    *(Cause.UNSUPPORTED_BACKEND, Cause.MODEL_UNSUPPORTED, Cause.TIMEOUT),
+)
+"""The signs of the other causes are the messages of PyTorch, CUDA, compilers and the like."""
+_CHOICES = {
+    knobs.LINEAR: ("config/*.py", "LinearBackend"),
+    knobs.MOE: ("config/*.py", "(InTree)?MoEBackend"),
+    knobs.ATTENTION: ("v1/attention/backends/registry.py", "AttentionBackendEnum"),
+    knobs.KV_DTYPE: ("config/*.py", "CacheDType"),
+    knobs.GRAPH_MODE: ("config/*.py", "CUDAGraphMode"),
+    knobs.SSM_DTYPE: ("config/*.py", "MambaDType"),
+}
+_HOOKED = {
+    ("v1/core/sched/scheduler.py", "Scheduler"): [
+        r"self\.max_num_running_reqs\b.* =",
+        r"self\.max_num_scheduled_tokens\b.* =",
+        r"self\.running\b.* =",
+        r"self\.waiting\b.* =",
+        r"def add_request\(self, request\b",
+        r"def __init__\(\s*self,\s*vllm_config\b",
+    ],
+    ("v1/core/sched/async_scheduler.py", "AsyncScheduler"): [r"\(Scheduler\)"],
+    ("config/scheduler.py", "SchedulerConfig"): ["async_scheduling:", "scheduler_cls:"],
+    ("v1/worker/gpu_worker.py", "Worker"): [r"def compile_or_warm_up_model\("],
+}
+
+
+def broken_claims(source):
+    """The claims that should hold for this release, and do not."""
+
+    def should_hold(claim):
+        first = min((int(minor) for minor, listed in EXPECTED["from"].items() if claim in listed), default=0)
+        gone = min((int(minor) for minor, listed in EXPECTED["gone_in"].items() if claim in listed), default=999)
+        return first <= source.minor < gone
+
+    return [claim for claim, holds in claims(source).items() if not holds and should_hold(claim)]
+
+
+def claims(source):
+    """For each claim, by its name, whether this source bears it out."""
+    code = "".join(path.read_text() for path in sorted(ROOT.glob("autotune/**/*.py")))
+    spaces = [knob for name in built_in_names() for knob in read_space(name).values()]
+    return dict(
+        [
+            *_flags(source, code, spaces),
+            *_choices(source, spaces),
+            *_variables(source, code),
+            *_messages(source),
+            *_internals(source),
+        ]
+    )
+
+
+def _flags(source, code, spaces):
+    names = {*knobs.KNOBS, *(knob.name for knob in spaces), *re.findall(r'given\("([\w.-]+)"\)', code)}
+    names |= {name for spec in knobs.KNOBS.values() for name in spec.other_spellings}
+    names |= {knobs.LINEAR_PER_FORMAT, knobs._DECODE_GRAPHS, "host", "port", "enable-extensible-kv-cache"}
+    for name in sorted(name for name in names if not name.startswith("env.")):
+        flag, _, key = name.partition(".")
+        config = source.definition("config/*.py", flag.title().replace("-", "")) if key else ""
+        yield f"flag {name}", flag in source.flags and (not key or f"\n    {key}:" in config)
+    for flag in removed.REMOVED_FLAGS:
+        yield f"removed flag {flag}", flag not in source.flags
+
+
+def _choices(source, spaces):
+    listed = {knob.name: knob.values for knob in spaces} | {knobs.SSM_DTYPE: ("bfloat16",)}
+    listed[knobs.KV_DTYPE] += _SMALLER_CACHES
+    for name, where in _CHOICES.items():
+        text = source.definition(*where)
+        for value in (value for value in listed[name] if value != knobs.AUTO):
+            yield f"choice {name}={value}", bool(re.search(rf'"{value}"|^    {value} =', text, re.M))
+    linear = source.read("model_executor/kernels/linear/__init__.py")
+    yield "choice linear_backend_per_quant", all(f'"{scheme}"' in linear for scheme in kernels.SCHEMES.values())
+
+
+def _variables(source, code):
+    known = re.findall(r'^    "?(VLLM_\w+)(?:: |": lambda)', source.read("envs.py"), re.M)
+    for name in sorted(set(re.findall(r'"(?:env\.)?(VLLM_\w+)"', code))):
+        if name in removed._REMOVED_VARIABLES:
+            since = removed._REMOVED_VARIABLES[name][0]
+            yield f"variable {name} is gone from 0.{since}", source.minor < since or name not in known
+        else:
+            yield f"variable {name}", name in known
+
+
+def _messages(source):
+    signs = [sign.pattern for sign in SIGNS if sign.cause in _VLLMS_OWN_CAUSES]
+    for pattern in [*FACT_PATTERNS, KERNEL_TABLE_HEAD, *log._PHASES, *log._DEATHS, "non-default args: ", *signs]:
+        name = _short(pattern)
+        if argument := re.match(r"'(\w+)': ", name):  # The line of non-default arguments is a printed dict.
+            yield (
+                f"log {name}",
+                f"    {argument[1]}: "
+                in "".join(map(source.read, ["config/*.py", "**/*_args.py", "engine/arg_utils.py"])),
+            )
+        elif name not in EXPECTED["of_other_programs"]:
+            # A frame of a traceback shows a function's name.
+            wanted = EXPECTED["written_as"].get(name) or re.sub("^in ", "def ", pattern)
+            yield f"log {name}", bool(re.search(wanted, source.messages))
+
+
+def _internals(source):
+    metrics = source.read("v1/metrics/*.py")
+    for name in endpoint._METRICS:
+        yield f"metric {name}", f'"{name.removesuffix("_total")}"' in metrics
+    for module in (*SLOW_IMPORTS, "vllm.entrypoints.cli.main"):
+        yield f"module {module}", (source.folder / f"{module.removeprefix('vllm.').replace('.', '/')}.py").exists()
+    for (file, name), patterns in _HOOKED.items():
+        text = source.definition(file, name)
+        yield from ((f"hook {name} {pattern}", bool(re.search(pattern, text))) for pattern in patterns)
+    config = source.read("config/vllm.py")
+    yield "models that are never compiled", all(f'"{name}' in config for name in _NEVER_COMPILED)
+
+
+def _short(pattern):
+    """The pattern with each named group as its name, which is how `expected.toml` lists it."""
+    return re.sub(r"\(\?P<(\w+)>(?:[^()]|\([^()]*\))*\)", r"<\1>", pattern).replace("\n", r"\n")
