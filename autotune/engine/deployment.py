@@ -115,6 +115,10 @@ class Deployment(Record):
             others=frozenset((name, str(v)) for name, v in settings.items() if not knobs.spec_of(name).in_shape),
         )
 
+    def has_room_for(self, settings: Settings) -> bool:
+        """Whether a trial can have the GPUs that these settings need. On the CPU, vLLM's ranks are mere processes."""
+        return not self.gpus or self.shape(settings).gpus <= self.widest
+
     def corrected(self, booted: Settings, seqs: int | None, tokens: int | None) -> "Deployment":
         """The deployment with the batch limits that a server chose for itself under these settings."""
         shape, reported = self.shape(booted), {}

@@ -228,7 +228,7 @@ def _why_not_share(share: Any, deployment: "Deployment") -> str:
 
 def _why_not_degree(degree: Any, deployment: "Deployment") -> str:
     heads, kv_heads = deployment.checkpoint.heads, deployment.checkpoint.kv_heads
-    if deployment.shape({TENSOR_PARALLEL: degree, PIPELINE_PARALLEL: 1}).gpus > deployment.widest:
+    if not deployment.has_room_for({TENSOR_PARALLEL: degree, PIPELINE_PARALLEL: 1}):
         return "needs more GPUs than the study has"
     uneven = heads % degree or (kv_heads % degree and degree % kv_heads)
     return f"does not divide the model's {heads} heads and {kv_heads} KV heads" if uneven else ""
@@ -239,7 +239,8 @@ def _tensor_parallel_speed(_: str, on: Conditions) -> float:
 
 
 def _why_not_stages(stages: Any, deployment: "Deployment") -> str:
-    return "needs more GPUs than the study has" if stages > deployment.widest else ""
+    fits = deployment.has_room_for({TENSOR_PARALLEL: 1, PIPELINE_PARALLEL: stages})
+    return "" if fits else "needs more GPUs than the study has"
 
 
 def _pipeline_speed(stages: str, on: Conditions) -> float:
@@ -346,6 +347,7 @@ KNOBS: dict[str, KnobSpec] = {
     TENSOR_PARALLEL: KnobSpec(
         default=1,
         check=_whole,
+        why_not_by_default=_on_cpu(),
         why_not_value=_why_not_degree,
         in_shape=True,
         speed=(_tensor_parallel_speed,),

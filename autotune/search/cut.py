@@ -57,7 +57,7 @@ def is_lossy(settings: Settings, space: dict[str, Knob], deployment: Deployment)
 
 
 def _can_keep(knob: Knob, deployment: Deployment) -> bool:
-    return knob.name != knobs.TENSOR_PARALLEL or deployment.shape({}).gpus <= deployment.widest
+    return knob.name != knobs.TENSOR_PARALLEL or deployment.has_room_for({})
 
 
 def _known_name(name: str, deployment: Deployment, setting: str) -> str:
