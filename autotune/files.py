@@ -4,7 +4,7 @@ import difflib
 import io
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +65,22 @@ def read_text(path: Path, limit: int = TYPED_FILE_LIMIT) -> str:
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text. Save it with the encoding UTF-8.")
     return text
+
+
+def read_lines(path: Path, limit: int) -> Iterator[str]:
+    """The same text a line at a time, for a file that may be large."""
+    try:
+        if path.stat().st_size > limit:
+            raise InputError(f"{path} is larger than the limit of {limit // 2**30} GiB. Give a part of it.")
+        with path.open(encoding="utf-8-sig") as file:
+            for line in file:
+                if "\0" in line:
+                    raise UnicodeError
+                yield line
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it with the encoding UTF-8.") from None
 
 
 class _LastKeyWins(_AsTyped):

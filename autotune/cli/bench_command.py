@@ -1,21 +1,23 @@
 """`autotune bench`: the study's load client, pointed at a server that is already up."""
 
 import contextlib
-import json
 import secrets
 from typing import Any
 
 from autotune.cli.screen import print_json, print_table, say, warn
+from autotune.cli.server_access import reach_server
 from autotune.engine.endpoint import Endpoint, EndpointError
-from autotune.errors import InputError, StudyError
+from autotune.errors import StudyError
 from autotune.launch.secrets import redact
 from autotune.measure.load import ClientLostError, LoadClient
 from autotune.measure.measurement import Measurement
+from autotune.measure.row_fitting import count_rows, fit_rows
 from autotune.measure.sizing import fit_context, size_workload
 from autotune.measure.workload import Workload
 from autotune.report.doubts import measurement_doubts, percentile_doubts
 from autotune.study.setup.definition import workload_of
 from autotune.study.setup.spec import build_spec
+from autotune.units import format_seconds
 
 _AS_IN_A_STUDY_OF = 600
 """Seconds: the budget by which the workload is sized."""
@@ -23,20 +25,9 @@ _AS_IN_A_STUDY_OF = 600
 
 def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool) -> bool:
     """Measure the server, and return whether every request succeeded."""
-    workload = workload_of(build_spec(options))
-    if not ((api_key := api_key.strip()).isascii() and api_key.isprintable()):
-        raise InputError("--api-key holds a character that no key can have. Copy it again.")
-    endpoint = Endpoint(url if "://" in url else f"http://{url}", api_key)
-    if "@" in endpoint.url:
-        raise InputError("--url holds a user or a password, which vLLM does not take. Give its key with --api-key.")
-    try:
-        listed = {str(model["id"]): model for model in json.loads(endpoint.get("/v1/models"))["data"]}
-        context = int(listed[endpoint.model].get("max_model_len") or 2**30)
-    except (EndpointError, ValueError, LookupError, TypeError, OverflowError) as error:
-        why = f"it has no {error}" if isinstance(error, KeyError) else redact(str(error), {"API_KEY": api_key})
-        raise InputError(
-            f"--url {url} is not a server that lists its model ({why}). Check it, and --api-key."
-        ) from None
+    notices: list[str] = []
+    workload = workload_of(build_spec(options), notices, whole_file=True)
+    endpoint, context = reach_server(url, api_key)
     with contextlib.closing(LoadClient()) as client:
 
         def run(load: Workload) -> Measurement:
@@ -45,11 +36,18 @@ def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool)
             except (ClientLostError, EndpointError) as error:
                 raise StudyError(str(error)) from None
 
-        if (fitted := fit_context(workload, context)) != workload and workload.named:
-            warn(f"Warning: The workload's lengths were shortened to fit the server's context of {context:,} tokens.")
-        workload = size_workload(fitted, lambda pilot: run(pilot).seconds, _AS_IN_A_STUDY_OF).workload
+        if workload.rows:
+            workload = _whole_file(workload, endpoint, context, notices)
+        elif (fitted := fit_context(workload, context)) != workload and workload.named:
+            notices.append(
+                f"Warning: The workload's lengths were shortened to fit the server's context of {context:,} tokens."
+            )
+        for notice in notices:
+            warn(notice)
+        if not workload.rows:
+            workload = size_workload(fitted, lambda pilot: run(pilot).seconds, _AS_IN_A_STUDY_OF).workload
         measurement = run(workload)
-    measurement = measurement.but(error=redact(measurement.error, {"API_KEY": api_key}))
+    measurement = measurement.but(error=redact(measurement.error, {"API_KEY": endpoint.api_key}))
     for doubt in [*measurement_doubts([measurement], workload), *percentile_doubts(["p95"], workload)]:
         warn(f"Warning: {doubt}")
     if measurement.failed_requests or measurement.stalled:
@@ -70,3 +68,17 @@ def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool)
         rows = [(name, *(f"{ms:,.1f}" for ms in (of.p50, of.p95, of.p99))) for name, of in latencies.items()]
         print_table([("ms", "p50", "p95", "p99"), *rows], right=(1, 2, 3))
     return not (measurement.failed_requests or measurement.stalled)
+
+
+def _whole_file(workload: Workload, endpoint: Endpoint, context: int, notices: list[str]) -> Workload:
+    """Each request of the file once, unless --requests says otherwise."""
+    try:
+        fitted, changes = fit_rows(workload, count_rows(endpoint, workload.rows), context)
+    except (EndpointError, ValueError, LookupError, TypeError) as error:
+        raise StudyError(f"The server could not count the file's tokens: {error}") from None
+    notices += changes
+    once = "requests" in workload.adjustable or workload.replays
+    fitted = fitted.but(requests=len(fitted.rows) if once else fitted.requests, adjustable=())
+    if fitted.replays and (seconds := fitted.rows[-1].at or 0) > 60:
+        notices.append(f"Replaying these takes {format_seconds(seconds)}. --requests N replays only the first N.")
+    return fitted

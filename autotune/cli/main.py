@@ -101,8 +101,7 @@ def report(study: Path, output: Path | None) -> None:
 
 
 @cli.command()
-@click.option("--url", required=True, metavar="URL", help="As in http://127.0.0.1:8000.")
-@click.option("--api-key", envvar="VLLM_API_KEY", default="", metavar="KEY", help="Default: $VLLM_API_KEY.")
+@options.server
 @options.workload
 @options.as_json
 def bench(url: str, api_key: str, as_json: bool, **given: Any) -> int:
@@ -110,6 +109,17 @@ def bench(url: str, api_key: str, as_json: bool, **given: Any) -> int:
     from autotune.cli.bench_command import bench_server
 
     return 0 if bench_server(url, api_key, options.given(given), as_json) else NOTHING_USABLE
+
+
+@cli.command()
+@options.server
+@click.option("--for", "duration", default="10m", metavar="TIME", help="How long to watch. Default: 10m.")
+@click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The workload file to write.")
+def record(url: str, api_key: str, duration: str, output: Path) -> None:
+    """Write the shape of a server's traffic as a workload. Reads only /metrics."""
+    from autotune.cli.record_command import record_traffic
+
+    record_traffic(url, api_key, duration, output)
 
 
 @cli.command("import")

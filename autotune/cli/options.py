@@ -38,6 +38,11 @@ var = click.option(
 )
 study_folder = click.argument("study", type=click.Path(path_type=Path))
 
+server = _group(
+    click.option("--url", required=True, metavar="URL", help="As in http://127.0.0.1:8000."),
+    click.option("--api-key", envvar="VLLM_API_KEY", default="", metavar="KEY", help="Default: $VLLM_API_KEY."),
+)
+
 workload = _group(
     click.option(
         "--workload",

@@ -257,6 +257,11 @@ def _why_not_hybrid(deployment: "Deployment") -> str:
     return _on_cpu()(deployment) or "the model is no hybrid" * (deployment.checkpoint.attention != "hybrid")
 
 
+def _why_not_prefix_caching(deployment: "Deployment") -> str:
+    is_off = deployment.given(PREFIX_CACHING) is False
+    return "" if is_off or deployment.checkpoint.attention == "hybrid" else "it is on, and costs this model nothing"
+
+
 def _why_not_gdn_by_default(deployment: "Deployment") -> str:
     if not deployment.checkpoint.gated_delta_net:
         return "the model has no Gated DeltaNet layers"
@@ -387,7 +392,7 @@ KNOBS: dict[str, KnobSpec] = {
         spread=priors.MINOR_KNOB_SPREAD,
     ),
     PREFIX_CACHING: KnobSpec(
-        why_not_by_default=_why_not_hybrid,
+        why_not_by_default=_why_not_prefix_caching,
         why_not_for=lambda traffic: "the workload does not show what your prompts share" * (not traffic.shows_reuse),
     ),
     "stream-interval": KnobSpec(

@@ -20,7 +20,8 @@ from autotune.launch.secrets import redact
 from autotune.measure.load import ClientLostError, LoadClient
 from autotune.measure.measurement import Measurement
 from autotune.measure.output_check import Answers, collect_answers
-from autotune.measure.request_file import Row
+from autotune.measure.row_fitting import Counted, count_rows
+from autotune.measure.rows import Row
 from autotune.units import GIB
 
 _MEMORY_SLACK = 256 * 2**20
@@ -79,9 +80,9 @@ class LocalWorker:
         with self._serving(time_left) as server:
             return self._await(lambda: collect_answers(server.endpoint, context, tools))
 
-    def count_tokens(self, rows: Sequence[Row], time_left: float) -> list[int]:
+    def count_rows(self, rows: Sequence[Row], time_left: float) -> Counted:
         with self._serving(time_left) as server:
-            return self._await(lambda: [server.endpoint.post("/tokenize", row.body)["count"] for row in rows])
+            return self._await(lambda: count_rows(server.endpoint, rows))
 
     def stop(self) -> Stopped:
         if (server := self._server) is None:

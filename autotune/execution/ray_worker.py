@@ -11,7 +11,8 @@ from autotune.engine.causes import Cause, Failure
 from autotune.execution.worker import Booted, BootOrder, Load, OutOfTimeError, Stopped, TrialFailedError
 from autotune.measure.measurement import Measurement
 from autotune.measure.output_check import Answers
-from autotune.measure.request_file import Row
+from autotune.measure.row_fitting import Counted
+from autotune.measure.rows import Row
 
 _GRACE_SECONDS = 45
 
@@ -32,8 +33,8 @@ class RayWorker:
     def answer(self, context: int, tools: bool, time_left: float) -> Answers:
         return cast(Answers, self._call("answer", context, tools, time_left))
 
-    def count_tokens(self, rows: Sequence[Row], time_left: float) -> list[int]:
-        return cast(list[int], self._call("count_tokens", rows, time_left))
+    def count_rows(self, rows: Sequence[Row], time_left: float) -> Counted:
+        return cast(Counted, self._call("count_rows", rows, time_left))
 
     def stop(self) -> Stopped:
         # A lost actor's server is ended by its keeper.

@@ -10,7 +10,8 @@ from autotune.hardware.gpus import Gpu
 from autotune.launch.launch import Launch
 from autotune.measure.measurement import Measurement
 from autotune.measure.output_check import Answers
-from autotune.measure.request_file import Row
+from autotune.measure.row_fitting import Counted
+from autotune.measure.rows import Row
 from autotune.measure.workload import Workload
 from autotune.record import Record
 
@@ -68,7 +69,7 @@ class Worker(Protocol):
 
     def answer(self, context: int, tools: bool, time_left: float) -> Answers: ...
 
-    def count_tokens(self, rows: Sequence[Row], time_left: float) -> list[int]: ...
+    def count_rows(self, rows: Sequence[Row], time_left: float) -> Counted: ...
 
     def stop(self) -> Stopped: ...
 

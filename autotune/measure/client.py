@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import json
 import os
 import resource
 import sys
@@ -14,10 +13,9 @@ import httpx2
 import openai
 
 from autotune.measure.measurement import Share, Tally
-from autotune.measure.prompts import arrival_times, request_body
+from autotune.measure.prompts import request_body, send_times
+from autotune.measure.stream import StreamedAnswer
 
-# Enough for the chunks that end a stream: the finish reason, the usage, an error.
-_TAIL_BYTES = 4096
 _TLS = httpx2.create_ssl_context(trust_env=False)
 """Loading the certificates takes longer than a short measurement, so it is done once."""
 
@@ -70,39 +68,51 @@ class _Run:
                 for _ in range(share.index, lanes, share.processes):
                     tasks.create_task(self._lane(mine))
                 return
-            for number, offset in zip(range(workload.requests), arrival_times(workload.rate), strict=False):
+            for number, offset in zip(range(workload.requests), send_times(workload), strict=False):
                 if number % share.processes == share.index:
                     await asyncio.sleep(start + offset - time.monotonic())
                     # Timed from the schedule, so that a late send counts as the wait that it is.
-                    tasks.create_task(self._request(number, start + offset))
+                    tasks.create_task(self._converse(number, start + offset))
 
     async def _lane(self, numbers: Iterator[int]) -> None:
         for number in numbers:
-            await self._request(number, None)
+            await self._converse(number, None)
 
-    async def _request(self, number: int, scheduled: float | None) -> None:
-        share, tally = self.share, self.tally
-        body = request_body(share.workload, share.paragraphs, share.seed, number)
-        sent = scheduled or time.monotonic()
-        first, last, tail = 0.0, 0.0, b""
+    async def _converse(self, number: int, scheduled: float | None) -> None:
+        """A request, and each later turn of its conversation after the answer to the one before."""
+        workload = self.share.workload
+        body = request_body(workload, self.share.texts, self.share.seed, number)
+        turns = workload.rows[number % len(workload.rows)].later_turns if workload.rows else ()
+        answer = await self._request(body, scheduled, keep_text=bool(turns))
+        for turn in turns:
+            if answer is None:
+                return
+            said = [{"role": "assistant", "content": answer}, {"role": "user", "content": turn.content}]
+            body = body | {"messages": [*body["messages"], *said], "max_tokens": turn.max_tokens or body["max_tokens"]}
+            answer = await self._request(body, None, keep_text=True)
+
+    async def _request(self, body: dict[str, Any], scheduled: float | None, keep_text: bool) -> str | None:
+        """The answer's text, if that is kept. None if the request failed."""
+        tally, answer, sent = self.tally, StreamedAnswer(keep_text), scheduled or time.monotonic()
+        choices = body["n"] if type(body.get("n")) is int and body["n"] > 0 else 1
+        may_stop = body.keys() & {"stop", "stop_token_ids", "structured_outputs", "response_format", "tools"}
         self.waiting += 1
         try:
             async with self._open(body) as response:
                 async for data in response.iter_bytes():
-                    # Lines that start with a colon only keep the connection alive.
-                    if any(line and not line.startswith(b":") for line in data.splitlines()):
-                        self.last_progress = last = time.monotonic()
-                        first = first or last
+                    if answer.feed(data, time.monotonic()):
+                        self.last_progress = answer.last
                     tally.chunks += data.count(b"data:")
-                    tail = tail[-_TAIL_BYTES:] + data
-            usage = _closing_usage(tail, body["max_tokens"] if body["ignore_eos"] else None)
+            usage = answer.usage(body["max_tokens"] * choices if body.get("ignore_eos") and not may_stop else None)
         except (openai.OpenAIError, httpx2.HTTPError, OSError, ValueError, TypeError, AttributeError) as error:
             tally.failed += 1
             tally.error = tally.error or f"{type(error).__name__}: {error}"[:2000]
-        else:
-            tally.add(usage["prompt_tokens"], usage["completion_tokens"], sent, first, last)
-        self.waiting -= 1
-        tally.ended = time.monotonic()
+            return None
+        finally:
+            self.waiting -= 1
+            tally.ended = max(tally.ended, time.monotonic()) if not (tally.abandoned or tally.stalled) else tally.ended
+        tally.add(usage["prompt_tokens"], usage["completion_tokens"], sent, answer.first, answer.last, choices)
+        return answer.text
 
     def _open(self, body: dict[str, Any]) -> Any:
         # The SDK would walk through every token id of a typed argument; `extra_body` is sent as it is.
@@ -117,20 +127,6 @@ class _Run:
             if "messages" in body
             else self.completions.create(prompt="", **common)
         )
-
-
-def _closing_usage(tail: bytes, wanted: int | None) -> dict[str, int]:
-    """A stream can be cut short, or carry an error, under a status of 200."""
-    events = [json.loads(line[5:]) for line in tail.splitlines() if line.startswith((b"data: {", b"data:{"))]
-    if error := next((event["error"] for event in events if event.get("error")), None):
-        raise ValueError(f"the stream carried an error: {error}")
-    finished = any(choice.get("finish_reason") for event in events for choice in event.get("choices") or [])
-    usage: dict[str, int] = next((event["usage"] for event in reversed(events) if event.get("usage")), {})
-    if not finished or any(type(usage.get(count)) is not int for count in ("prompt_tokens", "completion_tokens")):
-        raise ValueError("the stream ended without a finish reason and token counts")
-    if wanted and usage["completion_tokens"] != wanted:
-        raise ValueError(f"asked for {wanted} tokens and got {usage['completion_tokens']}")
-    return usage
 
 
 async def _serve() -> None:

@@ -13,7 +13,8 @@ from pathlib import Path
 from autotune.engine.endpoint import Counters, Endpoint
 from autotune.hardware.gpus import Gpu, GpuReading, read_gpus
 from autotune.measure.measurement import Measurement, Share, Tally
-from autotune.measure.workload import PROSE, Workload
+from autotune.measure.natural_text import natural_texts
+from autotune.measure.workload import Workload
 
 BUSY_CLIENT = 0.85
 """A client process that uses more of a core than this may be what limits the result."""
@@ -40,9 +41,11 @@ class LoadClient:
         self._processes += [_start_process() for _ in range(count - len(self._processes))]
 
     def prepare_for(self, endpoint: Endpoint, workload: Workload) -> tuple[str, list[list[int]]]:
-        """The model's name and the prose as its tokens. The endpoint remembers both."""
-        natural = workload.natural and not workload.rows
-        return endpoint.model, [endpoint.tokenize(f"{text}\n\n") for text in PROSE.split("\n\n")] if natural else []
+        """The model's name, and the natural texts as its tokens. The endpoint remembers both."""
+        generated = [row.length for row in workload.rows if not row.body] if workload.rows else workload.prompt_tokens
+        # In powers of two, so that the pilots of one workload share a few texts.
+        texts = natural_texts(1 << max(generated).bit_length()) if workload.natural and generated else []
+        return endpoint.model, list(map(endpoint.tokenize, texts))
 
     def measure(
         self,
@@ -55,13 +58,13 @@ class LoadClient:
         tick: Callable[[], None] = lambda: None,
     ) -> Measurement:
         """`patience` is how long the server may send nothing. `tick` may raise to stop the measurement."""
-        model, paragraphs = self.prepare_for(endpoint, workload)
+        model, texts = self.prepare_for(endpoint, workload)
         share = Share(
             url=endpoint.url,
             api_key=endpoint.api_key,
             model=model,
             workload=workload.but(rows=workload.rows[: workload.requests]),
-            paragraphs=paragraphs,
+            texts=texts,
             seed=seed,
             index=0,
             processes=1,
@@ -76,7 +79,7 @@ class LoadClient:
             except BaseException:
                 self.close()
                 raise
-            if measurement.client_cpu < BUSY_CLIENT or count == most or measurement.seconds < 0.5:
+            if measurement.client_cpu < BUSY_CLIENT or count == most or measurement.seconds < 0.5 or workload.replays:
                 return measurement
             self._needed, share = count * 2, share.but(seed=share.seed + 2**40)
 

@@ -16,7 +16,7 @@ class Share(Record):
     api_key: str
     model: str
     workload: Workload
-    paragraphs: list[list[int]]
+    texts: list[list[int]]
     seed: int
     index: int
     processes: int
@@ -38,13 +38,15 @@ class Tally(BaseModel):
     abandoned: bool = False
     stalled: bool = False
 
-    def add(self, prompt_tokens: int, output_tokens: int, sent: float, first: float, last: float) -> None:
+    def add(
+        self, prompt_tokens: int, output_tokens: int, sent: float, first: float, last: float, choices: int = 1
+    ) -> None:
         self.prompt_tokens += prompt_tokens
         self.output_tokens += output_tokens
         self.ttft.append(first - sent)
         self.e2e.append(last - sent)
-        if output_tokens > 1:
-            self.tpot.append((last - first) / (output_tokens - 1))
+        if output_tokens > choices:
+            self.tpot.append((last - first) / (output_tokens / choices - 1))
 
 
 class Latency(Record):

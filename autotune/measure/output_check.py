@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from autotune.engine.endpoint import Endpoint, RefusedError
-from autotune.measure.workload import PROSE
+from autotune.measure.natural_text import PROSE
 from autotune.record import Record
 
 FORCED_LIMIT = 0.35

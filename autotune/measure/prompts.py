@@ -2,9 +2,10 @@
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from autotune.measure.rows import Row
 from autotune.measure.workload import Workload
 
 # Tokenizers keep their special tokens at either end of the vocabulary.
@@ -12,32 +13,67 @@ _FIRST_ORDINARY_TOKEN = 300
 _SPECIAL_AT_THE_END = 0.03
 
 
-def request_body(workload: Workload, paragraphs: list[list[int]], seed: int, number: int) -> dict[str, Any]:
-    """Lengths depend on the number alone, so all trials do the same work. The seed keeps their text apart."""
+def request_body(workload: Workload, texts: list[list[int]], seed: int, number: int) -> dict[str, Any]:
+    """Lengths depend on the number alone, so all trials do the same work. The seed keeps their caches apart.
+
+    `texts` are the natural texts as tokens, if the workload needs them.
+    """
     lengths = random.Random(number)
     prompt_tokens, output_tokens = (lengths.randint(*workload.prompt_tokens), lengths.randint(*workload.output_tokens))
-    body: dict[str, Any] = {"max_tokens": output_tokens, "temperature": 0, "ignore_eos": not workload.natural}
-    if workload.sampled:
-        body |= {"temperature": 0.8, "top_p": 0.9}
+    shared = int(workload.shared_prefix * workload.prompt_tokens.low)
+    row = Row(prompt_tokens=prompt_tokens, blocks=(0,) * bool(shared), block_tokens=shared)
+    lap = 0
     if workload.rows:
         lap, index = divmod(number, len(workload.rows))
         row = workload.rows[index]
-        # Within one pass over the file, the user's own shared prefixes hit the cache as they would in use.
-        return body | row.body | {"max_tokens": row.max_tokens or output_tokens, "cache_salt": f"{seed}-{lap}"}
+    # Within one pass over a file, the user's own shared prefixes hit the cache as they would in use.
+    salt = f"{seed}-{lap}"
+    body: dict[str, Any] = {"max_tokens": row.max_tokens or output_tokens}
+    if not row.capped:
+        body |= {"temperature": 0, "ignore_eos": not workload.natural}
+    if row.body:
+        return row.body | body | _own_sampling(row) | {"cache_salt": f"{salt}{row.body.get('cache_salt', '')}"}
     if workload.natural:
-        tokens = itertools.chain.from_iterable(lengths.sample(paragraphs, len(paragraphs)))
         # Greedy decoding falls into loops, which a speculator would predict perfectly.
-        sampling = {"temperature": 0.8, "seed": number, "cache_salt": f"{seed}-{number}"}
-        return body | sampling | {"prompt": list(itertools.islice(tokens, prompt_tokens))}
-    ids = range(
-        min(_FIRST_ORDINARY_TOKEN, workload.vocabulary // 2), int(workload.vocabulary * (1 - _SPECIAL_AT_THE_END))
-    )
-    shared = int(workload.shared_prefix * workload.prompt_tokens.low)
-    own = random.Random(f"{seed}-{number}").choices(ids, k=prompt_tokens - shared)
-    return body | {"prompt": random.Random(seed).choices(ids, k=shared) + own}
+        sampling = {"temperature": 0.8, "seed": number, "cache_salt": salt if row.blocks else f"{salt}-{number}"}
+        return body | sampling | {"prompt": _natural_prompt(row, texts, number)}
+    sampling = {"temperature": 0.8, "top_p": 0.9} if workload.sampled else {}
+    return body | sampling | {"prompt": _random_prompt(row, workload.vocabulary, salt, number)}
 
 
-def arrival_times(rate: float) -> Iterator[float]:
-    """Seconds from the start, as a Poisson process that is the same for every trial."""
-    gaps = random.Random(0)
+def send_times(workload: Workload) -> Iterator[float]:
+    """Seconds from the start: the trace's own, or else a Poisson process that is the same for every trial."""
+    if workload.replays:
+        return ((row.at or 0) - (workload.rows[0].at or 0) for row in workload.rows)
+    rate, gaps = workload.rate or 1, random.Random(0)
     return itertools.accumulate((gaps.expovariate(rate) for _ in itertools.count()), initial=0.0)
+
+
+def _own_sampling(row: Row) -> dict[str, Any]:
+    return {"temperature": row.body["temperature"]} if "temperature" in row.body else {}
+
+
+def _parts(row: Row, number: int) -> Iterator[tuple[str, int]]:
+    """The name and length of each part of a prompt. Parts of one name begin with the same tokens."""
+    left = row.length
+    for block in row.blocks:
+        yield f"block {block}", (length := min(row.block_tokens, left))
+        left -= length
+    yield f"request {number}", left
+
+
+def _random_prompt(row: Row, vocabulary: int, salt: str, number: int) -> list[int]:
+    ids = range(min(_FIRST_ORDINARY_TOKEN, vocabulary // 2), int(vocabulary * (1 - _SPECIAL_AT_THE_END)))
+    parts = (random.Random(f"{salt}-{name}").choices(ids, k=length) for name, length in _parts(row, number))
+    return list(itertools.chain.from_iterable(parts))
+
+
+def _natural_prompt(row: Row, texts: Sequence[list[int]], number: int) -> list[int]:
+    """Prose and code take turns. A shared part is prose, from the half of it that no request's own part starts in."""
+    prompt: list[int] = []
+    for name, length in _parts(row, number):
+        own = name.startswith("request")
+        text = texts[number % len(texts) if own else 0]
+        start = random.Random(name).randrange(len(text) // 2) + len(text) // 2 * bool(row.blocks and own)
+        prompt += (text[(start + step) % len(text)] for step in range(length))
+    return prompt

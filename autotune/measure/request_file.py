@@ -1,110 +1,106 @@
-"""The user's own requests: JSON Lines of prompts, chat messages or batch entries, or ShareGPT JSON."""
+"""Reading the user's own traffic: requests, conversations or a trace. docs/workloads.md has the forms."""
 
-import json
-import re
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from autotune.errors import InputError
-from autotune.files import check_characters, read_text
-from autotune.record import Record
+from autotune.files import check_characters
+from autotune.measure.entry_fields import EntryReader, is_column
+from autotune.measure.file_entries import ARRAY_LIMIT, Lines, Wanted, read_entries
+from autotune.measure.rows import Row
+from autotune.units import counted
 
-FILE_LIMIT = 256 * 2**20
+MOST_READ = 200_000
 MOST_ROWS = 2000
-"""A measurement lasts seconds, so a study keeps a sample of so many rows."""
-
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
-_PASSED_ON = ("tools", "tool_choice", "response_format", "temperature", "top_p")
-_BETWEEN_ROWS = re.compile(r"[\s,]*")
+"""A measurement lasts seconds, so a study keeps so many rows."""
+_BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 1024, 2048, 8, 4, 2, 1)
+_LATEST_EPOCH_SECONDS = 1e11
 
 
-class Row(Record):
-    body: dict[str, Any]
-    """`prompt` or `messages`, and the fields that change what the server does with them."""
-    max_tokens: int | None = None
+class RequestFile(NamedTuple):
+    rows: list[Row]
+    total: int
+    """The file has so many requests, of which `rows` may be a part."""
+    concurrency: int | None
+    notices: list[str]
 
 
-def read_requests(path: Path) -> list[Row]:
-    rows: list[Row] = []
-    for line, entry in _entries(read_text(path, FILE_LIMIT), path):
+def read_requests(path: Path, from_the_start: bool = False) -> RequestFile:
+    """Of a very large file it reads runs of rows from all over, or else the first rows."""
+    file, reader, rows = Lines(path), EntryReader(), list[Row]()
+    lines = sum(1 for _ in file)
+    share = min(MOST_READ / max(lines, 1), ARRAY_LIMIT / max(file.size, 1), 1)
+    place = skipped = 0
+    for line, place, value in read_entries(file, is_column, _wanted(share, lines, from_the_start)):
         try:
-            row = _row(entry)
+            row = reader.row(value)
         except ValueError as error:
             raise InputError(f"{path}, line {line}: {error}.") from None
-        if row:
-            check_characters(row.body, f"{path}, line {line}: this row")
-            rows.append(row)
+        if row is None:
+            skipped += 1
+            continue
+        if rows and (row.at is None) != (rows[0].at is None):
+            raise InputError(f"{path}, line {line}: only some rows have a time. Give all of them one, or none.")
+        if row.body:
+            check_characters([row.body, row.later_turns], f"{path}, line {line}: this row")
+        rows.append(row.but(number=place - skipped))
     if not rows:
         raise InputError(f'{path} holds no requests. Each line should look like {{"prompt": "..."}}.')
-    return rows
+    whole = len(rows) + skipped > place and (share == 1 or not from_the_start)
+    notices = [] if whole else [_partly_read(path, len(rows), from_the_start)]
+    if reader.failed:
+        notices.append(
+            f"{counted(reader.failed, 'request')} in {path} had no prompt or no answer, and will not be sent."
+        )
+    if unsent := [name for name, _ in reader.unsent.most_common(8)]:
+        notices.append(f"These fields of {path} are no part of a request, and will not be sent: {', '.join(unsent)}.")
+    rows = _with_block_size(_in_order(rows, _time_unit(rows, reader, path, notices)), path)
+    return RequestFile(rows, len(rows) if whole else lines, reader.concurrency, notices)
 
 
-def sample_rows(rows: Sequence[Row], count: int) -> tuple[Row, ...]:
-    """It picks so many rows, spread evenly from the lightest to the heaviest, in the file's order."""
-    if count >= len(rows):
-        return tuple(rows)
-    # A token has about four letters, and costs about four times as much to write as to read.
-    by_work = sorted(range(len(rows)), key=lambda at: len(str(rows[at].body)) + 16 * (rows[at].max_tokens or 0))
-    return tuple(rows[at] for at in sorted(by_work[int((step + 0.5) * len(rows) / count)] for step in range(count)))
+def _wanted(share: float, lines: int, from_the_start: bool) -> Wanted:
+    run = max(min(MOST_ROWS, int(share * lines / 20)), 1)
+    period = math.ceil(run / share)
+    return (lambda place: place < share * lines) if from_the_start else (lambda place: place % period < run)
 
 
-def _entries(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """Each JSON value with the line it starts on, whether the values stand in an array or one after another."""
-    text = text.rstrip()
-    in_array = text.lstrip().startswith("[") and text.endswith("]")
-    position, end = (text.index("[") + 1, len(text) - 1) if in_array else (0, len(text))
-    decoder, line, counted = json.JSONDecoder(), 1, 0
-    while (gap := _BETWEEN_ROWS.match(text, position)) and (position := gap.end()) < end:
-        line, counted = line + text.count("\n", counted, position), position
-        try:
-            entry, position = decoder.raw_decode(text, position)
-        except (ValueError, RecursionError) as error:
-            problem = getattr(error, "msg", "it is nested too deeply")
-            raise InputError(f"{path}, line {line}: this row is not valid JSON ({problem}).") from None
-        yield line, entry
+def _partly_read(path: Path, count: int, from_the_start: bool) -> str:
+    which = f"Its first {count:,}" if from_the_start else f"{count:,} of them, from all over it,"
+    return f"{path} has more requests than are read. {which} are used."
 
 
-def _row(entry: Any) -> Row | None:
-    if isinstance(entry, str):
-        entry = {"prompt": entry}
-    if not isinstance(entry, dict):
-        raise ValueError('expected an object such as {"prompt": "..."}')
-    fields = {key.strip().lower(): value for key, value in entry.items()}
-    if isinstance(fields.get("body"), dict):
-        return _row(fields["body"])
-    if "conversations" in fields:
-        return _sharegpt_row(fields["conversations"])
-    max_tokens = fields.get("max_completion_tokens", fields.get("max_tokens"))
-    if isinstance(max_tokens, float) and max_tokens.is_integer():
-        max_tokens = int(max_tokens)  # As pandas writes a column with gaps.
-    if max_tokens is not None and not (type(max_tokens) is int and max_tokens >= 1):
-        raise ValueError(f"max_tokens is {max_tokens!r}; give a whole number of at least 1")
-    if "messages" in fields:
-        messages = fields["messages"]
-        if not (isinstance(messages, list) and messages and all(isinstance(m, dict) and "role" in m for m in messages)):
-            raise ValueError('"messages" must be a list of objects, each with a "role"')
-        body = {"messages": [message | {"role": str(message["role"]).lower()} for message in messages]}
-    elif isinstance(fields.get("prompt"), str) and fields["prompt"].strip():
-        body = {"prompt": fields["prompt"]}
-    else:
-        raise ValueError('this row needs a "prompt" that is not empty, "messages" or "conversations"')
-    return Row(body=body | {key: fields[key] for key in _PASSED_ON if key in fields}, max_tokens=max_tokens)
+def _time_unit(rows: list[Row], reader: EntryReader, path: Path, notices: list[str]) -> float:
+    """Mooncake's form counts whole milliseconds, and the others count seconds."""
+    if reader.time_unit or rows[0].at is None:
+        return reader.time_unit or 1
+    whole = all(float(row.at or 0).is_integer() for row in rows)
+    milliseconds = (reader.like_mooncake and whole) or rows[0].at > _LATEST_EPOCH_SECONDS
+    unit, other = ("milliseconds", "timestamp_s") if milliseconds else ("seconds", "timestamp_ms")
+    notices.append(f"The times in {path} are read as {unit}. If that is wrong, name their column {other}.")
+    return 0.001 if milliseconds else 1
 
 
-def _sharegpt_row(turns: Any) -> Row | None:
-    """The conversation up to its first answer, whose length is the one to generate."""
-    if not (isinstance(turns, list) and all(isinstance(t, dict) and {"from", "value"} <= t.keys() for t in turns)):
-        raise ValueError('"conversations" must be a list of objects with "from" and "value"')
-    messages: list[dict[str, str]] = []
-    max_tokens = None
-    for turn in turns:
-        speaker = str(turn["from"]).lower()
-        if (role := _ROLES.get(speaker, speaker)) in ("system", "user"):
-            messages.append({"role": role, "content": str(turn["value"])})
-        elif any(message["role"] == "user" for message in messages):
-            max_tokens = max(len(str(turn["value"])) // 4, 1)  # English has about four letters to a token.
-            break
-    # The public ShareGPT files have some conversations in which no one asks anything.
-    asked = any(message["role"] == "user" for message in messages)
-    return Row(body={"messages": messages}, max_tokens=max_tokens) if asked else None
+def _in_order(rows: list[Row], unit: float) -> list[Row]:
+    """Only rows with times or shared blocks keep their numbers, since only their order matters."""
+    if rows[0].at is None:
+        ordered = any(row.blocks for row in rows)
+        return rows if ordered else [row.but(number=None) for row in rows]
+    by_time = sorted(rows, key=lambda row: row.at or 0)
+    start = by_time[0].at or 0
+    return [
+        row.but(at=round(((row.at or 0) - start) * unit, 6), number=place.number)
+        for row, place in zip(by_time, rows, strict=True)
+    ]
+
+
+def _with_block_size(rows: list[Row], path: Path) -> list[Row]:
+    """A trace does not say how long its blocks are, but their number for each length does."""
+    if not (hashed := [row for row in rows if row.blocks and not row.block_tokens][:MOST_ROWS]):
+        return rows
+    fits = Counter({size: sum(abs(len(row.blocks) - row.length / size) < 1 for row in hashed) for size in _BLOCK_SIZES})
+    size, fitting = fits.most_common(1)[0]
+    if fitting < 0.8 * len(hashed):
+        raise InputError(f"In {path}, no block size gives each prompt's length its number of hash_ids. Remove them.")
+    return [row.but(block_tokens=size) if row.blocks and not row.block_tokens else row for row in rows]

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from autotune.errors import InputError
-from autotune.measure.request_file import sample_rows
-from autotune.measure.workload import Span, Workload
+from autotune.measure.rows import rate_of, sample_rows
+from autotune.measure.workload import Workload
 
 _TARGET_SECONDS = 5.0
 # Shares of the budget, for one measurement.
@@ -48,7 +48,8 @@ def size_workload(
     """`run` serves a workload and returns its seconds. The workload must fit the context."""
     if workload.rate:
         run(workload.warm_up())
-        return Sizing(_with_requests(workload, workload.requests), workload.requests / workload.rate)
+        sized = _with_requests(workload, workload.requests)
+        return Sizing(sized, sized.requests / (sized.rate or workload.rate))
     target = target_seconds(budget)
     wave_seconds, scale = _time_one_wave(workload, run, target)
     if not (workload.named or keep_lengths) and wave_seconds > max(budget * _OWN_LENGTHS_SHARE, 1.5 * target):
@@ -79,24 +80,6 @@ def fit_context(workload: Workload, context: int, keep_lengths: bool = False) ->
     return _scaled(workload, scale, parts)
 
 
-def keep_rows_that_fit(workload: Workload, prompt_lengths: Sequence[int], context: int) -> Workload:
-    """Also notes the range of the lengths that are left, for the search to reason with."""
-    sized = [
-        (row, length, row.max_tokens or workload.output_tokens.high)
-        for row, length in zip(workload.rows, prompt_lengths, strict=True)
-    ]
-    fitting = [(row, prompt, output) for row, prompt, output in sized if prompt + output <= context]
-    if not fitting:
-        raise InputError(f"No request in the workload file fits the context of {context}. Raise --max-model-len.")
-    prompts, outputs = [prompt for _, prompt, _ in fitting], [output for _, _, output in fitting]
-    own_lengths = any(row.max_tokens for row in workload.rows)
-    return workload.but(
-        rows=tuple(row.but(max_tokens=output) if own_lengths else row for row, _, output in fitting),
-        prompt_tokens=Span(min(prompts), max(prompts)),
-        output_tokens=Span(min(outputs), max(outputs)) if own_lengths else workload.output_tokens,
-    )
-
-
 def work(workload: Workload) -> float:
     """The work of one request, in prompt tokens. A written token costs more, above all in a small batch."""
     return workload.prompt_tokens.mean + workload.output_tokens.mean * max(64 / workload.in_flight, 4)
@@ -118,7 +101,10 @@ def _time_one_wave(workload: Workload, run: Callable[[Workload], float], target:
 
 
 def _with_requests(workload: Workload, requests: int) -> Workload:
-    return workload.but(requests=requests, adjustable=(), rows=sample_rows(workload.rows, requests))
+    rows = sample_rows(workload.rows, requests, keep_rate=workload.replays)
+    if workload.replays:
+        return workload.but(requests=len(rows), adjustable=(), rows=rows, rate=rate_of(rows) or workload.rate)
+    return workload.but(requests=requests, adjustable=(), rows=rows)
 
 
 def _scaled(workload: Workload, scale: float, parts: Sequence[str]) -> Workload:

@@ -3,19 +3,19 @@
 import math
 import re
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from autotune.errors import InputError
 from autotune.files import suggestion
-from autotune.measure.request_file import MOST_ROWS, Row, read_requests, sample_rows
+from autotune.measure.request_file import MOST_ROWS, read_requests
+from autotune.measure.rows import Row, rate_of, sample_rows
 from autotune.record import Record
 
-PROSE = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
-NATURAL_PROMPT_LIMIT = 768
-"""Tokens. Past this the prose would repeat, and repeats flatter speculation."""
 DEFAULT_CONCURRENCY = 64
 MOST_CONCURRENCY = 8192
 MOST_REQUESTS = 1_000_000
+_SECONDS_AT_A_RATE = 15
 
 
 class Span(NamedTuple):
@@ -48,11 +48,13 @@ class Workload(Record):
     concurrency: int
     requests: int
     rate: float | None = None
-    """Requests a second, arriving at random whatever the server does. Without it the loop is closed."""
+    """Requests a second, arriving whatever the server does. Without it the loop is closed."""
+    replays: bool = False
+    """They arrive at the rows' own times, and not at random."""
     shared_prefix: float = 0
     """The part of the shortest prompt that all requests have in common."""
     natural: bool = False
-    """Prose, with answers that end when the model ends them. Otherwise random tokens, in exact counts."""
+    """Real text, with answers that end when the model ends them. Otherwise random tokens, in exact counts."""
     sampled: bool = False
     """Requests use top-p sampling, which takes more memory than greedy decoding."""
     rows: tuple[Row, ...] = ()
@@ -74,8 +76,40 @@ class Workload(Record):
         return self.requests if self.rate else min(self.concurrency, self.requests)
 
     @property
+    def mean_prompt(self) -> float:
+        return fmean(row.length for row in self.rows) if self.rows else self.prompt_tokens.mean
+
+    @property
+    def mean_output(self) -> float:
+        exact = [row.max_tokens for row in self.rows if row.max_tokens and not row.capped]
+        return fmean(exact) if exact else self.output_tokens.mean
+
+    @property
+    def has_exact_lengths(self) -> bool:
+        """Every measurement of it generates the same number of tokens."""
+        return not self.natural and not any(row.capped for row in self.rows)
+
+    @property
+    def may_reuse(self) -> bool:
+        """Its prompts may begin alike, and so hit the prefix cache."""
+        return bool(self.shared_prefix) or any(row.body or row.blocks for row in self.rows)
+
+    @property
     def lengths(self) -> str:
-        return f"{self.prompt_tokens} prompt and {self.output_tokens} output tokens"
+        if not self.rows:
+            return f"{self.prompt_tokens} prompt and {self.output_tokens} output tokens"
+        prompts, outputs = [row.length for row in self.rows], [row.max_tokens or 0 for row in self.rows]
+        about = "about " * any(row.prompt_tokens is None for row in self.rows)
+        if any(row.capped for row in self.rows):
+            output = f"up to {max(outputs)} output tokens" if all(outputs) else "answers that the model ends"
+        else:
+            output = f"{Span(min(outputs), max(outputs)) if all(outputs) else self.output_tokens} output tokens"
+        return f"{about}{Span(min(prompts), max(prompts))} prompt tokens and {output}"
+
+    def closed_loop(self) -> "Workload":
+        """The same requests, each sent as soon as another has been answered."""
+        requests = self.concurrency if "requests" in self.adjustable else self.requests
+        return self.but(rate=None, replays=False, requests=requests)
 
     def largest_step(self, seqs: int) -> int:
         """No step can hold more tokens than this, so all larger budgets are alike."""
@@ -87,10 +121,11 @@ class Workload(Record):
         return self.but(
             prompt_tokens=self.prompt_tokens if self.rows else Span(32, 32),
             output_tokens=Span(tokens, tokens),
-            rows=tuple(row.but(max_tokens=min(row.max_tokens or tokens, tokens)) for row in self.rows[:1]),
+            rows=tuple(row.shortened(tokens) for row in self.rows[:1]),
             concurrency=1,
             requests=requests,
             rate=None,
+            replays=False,
         )
 
     def burst(self, requests: int, prompt: int, output: int) -> "Workload":
@@ -113,7 +148,7 @@ class Workload(Record):
         On a slow server it has only this `share` of the prompts' tokens.
         """
         output = min(self.output_tokens.high, 24)
-        rows = tuple(row.but(max_tokens=min(row.max_tokens or output, output)) for row in self.rows)
+        rows = tuple(row.shortened(output) for row in self.rows)
         requests = min(self.in_flight, 8) if self.rate else self.in_flight
         requests = math.ceil(requests * share) if rows else requests
         return self.but(
@@ -123,17 +158,26 @@ class Workload(Record):
             concurrency=requests,
             requests=requests,
             rate=None,
+            replays=False,
         )
 
     def __str__(self) -> str:
-        source = "own requests" if self.rows else "natural requests" if self.natural else "requests"
-        pace = f"{self.rate:g} a second" if self.rate else f"concurrency {self.concurrency}"
-        if self.rows and "requests" in self.adjustable:
-            return f"{self.file_rows or len(self.rows):,} {source}, {pace}"
+        turns = any(row.later_turns for row in self.rows)
+        kind = "own " if self.rows else "natural " if self.natural else ""
+        unsized = self.rows and "requests" in self.adjustable
+        count = (self.file_rows or len(self.rows)) if unsized else self.requests
+        source = f"{count:,} {kind}{'conversation' if turns else 'request'}{'s' * (count != 1)}"
         prefix = f", {self.shared_prefix:.0%} shared prefix" if self.shared_prefix else ""
-        source = source.removesuffix("s") if self.requests == 1 else source
-        sample = f" (a sample of the file's {self.file_rows:,})" if self.file_rows > len(self.rows) else ""
-        return f"{self.requests} {source}{sample} of {self.lengths}{prefix}, {pace}"
+        pace = f"{self.rate:.3g} a second" if self.rate else f"concurrency {self.concurrency}"
+        pace += " at the file's own times" * self.replays
+        return f"{source}{'' if unsized else self._part_of_file()} of {self.lengths}{prefix}, {pace}"
+
+    def _part_of_file(self) -> str:
+        if self.file_rows <= len(self.rows):
+            return ""
+        first, last = self.rows[0].number, self.rows[-1].number
+        part = "a sample" if first is None or last is None else f"numbers {first + 1:,} to {last + 1:,}"
+        return f" ({part} of the file's {self.file_rows:,})"
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -151,37 +195,60 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+class WorkloadOptions(NamedTuple):
+    """The options that describe a workload. None is what the user left open."""
+
+    name: str | None = None
+    prompt_tokens: Span | None = None
+    output_tokens: Span | None = None
+    concurrency: int | None = None
+    requests: int | None = None
+    rate: float | None = None
+
+
 def build_workload(
-    name: str | None,
-    prompt_tokens: Span | None,
-    output_tokens: Span | None,
-    concurrency: int | None,
-    requests: int | None,
-    rate: float | None,
-    usual_concurrency: int = DEFAULT_CONCURRENCY,
+    asked: WorkloadOptions, notices: list[str], usual_concurrency: int = DEFAULT_CONCURRENCY, whole_file: bool = False
 ) -> Workload:
     """Build a workload from a preset or a file of requests. Only what the user left open may be sized."""
-    given = {"prompt": prompt_tokens, "output": output_tokens, "requests": requests}
-    named, name = bool(name or prompt_tokens or output_tokens), name or "default"
+    given = {"prompt": asked.prompt_tokens, "output": asked.output_tokens, "requests": asked.requests}
+    named, name = bool(asked.name or asked.prompt_tokens or asked.output_tokens), asked.name or "default"
+    if asked.rate and asked.concurrency:
+        raise InputError(
+            f"--rate {asked.rate:g} and --concurrency {asked.concurrency} are two ways to pace a load. Give one."
+        )
     if name.lower() in PRESETS:
         preset = PRESETS[name.lower()]
     elif Path(name).exists():
-        if prompt_tokens:
-            raise InputError(f"--prompt-tokens {prompt_tokens} cannot change the prompts in {name}. Leave it out.")
-        rows = read_requests(Path(name))
-        rows = [row.but(max_tokens=None) for row in rows] if output_tokens else rows
-        preset = PRESETS["default"] | {"rows": sample_rows(rows, MOST_ROWS), "file_rows": len(rows)}
-        given = {"requests": requests}
+        preset, given = _of_file(Path(name), asked, notices, whole_file), {"requests": asked.requests}
     else:
         raise InputError(f"--workload {name} is neither a preset nor a file.{suggestion(name, PRESETS)}")
-    if rate and concurrency:
-        raise InputError(f"--rate {rate:g} and --concurrency {concurrency} are two ways to pace a load. Give one.")
-    concurrency = concurrency or preset.get("concurrency", usual_concurrency)
+    concurrency = asked.concurrency or preset.get("concurrency", usual_concurrency)
+    rate = asked.rate or preset.get("rate")
+    requests = max(8, round(rate * _SECONDS_AT_A_RATE)) if rate else concurrency
     chosen = {
-        "prompt_tokens": prompt_tokens or preset["prompt_tokens"],
-        "output_tokens": output_tokens or preset["output_tokens"],
+        "prompt_tokens": asked.prompt_tokens or preset["prompt_tokens"],
+        "output_tokens": asked.output_tokens or preset["output_tokens"],
         "concurrency": concurrency,
-        "requests": requests or (max(8, round(rate * 15)) if rate else concurrency),
+        "requests": asked.requests or requests,
+        "rate": rate,
     }
     adjustable = [part for part, value in given.items() if value is None]
-    return Workload(**preset | chosen, rate=rate, adjustable=adjustable, named=named)
+    return Workload(**preset | chosen, adjustable=adjustable, named=named)
+
+
+def _of_file(path: Path, asked: WorkloadOptions, notices: list[str], whole: bool) -> dict[str, Any]:
+    if asked.prompt_tokens:
+        raise InputError(f"--prompt-tokens {asked.prompt_tokens} cannot change the prompts in {path}. Leave it out.")
+    read = read_requests(path, from_the_start=whole)
+    notices += read.notices
+    rate = None if asked.rate or asked.concurrency else rate_of(read.rows)
+    rows = read.rows[: asked.requests] if whole else list(sample_rows(read.rows, MOST_ROWS, keep_rate=bool(rate)))
+    if asked.output_tokens:
+        rows = [_without_output_lengths(row) for row in rows]
+    preset = PRESETS["default"] | {"rows": rows, "file_rows": read.total, "rate": rate, "replays": bool(rate)}
+    return preset | ({"concurrency": min(read.concurrency, MOST_CONCURRENCY)} if read.concurrency else {})
+
+
+def _without_output_lengths(row: Row) -> Row:
+    turns = tuple(turn.but(max_tokens=None) for turn in row.later_turns)
+    return row.but(max_tokens=None, capped=False, later_turns=turns)

@@ -32,7 +32,7 @@ def measurement_doubts(measurements: list[Measurement], workload: Workload) -> l
             "process may be the limit."
         )
     hits = max(m.prefix_hit_rate for m in measurements)
-    if hits > _UNASKED_PREFIX_HITS and not (workload.shared_prefix or workload.rows):
+    if hits > _UNASKED_PREFIX_HITS and not workload.may_reuse:
         doubts.append(f"{hits:.0%} of prompt tokens hit the prefix cache, though the workload shares no prefix.")
     return doubts
 

@@ -8,6 +8,7 @@ from autotune.execution.pool import Pool, Slot
 from autotune.execution.worker import Booted, OutOfTimeError, Stopped, TrialFailedError
 from autotune.measure.measurement import Latency, Measurement
 from autotune.measure.output_check import Answers
+from autotune.measure.row_fitting import Counted
 from autotune.study.optimize import optimize
 from autotune.study.run import goes_on, reopened
 from autotune.study.setup.definition import Allowance
@@ -86,6 +87,7 @@ class SimulatedWorker:
             e2e_ms=_latency(request_ms),
             completed_requests=shape[0],
             prompt_tokens=shape[0] * shape[1],
+            output_tokens=shape[0] * shape[2],
             abandoned=spent < seconds,
         )
 
@@ -93,8 +95,8 @@ class SimulatedWorker:
         self._spend(1, time_left)
         return Answers(forced=[-11.0 if self.world.is_garbage(self._config) else -3.0])
 
-    def count_tokens(self, rows, time_left):
-        return [len(str(row.body)) // 4 for row in rows]
+    def count_rows(self, rows, time_left):
+        return Counted(lengths=[row.length for row in rows])
 
     def stop(self):
         self._spend(3)
@@ -113,7 +115,7 @@ class SimulatedWorker:
 
 def load_shape(workload):
     """Requests, prompt tokens, output tokens and concurrency, with each range of lengths at its mean."""
-    lengths = round(workload.prompt_tokens.mean), round(workload.output_tokens.mean)
+    lengths = round(workload.mean_prompt), round(workload.mean_output)
     return workload.requests, *lengths, workload.concurrency
 
 

@@ -4,7 +4,7 @@ import re
 import tomllib
 from pathlib import Path
 
-from autotune.engine import endpoint, kernels, knobs, log, removed
+from autotune.engine import endpoint, kernels, knobs, log, removed, traffic_metrics
 from autotune.engine.causes import SIGNS, Cause
 from autotune.engine.deployment import _NEVER_COMPILED
 from autotune.engine.facts import FACT_PATTERNS, KERNEL_TABLE_HEAD
@@ -119,7 +119,7 @@ def _messages(source):
 
 def _internals(source):
     metrics = source.read("v1/metrics/*.py")
-    for name in endpoint._METRICS:
+    for name in (*endpoint._METRICS, traffic_metrics.PROMPTS, traffic_metrics.OUTPUTS):
         yield f"metric {name}", f'"{name.removesuffix("_total")}"' in metrics
     for module in (*SLOW_IMPORTS, "vllm.entrypoints.cli.main"):
         yield f"module {module}", (source.folder / f"{module.removeprefix('vllm.').replace('.', '/')}.py").exists()

@@ -11,17 +11,16 @@ from autotune.engine.install import Install
 from autotune.execution.local import LocalWorker
 from autotune.execution.worker import BootOrder, Load, OutOfTimeError
 from autotune.launch.launch import Launch
-from autotune.measure.prompts import arrival_times, request_body
+from autotune.measure.prompts import request_body, send_times
 from autotune.measure.sizing import size_workload
 from autotune.measure.statistics import Noise, estimate_gain
-from autotune.measure.workload import Span, build_workload
+from autotune.measure.workload import Span, WorkloadOptions, build_workload
 from benchmarks.servers import serving
 from tests.rig import SMALL_LOAD
 
 
 def preset(name, **given):
-    unset = dict.fromkeys(["prompt_tokens", "output_tokens", "concurrency", "requests", "rate"])
-    return build_workload(name, **unset | given)
+    return build_workload(WorkloadOptions(name, **given), [])
 
 
 def test_repeats_do_the_same_work_on_new_text_and_share_only_what_was_asked():
@@ -32,7 +31,7 @@ def test_repeats_do_the_same_work_on_new_text_and_share_only_what_was_asked():
 
 
 def test_arrivals_have_the_rate_asked_for():
-    assert next(itertools.islice(arrival_times(50), 5000, None)) == pytest.approx(100, rel=0.05)
+    assert next(itertools.islice(send_times(preset(None, rate=50)), 5000, None)) == pytest.approx(100, rel=0.05)
 
 
 @pytest.mark.parametrize("tokens_a_second", [300, 10_000, 400_000])

@@ -1,7 +1,5 @@
 """Study, space and workload files, as people save them."""
 
-import json
-
 import pytest
 
 from autotune.errors import InputError
@@ -63,15 +61,6 @@ def test_ranges_conditions_and_json_values(tmp_path):
     assert knobs["max-num-seqs"].values == (8, 16, 32) and knobs["env.VLLM_X"].values == ("0", "1")
     assert knobs["dtype"].when == {"enforce-eager": (False,)}
     assert parse_tune(['-sc=null,{"method":"ngram"}'])["speculative-config"].values == (None, {"method": "ngram"})
-
-
-def test_sharegpt_is_cut_at_the_first_answer(tmp_path):
-    turns = [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "x" * 40}, {"from": "human", "value": "And?"}]
-    (path := tmp_path / "chats.json").write_text(
-        json.dumps([{"conversations": turns}, {"conversations": []}], indent=1)
-    )
-    [row] = read_requests(path)
-    assert (row.body, row.max_tokens) == ({"messages": [{"role": "user", "content": "Why?"}]}, 10)
 
 
 def test_speculation_is_measured_on_natural_text():

@@ -61,7 +61,7 @@ class Encoder:
     def __init__(self, problem: Problem, workload: Workload, reference: Trial) -> None:
         self._problem, self._deployment = problem, problem.deployment
         self.choice_knobs = [name for name in problem.space.knobs if not knobs.spec_of(name).is_size]
-        prompt, output = workload.prompt_tokens.mean, workload.output_tokens.mean
+        prompt, output = workload.mean_prompt, workload.mean_output
         shared = workload.shared_prefix * workload.prompt_tokens.low
         self._workload = workload
         self._request_tokens = prompt - shared + output * priors.OUTPUT_IN_CACHE

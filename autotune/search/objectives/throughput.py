@@ -26,6 +26,12 @@ class Throughput(Objective):
         return {"per_gpu": options["per_gpu"]}
 
     def workload_for(self, asked: Workload, options: Mapping[str, Any], notices: list[str]) -> Workload:
+        if asked.replays:
+            notices.append(
+                f"At the file's own times every setting that keeps up has the same throughput, so {asked.concurrency} "
+                "requests are kept in flight instead. --objective latency replays the times."
+            )
+            return asked.closed_loop()
         if asked.rate:
             notices.append(
                 "At a fixed --rate, every setting that keeps up has the same throughput. Try --objective latency."

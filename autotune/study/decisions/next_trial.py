@@ -44,7 +44,8 @@ def pruning(now: Situation, gpus: int) -> Pruning:
         return Pruning()
     posterior, objective = now.search.posterior, now.problem.objective
     leader = posterior.ranked[0]
-    comparable = leader.status == "complete" and objective.scores_workload and not now.search.workload.natural
+    same_work = now.search.workload.has_exact_lengths and not now.search.workload.rate
+    comparable = leader.status == "complete" and objective.scores_workload and same_work
     share = objective.gpus_charged(now.problem.gpus(leader.settings)) / objective.gpus_charged(gpus)
     limit = _LOSING * leader.measurements[0].seconds * share + 1
     return Pruning(limit if comparable else None, posterior.speed(leader) - 0.01)

@@ -17,7 +17,7 @@ from autotune.launch.secret_signs import is_secret
 from autotune.launch.secrets import secret_variable, withhold_secrets
 from autotune.launch.write import in_container, not_held
 from autotune.measure.slo import Slo
-from autotune.measure.workload import DEFAULT_CONCURRENCY, NATURAL_PROMPT_LIMIT, Span, Workload, build_workload
+from autotune.measure.workload import DEFAULT_CONCURRENCY, Span, Workload, WorkloadOptions, build_workload
 from autotune.record import Record
 from autotune.search.objective import AnyObjective, Objective, objective_class
 from autotune.search.space import Knob
@@ -124,12 +124,15 @@ def define(spec: StudySpec) -> Defined:
     return Defined(definition, secrets, notices)
 
 
-def workload_of(spec: StudySpec, usual_concurrency: int = DEFAULT_CONCURRENCY) -> Workload:
+def workload_of(
+    spec: StudySpec, notices: list[str], usual_concurrency: int = DEFAULT_CONCURRENCY, whole_file: bool = False
+) -> Workload:
     with reading("prompt-tokens"):
         prompt = Span.parse(spec.prompt_tokens) if spec.prompt_tokens else None
     with reading("output-tokens"):
         output = Span.parse(spec.output_tokens) if spec.output_tokens else None
-    return build_workload(spec.workload, prompt, output, spec.concurrency, spec.requests, spec.rate, usual_concurrency)
+    asked = WorkloadOptions(spec.workload, prompt, output, spec.concurrency, spec.requests, spec.rate)
+    return build_workload(asked, notices, usual_concurrency, whole_file)
 
 
 def _holds_secret(name: str, value: str, secrets: dict[str, str]) -> bool:
@@ -173,14 +176,10 @@ def _objective(spec: StudySpec) -> Objective:
 
 def _study_workload(spec: StudySpec, launch: Launch, tunes_speculation: bool, notices: list[str]) -> Workload:
     seqs = launch.args.get(knobs.SEQS)
-    workload = workload_of(spec, seqs if type(seqs) is int and seqs > 0 else DEFAULT_CONCURRENCY)
-    if tunes_speculation or launch.args.keys() & {knobs.SPECULATION, "spec-method"}:
-        workload = workload.but(natural=True, shared_prefix=0)
-        if not workload.rows and workload.prompt_tokens.high > NATURAL_PROMPT_LIMIT:
-            shortened = Span(*(min(end, NATURAL_PROMPT_LIMIT) for end in workload.prompt_tokens))
-            workload = workload.but(prompt_tokens=shortened)
-            notices.append(
-                f"Speculation is measured on natural text, and the built-in text has {NATURAL_PROMPT_LIMIT} "
-                "tokens. For longer prompts, give your own with --workload FILE."
-            )
-    return workload
+    workload = workload_of(spec, notices, seqs if type(seqs) is int and seqs > 0 else DEFAULT_CONCURRENCY)
+    if spec.text_only and any(row.has_media for row in workload.rows):
+        raise InputError(
+            f"--text-only drops the encoder that the images or sound in {spec.workload} need. Leave it out."
+        )
+    speculates = tunes_speculation or launch.args.keys() & {knobs.SPECULATION, "spec-method"}
+    return workload.but(natural=True) if speculates else workload

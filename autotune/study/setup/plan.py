@@ -34,7 +34,8 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
     if any(knob.asked for knob in definition.knobs.values()) and not space.knobs and space.left_out:
         reasons = "; ".join(f"{cut.knob}: {cut.reason}" for cut in space.left_out)
         raise InputError(f"Nothing in the space can be tuned here ({reasons}). Give other knobs or values.")
-    if checkpoint.multimodal and not definition.text_only and not deployment.given("language-model-only"):
+    keeps_encoder = checkpoint.multimodal and not definition.text_only and not deployment.given(knobs.TEXT_ONLY)
+    if keeps_encoder and not any(row.has_media for row in definition.workload.rows):
         notices.append(
             "This checkpoint is multimodal. If you send only text, --text-only can free its encoder's memory."
         )
@@ -81,9 +82,8 @@ def _traffic(definition: Definition) -> knobs.Traffic:
         return knobs.Traffic()
     return knobs.Traffic(
         in_flight=workload.in_flight,
-        # A file's tokens are counted only once a server runs. Four characters make about one.
-        longest_prompt=max((len(str(row.body)) // 4 for row in workload.rows), default=workload.prompt_tokens.high),
-        shows_reuse=bool(workload.rows or workload.shared_prefix),
+        longest_prompt=max((row.length for row in workload.rows), default=workload.prompt_tokens.high),
+        shows_reuse=workload.may_reuse,
         has_latency_limits=bool(objective.slos),
     )
 

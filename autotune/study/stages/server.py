@@ -14,7 +14,8 @@ from autotune.execution.pool import Lease
 from autotune.execution.worker import BootOrder, Load, OutOfTimeError, TrialFailedError
 from autotune.measure.measurement import Measurement
 from autotune.measure.output_check import find_corruption, why_unusable
-from autotune.measure.request_file import Row
+from autotune.measure.row_fitting import Counted
+from autotune.measure.rows import Row
 from autotune.measure.sizing import target_seconds
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, Step
@@ -101,9 +102,9 @@ class RunningServer:
         with self._doing(step):
             return self._lease.worker.measure(load)
 
-    def count_tokens(self, rows: tuple[Row, ...]) -> list[int]:
+    def count_rows(self, rows: tuple[Row, ...]) -> Counted:
         with self._doing(Step.SIZING):
-            return self._lease.worker.count_tokens(rows, self.time_left(Step.SIZING))
+            return self._lease.worker.count_rows(rows, self.time_left(Step.SIZING))
 
     def warm_up(self) -> None:
         """It lasts no longer than a measurement should, however long the workload takes."""

@@ -9,8 +9,14 @@ from autotune.errors import InputError
 from autotune.launch.launch import Container
 from autotune.launch.secrets import withhold_secrets
 from autotune.measure.request_file import MOST_ROWS
+from autotune.measure.rows import Row
+from autotune.measure.workload import Span
 from autotune.study.setup.definition import Definition
 from autotune.study.storage.store import Store
+
+# What format 1 kept of a workload.
+_ONCE_SENT = ("prompt", "messages", "tools", "tool_choice", "response_format", "temperature", "top_p")
+_ONCE_LONGEST_PROSE = 768
 
 
 def default_folder(definition: Definition) -> Path:
@@ -43,9 +49,8 @@ def is_same_study(store: Store, definition: Definition) -> bool:
         return store.fingerprint == fingerprint(definition)
     # An older release stored it. That knew fewer secrets and container options, and kept a long file's first rows.
     stored = stored.but(launch=withhold_secrets(stored.launch)[0])
-    cut = definition.workload.file_rows > MOST_ROWS and any(
-        row in stored.workload.rows for row in definition.workload.rows
-    )
+    rows = [_first_request(row) for row in definition.workload.rows]
+    cut = definition.workload.file_rows > MOST_ROWS and any(row in stored.workload.rows for row in rows)
     return fingerprint(_as_once_read(stored, cut)) == fingerprint(_as_once_read(definition, cut))
 
 
@@ -54,7 +59,15 @@ def _as_once_read(definition: Definition, without_rows: bool) -> Definition:
     if inside := launch.container:
         mounts = [mount.removesuffix(":ro") for mount in inside.mounts]
         launch = launch.but(container=Container(image=inside.image, mounts=mounts, gpus=inside.gpus))
-    return definition.but(launch=launch.but(withheld=()), workload=workload.but(rows=()) if without_rows else workload)
+    if workload.natural and not workload.rows:
+        prompts = Span(*(min(end, _ONCE_LONGEST_PROSE) for end in workload.prompt_tokens))
+        workload = workload.but(prompt_tokens=prompts, shared_prefix=0)
+    rows = () if without_rows else tuple(map(_first_request, workload.rows))
+    return definition.but(launch=launch.but(withheld=()), workload=workload.but(rows=rows))
+
+
+def _first_request(row: Row) -> Row:
+    return Row(body={name: row.body[name] for name in _ONCE_SENT if name in row.body}, max_tokens=row.max_tokens)
 
 
 def _holds(folder: Path, definition: Definition) -> bool:

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import json
 import os
+import time
 import zlib
 from pathlib import Path
 
@@ -16,7 +17,7 @@ class FakeServer:
         self.step = float(os.environ.get("FAKE_STEP", 0.002)) * (4 if args.get("enforce-eager") else 1)
         self.step *= 0.75 if args.get("linear-backend") == "marlin" else 1
         self.step /= args.get("tensor-parallel-size", 1) ** 0.5
-        self.streamed = 0
+        self.streamed, self.served = 0, []
 
     async def serve(self):
         server = await asyncio.start_server(self.connection, self.args["host"], self.args["port"], backlog=2048)
@@ -53,14 +54,15 @@ class FakeServer:
 
     async def answer(self, path, body):
         if path == "/v1/models":
-            return {"data": [{} if self.fault == "no_id" else {"id": self.args["model"], "max_model_len": self.length}]}
+            names = [self.args["model"], *filter(None, [self.args.get("lora-modules", "").partition("=")[0]])]
+            return {"data": [{} if self.fault == "no_id" else {"id": n, "max_model_len": self.length} for n in names]}
         if path == "/metrics" and self.fault == "nan_metric":
             return "vllm:num_requests_running NaN\nvllm:num_preemptions_total +Inf\nvllm:kv_cache_usage_perc NaN\n"
         if path == "/metrics":
-            return f'vllm:num_requests_running{{engine="0"}} {len(self.scheduler.running)}\n'
+            return f'vllm:num_requests_running{{engine="0"}} {len(self.scheduler.running)}\n' + self.histograms()
         if path == "/tokenize":
             tokens = [
-                zlib.crc32(word.encode()) % 20_000 for word in str(body.get("prompt") or body["messages"]).split()
+                zlib.crc32(word.encode()) % 20_000 for word in str(body.get("messages") or body["prompt"]).split()
             ]
             return {"tokens": tokens, "count": len(tokens)}
         if path == "/v1/chat/completions":
@@ -75,6 +77,16 @@ class FakeServer:
             token = "token_id:9" if wrong else "token_id:1"
             steps = {"tokens": [token] * body["max_tokens"], "top_logprobs": [{token: -0.1}] * body["max_tokens"]}
             return {"choices": [{"prompt_logprobs": forced, "logprobs": steps}]}
+
+    def histograms(self):
+        lines = []
+        for name, field in (("prompt", "prompt_tokens"), ("generation", "completion_tokens")):
+            lengths = [usage[field] for usage in self.served]
+            for bound in (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, "+Inf"):
+                count = sum(length <= float(bound) for length in lengths)
+                lines.append(f'vllm:request_{name}_tokens_bucket{{engine="0",le="{bound}"}} {count}')
+            lines.append(f'vllm:request_{name}_tokens_sum{{engine="0"}} {sum(lengths)}')
+        return "\n".join(lines) + "\n"
 
     @contextlib.asynccontextmanager
     async def admitted(self):
@@ -96,16 +108,23 @@ class FakeServer:
             writer.write(b": ping\n\n")
             await writer.drain()
             await asyncio.sleep(0.2)
-        count = body["max_tokens"]
+        if os.environ.get("FAKE_KEEP"):
+            with Path(os.environ["FAKE_STATE"], "requests.jsonl").open("a") as kept:
+                print(json.dumps(body | {"at": time.monotonic()}), file=kept)
+        # Left to itself, the model ends its answer early.
+        count = body["max_tokens"] if body.get("ignore_eos") else min(body["max_tokens"], 40)
+        chat = body.get("messages")
+        if chat:
+            writer.write(b': hello\n\ndata: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}\n\n')
+            await writer.drain()
         async with self.admitted():
             # Several tokens to a chunk, as speculation sends them.
             for reason in (None, None, None if self.fault == "truncate" else "length"):
                 await asyncio.sleep(self.step * count / 3)
-                writer.write(
-                    f"data: {json.dumps({'choices': [{'text': 'a b', 'finish_reason': reason}]})}\n\n".encode()
-                )
+                choice = ({"delta": {"content": "a b"}} if chat else {"text": "a b"}) | {"finish_reason": reason}
+                writer.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
                 await writer.drain()
         if self.fault != "truncate":
-            usage = {"prompt_tokens": len(body.get("prompt") or body["messages"]), "completion_tokens": count}
+            self.served.append(usage := {"prompt_tokens": len(chat or body["prompt"]), "completion_tokens": count})
             usage = dict.fromkeys(usage) if self.fault == "null_usage" else usage
             writer.write(f"data: {json.dumps({'choices': [], 'usage': usage})}\n\ndata: [DONE]\n\n".encode())

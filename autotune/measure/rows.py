@@ -1,0 +1,104 @@
+"""The requests of a workload file, and the choice of a few that stand for all."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from autotune.record import Record
+
+LETTERS_A_TOKEN = 4
+"""English has about so many. This is used only until a server has counted."""
+_OUTPUT_COST = 4
+"""A token costs about so many times more to write than to read."""
+
+
+class Turn(Record):
+    """A later message of the user in a conversation."""
+
+    content: str
+    max_tokens: int | None = None
+
+
+class Row(Record):
+    """One request, or one conversation."""
+
+    body: dict[str, Any] = Field(default_factory=dict)
+    """`prompt` or `messages`, and the request's other fields. A trace gives lengths only, and leaves it empty."""
+    max_tokens: int | None = None
+    capped: bool = False
+    """The model ends the answer, and `max_tokens` is its limit. Otherwise that is the answer's exact length."""
+    later_turns: tuple[Turn, ...] = ()
+    prompt_tokens: int | None = None
+    """It comes from the trace, or from the server's tokenizer."""
+    blocks: tuple[int, ...] = ()
+    block_tokens: int = 0
+    """The prompt begins with these blocks of so many tokens. Blocks of one number are the same text."""
+    at: float | None = None
+    """It was sent so many seconds after the file's first."""
+    number: int | None = None
+    """This is its place among the file's requests, where their order matters."""
+
+    @property
+    def length(self) -> int:
+        """The prompt's tokens, estimated where they are not known."""
+        return self.prompt_tokens or max(_letters(self.body) // LETTERS_A_TOKEN, 1)
+
+    @property
+    def has_media(self) -> bool:
+        contents = (message.get("content") for message in self.body.get("messages", ()))
+        parts = (part for content in contents if isinstance(content, list) for part in content)
+        return any(isinstance(part, dict) and "text" not in part and "refusal" not in part for part in parts)
+
+    def shortened(self, most_tokens: int) -> "Row":
+        """Its first request alone, with a short answer."""
+        return self.but(max_tokens=min(self.max_tokens or most_tokens, most_tokens), later_turns=())
+
+
+def sample_rows(rows: Sequence[Row], count: int, keep_rate: bool = False) -> tuple[Row, ...]:
+    """So many rows that stand for all, in the file's order."""
+    if count >= len(rows):
+        return tuple(rows)
+    if rows[0].number is not None:
+        return _typical_window(rows, count, keep_rate)
+    by_work = sorted(range(len(rows)), key=lambda at: _work(rows[at]))
+    return tuple(rows[at] for at in sorted(by_work[int((step + 0.5) * len(rows) / count)] for step in range(count)))
+
+
+def rate_of(rows: Sequence[Row]) -> float | None:
+    """The requests a second, if the rows have send times that differ."""
+    span = (rows[-1].at or 0) - (rows[0].at or 0)
+    return ((rows[-1].number or 0) - (rows[0].number or 0)) / span if span > 0 else None
+
+
+def _typical_window(rows: Sequence[Row], count: int, keep_rate: bool) -> tuple[Row, ...]:
+    """The run of rows whose lengths, and rate, are nearest to the whole's. A run keeps the bursts and the reuse."""
+
+    def miss(values: Sequence[float]) -> Any:
+        sums = np.cumsum([0, *values])
+        return np.abs(np.log((sums[count:] - sums[:-count]) / count / np.mean(values)))
+
+    prompts = np.array([row.length for row in rows], dtype=float)
+    # The squares stand for the long prompts, which decide memory and the slow percentiles.
+    distance = miss(list(prompts)) + miss(list(prompts**2)) / 4 + miss([row.max_tokens or 1 for row in rows])
+    if keep_rate and count > 1 and (rate := rate_of(rows)):
+        times = np.array([row.at or 0 for row in rows])
+        spans = np.maximum(times[count - 1 :] - times[: len(rows) - count + 1], 1e-9)
+        distance += 2 * np.abs(np.log((count - 1) / spans / rate))
+    start = int(np.argmin(distance))
+    return tuple(rows[start : start + count])
+
+
+def _work(row: Row) -> int:
+    return row.length * (1 + len(row.later_turns)) + _OUTPUT_COST * (row.max_tokens or 0) * (not row.capped)
+
+
+def _letters(body: dict[str, Any]) -> int:
+    prompt = body.get("prompt", "")
+    if isinstance(prompt, list):
+        return len(prompt) * LETTERS_A_TOKEN
+    contents = [message.get("content") or "" for message in body.get("messages", ())]
+    parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
+    texts = (part.get("text", "") if isinstance(part, dict) else part for part in parts)
+    return len(prompt) + sum(len(str(text)) for text in texts) + len(str(body.get("tools", "")))
