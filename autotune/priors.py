@@ -63,10 +63,13 @@ WEIGHT_ONLY_FALL = Prior(0.35, _LOG, _H100_LOADS)
 WEIGHT_ONLY_BATCH = Prior(48, "requests", _H100_LOADS)
 """By this batch it has lost WEIGHT_ONLY_FALL."""
 PIECEWISE_GRAPHS = Prior(-0.08, _LOG, _JUDGEMENT)
-SPECULATION_FEW = Prior(0.15, _LOG, _JUDGEMENT)
-SPECULATION_MANY = Prior(-0.05, _LOG, _JUDGEMENT)
-SPECULATION_BATCH = Prior(8, "requests", _JUDGEMENT)
-"""Up to this batch SPECULATION_FEW holds, and above it SPECULATION_MANY."""
+SPECULATION_BATCH = Prior(8, "requests at once", _JUDGEMENT)
+"""Above this, the GPU has too little time to spare for drafts to be worth a boot."""
+MODEL_DRAFT_ACCEPTED = Prior(0.7, "tokens a step", _JUDGEMENT)
+COPIED_DRAFT_ACCEPTED = Prior(0.1, "tokens a step", _JUDGEMENT)
+"""These two are for a draft's first token."""
+NEXT_DRAFT_ACCEPTED = Prior(0.7, "share of the position before", _JUDGEMENT)
+DRAFT_STEP_COST = Prior(0.12, "share of a step, for each token drafted", _JUDGEMENT)
 BUSY_HOST_REQUESTS = Prior(128, "requests at once", _JUDGEMENT)
 LONG_PROMPT = Prior(2048, "tokens", _JUDGEMENT)
 
@@ -88,6 +91,7 @@ RUNNING_SPREAD = Prior(0.06, _LOG, _SIMULATION)
 ADMITTED_SPREAD = Prior(0.02, _LOG, _SIMULATION)
 STEP_SPREAD = Prior(0.04, _LOG, _SIMULATION)
 GRAPH_SIZE_SPREAD = Prior(0.008, _LOG, _SIMULATION)
+DEPTH_SPREAD = Prior(0.05, _LOG, _SIMULATION)
 BATCH_LENGTH_SCALE = Prior(1.5, "doublings", _SIMULATION)
 """The speed stays alike over this change of the batch."""
 STEP_LENGTH_SCALE = Prior(2, "doublings", _SIMULATION)
@@ -103,7 +107,9 @@ GUESSES_FAIL = Prior(0.1, "chance", _SIMULATION)
 BATCH_CLIFF = Prior(0.2, "chance", _SIMULATION)
 """The guesses hold, but a kernel slows down past some batch."""
 UNGUIDED_GUESS_SPREAD = Prior(0.4, "share of each guess", _SIMULATION)
-UNGUIDED_CHOICE_SPREAD = Prior(0.06, f"least {_LOG}", _SIMULATION)
+UNGUIDED_LOCAL_SPREAD = Prior(0.15, _LOG, _SIMULATION)
+CHOICE_LENGTH_SCALE = Prior(0.25, _LOG, _SIMULATION)
+"""Points stay alike while the spreads of the choices in which they differ add up to less than this."""
 UNGUIDED_GRAPHS_SPREAD = Prior(0.6, _LOG, _SIMULATION)
 UNGUIDED_SIZE_FACTOR = Prior(4, "times the spread of the sizes", _SIMULATION)
 UNGUIDED_SIZE_SPREAD = Prior(0.1, f"least {_LOG}", _SIMULATION)
@@ -137,6 +143,8 @@ CACHED_COMPILE = Prior(0.2, "share of a compile", _H100_BOOTS)
 # Memory. The nearest boot's log gives the level, so these only shape the differences.
 ENCODER_BYTES = Prior(2**30, "bytes", _JUDGEMENT)
 """A multimodal encoder takes this, with its activations."""
+PREDICTION_LAYER_SIZE = Prior(2, "layers of the model", _JUDGEMENT)
+"""Prediction layers are seldom quantized."""
 OUTSIDE_TORCH = Prior(0.25 * 2**30, "bytes", _H100_BOOTS)
 OUTSIDE_THE_SHARE = Prior(0.6 * 2**30, "bytes", _H100_BOOTS)
 """The CUDA context takes this, with what graphs need beyond their estimate."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from autotune.measure.output_check import collect_answers, find_corruption, measure_drift
+from autotune.measure.output_check import Questions, collect_answers, find_corruption, measure_drift
 from benchmarks.servers import CPU_FLAGS, SMALL_MODEL, serving
 
 HARMLESS = {
@@ -43,7 +43,7 @@ def main():
 
     def answers(model, flags=""):
         with serving(vllm, model, f"{CPU_FLAGS} {flags}") as endpoint:
-            return collect_answers(endpoint, 2048, tools=False)
+            return collect_answers(endpoint, Questions(context=2048))
 
     reference = answers(SMALL_MODEL)
     print(f"The reference needs {-np.mean(reference.forced):.2f} nats a token.\n")

@@ -40,7 +40,7 @@ class Contest:
         return launch_with(self.problem.deployment, self.problem.tidy(settings)).args
 
     def truth(self, settings):
-        if (key := tuple(settings.items())) not in self._known:
+        if (key := repr(settings)) not in self._known:
             self._known[key] = self.world.true_speed(self.arguments(settings))
         return self._known[key]
 

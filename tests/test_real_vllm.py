@@ -20,7 +20,7 @@ from autotune.launch.flags import parse_flags
 from autotune.launch.launch import Launch
 from autotune.launch.read import read_launch
 from autotune.launch.write import as_compose, as_docker, as_shell, as_yaml
-from autotune.measure.output_check import collect_answers, find_corruption
+from autotune.measure.output_check import Questions, collect_answers, find_corruption
 from benchmarks.output_check import WRONG_ROPE
 from benchmarks.servers import CPU_FLAGS, SMALL_MODEL, serving
 from tests.processes import has_ended, kill_group
@@ -83,7 +83,7 @@ def test_a_study_through_ray_and_then_its_best_yaml(real, model):
 def test_the_output_check_tells_drift_from_corruption(model):
     def answers(flags):
         with serving(VLLM, model, f"{CPU_FLAGS} {flags}") as endpoint:
-            return collect_answers(endpoint, 512, tools=False)
+            return collect_answers(endpoint, Questions(context=512, reused_tokens=300))
 
     reference = answers("")
     assert find_corruption(reference, answers("--dtype bfloat16 --max-num-seqs 2 --max-num-batched-tokens 48")) == ""

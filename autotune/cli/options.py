@@ -84,6 +84,7 @@ study = _group(
     click.option("--space", metavar="NAME|FILE", help="What to search: default, speculative, or a file."),
     click.option("--tune", multiple=True, metavar="FLAG=A,B,C", help="Search these knobs alone. Repeatable."),
     click.option("--pin", multiple=True, metavar="FLAG", help="Keep this knob as given. Repeatable."),
+    click.option("--draft", multiple=True, metavar="MODEL", help="A drafter to try for speculation. Repeatable."),
     _switch("--lossless", "Try nothing that lowers precision."),
     _switch("--text-only", "Allow dropping a multimodal model's encoder."),
     click.option("--min-context", metavar="N", help="Context to keep. Default: the baseline's."),

@@ -4,7 +4,9 @@ import functools
 import json
 from typing import Any, NamedTuple
 
-from autotune.engine import knobs
+from pydantic import Field
+
+from autotune.engine import knobs, speculation
 from autotune.engine.install import Install
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
@@ -40,6 +42,9 @@ class Shape(NamedTuple):
     tensor_parallel: int
     model_shards: int
     gpus: int
+    drafter: str = ""
+    draft_depth: int = 0
+    drafter_bytes: float = 0
     others: frozenset[tuple[str, str]] = frozenset()
     """The settings that no size stands for, such as a kernel or a drafter. Each may take or free memory."""
 
@@ -52,6 +57,8 @@ class Deployment(Record):
     widest: int
     """The most GPUs that one trial can have."""
     checkpoint: Checkpoint
+    drafts: dict[str, Checkpoint] = Field(default_factory=dict)
+    """The models of `--draft`, by name."""
     default_seqs: int | None = None
     default_tokens: int | None = None
     """These two are what the first server reported, where that differs from what was expected of this card."""
@@ -97,6 +104,10 @@ class Deployment(Record):
         if not (optimized and self.gpus) or ("PIECEWISE" in mode and not compiled):
             mode = "NONE"
         shards = value(knobs.TENSOR_PARALLEL) * value(knobs.PIPELINE_PARALLEL)
+        drafting = self.drafting(settings)
+        drafter = speculation.drafter_of(drafting)
+        # A drafter takes about the same memory at every depth.
+        texts = {name: drafter if name == knobs.SPECULATION else str(chosen) for name, chosen in settings.items()}
         return Shape(
             seqs=seqs,
             tokens=tokens,
@@ -112,7 +123,10 @@ class Deployment(Record):
             tensor_parallel=value(knobs.TENSOR_PARALLEL),
             model_shards=shards,
             gpus=shards * (value(knobs.DATA_PARALLEL) or 1),
-            others=frozenset((name, str(v)) for name, v in settings.items() if not knobs.spec_of(name).in_shape),
+            drafter=drafter,
+            draft_depth=speculation.depth_of(drafting),
+            drafter_bytes=speculation.drafter_bytes(drafting, self.checkpoint, self.drafts),
+            others=frozenset((name, text) for name, text in texts.items() if not knobs.spec_of(name).in_shape),
         )
 
     def has_room_for(self, settings: Settings) -> bool:
@@ -132,9 +146,10 @@ class Deployment(Record):
         return self.but(**reported) if reported else self
 
     def default_graph_size(self, settings: Settings, seqs: int) -> int:
-        speculation = self.value(settings, knobs.SPECULATION)
-        drafts = speculation.get("num_speculative_tokens", 0) if isinstance(speculation, dict) else 0
-        return int(min(2 * seqs * (1 + drafts), 512))
+        return min(2 * seqs * (1 + speculation.depth_of(self.drafting(settings))), 512)
+
+    def drafting(self, settings: Settings) -> speculation.Config:
+        return speculation.as_config(self.value(settings, knobs.SPECULATION), self.launch)
 
     def compile_key(self, settings: Settings) -> str:
         """The key is equal for boots that share vLLM's compile cache, and empty for one that compiles nothing."""

@@ -31,6 +31,9 @@ class Counters(Record):
     running: float = 0
     waiting: float = 0
     cache_use: float = 0
+    generated: float = 0
+    accepted: tuple[float, ...] = ()
+    """The draft tokens that were accepted at each position."""
 
 
 _METRICS = {
@@ -40,6 +43,8 @@ _METRICS = {
     "vllm:num_requests_running": "running",
     "vllm:num_requests_waiting": "waiting",
     "vllm:kv_cache_usage_perc": "cache_use",
+    "vllm:generation_tokens_total": "generated",
+    "vllm:spec_decode_num_accepted_tokens_per_pos_total": "accepted",
 }
 
 
@@ -82,8 +87,9 @@ class Endpoint:
             for family in text_string_to_metric_families("\n".join(lines)):
                 for sample in family.samples:
                     if sample.name in _METRICS and math.isfinite(sample.value):
-                        totals[_METRICS[sample.name]] += sample.value
-        return Counters(**totals)
+                        totals[sample.labels.get("position", _METRICS[sample.name])] += sample.value
+        positions = sorted(filter(str.isdigit, totals), key=int)
+        return Counters.model_validate(totals | {"accepted": [totals[position] for position in positions]})
 
     def _send(self, path: str, body: bytes | None, timeout: float) -> str:
         headers = {"Content-Type": "application/json"}

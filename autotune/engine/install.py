@@ -19,7 +19,10 @@ from autotune.record import Record
 
 _PROBE_SECONDS = 600
 _JSON_FLAGS = ("compilation-config", "kernel-config")
-_ASK_VERSION = "import importlib.metadata as m; d = m.distribution('vllm'); print(d.version, d.locate_file(''))"
+_ASK_VERSION = (
+    "import importlib.metadata as m, importlib.util as u; d = m.distribution('vllm'); "
+    "print(d.version, d.locate_file(''), u.find_spec('arctic_inference') is not None)"
+)
 
 
 class Flag(Record):
@@ -38,6 +41,8 @@ class Install(Record):
     python: str = ""
     """The interpreter behind the command, where the command is vLLM's own script."""
     image_id: str = ""
+    suffix_decoding: bool = False
+    """The package that vLLM needs for it is known to be there."""
 
     @property
     def cpu_only(self) -> bool:
@@ -101,6 +106,7 @@ def probe_install(launch: Launch, gpus: list[Gpu], secrets: dict[str, str]) -> I
     flags = _read_flags(ask("serve", "--help=all"), launch, secrets)
     named = re.search(r"^\d+\.\d+\S*", identity if python else ask("--version").stdout, re.MULTILINE)
     install = Install(version=named[0] if named else "unknown", flags=flags, python=python, image_id=image_id)
+    install = install.but(suffix_decoding=identity.strip().endswith("True"))
     if identity:
         cached.parent.mkdir(parents=True, exist_ok=True)
         draft = cached.with_suffix(f".{os.getpid()}")

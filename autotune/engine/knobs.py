@@ -53,6 +53,8 @@ class Traffic:
     shows_reuse: bool = False
     """Its prompts share as much as the user's real ones do."""
     has_latency_limits: bool = False
+    has_drafter: bool = False
+    """The user has brought one, in the launch or by `--draft`."""
 
 
 SpeedGuess = Callable[[str, Conditions], float]
@@ -283,9 +285,18 @@ def _why_not_draft(config: Any, deployment: "Deployment") -> str:
     return "the checkpoint has no prediction layers" * lacking
 
 
-def _speculation_speed(config: str, on: Conditions) -> float:
-    few = on.batch <= priors.SPECULATION_BATCH
-    return (config != "null") * (priors.SPECULATION_FEW if few else priors.SPECULATION_MANY)
+def _why_not_speculation(traffic: Traffic) -> str:
+    if traffic.has_drafter:
+        return ""
+    if not traffic.longest_prompt:
+        return "the score does not depend on speed"
+    busy = traffic.in_flight > priors.SPECULATION_BATCH
+    return f"above {priors.SPECULATION_BATCH:.0f} requests at once the GPU has little time to spare for drafts" * busy
+
+
+def _why_not_speculation_by_default(deployment: "Deployment") -> str:
+    in_vain = deployment.given("load-format") == "dummy" and not deployment.given(SPECULATION)
+    return "random weights accept no drafts" * in_vain
 
 
 _ANY_OTHER = KnobSpec()
@@ -420,7 +431,8 @@ KNOBS: dict[str, KnobSpec] = {
     SPECULATION: KnobSpec(
         other_spellings=("spec-method", "spec-model", "spec-tokens"),
         why_not_value=_why_not_draft,
-        speed=(_speculation_speed,),
+        why_not_by_default=_why_not_speculation_by_default,
+        why_not_for=_why_not_speculation,
         spread=priors.SPECULATION_SPREAD,
     ),
     TEXT_ONLY: KnobSpec(memory=lambda value: -priors.ENCODER_BYTES * (value == "True")),

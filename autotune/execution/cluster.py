@@ -90,11 +90,13 @@ class Cluster:
         """An actor ends with its last handle, and its GPU goes back to the cluster."""
         self._actors = [placed for placed in self._actors if placed.gpu is None or placed.gpu in gpus]
 
-    def probe(self, launch: Launch, secrets: dict[str, str]) -> Probed:
+    def probe(self, launch: Launch, secrets: dict[str, str], drafts: tuple[str, ...]) -> Probed:
         import ray
 
         firsts = {placed.node: placed for placed in reversed(self._actors)}.values()
-        answers = ray.get([p.actor.call.remote("probe", launch, [p.gpu] if p.gpu else [], secrets) for p in firsts])
+        answers = ray.get(
+            [p.actor.call.remote("probe", launch, [p.gpu] if p.gpu else [], secrets, drafts) for p in firsts]
+        )
         if problem := next((answer for answer in answers if isinstance(answer, Exception)), None):
             raise problem
         if len(builds := {f"{install.version} {install.image_id[:19]}".strip() for _, install, _ in answers}) > 1:

@@ -19,7 +19,7 @@ from autotune.hardware.gpus import Gpu, read_gpus, starved_host
 from autotune.launch.secrets import redact
 from autotune.measure.load import ClientLostError, LoadClient
 from autotune.measure.measurement import Measurement
-from autotune.measure.output_check import Answers, collect_answers
+from autotune.measure.output_check import Answers, Questions, collect_answers
 from autotune.measure.row_fitting import Counted, count_rows
 from autotune.measure.rows import Row
 from autotune.units import GIB
@@ -76,9 +76,9 @@ class LocalWorker:
                 time.sleep(0.1)
             return measurement
 
-    def answer(self, context: int, tools: bool, time_left: float) -> Answers:
+    def answer(self, questions: Questions, time_left: float) -> Answers:
         with self._serving(time_left) as server:
-            return self._await(lambda: collect_answers(server.endpoint, context, tools))
+            return self._await(lambda: collect_answers(server.endpoint, questions))
 
     def count_rows(self, rows: Sequence[Row], time_left: float) -> Counted:
         with self._serving(time_left) as server:

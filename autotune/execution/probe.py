@@ -20,17 +20,19 @@ class Probed(NamedTuple):
     """It has its container runtime chosen."""
     install: Install
     checkpoint: Checkpoint
+    drafts: dict[str, Checkpoint]
 
 
-def probe_host(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str]) -> Probed:
+def probe_host(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str], drafts: Sequence[str] = ()) -> Probed:
     # The model first: a wrong name is found in a moment, and the probe takes a full import of vLLM.
     checkpoint = _checkpoint(launch, secrets)
     _refuse_pooling(launch, checkpoint)
+    drafters = {name: _checkpoint(launch.but(model=name, args={}), secrets) for name in drafts}
     launch = with_runtime(launch)
     install = probe_install(launch, list(gpus[:1]), secrets)
     if checkpoint.length_before_yarn and install.is_from(30):
         checkpoint = checkpoint.but(max_length=checkpoint.length_before_yarn)
-    return Probed(launch, install, checkpoint)
+    return Probed(launch, install, checkpoint, drafters)
 
 
 def _refuse_pooling(launch: Launch, checkpoint: Checkpoint) -> None:

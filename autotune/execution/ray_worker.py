@@ -10,7 +10,7 @@ import ray
 from autotune.engine.causes import Cause, Failure
 from autotune.execution.worker import Booted, BootOrder, Load, OutOfTimeError, Stopped, TrialFailedError
 from autotune.measure.measurement import Measurement
-from autotune.measure.output_check import Answers
+from autotune.measure.output_check import Answers, Questions
 from autotune.measure.row_fitting import Counted
 from autotune.measure.rows import Row
 
@@ -30,8 +30,8 @@ class RayWorker:
     def measure(self, load: Load) -> Measurement:
         return cast(Measurement, self._call("measure", load))
 
-    def answer(self, context: int, tools: bool, time_left: float) -> Answers:
-        return cast(Answers, self._call("answer", context, tools, time_left))
+    def answer(self, questions: Questions, time_left: float) -> Answers:
+        return cast(Answers, self._call("answer", questions, time_left))
 
     def count_rows(self, rows: Sequence[Row], time_left: float) -> Counted:
         return cast(Counted, self._call("count_rows", rows, time_left))

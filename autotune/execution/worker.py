@@ -9,7 +9,7 @@ from autotune.engine.live_limits import Limits
 from autotune.hardware.gpus import Gpu
 from autotune.launch.launch import Launch
 from autotune.measure.measurement import Measurement
-from autotune.measure.output_check import Answers
+from autotune.measure.output_check import Answers, Questions
 from autotune.measure.row_fitting import Counted
 from autotune.measure.rows import Row
 from autotune.measure.workload import Workload
@@ -67,7 +67,7 @@ class Worker(Protocol):
 
     def measure(self, load: Load) -> Measurement: ...
 
-    def answer(self, context: int, tools: bool, time_left: float) -> Answers: ...
+    def answer(self, questions: Questions, time_left: float) -> Answers: ...
 
     def count_rows(self, rows: Sequence[Row], time_left: float) -> Counted: ...
 

@@ -1,6 +1,7 @@
 """Running a workload against a server, from as many client processes as it takes."""
 
 import contextlib
+import itertools
 import math
 import os
 import select
@@ -119,7 +120,13 @@ class LoadClient:
 def _with_server_state(measurement: Measurement, counters: list[Counters]) -> Measurement:
     first, last = counters[0], counters[-1]
     queries = last.prefix_queries - first.prefix_queries
+    accepted = [
+        after - before
+        for after, before in zip(last.accepted, itertools.chain(first.accepted, itertools.repeat(0)), strict=False)
+    ]
+    steps = last.generated - first.generated - sum(accepted)
     return measurement.but(
+        accepted_drafts=tuple(max(count, 0) / steps for count in accepted) if steps > 0 else (),
         preemptions=max(int(last.preemptions - first.preemptions), 0),
         prefix_hit_rate=(last.prefix_hits - first.prefix_hits) / queries if queries > 0 else 0.0,
         peak_running=int(max(sample.running for sample in counters)),

@@ -89,6 +89,8 @@ class Measurement(Record):
     peak_running: int = 0
     peak_waiting: int = 0
     peak_cache_use: float = 0
+    accepted_drafts: tuple[float, ...] = ()
+    """For each position of a draft, the tokens that were accepted there in an average step."""
 
     tokens_per_joule: float | None = None
     free_bytes: int | None = None

@@ -1,11 +1,15 @@
 """Whether a server still gives the baseline's answers. docs/trust.md has the calibration."""
 
+import itertools
 import json
 import math
 import uuid
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 from typing import Any
+
+from pydantic import Field
 
 from autotune.engine.endpoint import Endpoint, RefusedError
 from autotune.measure.natural_text import PROSE
@@ -25,6 +29,8 @@ DEGENERATE_SURPRISE = 6.5
 _FORCED_TOKENS, _FORCED_STARTS = 48, (0, 150, 300)
 _PROMPT_LENGTHS = (24, 100, 380, 760)
 _DECODED_TOKENS = 8
+_MOST_REUSED = 4608
+"""A hybrid model caches whole blocks only, of up to about 4,300 tokens."""
 _TOOL = {
     "type": "function",
     "function": {
@@ -43,6 +49,9 @@ class Step(Record):
 class Answers(Record):
     forced: tuple[float, ...] = ()
     decoded: tuple[list[Step], ...] = ()
+    cold: list[Step] = Field(default_factory=list)
+    warm: list[Step] = Field(default_factory=list)
+    """One prompt is answered twice, the second time from the prefix cache, where the workload reuses prefixes."""
     tool_calls: int = 0
     """Of two turns that each need a call, so many gave a well-formed one."""
     error: str = ""
@@ -54,20 +63,36 @@ class Drift(Record):
     flip: float
 
 
-def collect_answers(endpoint: Endpoint, context: int, tools: bool) -> Answers:
+class Questions(Record):
+    """What to ask a server, besides the fixed prompts."""
+
+    context: int
+    tools: bool = False
+    reused_tokens: int = 0
+    """A prompt of this length is asked again on a warm cache."""
+
+
+def collect_answers(endpoint: Endpoint, questions: Questions) -> Answers:
     """All prompts go at once, so that batched kernels run, and under a new salt, so that the cache is written.
 
     An engine that fails raises EndpointError: it has given no answer, right or wrong.
     """
     try:
-        tokens = endpoint.tokenize(PROSE)
+        tokens, context = endpoint.tokenize(PROSE), questions.context
         forced = [tokens[start : start + min(_FORCED_TOKENS, context - 1)] for start in _FORCED_STARTS]
         prompts = [tokens[:length] for length in _PROMPT_LENGTHS if length + _DECODED_TOKENS <= context]
         with ThreadPoolExecutor(len(forced) + len(prompts)) as threads:
             scored = threads.map(lambda prompt: _force(endpoint, prompt), forced)
             decoded = threads.map(lambda prompt: _decode(endpoint, prompt), prompts)
             answers = Answers(forced=[value for values in scored for value in values], decoded=list(decoded))
-        return answers.but(tool_calls=_call_tools(endpoint)) if tools else answers
+        if length := min(questions.reused_tokens, _MOST_REUSED, context - _DECODED_TOKENS):
+            prompt, salt = list(itertools.islice(itertools.cycle(tokens), length)), uuid.uuid4().hex
+            answers = answers.but(
+                cold=_decode(endpoint, prompt, cache_salt=salt), warm=_decode(endpoint, prompt, cache_salt=salt)
+            )
+        # These have no salt, so a second round finds them in the cache.
+        rounds = questions.tools * (2 if length else 1)
+        return answers.but(tool_calls=min((_call_tools(endpoint) for _ in range(rounds)), default=0))
     except (RefusedError, LookupError, TypeError, ValueError) as error:
         return Answers(error=f"{type(error).__name__}: {error}"[:2000])
 
@@ -85,8 +110,15 @@ def why_unusable(reference: Answers) -> str:
 
 
 def measure_drift(reference: Answers, answers: Answers) -> Drift:
+    decoded, flip = _decoding_drift(reference.decoded, answers.decoded)
+    forced = fmean(abs(ours - theirs) for ours, theirs in zip(reference.forced, answers.forced, strict=False))
+    return Drift(forced=forced, decoded=decoded, flip=flip)
+
+
+def _decoding_drift(reference: Sequence[list[Step]], answers: Sequence[list[Step]]) -> tuple[float, float]:
+    """The figures for DECODED_LIMIT and FLIP_LIMIT."""
     decoded, flip = 0.0, 0.0
-    for expected, got in zip(reference.decoded, answers.decoded, strict=False):
+    for expected, got in zip(reference, answers, strict=False):
         moved = []
         # After the first different token the two continue different texts.
         for ours, theirs in zip(expected, got, strict=False):
@@ -95,8 +127,7 @@ def measure_drift(reference: Answers, answers: Answers) -> Drift:
                 flip = max(flip, ours.top[ours.token] - ours.top.get(theirs.token, min(ours.top.values())))
                 break
         decoded = max(decoded, fmean(moved) if moved else 1.0)
-    forced = fmean(abs(ours - theirs) for ours, theirs in zip(reference.forced, answers.forced, strict=False))
-    return Drift(forced=forced, decoded=decoded, flip=flip)
+    return decoded, flip
 
 
 def find_corruption(reference: Answers, answers: Answers) -> str:
@@ -110,6 +141,9 @@ def find_corruption(reference: Answers, answers: Answers) -> str:
         return f"{drift.decoded:.0%} of the probability moved to other tokens; {DECODED_LIMIT:.0%} is allowed."
     if drift.flip > FLIP_LIMIT:
         return f"It decoded a token that the baseline rates {drift.flip:.1f} nats below its own."
+    moved, flip = _decoding_drift([answers.cold], [answers.warm]) if answers.cold else (0, 0)
+    if not moved <= DECODED_LIMIT or flip > FLIP_LIMIT:
+        return "It answers a prompt differently once that comes from the prefix cache."
     if answers.tool_calls < reference.tool_calls:
         return "It did not make a tool call that the baseline makes."
     return ""
@@ -125,9 +159,9 @@ def _force(endpoint: Endpoint, prompt: list[int]) -> list[float]:
     return [float(entry[str(token)]["logprob"]) for token, entry in zip(prompt[1:], scored[1:], strict=True)]
 
 
-def _decode(endpoint: Endpoint, prompt: list[int]) -> list[Step]:
+def _decode(endpoint: Endpoint, prompt: list[int], **more: Any) -> list[Step]:
     fields = {"max_tokens": _DECODED_TOKENS, "ignore_eos": True, "logprobs": 20, "return_tokens_as_token_ids": True}
-    logprobs = _complete(endpoint, prompt, **fields)["logprobs"]
+    logprobs = _complete(endpoint, prompt, **fields, **more)["logprobs"]
     return [Step(token=token, top=top) for token, top in zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True)]
 
 

@@ -85,9 +85,9 @@ class Workload(Record):
         return fmean(exact) if exact else self.output_tokens.mean
 
     @property
-    def has_exact_lengths(self) -> bool:
-        """Every measurement of it generates the same number of tokens."""
-        return not self.natural and not any(row.capped for row in self.rows)
+    def has_known_work(self) -> bool:
+        """A measurement's time shows the speed. At a rate it does not, nor where the model sets the lengths."""
+        return not self.rate and not any(row.capped for row in self.rows)
 
     @property
     def may_reuse(self) -> bool:
@@ -141,6 +141,19 @@ class Workload(Record):
     def crowd(self, requests: int, context: int) -> "Workload":
         """Short prompts, with answers long enough for all of them to be decoded in one step."""
         return self.burst(requests, min(8, context // 2), min(max(self.output_tokens.high, 8), 128, context // 2))
+
+    def at_concurrency(self, concurrency: int) -> "Workload":
+        """One short wave of the same kind of requests."""
+        prompt, output = min(self.prompt_tokens.high, 128), min(self.output_tokens.high, 64)
+        return self.but(
+            prompt_tokens=Span(prompt, prompt),
+            output_tokens=Span(output, output),
+            rows=tuple(row.shortened(output) for row in self.rows),
+            concurrency=concurrency,
+            requests=concurrency,
+            rate=None,
+            replays=False,
+        )
 
     def warm_up(self, share: float = 1) -> "Workload":
         """One wave with short answers: it reaches the same kernels, which compile on first use.

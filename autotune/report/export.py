@@ -2,10 +2,12 @@
 
 import shlex
 
+from autotune.engine.speculation import is_synthetic
 from autotune.errors import InputError, StudyError
 from autotune.launch.write import as_compose, as_docker, as_shell, as_yaml, in_container, not_held
 from autotune.report.result import Result
 from autotune.report.source_export import tuned_source
+from autotune.report.speculation_text import SYNTHETIC
 from autotune.report.verdict_text import headline, sureness
 from autotune.search.history import Trial
 from autotune.search.space import describe_settings
@@ -74,7 +76,8 @@ def _header(result: Result, trial: Trial) -> list[str]:
     device = f"{gpus} x {deployment.gpus[0].name}" if deployment.gpus else "the CPU"
     lines = [
         f"Tuned by autotune for {result.objective.name}, on {device} with vLLM {deployment.install.version}.",
-        f"Trial {trial.number}: {describe_settings(trial.settings)}",
+        f"Trial {trial.number}: {describe_settings(result.changes(trial))}",
+        SYNTHETIC * is_synthetic(deployment.drafting(trial.settings)),
         deployment.install.image_id and f"Image: {deployment.install.image_id}",
         "Lossy: it keeps numbers at a lower precision than the launch it came from." * result.lossy(trial),
         *([headline(result), sureness(result)] if result.verdict and trial is result.best else []),

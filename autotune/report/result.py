@@ -8,6 +8,7 @@ from typing import Any
 from autotune.engine.advice import advise
 from autotune.engine.container import with_shared_memory
 from autotune.engine.deployment import Settings
+from autotune.engine.speculation import without_synthetic_acceptance
 from autotune.engine.spelling import launch_with
 from autotune.launch.launch import Launch
 from autotune.measure.measurement import Measurement
@@ -82,10 +83,14 @@ class Result:
 
     def launch(self, trial: Trial) -> Launch:
         """The trial's launch includes what it was given beyond its settings: enough GPUs, and shared memory."""
-        launch = launch_with(self.deployment, trial.settings)
+        launch = without_synthetic_acceptance(launch_with(self.deployment, trial.settings))
         used = self.deployment.gpus[: self.problem.gpus(trial.settings)]
         launch = with_wsl_devices(with_enough_gpus(launch, used), used)
         return launch.but(container=launch.container and with_shared_memory(launch.container))
+
+    def changes(self, trial: Trial) -> Settings:
+        """The trial's settings as they are exported."""
+        return without_synthetic_acceptance(Launch(args=trial.settings)).args
 
     def lossy(self, trial: Trial) -> bool:
         return is_lossy(trial.settings, self.problem.space.knobs, self.deployment)
@@ -132,6 +137,7 @@ class Result:
             "e2e_p95_ms": measured and measured.e2e_p95_ms,
             "tokens_per_joule": measured and measured.tokens_per_joule,
             "kv_cache_tokens": self.history.facts(trial).capacity,
+            "accepted_drafts": list(self.measurements(trial)[0].accepted_drafts) if trial.measurements else [],
             "kernels": self.history.facts(trial).kernels,
             "missed": [name for name, violation in trial.violations.items() if violation > 0],
             "evidence": trial.failure.evidence if trial.failure else None,

@@ -40,7 +40,7 @@ class Admission:
         """It is equal for settings that one boot can measure."""
         point = self._search.posterior.features(settings)
         if self._search.problem.can_screen:
-            return point.key.choices, point.key.outside_the_space, point.shape.prefill_graphs
+            return point.key.choices, point.key.outside_the_space, point.shape.prefill_graphs, point.shape.draft_depth
         return self._search.posterior.identity(point)
 
 

@@ -98,6 +98,8 @@ class Boot(Outcome):
     stressed: bool = False
     neighbours: int = 0
     single_stream: Measurement | None = None
+    speed_at: dict[int, float] = Field(default_factory=dict)
+    """Output tokens a second at higher concurrencies, where the study's finalist speculates."""
     long_prompt: Measurement | None = None
     """A prompt shorter than the context, timed to tell what a full one will cost."""
     steps: dict[Step, float] = Field(default_factory=dict)

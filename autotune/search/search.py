@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.engine.deployment import Settings
+from autotune.engine import knobs
+from autotune.engine.deployment import Settings, Shape
 from autotune.measure.workload import Workload
 from autotune.search.history import History, Proposal, settings_key
 from autotune.search.models.costs import Costs, Pace, Seconds
@@ -68,6 +69,9 @@ class Search:
             self.tried.add(settings_key(trial.settings))
             self._tried_values |= self._asked_values(trial.settings)
         self._counted = len(history.trials)
+        begun = [*(trial.settings for trial in history.judged()), *(proposal.settings for proposal in pending)]
+        speculates = knobs.SPECULATION in problem.space.knobs
+        self._drafters = {"", *(problem.deployment.shape(s).drafter for s in (begun if speculates else [{}]))}
         # A trial's own settings may differ from those proposed, by a length that was fitted.
         boots = (boot for boot in history.boots.values() if boot.number not in history.excused)
         self.booted = {settings_key(boot.proposal.settings) for boot in boots}
@@ -85,7 +89,8 @@ class Search:
         """The offered settings as candidates, without those that a rule excludes or that would repeat a trial."""
         posterior, objective = self.posterior, self.problem.objective
         points = ((settings, posterior.features(settings)) for settings in offered)
-        kept = [(s, point) for s, point in points if self._is_new(s, point) and self.rules.allow(s, point.shape)]
+        new = ((settings, point) for settings, point in points if self._is_new(settings, point))
+        kept = [(s, point) for s, point in new if self._is_due(point.shape) and self.rules.allow(s, point.shape)]
         if not kept:
             return []
         leading, candidates = sum(posterior.features(posterior.ranked[0].settings).guesses), []
@@ -121,19 +126,33 @@ class Search:
         return problem.objective.to_boot(self, problem.snap(settings | (unmet if knob.asked else {}) | {name: chosen}))
 
     def bonus(self, settings: Settings) -> float:
-        """The credit for values that the user listed and no trial had.
+        """The credit for values that the user listed and no trial had, and for a drafter that none had.
 
         It grows with each boot, and faster for a short list, so that a long list cannot starve the others.
         """
         untried = self._asked_values(settings) - self._tried_values - self._pending_values
         waits = (len(self.history.boots) / len(self.problem.space.knobs[name].values) for name, _ in untried)
-        return _ASKED_BONUS * max((max(wait, 1) for wait in waits), default=0)
+        # No model can tell what a drafter makes of the user's text.
+        drafter = self.problem.deployment.shape(settings).drafter
+        return _ASKED_BONUS * max((max(wait, 1) for wait in waits), default=drafter not in self._drafters)
 
     def _is_new(self, settings: Settings, point: Features) -> bool:
         # Screening measured these limits with a larger boot's cache, which matters only if the load fills it.
         screened = settings_key(settings) in self.tried and not point.cache_bound
         repeats = screened or self.posterior.identity(point) in self.posterior.tried
         return not repeats or self._may_keep_limit(settings)
+
+    def _is_due(self, shape: Shape) -> bool:
+        """A drafter first runs at its deepest, which shows all depths' acceptance. If that fails, its shallowest."""
+        knob, deployment = self.problem.space.knobs.get(knobs.SPECULATION), self.problem.deployment
+        if not shape.drafter or knob is None or knob.asked:
+            return True
+        runs = [trial for trial in self.history.judged() if deployment.shape(trial.settings).drafter == shape.drafter]
+        if any(trial.measurements for trial in runs):
+            return True
+        offered = (deployment.shape({knobs.SPECULATION: value}) for value in knob.values)
+        depths = [other.draft_depth for other in offered if other.drafter == shape.drafter]
+        return shape.draft_depth == (min if runs else max)(depths, default=shape.draft_depth)
 
     def _may_keep_limit(self, settings: Settings) -> bool:
         """While no trial keeps the context or the headroom, a setting that may is worth a boot at any speed."""

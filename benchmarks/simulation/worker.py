@@ -88,10 +88,11 @@ class SimulatedWorker:
             completed_requests=shape[0],
             prompt_tokens=shape[0] * shape[1],
             output_tokens=shape[0] * shape[2],
+            accepted_drafts=self.world.accepted_drafts(self._config),
             abandoned=spent < seconds,
         )
 
-    def answer(self, context, tools, time_left):
+    def answer(self, questions, time_left):
         self._spend(1, time_left)
         return Answers(forced=[-11.0 if self.world.is_garbage(self._config) else -3.0])
 

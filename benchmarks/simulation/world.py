@@ -42,6 +42,8 @@ class Config(NamedTuple):
     """So many of the shards are stages of a pipeline."""
     cache_bytes_each: float
     prefix_caching: bool
+    drafter: str
+    depth: int
 
 
 class World:
@@ -89,6 +91,8 @@ class World:
             shards=args.get("tensor-parallel-size", 1) * args.get("pipeline-parallel-size", 1),
             stages=args.get("pipeline-parallel-size", 1),
             cache_bytes_each=_CACHE_BYTES.get(args.get("kv-cache-dtype"), 2),
+            drafter=(args.get("speculative-config") or {}).get("method", ""),
+            depth=(args.get("speculative-config") or {}).get("num_speculative_tokens", 0),
             prefix_caching=bool(args.get("enable-prefix-caching")),
         )
 
@@ -172,8 +176,25 @@ class World:
         packed = config.cache_bytes_each < 2 and not config.fp8_cache
         costs = costs._replace(token=costs.token / config.stages**0.5, cache=costs.cache * (1 + packed))
         seconds = load_seconds(costs, setup, *load)
+        if config.drafter:
+            reading = load_seconds(costs, setup, load[0], load[1], 2, load[3])
+            seconds = reading + max(seconds - reading, 0) * self._drafted_time(config, costs, min(seqs, load[3]))
         batch = min(seqs, load[3], capacity / (load[1] + load[2]))
         return seconds * (1 + 0.2 * math.log2(batch / self._cliff) if self._cliff and batch > self._cliff else 1)
+
+    def accepted_drafts(self, config):
+        """By position, for each step. Most text repeats little, and some a lot."""
+        draw = self._draw("drafts", config.drafter)
+        first = draw.choice([0.02, 0.05, 0.1, 0.45]) if config.drafter == "ngram" else draw.uniform(0.5, 0.93)
+        decay = draw.uniform(0.55, 0.9)
+        return [first * decay**position for position in range(config.depth) if not self.scenario.defaults_win]
+
+    def _drafted_time(self, config, costs, batch):
+        """The time of a token, against that without speculation."""
+        draw = self._draw("drafting", config.drafter)
+        fixed, each = draw.uniform(0.02, 0.2), draw.uniform(0.04, 0.25) * (config.drafter != "ngram")
+        plain, verifying = (math.hypot(costs.weights, costs.token * batch * n) for n in (1, 1 + config.depth))
+        return (verifying / plain + fixed + each * config.depth) / (1 + sum(self.accepted_drafts(config)))
 
     def for_prompts(self, capacity, load):
         """In a hybrid model each request also holds its recurrent state."""

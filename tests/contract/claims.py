@@ -118,7 +118,7 @@ def _messages(source):
 
 
 def _internals(source):
-    metrics = source.read("v1/metrics/*.py")
+    metrics = source.read("v1/metrics/*.py") + source.read("v1/spec_decode/metrics.py")
     for name in (*endpoint._METRICS, traffic_metrics.PROMPTS, traffic_metrics.OUTPUTS):
         yield f"metric {name}", f'"{name.removesuffix("_total")}"' in metrics
     for module in (*SLOW_IMPORTS, "vllm.entrypoints.cli.main"):

@@ -14,6 +14,7 @@ from autotune.engine.deployment import Settings, Shape
 from autotune.engine.kernels import KERNEL_KNOBS, attention_accepts, attention_for, is_kernel
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, Trial
+from autotune.search.models.drafts import draft_guesses
 from autotune.search.models.memory import block_size
 from autotune.search.problem import Problem
 from autotune.search.space import value_text
@@ -30,6 +31,7 @@ class Sizes(NamedTuple):
     """The tokens of the largest step."""
     prefill_graphs: int
     decode_graphs: int
+    draft_depth: int
 
 
 class Key(NamedTuple):
@@ -66,8 +68,10 @@ class Encoder:
         self._workload = workload
         self._request_tokens = prompt - shared + output * priors.OUTPUT_IN_CACHE
         self._prompt_share = (prompt - shared) / (prompt - shared + priors.OUTPUT_TOKEN_COST * output)
+        self._half_batch = priors.HALF_BATCH_GPU if self._deployment.gpus else priors.HALF_BATCH_CPU
         self._automatic: dict[tuple[str, str], str] = {}
         self._blocks: dict[str, int] = {}
+        self._accepted: dict[str, tuple[float, ...]] = {}
         self._crowding = 1.0
         """How much more of the cache a request was seen to take than `_cache_per_request` reckons."""
         load = reference.measurements[0]
@@ -95,12 +99,21 @@ class Encoder:
             self._crowding = crowding
         return news
 
+    def learn_acceptance(self, trial: Trial) -> bool:
+        """A drafter's deepest run stands for all its depths. True if this was one."""
+        drafter = self._deployment.shape(trial.settings).drafter
+        accepted = trial.measurements[0].accepted_drafts if trial.measurements else ()
+        if news := len(accepted) > len(self._accepted.get(drafter, ())):
+            self._accepted[drafter] = accepted
+        return news
+
     def of(self, settings: Settings, capacity: float | None) -> Features:
         shape = self._deployment.shape(settings)
         admitted = min(shape.seqs, self._workload.in_flight, shape.tokens)
         batch = max(min(admitted, (capacity or math.inf) / self._cache_per_request(shape) / self._crowding), 1)
         step = min(shape.tokens, self._workload.largest_step(admitted))
-        sizes = Sizes(batch, admitted, step, min(shape.prefill_graphs, step), min(shape.decode_graphs, admitted))
+        graphs = min(shape.prefill_graphs, step), min(shape.decode_graphs, admitted)
+        sizes = Sizes(batch, admitted, step, *graphs, shape.draft_depth)
         chosen = {name: self._in_effect(name, settings, shape) for name in self.choice_knobs}
         outside = (name for name in settings if name not in chosen and not knobs.spec_of(name).is_size)
         useful = sizes.prefill_graphs >= min(priors.LEAST_USEFUL_GRAPH, step)
@@ -119,7 +132,17 @@ class Encoder:
             for guess in spec.speed:
                 value = chosen[name] if name in chosen else value_text(spec.default)
                 of_knobs[guess] = of_knobs.get(guess, 0) + guess(value, conditions)
-        return *self._guesses_of_sizes(shape, sizes), *of_knobs.values()
+        return *self._guesses_of_sizes(shape, sizes), *self._guesses_of_drafts(shape, sizes), *of_knobs.values()
+
+    def _guesses_of_drafts(self, shape: Shape, sizes: Sizes) -> tuple[float, ...]:
+        if not shape.drafter:
+            return 0, 0
+        terms = draft_guesses(
+            shape.drafter, shape.draft_depth, self._accepted.get(shape.drafter), sizes.running, self._half_batch
+        )
+        # Drafts do nothing for reading a prompt, which takes the more of the time the larger the batch is.
+        reading = self._prompt_share * sizes.running / (sizes.running + self._half_batch)
+        return tuple(term * (1 - reading) for term in terms)
 
     def _cache_per_request(self, shape: Shape) -> float:
         """In a hybrid model each group of recurrent layers takes a block too."""
@@ -131,6 +154,8 @@ class Encoder:
         )
 
     def _in_effect(self, name: str, settings: Settings, shape: Shape) -> str:
+        if name == knobs.SPECULATION:
+            return shape.drafter
         value = value_text(self._deployment.value(settings, name))
         if name == knobs.GRAPH_MODE and not (shape.compiled or shape.decode_graphs):
             return "FULL_AND_PIECEWISE"
@@ -148,7 +173,7 @@ class Encoder:
 
     def _guesses_of_sizes(self, shape: Shape, sizes: Sizes) -> tuple[float, ...]:
         on_gpu, batch, step = bool(self._deployment.gpus), sizes.running, sizes.step
-        half_batch = priors.HALF_BATCH_GPU if on_gpu else priors.HALF_BATCH_CPU
+        half_batch = self._half_batch
         half_step = (priors.HALF_STEP_GPU if on_gpu else priors.HALF_STEP_CPU) * self._quickness**0.5
         eager_decode = priors.EAGER_DECODE_COST / (1 + batch / half_batch)
         eager_prefill = min(priors.EAGER_PREFILL_STEP * self._quickness / step, priors.EAGER_PREFILL_MOST)

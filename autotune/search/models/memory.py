@@ -183,7 +183,8 @@ def block_size(seen: dict[str, int], shape: Shape) -> int:
 
 
 def _knob_bytes(shape: Shape) -> float:
-    return sum(knobs.spec_of(name).memory(value) for name, value in shape.others)
+    of_knobs = sum(knobs.spec_of(name).memory(value) for name, value in shape.others)
+    return of_knobs + shape.drafter_bytes / shape.tensor_parallel
 
 
 def _graph_count(shape: Shape) -> float:

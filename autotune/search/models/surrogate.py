@@ -72,13 +72,15 @@ class _Hypothesis:
     size_variance: Array
     graphs_variance: float = 0
     """It is for all that CUDA graphs bring. Without it, a large gain would be credited to the kernels beside them."""
+    local_variance: float = 0
+    """It is for what holds only near a point. Without it, a gain that was credited to the wrong knob stays so."""
 
 
 def _hypotheses(choice_knobs: Sequence[str], under_slo: bool) -> list[_Hypothesis]:
     choices = np.array([knobs.spec_of(name).spread for name in choice_knobs])
-    sizes = np.array([priors.RUNNING_SPREAD, priors.ADMITTED_SPREAD, priors.STEP_SPREAD, priors.GRAPH_SIZE_SPREAD])
+    limits = [priors.RUNNING_SPREAD, priors.ADMITTED_SPREAD, priors.STEP_SPREAD, priors.GRAPH_SIZE_SPREAD]
+    sizes = np.array([*limits, priors.DEPTH_SPREAD])
     sizes = sizes * (priors.SPREAD_UNDER_SLO if under_slo else 1)
-    wide_choices = np.maximum(choices, priors.UNGUIDED_CHOICE_SPREAD)
     wide_sizes = np.maximum(sizes * priors.UNGUIDED_SIZE_FACTOR, priors.UNGUIDED_SIZE_SPREAD)
     return [
         _Hypothesis(1 - priors.BATCH_CLIFF - priors.GUESSES_FAIL, 1, priors.GUESS_SPREAD, 0, choices**2, sizes**2),
@@ -88,9 +90,10 @@ def _hypotheses(choice_knobs: Sequence[str], under_slo: bool) -> list[_Hypothesi
             0,
             priors.UNGUIDED_GUESS_SPREAD,
             1,
-            wide_choices**2,
+            choices**2,
             wide_sizes**2,
             priors.UNGUIDED_GRAPHS_SPREAD**2,
+            priors.UNGUIDED_LOCAL_SPREAD**2,
         ),
     ]
 
@@ -131,7 +134,7 @@ class Surrogate:
         prior, count = fit.hypothesis, len(encoded.sizes) - beside_last
         cross, guessed = _covariance(prior, encoded, self._seen), encoded.guesses.sum(axis=1)
         mean = fit.level + prior.weight * guessed + cross @ fit.weights
-        fixed = _LEVEL_SPREAD**2 + priors.INTERACTION_SPREAD**2 + prior.graphs_variance
+        fixed = _LEVEL_SPREAD**2 + priors.INTERACTION_SPREAD**2 + prior.graphs_variance + prior.local_variance
         of_guesses = prior.each_spread**2 * (encoded.guesses**2).sum(axis=1) + (prior.shared_spread * guessed) ** 2
         variance = fixed + prior.choice_variance.sum() + prior.size_variance.sum() + of_guesses
         if beside_last:
@@ -150,11 +153,12 @@ class Surrogate:
     def _encode(self, points: Sequence["Features"]) -> _Encoded:
         codes = [[self._codes.setdefault(choice, len(self._codes)) for choice in point.choices] for point in points]
         reached = (point.sizes for point in points)
+        least = priors.LEAST_USEFUL_GRAPH
         sizes = np.log2(
-            [[s.running, s.admitted, s.step, max(s.prefill_graphs, priors.LEAST_USEFUL_GRAPH)] for s in reached]
+            [[s.running, s.admitted, s.step, max(s.prefill_graphs, least), 1 + s.draft_depth] for s in reached]
         )
-        scales = [*[priors.BATCH_LENGTH_SCALE] * 2, priors.STEP_LENGTH_SCALE, priors.GRAPH_SIZE_LENGTH_SCALE]
-        graphed = np.array([point.sizes.decode_graphs > 0 for point in points], dtype=float)
+        scales = [*[priors.BATCH_LENGTH_SCALE] * 2, priors.STEP_LENGTH_SCALE, priors.GRAPH_SIZE_LENGTH_SCALE, 1]
+        graphed = np.array([point.sizes.decode_graphs >= point.sizes.running for point in points], dtype=float)
         return _Encoded(np.array(codes, dtype=float), sizes / scales, np.array([p.guesses for p in points]), graphed)
 
 
@@ -168,6 +172,9 @@ def _covariance(prior: _Hypothesis, ours: _Encoded, theirs: _Encoded) -> Array:
     additive = (
         carries_over * (same @ prior.choice_variance) + near @ prior.size_variance + same_mode * prior.graphs_variance
     )
+    if prior.local_variance:
+        apart = (~same) @ prior.choice_variance / priors.CHOICE_LENGTH_SCALE**2
+        interaction += prior.local_variance * same_mode * near.prod(axis=2) * np.exp(-apart)
     each = prior.each_spread**2 * ours.guesses @ theirs.guesses.T
     shared = prior.shared_spread**2 * np.outer(ours.guesses.sum(axis=1), theirs.guesses.sum(axis=1))
     return np.asarray(_LEVEL_SPREAD**2 + additive + interaction + each + shared)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from autotune.engine.deployment import Settings
 from autotune.engine.live_limits import Limits
 from autotune.measure.measurement import Measurement
+from autotune.measure.sizing import target_seconds
 from autotune.search.history import Boot
 from autotune.search.limits import other_limits
 from autotune.search.models.costs import Pace
@@ -25,6 +26,7 @@ _FEW_TRIALS = 20
 """With fewer trials left, each counts as much as a boot."""
 _SCREENING_SHARE = 0.3
 """Screening goes on while it promises this share of the gain a second that another boot does."""
+_SPARE_MEASUREMENTS = 8
 _MATTERS_SHARE, _PROBE_SHARE = 0.05, 0.015
 """A prompt of full length that may take more than the first share of the budget is timed with one of the second."""
 
@@ -44,10 +46,12 @@ def pruning(now: Situation, gpus: int) -> Pruning:
         return Pruning()
     posterior, objective = now.search.posterior, now.problem.objective
     leader = posterior.ranked[0]
-    same_work = now.search.workload.has_exact_lengths and not now.search.workload.rate
-    comparable = leader.status == "complete" and objective.scores_workload and same_work
+    workload, load = now.search.workload, leader.measurements[0]
+    comparable = leader.status == "complete" and objective.scores_workload and workload.has_known_work
     share = objective.gpus_charged(now.problem.gpus(leader.settings)) / objective.gpus_charged(gpus)
-    limit = _LOSING * leader.measurements[0].seconds * share + 1
+    # On natural text the leader's answers may have ended early, where another's go on.
+    longest = max(workload.requests * workload.mean_output / max(load.output_tokens, 1), 1) if workload.natural else 1
+    limit = _LOSING * load.seconds * share * longest + 1
     return Pruning(limit if comparable else None, posterior.speed(leader) - 0.01)
 
 
@@ -92,3 +96,20 @@ def prompt_to_time(now: Situation, context: int, longest_timed: int) -> int | No
     length = next((n for n in lengths if costs.long_prompt(n).likely <= _PROBE_SHARE * total), 0)
     matters = costs.long_prompt(context).high >= _MATTERS_SHARE * total
     return length if matters and length >= max(2 * longest_timed, 64) else None
+
+
+def concurrencies_to_time(now: Situation, boot: Boot) -> list[int]:
+    """Speculation gains less the busier the GPU is. One plain boot of each side shows where it stops paying."""
+    history, shape = now.history, now.problem.deployment.shape
+    plain = [other for other in history.boots.values() if other.confirms is not None]
+    drafters = {shape(other.proposal.settings).drafter for other in plain}
+    unasked = history.reference and not shape(history.reference.settings).drafter
+    timed = any(other.speed_at for other in plain if other.confirms == boot.confirms)
+    if (
+        not (unasked and any(drafters))
+        or timed
+        or now.budget.left < _SPARE_MEASUREMENTS * target_seconds(now.budget.total)
+    ):
+        return []
+    higher = (now.search.workload.in_flight * 4**step for step in (1, 2, 3))
+    return [concurrency for concurrency in higher if concurrency <= shape(boot.proposal.settings).seqs]

@@ -25,6 +25,11 @@ def untried_values(search: Search, budget: Budget) -> list[LeftOut]:
         held = {value_text(problem.holds(name, trial.settings)) for trial in search.history.judged()}
         held |= {value_text(problem.deployment.value(trial.settings, name)) for trial in search.history.judged()}
         missing = [value for value in knob.values if value_text(value) not in held]
+        if name == knobs.SPECULATION and not knob.asked:
+            # Each drafter that never ran is named once, by its deepest value.
+            ran = {problem.deployment.shape(trial.settings).drafter for trial in search.history.judged()}
+            deepest = {problem.deployment.shape({name: value}).drafter: value for value in missing}
+            missing = [value for drafter, value in deepest.items() if drafter not in ran]
         for index, value in enumerate(missing):
             if index >= _MOST_WEIGHED // len(problem.space.knobs):
                 groups[name, "not reached"].append(value)

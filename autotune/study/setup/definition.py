@@ -42,6 +42,7 @@ class Definition(Record):
     objective: AnyObjective
     knobs: dict[str, Knob]
     pins: tuple[str, ...] = ()
+    drafts: tuple[str, ...] = ()
     lossless: bool = False
     text_only: bool = False
     workload: Workload
@@ -97,6 +98,10 @@ def define(spec: StudySpec) -> Defined:
         raise InputError(f"--space {spec.space} and --tune each say what to search. Give one of them.")
     listed = parse_tune(spec.tune) if spec.tune else read_space(spec.space or "default")
     pins = sorted({knob_name(pin) for option in spec.pin for pin in option.split(",")})
+    if spec.draft and knobs.SPECULATION in pins:
+        raise InputError(
+            f"--draft {spec.draft[0]} cannot be tried while {knobs.SPECULATION} is pinned. Drop one of them."
+        )
     objective = _objective(spec)
     for name in set(objective.own_knobs) & {*pins, *listed}:
         raise InputError(f"--objective {objective.name} finds {name} itself. Do not pin or tune it.")
@@ -114,6 +119,7 @@ def define(spec: StudySpec) -> Defined:
         objective=objective,
         knobs=listed,
         pins=pins,
+        drafts=sorted({_located(draft, launch) for draft in spec.draft}),
         lossless=spec.lossless,
         text_only=spec.text_only,
         workload=objective.workload_for(workload, dict(spec), notices),
@@ -152,13 +158,17 @@ def _with_options(launch: Launch, spec: StudySpec, notices: list[str]) -> Launch
         found = shutil.which(os.path.expanduser(program)) if "/" in program else None
         rest = rest[:-1] if rest[-1:] == ["serve"] else rest
         launch = launch.but(command=(os.path.abspath(found) if found else program, *rest), container=None, activate="")
-    folder = os.path.join(launch.directory, os.path.expanduser(launch.model))
-    if launch.model and not launch.container and os.path.exists(folder):
-        launch = launch.but(model=os.path.abspath(folder))
+    launch = launch.but(model=_located(launch.model, launch))
     if spec.image:
         launch = in_container(launch.but(not_carried=tuple(not_held(launch, "docker"))), spec.image)
         launch = launch.but(container=launch.container and launch.container.but(image=spec.image))
     return launch
+
+
+def _located(model: str, launch: Launch) -> str:
+    """A model's name, or its folder as an absolute path."""
+    folder = os.path.join(launch.directory, os.path.expanduser(model))
+    return os.path.abspath(folder) if model and not launch.container and os.path.exists(folder) else model
 
 
 def _objective(spec: StudySpec) -> Objective:

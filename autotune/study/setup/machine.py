@@ -44,7 +44,7 @@ def find_machine(
             raise
         notices.append(str(busy))
         gpus = [gpu.but(free_bytes=gpu.total_bytes) for gpu in of_one_model(gpus, notices)]
-    launch, install, checkpoint = probe_host(launch, gpus, secrets)
+    launch, install, checkpoint, drafts = probe_host(launch, gpus, secrets, definition.drafts)
     if gpus and install.cpu_only:
         if definition.gpu:
             raise InputError(f"--gpu {definition.gpu}: vLLM {install.version} is a CPU build. Use --gpu none.")
@@ -59,7 +59,9 @@ def find_machine(
         return Pool([Slot(worker, gpu) for gpu in gpus] or [Slot(worker)])
 
     launch = _adapted(launch, definition.demo, install, on_cpu=not gpus, notices=notices)
-    deployment = Deployment(launch=launch, install=install, gpus=gpus, widest=len(gpus) or 1, checkpoint=checkpoint)
+    deployment = Deployment(
+        launch=launch, install=install, gpus=gpus, widest=len(gpus) or 1, checkpoint=checkpoint, drafts=drafts
+    )
     return Machine(deployment, open_pool)
 
 
@@ -92,10 +94,15 @@ def _cluster(
     cluster = Cluster.join(address, on_cpu=definition.gpu == "none")
     share = check_value(knobs.SHARE, definition.launch.args.get(knobs.SHARE))
     cluster.keep(usable_gpus(cluster.gpus(), False, share, notices))
-    launch, install, checkpoint = cluster.probe(definition.launch, secrets)
+    launch, install, checkpoint, drafts = cluster.probe(definition.launch, secrets, definition.drafts)
     launch = _adapted(launch, definition.demo, install, on_cpu=not cluster.gpus(), notices=notices)
     deployment = Deployment(
-        launch=launch, install=install, gpus=cluster.gpus(), widest=cluster.widest(), checkpoint=checkpoint
+        launch=launch,
+        install=install,
+        gpus=cluster.gpus(),
+        widest=cluster.widest(),
+        checkpoint=checkpoint,
+        drafts=drafts,
     )
     return Machine(deployment, lambda install, _: cluster.pool(install, secrets, patience))
 

@@ -2,7 +2,7 @@
 
 import math
 
-from autotune.engine import kernels, knobs
+from autotune.engine import kernels, knobs, speculation
 from autotune.engine.deployment import Deployment
 from autotune.errors import InputError
 from autotune.measure.sizing import fit_context
@@ -30,7 +30,7 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
     if shape.length and objective.scores_workload:
         fit_context(definition.workload, shape.length, keep_lengths=bool(objective.slos))
     listed = _listed_knobs(definition, deployment)
-    space = cut_space(listed, deployment, _traffic(definition), definition.pins, definition.lossless)
+    space = cut_space(listed, deployment, _traffic(definition, deployment), definition.pins, definition.lossless)
     if any(knob.asked for knob in definition.knobs.values()) and not space.knobs and space.left_out:
         reasons = "; ".join(f"{cut.knob}: {cut.reason}" for cut in space.left_out)
         raise InputError(f"Nothing in the space can be tuned here ({reasons}). Give other knobs or values.")
@@ -44,11 +44,12 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
             f"This GPU shares the host's memory. The search leaves {deployment.gpus[0].kept_for_host / GIB:.0f} GiB "
             "to the host, and stops any server that begins to starve it, your own launch included."
         )
+    workload = definition.workload.but(vocabulary=checkpoint.vocabulary or definition.workload.vocabulary)
     problem = Problem(
         deployment=deployment,
         space=space,
         objective=objective,
-        workload=definition.workload.but(vocabulary=checkpoint.vocabulary or definition.workload.vocabulary),
+        workload=workload.but(natural=workload.natural or knobs.SPECULATION in space.knobs),
         seed=definition.seed,
         boot_each=definition.boot_each,
         sampler=definition.sampler,
@@ -60,7 +61,7 @@ def _listed_knobs(definition: Definition, deployment: Deployment) -> dict[str, K
     """The knobs of the space, with those that the options add."""
     text_only = definition.text_only and deployment.checkpoint.multimodal
     first = {knobs.TEXT_ONLY: Knob(name=knobs.TEXT_ONLY, values=(False, True))} if text_only else {}
-    listed = first | definition.knobs | _kernels_by_format(definition, deployment)
+    listed = first | definition.knobs | _kernels_by_format(definition, deployment) | _drafters(definition, deployment)
     return listed | definition.objective.added_knobs(definition.knobs, deployment)
 
 
@@ -76,7 +77,25 @@ def _kernels_by_format(definition: Definition, deployment: Deployment) -> dict[s
     return {name: Knob(name=name, values=(None, *listed)) for name, listed in values.items()}
 
 
-def _traffic(definition: Definition) -> knobs.Traffic:
+def _drafters(definition: Definition, deployment: Deployment) -> dict[str, Knob]:
+    """The default space gets all that the launch, the checkpoint and the install offer. Any space gets `--draft`."""
+    configs, own = [{"model": name} for name in definition.drafts], deployment.drafting({})
+    if listed := definition.knobs.get(knobs.SPECULATION):
+        added = [config | {speculation.DEPTH: depth} for config in configs for depth in (1, 3)]
+        return {knobs.SPECULATION: listed.but(values=(*listed.values, *added))}
+    if any(not knob.asked for knob in definition.knobs.values()):
+        # Its own may be tuned in ways that the plain ones are not, and synthetic acceptance has no fair rival.
+        offered = [{"method": "mtp"}] * deployment.checkpoint.mtp + [speculation.NGRAM]
+        offered += [{"method": "suffix"}] * deployment.install.suffix_decoding
+        others = [c for c in offered if c["method"] not in str(own.get("method")) and not speculation.is_synthetic(own)]
+        configs += [own] * bool(own) + others
+    if not configs:
+        return {}
+    depths = (value for config in configs for value in speculation.at_each_depth(config))
+    return {knobs.SPECULATION: Knob(name=knobs.SPECULATION, values=(None, *depths))}
+
+
+def _traffic(definition: Definition, deployment: Deployment) -> knobs.Traffic:
     workload, objective = definition.workload, definition.objective
     if not objective.scores_workload:
         return knobs.Traffic()
@@ -85,6 +104,7 @@ def _traffic(definition: Definition) -> knobs.Traffic:
         longest_prompt=max((row.length for row in workload.rows), default=workload.prompt_tokens.high),
         shows_reuse=workload.may_reuse,
         has_latency_limits=bool(objective.slos),
+        has_drafter=bool(definition.drafts or deployment.drafting({})),
     )
 
 

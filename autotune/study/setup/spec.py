@@ -91,6 +91,7 @@ class StudySpec(BaseModel):
     space: _Text = None
     tune: _Texts = ()
     pin: _Texts = ()
+    draft: _Texts = ()
     lossless: bool = False
     text_only: bool = False
 

@@ -3,9 +3,11 @@
 from autotune.engine.causes import Failure
 from autotune.execution.pool import Lease
 from autotune.measure.measurement import Measurement
+from autotune.measure.sizing import target_seconds
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, Outcome, Step, Trial
 from autotune.search.models.costs import STRESS_SECONDS
+from autotune.study.decisions.next_trial import concurrencies_to_time
 from autotune.study.decisions.retries import plain_retry
 from autotune.study.recorder import Recorder
 from autotune.study.stages.server import RunningServer
@@ -32,8 +34,13 @@ class Proving:
         trial = state.history.trials[server.boot.confirms]
         context = min(server.context, trial.context or server.context) if trial.proof else server.context
         stressed = self._stress_test(measurements[-1], context) if self._stress else {}
+        with self._view.now() as now:
+            higher = concurrencies_to_time(now, server.boot)
+        speed_at = self._time_concurrencies(higher)
         server.check_output()
-        boot = server.boot.but(measurements=tuple(measurements), context=context, retry=None, **stressed)
+        boot = server.boot.but(
+            measurements=tuple(measurements), context=context, speed_at=speed_at, retry=None, **stressed
+        )
         # The first boot settles the limits. Later ones refine the gain, and would disqualify by chance.
         violations = state.problem.objective.violations(boot, self._reference_for(trial)) if self._stress else {}
         server.boot = boot.but(violations=violations)
@@ -45,6 +52,17 @@ class Proving:
         crowd = workload.crowd(server.shape.seqs, context).but(sampled=not server.random_weights)
         server.run(Step.STRESSING, crowd, give_up_after=STRESS_SECONDS)
         return {"single_stream": alone, "proof": server.fill_context(context), "stressed": True}
+
+    def _time_concurrencies(self, concurrencies: list[int]) -> dict[int, float]:
+        speeds, seconds = {}, 2 * target_seconds(self._state.budget)
+        for concurrency in concurrencies:
+            load = self._server.run(
+                Step.STRESSING, self._state.workload.at_concurrency(concurrency), give_up_after=seconds
+            )
+            if load.abandoned:
+                break
+            speeds[concurrency] = load.output_tokens_per_second
+        return speeds
 
     def _measure(self, workload: Workload) -> list[Measurement]:
         measurements: list[Measurement] = []

@@ -13,7 +13,7 @@ from autotune.errors import StudyError
 from autotune.execution.pool import Lease
 from autotune.execution.worker import BootOrder, Load, OutOfTimeError, TrialFailedError
 from autotune.measure.measurement import Measurement
-from autotune.measure.output_check import find_corruption, why_unusable
+from autotune.measure.output_check import Questions, find_corruption, why_unusable
 from autotune.measure.row_fitting import Counted
 from autotune.measure.rows import Row
 from autotune.measure.sizing import target_seconds
@@ -125,8 +125,12 @@ class RunningServer:
         if self.random_weights or (calibration.answers and not calibration.checks_output):
             return
         tools = bool(self.problem.deployment.given("tool-call-parser"))
+        asked = self.problem.workload
+        questions = Questions(
+            context=self.context, tools=tools, reused_tokens=round(asked.mean_prompt) * asked.may_reuse
+        )
         with self._doing(Step.CHECKING):
-            answers = self._lease.worker.answer(self.context, tools, self.time_left(Step.CHECKING))
+            answers = self._lease.worker.answer(questions, self.time_left(Step.CHECKING))
         if calibration.answers is None:
             unusable = why_unusable(answers)
             self._recorder.calibrate(answers=answers, checks_output=not unusable)

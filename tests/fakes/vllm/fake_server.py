@@ -17,7 +17,10 @@ class FakeServer:
         self.step = float(os.environ.get("FAKE_STEP", 0.002)) * (4 if args.get("enforce-eager") else 1)
         self.step *= 0.75 if args.get("linear-backend") == "marlin" else 1
         self.step /= args.get("tensor-parallel-size", 1) ** 0.5
-        self.streamed, self.served = 0, []
+        depth = (args.get("speculative-config") or {}).get("num_speculative_tokens", 0)
+        self.accepted = [float(os.environ.get("FAKE_ACCEPTED", 0)) * 0.6**position for position in range(depth)]
+        self.step *= (1 + 0.15 * depth) / (1 + sum(self.accepted))
+        self.streamed, self.served, self.salts = 0, [], set()
 
     async def serve(self):
         server = await asyncio.start_server(self.connection, self.args["host"], self.args["port"], backlog=2048)
@@ -73,13 +76,19 @@ class FakeServer:
             return ""
         async with self.admitted():
             wrong = self.fault == "garbage" or (self.fault == "garbage_after_load" and self.streamed)
+            wrong = wrong or (self.fault == "garbage_when_warm" and body.get("cache_salt") in self.salts)
+            self.salts.add(body.get("cache_salt"))
             forced = [None, *({str(token): {"logprob": -11.0 if wrong else -3.0}} for token in body["prompt"][1:])]
             token = "token_id:9" if wrong else "token_id:1"
             steps = {"tokens": [token] * body["max_tokens"], "top_logprobs": [{token: -0.1}] * body["max_tokens"]}
             return {"choices": [{"prompt_logprobs": forced, "logprobs": steps}]}
 
     def histograms(self):
-        lines = []
+        generated = sum(usage["completion_tokens"] for usage in self.served)
+        lines = [f"vllm:generation_tokens_total {generated}"]
+        for position, share in enumerate(self.accepted):
+            accepted = share * generated / (1 + sum(self.accepted))
+            lines.append(f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{position="{position}"}} {accepted}')
         for name, field in (("prompt", "prompt_tokens"), ("generation", "completion_tokens")):
             lengths = [usage[field] for usage in self.served]
             for bound in (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, "+Inf"):

@@ -1,0 +1,75 @@
+"""Values of `--speculative-config`: a drafter, and the depth to which it drafts."""
+
+import json
+from typing import Any
+
+from autotune import priors
+from autotune.hardware.checkpoint import Checkpoint
+from autotune.launch.launch import Launch
+
+Config = dict[str, Any]
+DEPTH = "num_speculative_tokens"
+MOST_DEPTH = 5
+NGRAM: Config = {"method": "ngram", "prompt_lookup_max": 4, "prompt_lookup_min": 2}
+_RATES, _LENGTH = "synthetic_acceptance_rates", "synthetic_acceptance_length"
+
+
+def as_config(value: Any, launch: Launch) -> Config:
+    """The knob's value as a mapping, also where the launch gives it by `--spec-method` and its siblings."""
+    if isinstance(value, dict) or not value:
+        return value or {}
+    flags = {"method": "spec-method", "model": "spec-model", DEPTH: "spec-tokens"}
+    return {key: launch.args[flag] for key, flag in flags.items() if flag in launch.args}
+
+
+def depth_of(config: Config) -> int:
+    """Without a number, vLLM takes the drafter's own, which is usually one."""
+    depth = config.get(DEPTH, 1) if config else 0
+    return depth if type(depth) is int and depth >= 0 else 1
+
+
+def drafter_of(config: Config) -> str:
+    """It is equal for configs that differ only in depth, and empty without speculation."""
+    rest = {key: value for key, value in config.items() if key not in (DEPTH, _RATES, _LENGTH)}
+    return json.dumps(rest, sort_keys=True) if config else ""
+
+
+def copies_text(drafter: str) -> bool:
+    """Such a drafter runs no model, and proposes only where the text repeats."""
+    return any(f'"method": "{method}' in drafter for method in ("ngram", "suffix"))
+
+
+def at_each_depth(config: Config) -> list[Config]:
+    rates = config.get(_RATES)
+    if isinstance(rates, list):
+        return [config | {DEPTH: depth, _RATES: rates[:depth]} for depth in range(1, len(rates) + 1)]
+    if _LENGTH in config:
+        return [config]
+    return [config | {DEPTH: depth} for depth in range(1, max(MOST_DEPTH, depth_of(config)) + 1)]
+
+
+def is_synthetic(config: Config) -> bool:
+    """Then vLLM accepts drafts by chance, and its answers are wrong."""
+    return config.get("rejection_sample_method") == "synthetic"
+
+
+def without_synthetic_acceptance(launch: Launch) -> Launch:
+    config = launch.args.get("speculative-config")
+    if not (isinstance(config, dict) and is_synthetic(config)):
+        return launch
+    real = {key: value for key, value in config.items() if key not in ("rejection_sample_method", _RATES, _LENGTH)}
+    return launch.but(args=launch.args | {"speculative-config": real})
+
+
+def drafter_bytes(config: Config, target: Checkpoint, drafts: dict[str, Checkpoint]) -> float:
+    """The weights that a drafter loads, until a boot has shown them."""
+    if not config or copies_text(drafter_of(config)):
+        return 0
+    if known := drafts.get(str(config.get("model"))):
+        shaped = (
+            2
+            * known.hidden_size
+            * (known.layers * (4 * known.hidden_size + 3 * known.feed_forward_size) + known.vocabulary)
+        )
+        return known.weight_bytes or shaped
+    return priors.PREDICTION_LAYER_SIZE * target.weight_bytes / max(target.layers, 1)

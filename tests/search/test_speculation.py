@@ -1,0 +1,98 @@
+"""The default study's search for a drafter and its depth."""
+
+import json
+
+import pytest
+
+from autotune.engine.spelling import launch_with
+from autotune.report.export import export
+from autotune.report.result import Result
+from autotune.search.history import Boot, Proposal
+from autotune.search.models.memory import MemoryModel
+from benchmarks.simulation.scenarios import DENSE_8B, H100, Scenario, pose
+from benchmarks.simulation.worker import SimulatedWorker, simulate_study
+from benchmarks.simulation.world import World
+from tests.engine.test_todays_vllm import INSTALL, MIXED, plan
+from tests.rig import CONFIG
+
+KNOB = "speculative-config"
+WITH_MTP = DENSE_8B._replace(checkpoint=DENSE_8B.checkpoint.but(mtp=True))
+ALONE = Scenario(H100, 1, WITH_MTP, "--max-model-len 8192", (2, 256, 256, 2))
+
+
+def methods(problem):
+    knob = problem.space.knobs.get(KNOB)
+    return knob and {problem.deployment.drafting({KNOB: value}).get("method") for value in knob.values}
+
+
+def test_the_default_space_speculates_where_the_gpu_has_room():
+    config = MIXED | {"mtp_num_hidden_layers": 1}
+    few = plan(config=config, concurrency=4, install=INSTALL.but(suffix_decoding=True))
+    assert methods(few) == {None, "mtp", "ngram", "suffix"} and few.workload.natural
+    assert not methods(plan(config=config)) and not plan(config=config).workload.natural
+    assert not methods(plan(concurrency=1, args="--load-format dummy"))
+    assert methods(plan(args="--spec-method eagle3 --spec-model e --spec-tokens 2")) == {None, "eagle3", "ngram"}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_deep_run_leads_to_the_best_depth(seed):
+    definition, problem = pose(ALONE, seed)
+    problem = problem.but(space=problem.space.but(knobs={KNOB: problem.space.knobs[KNOB]}))
+    world = World(ALONE, seed)
+    state = simulate_study(definition, problem, SimulatedWorker(world, seed), budget=3600)
+
+    def speed(config):
+        return world.true_speed(launch_with(problem.deployment, {KNOB: config}).args)
+
+    depths = [t.settings[KNOB]["num_speculative_tokens"] for t in state.history.trials if "mtp" in str(t.settings)]
+    assert depths[0] == 5 and len(depths) <= 3
+    assert speed(state.best.settings.get(KNOB)) > 0.96 * max(map(speed, problem.space.knobs[KNOB].values))
+
+
+def test_a_drafters_memory_is_counted_before_its_boot():
+    deployment = pose(ALONE, 0)[1].deployment
+    deployment = deployment.but(drafts={"small": DENSE_8B.checkpoint.but(weight_bytes=2**31)})
+    facts = {"kv_cache_tokens": 400_000, "kv_available_gib": 55, "weights_gib": 9}
+    memory = MemoryModel(deployment, [Boot(number=0, proposal=Proposal(settings={}, booted={}), facts=facts)])
+    drafted = deployment.shape({KNOB: {"model": "small", "num_speculative_tokens": 2}})
+    assert memory.capacity(drafted) == pytest.approx(400_000 * 53 / 55, rel=0.01)
+
+
+def test_synthetic_acceptance_is_searched_by_depth_and_never_exported():
+    own = {"method": "mtp", "num_speculative_tokens": 3, "rejection_sample_method": "synthetic"}
+    flags = f"{ALONE.flags} --{KNOB} '{json.dumps(own | {'synthetic_acceptance_rates': [0.9, 0.8, 0.6]})}'"
+    scenario = ALONE._replace(flags=flags)
+    state = simulate_study(*pose(scenario, 0), SimulatedWorker(World(scenario, 0), 0), budget=900)
+    values = state.problem.space.knobs[KNOB].values
+    assert [value and value["synthetic_acceptance_rates"] for value in values] == [
+        None,
+        [0.9],
+        [0.9, 0.8],
+        [0.9, 0.8, 0.6],
+    ]
+    for trial in state.history.trials:
+        text = export(Result(state), trial, "shell")
+        assert "rejection_sample" not in text and "acceptance_rates" not in text
+        assert ("real gain is unknown" in text) == (trial.settings.get(KNOB, own) is not None)
+
+
+@pytest.mark.slow
+def test_a_draft_model_is_tried_and_its_acceptance_reported(rig):
+    rig.env |= {"FAKE_ACCEPTED": "0.9", "FAKE_STEP": "0.01"}
+    (rig.folder / "small").mkdir()
+    (rig.folder / "small/config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": 1}))
+    output = rig.run("--tune", "max-num-seqs=256", "--draft", "small", "--trials", 4).stdout
+    best = rig.show()["best"]
+    assert best["changes"][KNOB]["model"] == str(rig.folder / "small")
+    assert best["accepted_drafts"][0] == pytest.approx(0.9, abs=0.05)
+    assert "tokens a step" in output and "With more requests at once" in output and "built-in prose" in output
+
+
+@pytest.mark.slow
+def test_answers_that_change_on_a_warm_cache_rule_a_setting_out(rig):
+    rig.fault("garbage_when_warm", {"linear-backend": "marlin"})
+    (rig.folder / "own.jsonl").write_text('{"prompt": "Once upon a time"}')
+    rig.call(
+        "run", "model", "--out", "study", "--workload", "own.jsonl", "--requests", 4, "--tune", "linear-backend=marlin"
+    )
+    assert "prefix cache" in rig.show()["trials"][1]["evidence"]
