@@ -91,6 +91,8 @@ RUNNING_SPREAD = Prior(0.06, _LOG, _SIMULATION)
 ADMITTED_SPREAD = Prior(0.02, _LOG, _SIMULATION)
 STEP_SPREAD = Prior(0.04, _LOG, _SIMULATION)
 GRAPH_SIZE_SPREAD = Prior(0.008, _LOG, _SIMULATION)
+FULL_CACHE_SPREAD = Prior(0.06, _LOG, _SIMULATION)
+"""Preempting may cost much, and that must not be taken for the cost of a large batch."""
 DEPTH_SPREAD = Prior(0.05, _LOG, _SIMULATION)
 BATCH_LENGTH_SCALE = Prior(1.5, "doublings", _SIMULATION)
 """The speed stays alike over this change of the batch."""

@@ -79,7 +79,7 @@ class _Hypothesis:
 def _hypotheses(choice_knobs: Sequence[str], under_slo: bool) -> list[_Hypothesis]:
     choices = np.array([knobs.spec_of(name).spread for name in choice_knobs])
     limits = [priors.RUNNING_SPREAD, priors.ADMITTED_SPREAD, priors.STEP_SPREAD, priors.GRAPH_SIZE_SPREAD]
-    sizes = np.array([*limits, priors.DEPTH_SPREAD])
+    sizes = np.array([*limits, priors.DEPTH_SPREAD, priors.FULL_CACHE_SPREAD])
     sizes = sizes * (priors.SPREAD_UNDER_SLO if under_slo else 1)
     wide_sizes = np.maximum(sizes * priors.UNGUIDED_SIZE_FACTOR, priors.UNGUIDED_SIZE_SPREAD)
     return [
@@ -117,6 +117,7 @@ class Surrogate:
         values = np.array([observation.value for observation in observations])
         fits = (self._fitted(hypothesis, values, noise) for hypothesis in _hypotheses(choice_knobs, under_slo))
         self._fits = sorted(fits, key=lambda fit: -fit.log_evidence)
+        self._noise_variance = boot_noise**2 + min(seen.noise for seen in observations) ** 2
         self._doubts_guesses = len(set(boots)) >= _BOOTS_ON_TRUST
 
     def predict(self, points: Sequence["Features"], beside: "Features | None" = None) -> Prediction:
@@ -128,7 +129,12 @@ class Surrogate:
         encoded, fits = self._encode([*points, on]), self._fits if self._doubts_guesses else self._fits[:1]
         odds = [max(math.exp(fit.log_evidence - fits[0].log_evidence), _LEAST_ODDS) for fit in fits]
         aheads = (self._predict(fit, encoded, beside_last=True) for fit in fits)
-        return np.average([expected_gain(*a) * (a.mean > _HOPELESS) for a in aheads], axis=0, weights=odds)
+        gains = [expected_gain(a.mean, self._resolvable(a.spread)) * (a.mean > _HOPELESS) for a in aheads]
+        return np.asarray(np.average(gains, axis=0, weights=odds))
+
+    def _resolvable(self, spread: Array) -> Array:
+        """The part of a doubt that one more boot can settle. A gain that hides in the noise cannot be taken."""
+        return np.asarray(spread**2 / np.sqrt(spread**2 + self._noise_variance))
 
     def _predict(self, fit: _Fit, encoded: _Encoded, beside_last: bool) -> Prediction:
         prior, count = fit.hypothesis, len(encoded.sizes) - beside_last
@@ -152,14 +158,22 @@ class Surrogate:
 
     def _encode(self, points: Sequence["Features"]) -> _Encoded:
         codes = [[self._codes.setdefault(choice, len(self._codes)) for choice in point.choices] for point in points]
-        reached = (point.sizes for point in points)
-        least = priors.LEAST_USEFUL_GRAPH
-        sizes = np.log2(
-            [[s.running, s.admitted, s.step, max(s.prefill_graphs, least), 1 + s.draft_depth] for s in reached]
-        )
-        scales = [*[priors.BATCH_LENGTH_SCALE] * 2, priors.STEP_LENGTH_SCALE, priors.GRAPH_SIZE_LENGTH_SCALE, 1]
+        sizes = np.array([_positions(point) for point in points])
         graphed = np.array([point.sizes.decode_graphs >= point.sizes.running for point in points], dtype=float)
-        return _Encoded(np.array(codes, dtype=float), sizes / scales, np.array([p.guesses for p in points]), graphed)
+        return _Encoded(np.array(codes, dtype=float), sizes, np.array([p.guesses for p in points]), graphed)
+
+
+def _positions(point: "Features") -> list[float]:
+    """The sizes on scales on which the speed stays alike over a distance of about one."""
+    sizes = point.sizes
+    return [
+        math.log2(sizes.running) / priors.BATCH_LENGTH_SCALE,
+        math.log2(sizes.admitted) / priors.BATCH_LENGTH_SCALE,
+        math.log2(sizes.step) / priors.STEP_LENGTH_SCALE,
+        math.log2(max(sizes.prefill_graphs, priors.LEAST_USEFUL_GRAPH)) / priors.GRAPH_SIZE_LENGTH_SCALE,
+        math.log2(1 + sizes.draft_depth),
+        2 * point.cache_bound,
+    ]
 
 
 def _covariance(prior: _Hypothesis, ours: _Encoded, theirs: _Encoded) -> Array:
