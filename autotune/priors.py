@@ -21,7 +21,7 @@ class Prior(float):
 _H100_LOADS = "read by eye from loads of an 8B FP8 model on an H100 with vLLM 0.26, in benchmarks/recorded"
 _H100_BOOTS = "boots of vLLM 0.26 on an H100"
 _VLLM_SOURCE = "read from vLLM's source"
-_SIMULATION = "chosen on simulated studies, with seeds below 110"
+_SIMULATION = "chosen on simulated studies, with seeds below 120"
 _JUDGEMENT = "a judgement, fitted to no measurement"
 _LOG = "log speed"
 
@@ -46,7 +46,7 @@ LEAST_USEFUL_GRAPH = Prior(64, "tokens", _JUDGEMENT)
 """Smaller graphs than this do nothing for a longer step that reads a prompt."""
 UNCOMPILED = Prior(-0.15, _LOG, _JUDGEMENT)
 """Without torch.compile, small kernels stay unfused."""
-PREEMPTION = Prior(-0.02, _LOG, _JUDGEMENT)
+PREEMPTION = Prior(-0.04, _LOG, _H100_LOADS)
 OUTPUT_IN_CACHE = Prior(0.75, "share of an answer's tokens", _JUDGEMENT)
 OUTPUT_TOKEN_COST = Prior(4, "prompt tokens", _JUDGEMENT)
 
@@ -91,8 +91,6 @@ RUNNING_SPREAD = Prior(0.06, _LOG, _SIMULATION)
 ADMITTED_SPREAD = Prior(0.02, _LOG, _SIMULATION)
 STEP_SPREAD = Prior(0.04, _LOG, _SIMULATION)
 GRAPH_SIZE_SPREAD = Prior(0.008, _LOG, _SIMULATION)
-FULL_CACHE_SPREAD = Prior(0.06, _LOG, _SIMULATION)
-"""Preempting may cost much, and that must not be taken for the cost of a large batch."""
 DEPTH_SPREAD = Prior(0.05, _LOG, _SIMULATION)
 BATCH_LENGTH_SCALE = Prior(1.5, "doublings", _SIMULATION)
 """The speed stays alike over this change of the batch."""

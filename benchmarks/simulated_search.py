@@ -136,7 +136,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=["rivals", "contrary", "ablation"], nargs="?", default="rivals")
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--first-seed", type=int, default=110, help="the search was developed on seeds below this")
+    parser.add_argument("--first-seed", type=int, default=120, help="the search was developed on seeds below this")
     options = parser.parse_args()
     others = {"rivals": [*WRONG_GUESSES, FAIR, PLAIN], "contrary": [FAIR], "ablation": ABLATIONS}[options.table]
     tuners, seeds = [GUIDED, *others], range(options.first_seed, options.first_seed + options.seeds)

@@ -57,7 +57,9 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
     load, context = Seconds.about(posterior.ranked[0].measurements[0].seconds, 1.5), boot.facts.max_model_len or 0
     screened = [
         Candidate(settings, posterior.identity(point), gain + search.bonus(settings) + credit, load, boot.gpus, context)
-        for (settings, point), gain in zip(options, posterior.gains([point for _, point in options]), strict=True)
+        for (settings, point), gain in zip(
+            options, posterior.gains([point for _, point in options]).expected, strict=True
+        )
     ]
     return sorted(screened, key=lambda candidate: -candidate.rate)
 

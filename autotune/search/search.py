@@ -33,11 +33,13 @@ class Candidate:
     cost: Seconds
     gpus: int
     context: int
+    hidden_gain: float = 0
+    """This part of the gain is too small for one boot to show. It keeps a search going, and earns no priority."""
 
     @property
     def rate(self) -> float:
         """The acquisition value: the gain for each second."""
-        return self.gain / self.cost.likely * _CHANGE_PENALTY ** len(self.settings)
+        return (self.gain - self.hidden_gain) / self.cost.likely * _CHANGE_PENALTY ** len(self.settings)
 
 
 class Search:
@@ -94,15 +96,18 @@ class Search:
         if not kept:
             return []
         leading, candidates = sum(posterior.features(posterior.ranked[0].settings).guesses), []
-        for (settings, point), gain in zip(kept, posterior.gains([point for _, point in kept]), strict=True):
+        for (settings, point), gain, resolvable in zip(
+            kept, *posterior.gains([point for _, point in kept]), strict=True
+        ):
             # Of the settings that may keep a limit, the quickest to boot is often far from the quickest to serve.
             needed = self._may_keep_limit(settings) * math.exp(3 * min(sum(point.guesses) - leading, 0.1))
-            context = posterior.context(point.shape)
+            context, chance = posterior.context(point.shape), self.rules.chance(settings, point.shape)
             candidates.append(
                 Candidate(
                     settings=settings,
                     identity=posterior.identity(point),
-                    gain=(gain + needed) * self.rules.chance(settings, point.shape) + self.bonus(settings),
+                    gain=(gain + needed) * chance + self.bonus(settings),
+                    hidden_gain=(gain - resolvable) * chance,
                     cost=self.costs.trial(settings, objective.trial_prompt(context)),
                     gpus=self.problem.gpus(settings),
                     context=context,

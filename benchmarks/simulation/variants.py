@@ -35,7 +35,9 @@ ABLATIONS = {
     "no importing ahead": lambda: patch.object(shortcuts, "_may_import_ahead", lambda _: False),
     "no rules or memory model": without_rules,
     "no merging of equal settings": lambda: patch.object(Search, "_is_new", lambda *_: True),
-    "no costs in the acquisition": lambda: patch.object(Candidate, "rate", property(lambda self: self.gain)),
+    "no costs in the acquisition": lambda: patch.object(
+        Candidate, "rate", property(lambda self: self.gain - self.hidden_gain)
+    ),
     "no beam, one change a boot": lambda: patch.object(acquisition, "_BEAM_ROUNDS", 1),
     "no random starting points": lambda: patch.object(acquisition, "_RANDOM_DRAWS", 0),
     "no abandoning": without_pruning,

@@ -13,7 +13,7 @@ from autotune.measure.workload import Workload
 from autotune.search.history import History, Trial
 from autotune.search.models.features import Encoder, Features, Key
 from autotune.search.models.memory import MemoryModel
-from autotune.search.models.surrogate import TIE, Array, Observation, Prediction, Surrogate
+from autotune.search.models.surrogate import TIE, Improvement, Observation, Prediction, Surrogate
 from autotune.search.problem import Problem
 
 _MOST_OBSERVATIONS = 160
@@ -90,10 +90,10 @@ class Posterior:
             yield (best := min((t for t in ties if self.speed(t) >= fastest - TIE), key=lambda t: len(t.settings)))
             waiting = [trial for trial in waiting if trial is not best]
 
-    def gains(self, points: Sequence[Features]) -> Array:
+    def gains(self, points: Sequence[Features]) -> Improvement:
         """The improvement over the leader to expect from each point, as a logarithm."""
         in_speed = self._surrogate.improvement(points, on=self.features_of(self.ranked[0]))
-        return self._objective.expected_gains(self, points, in_speed)
+        return Improvement(*(self._objective.expected_gains(self, points, part) for part in in_speed))
 
     def context(self, shape: Shape) -> int:
         """The longest context that this shape is expected to serve."""

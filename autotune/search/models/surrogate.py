@@ -46,6 +46,12 @@ class Prediction(NamedTuple):
     spread: Array
 
 
+class Improvement(NamedTuple):
+    expected: Array
+    resolvable: Array
+    """The part of it that one more boot can bring out of the noise."""
+
+
 class _Encoded(NamedTuple):
     """Points as arrays, with a row for each."""
 
@@ -79,7 +85,7 @@ class _Hypothesis:
 def _hypotheses(choice_knobs: Sequence[str], under_slo: bool) -> list[_Hypothesis]:
     choices = np.array([knobs.spec_of(name).spread for name in choice_knobs])
     limits = [priors.RUNNING_SPREAD, priors.ADMITTED_SPREAD, priors.STEP_SPREAD, priors.GRAPH_SIZE_SPREAD]
-    sizes = np.array([*limits, priors.DEPTH_SPREAD, priors.FULL_CACHE_SPREAD])
+    sizes = np.array([*limits, priors.DEPTH_SPREAD])
     sizes = sizes * (priors.SPREAD_UNDER_SLO if under_slo else 1)
     wide_sizes = np.maximum(sizes * priors.UNGUIDED_SIZE_FACTOR, priors.UNGUIDED_SIZE_SPREAD)
     return [
@@ -124,16 +130,18 @@ class Surrogate:
         """With `beside`, it predicts the difference to that point, in which shared doubt cancels."""
         return self._predict(self._fits[0], self._encode([*points, beside] if beside else points), bool(beside))
 
-    def improvement(self, points: Sequence["Features"], on: "Features") -> Array:
-        """The expected improvement. After the first boots, each hypothesis counts as much as it is likely."""
+    def improvement(self, points: Sequence["Features"], on: "Features") -> Improvement:
+        """After the first boots, each hypothesis counts as much as it is likely."""
         encoded, fits = self._encode([*points, on]), self._fits if self._doubts_guesses else self._fits[:1]
         odds = [max(math.exp(fit.log_evidence - fits[0].log_evidence), _LEAST_ODDS) for fit in fits]
-        aheads = (self._predict(fit, encoded, beside_last=True) for fit in fits)
-        gains = [expected_gain(a.mean, self._resolvable(a.spread)) * (a.mean > _HOPELESS) for a in aheads]
-        return np.asarray(np.average(gains, axis=0, weights=odds))
+        gains = [
+            [expected_gain(mean, doubt) * (mean > _HOPELESS) for doubt in (spread, self._resolvable(spread))]
+            for mean, spread in (self._predict(fit, encoded, beside_last=True) for fit in fits)
+        ]
+        return Improvement(*np.average(gains, axis=0, weights=odds))
 
     def _resolvable(self, spread: Array) -> Array:
-        """The part of a doubt that one more boot can settle. A gain that hides in the noise cannot be taken."""
+        """The part of a doubt that one more boot can settle."""
         return np.asarray(spread**2 / np.sqrt(spread**2 + self._noise_variance))
 
     def _predict(self, fit: _Fit, encoded: _Encoded, beside_last: bool) -> Prediction:
@@ -172,7 +180,6 @@ def _positions(point: "Features") -> list[float]:
         math.log2(sizes.step) / priors.STEP_LENGTH_SCALE,
         math.log2(max(sizes.prefill_graphs, priors.LEAST_USEFUL_GRAPH)) / priors.GRAPH_SIZE_LENGTH_SCALE,
         math.log2(1 + sizes.draft_depth),
-        2 * point.cache_bound,
     ]
 
 
