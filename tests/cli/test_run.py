@@ -66,6 +66,7 @@ def test_search_boots_share_triton_kernels_unless_the_user_chose_their_place(rig
         assert f"Triton kernels are in {place}" in (rig.folder / f"study/logs/boot-{number}.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_context_that_does_not_fit_is_repaired_and_then_kept(rig):
     rig.set_model(max_position_embeddings=131072)
     output = rig.run("--tune", "linear-backend=auto,marlin").stdout
@@ -74,6 +75,7 @@ def test_a_context_that_does_not_fit_is_repaired_and_then_kept(rig):
     assert 100_000 < study["reference"]["context"] == study["best"]["context"] < 131072
 
 
+@pytest.mark.slow
 def test_a_variable_that_the_winner_needs_goes_into_the_script(rig):
     rig.env["FAKE_STEP"] = "0.01"
     output = rig.run("--tune", "linear-backend=auto,marlin").stdout
@@ -82,6 +84,7 @@ def test_a_variable_that_the_winner_needs_goes_into_the_script(rig):
     assert read_launch(rig.folder / "study/best.sh")[0].env == {"VLLM_TEST_FORCE_FP8_MARLIN": "1"}
 
 
+@pytest.mark.slow
 def test_context_is_maximised_proved_and_fast_enough(rig):
     rig.set_model(max_position_embeddings=262144, fake_weights_gib=18)
     output = rig.call(
@@ -155,6 +158,7 @@ def test_limits_that_nothing_meets_show_the_nearest_miss(rig):
     assert "nearest is trial 1" in output and not (rig.folder / "study/best.yaml").exists()
 
 
+@pytest.mark.slow
 def test_latency_objective_on_the_users_own_requests(rig):
     rows = [{"prompt": "one two"}, {"messages": [{"role": "user", "content": "hi"}]}, {"prompt": "word " * 5000}]
     (rig.folder / "own.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -162,7 +166,7 @@ def test_latency_objective_on_the_users_own_requests(rig):
     output = rig.call("run", "model", "--out", "study", "--objective", "latency", *options, *EAGER).stdout
     study = rig.show()
     assert study["best"]["number"] == 1 and study["best"]["score"] < study["baseline"]["score"]
-    assert "1 of the workload's requests do not fit" in output
+    assert "1 of the file's requests: not sent, since they do not fit" in output
 
 
 def test_what_no_setting_cures_stops_the_study(rig):
@@ -193,6 +197,7 @@ def test_the_users_file_comes_back_tuned_and_secrets_stay_in_it(rig):
     assert "HF_TOKEN: set it" in refused.stderr
 
 
+@pytest.mark.slow
 def test_text_stays_text_in_the_csv(rig):
     rig.run("--tune", "env.NOTE==1+1,@x", "--trials", "2")
     rows = list(csv.DictReader(io.StringIO(rig.call("show", "study", "--csv").stdout)))

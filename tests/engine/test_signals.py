@@ -5,12 +5,14 @@ import signal
 import subprocess
 
 import psutil
+import pytest
 
 from autotune.engine.process_group import ProcessGroup
 from tests.processes import has_ended, kill_group
 from tests.rig import wait_for
 
 
+@pytest.mark.slow
 def test_a_number_that_vllms_python_prints_is_not_taken_for_a_process_group(rig):
     bystander = subprocess.Popen(["sleep", "600"], start_new_session=True)
     try:

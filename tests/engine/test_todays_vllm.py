@@ -107,6 +107,7 @@ def test_graph_sizes_are_spelled_as_the_install_wants_them():
     assert tuned.args == {"compilation-config": caps}
 
 
+@pytest.mark.slow
 def test_default_limits_come_from_the_server_and_a_quiet_launch_still_boots(rig):
     """The fake takes 256 and 2,048 on any card, where 1,024 and 8,192 are expected of a large one."""
     rig.env["FAKE_GPU_GIB"] = "96"

@@ -145,6 +145,7 @@ def test_a_repair_never_raises_the_context_and_takes_a_default_among_the_degrees
     assert settings
 
 
+@pytest.mark.slow
 def test_a_proposal_weighs_a_bounded_share_of_a_huge_space(monkeypatch):
     weighed, weigh = [], Search.weigh
     monkeypatch.setattr(Search, "weigh", lambda search, offered: weigh(search, weighed.extend(o := list(offered)) or o))

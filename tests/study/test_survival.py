@@ -98,6 +98,7 @@ def test_a_stolen_port_is_not_blamed_on_the_settings(rig):
     assert [trial["cause"] for trial in study["trials"]] == [None] and study["best"]["confirmed"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_under_a_finalist_does_not_rule_it_out(rig):
     rig.fault("disk_full", boots=[1])
     assert "ran out of disk space" in rig.run("--trials", "1", code=1).stderr
