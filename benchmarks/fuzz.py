@@ -1,6 +1,6 @@
 """Coverage-guided fuzzing of a reader, from the files in tests/data: it may refuse, and may not crash or hang.
 
-pip install atheris && python -m benchmarks.fuzz shell|compose|unit|log [SECONDS]
+pip install atheris && python -m benchmarks.fuzz shell|compose|unit|log|workload [SECONDS]
 """
 
 import contextlib
@@ -18,6 +18,7 @@ with atheris.instrument_imports(include=["autotune"]):
     from autotune.launch.read import read_launch
     from autotune.launch.secrets import withhold_secrets
     from autotune.launch.write import as_compose, as_docker, as_shell, as_yaml
+    from autotune.measure.workload import WorkloadOptions, build_workload
 
 DATA = Path(__file__).parents[1] / "tests/data"
 SUFFIXES = {
@@ -25,6 +26,7 @@ SUFFIXES = {
     "compose": (".yaml", ".yml"),
     "unit": (".service", ".container"),
     "log": (".log",),
+    "workload": (".jsonl", ".csv"),
 }
 
 
@@ -41,6 +43,12 @@ def try_log(_, data):
     advise(reading.failure, reading.facts)
 
 
+def try_workload(path, data):
+    path.write_bytes(data)
+    with contextlib.suppress(InputError):
+        str(build_workload(WorkloadOptions(str(path)), []))
+
+
 def main():
     kind, seconds = sys.argv[1], sys.argv[2] if sys.argv[2:] else 600
     scratch = Path(tempfile.mkdtemp(prefix=f"fuzz-{kind}-"))
@@ -48,7 +56,10 @@ def main():
     for number, path in enumerate(DATA.rglob("*")):
         if path.suffix in SUFFIXES[kind]:
             shutil.copy(path, corpus / str(number))
-    attempt, path = try_log if kind == "log" else try_launch, scratch / f"launch{SUFFIXES[kind][0]}"
+    attempt, path = (
+        {"log": try_log, "workload": try_workload}.get(kind, try_launch),
+        scratch / f"launch{SUFFIXES[kind][0]}",
+    )
     limits = [f"-max_total_time={seconds}", "-timeout=10", "-max_len=8192", f"-artifact_prefix={scratch}/"]
     atheris.Setup([sys.argv[0], str(corpus), *limits], lambda data: attempt(path, data))
     atheris.Fuzz()

@@ -48,9 +48,12 @@ knobs:
 
   gpu-memory-utilization: [0.85, 0.9, 0.93, 0.95, 0.97]
 
-  # Hybrid models. For null, vLLM takes FlashInfer where that runs. Caching prefixes costs them memory.
+  # Hybrid models. For null, vLLM takes FlashInfer where that runs.
   gdn-prefill-backend: [null, triton, cutedsl]
+
+  # Workloads that reuse prefixes. Caching costs a hybrid memory; offloading keeps so many GiB on the host.
   enable-prefix-caching: [true, false]
+  kv-offloading-size: [null, 8]
 
   # With very many requests, the API server can be the limit.
   stream-interval: [1, 4]

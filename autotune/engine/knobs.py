@@ -264,6 +264,14 @@ def _why_not_prefix_caching(deployment: "Deployment") -> str:
     return "" if is_off or deployment.checkpoint.attention == "hybrid" else "it is on, and costs this model nothing"
 
 
+def _without_reuse(traffic: Traffic) -> str:
+    return "the workload does not show what your prompts share" * (not traffic.shows_reuse)
+
+
+def _why_not_offloading(deployment: "Deployment") -> str:
+    return _on_cpu()(deployment) or "the GPU shares the host's memory" * any(gpu.unified for gpu in deployment.gpus)
+
+
 def _why_not_gdn_by_default(deployment: "Deployment") -> str:
     if not deployment.checkpoint.gated_delta_net:
         return "the model has no Gated DeltaNet layers"
@@ -404,7 +412,10 @@ KNOBS: dict[str, KnobSpec] = {
     ),
     PREFIX_CACHING: KnobSpec(
         why_not_by_default=_why_not_prefix_caching,
-        why_not_for=lambda traffic: "the workload does not show what your prompts share" * (not traffic.shows_reuse),
+        why_not_for=_without_reuse,
+    ),
+    "kv-offloading-size": KnobSpec(
+        why_not_by_default=_why_not_offloading, why_not_for=_without_reuse, spread=priors.OFFLOADING_SPREAD
     ),
     "stream-interval": KnobSpec(
         default=1,

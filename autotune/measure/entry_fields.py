@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import math
 import re
 from collections import Counter
 from datetime import UTC, datetime
@@ -38,6 +37,8 @@ _MEANING = {spelling: name for name, spellings in _NAMES.items() for spelling in
 _OF_NO_CONSEQUENCE = re.compile(
     r"(\w+_)?id|stream(_options)?|method|url|category|reference|user|log type|total tokens|"
 )
+_IS_NUMBER = re.compile(r"temperature|top_[pk]|min_p|\w+_penalty|n|seed|min_tokens|priority|top_logprobs")
+_TEXTS = ("prompt", "model", "suffix", "chat_template", "cache_salt")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
 
 
@@ -92,17 +93,14 @@ class EntryReader:
     def _time(self, fields: dict[str, Any]) -> float | None:
         for name, unit in (("seconds", 1.0), ("milliseconds", 0.001), ("time", None)):
             if name in fields:
-                text = str(fields[name]).strip()
-                if re.fullmatch(r"\d+([.,]\d+)?(e[-+]?\d+)?", text) and not re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-                    self.time_unit = unit
-                    return _finite(float(text.replace(",", ".")))
-                self.time_unit = 1.0
-                return _moment(text)
+                number = _number(text := str(fields[name]).strip())
+                self.time_unit = 1.0 if number is None else unit
+                return _moment(text) if number is None else number
         return None
 
 
 def _request(fields: dict[str, Any], output: int | None) -> Row:
-    fields = {name: value if name == "prompt" else _from_cell(value) for name, value in fields.items()}
+    fields = {name: _from_cell(name, value) if isinstance(value, str) else value for name, value in fields.items()}
     cap = _count(fields["max_tokens"], "max_tokens") if "max_tokens" in fields else None
     body = {name: value for name, value in fields.items() if name in REQUEST_FIELDS}
     row = Row(max_tokens=output or cap, capped=output is None)
@@ -152,28 +150,35 @@ def _conversation(turns: Any) -> Row | None:
     return Row(body={"messages": messages}, max_tokens=asked[0].max_tokens, later_turns=tuple(asked[1:]))
 
 
-def _from_cell(value: Any) -> Any:
-    """In a table, and in some logs, a list or a fraction is text."""
-    if isinstance(value, str) and re.fullmatch(r"(?s)[\[{].*[\]}]|-?\d(\.\d\d?)?|\d+|true|false", value.strip()):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
+def _from_cell(name: str, text: str) -> Any:
+    """In a table, and in some logs, numbers and lists are text."""
+    if _IS_NUMBER.fullmatch(name):
+        number = _number(text)
+        if number is None:
+            raise ValueError(f"{name} is {text!r}; give a plain number")
+        return int(number) if number.is_integer() else number
+    if name not in _TEXTS and text.strip().lower() in ("true", "false"):
+        return text.strip().lower() == "true"
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text) if name not in _TEXTS and text.lstrip().startswith(("[", "{")) else text
+    return text
+
+
+def _number(text: str) -> float | None:
+    """It may have a decimal comma. None also where a comma may as well group thousands."""
+    text = text.strip().lower()
+    plain = re.fullmatch(r"-?\d+([.,]\d+)?(e[-+]?\d\d?)?", text) and not re.fullmatch(r"[1-9]\d{0,2},\d{3}", text)
+    return float(text.replace(",", ".")) if plain and len(text) < 100 else None
 
 
 def _count(value: Any, name: str, least: int = 1) -> int:
     """A spreadsheet may group the digits, and pandas writes a column with gaps as decimals."""
     text = str(value).strip()
-    if re.fullmatch(r"[1-9]\d{0,2}([,.'\s]\d{3})+", text) and isinstance(value, str) and not text.endswith(".000"):
-        text = re.sub(r"\D", "", text)
-    if not (match := re.fullmatch(r"(\d{1,9})([.,]00?)?", text)) or int(match[1]) < least:
+    if re.fullmatch(r"[1-9]\d{0,2}([,.'\s]\d{3})+", text) and isinstance(value, str):
+        text = "" if text.endswith(".000") else re.sub(r"\D", "", text)
+    if (number := _number(text)) is None or not number.is_integer() or not least <= number < 1e9:
         raise ValueError(f"{name} is {value!r}; give a whole number of at least {least}, in plain digits")
-    return int(match[1])
-
-
-def _finite(number: float) -> float:
-    if not math.isfinite(number):
-        raise ValueError("the time is too large")
-    return number
+    return int(number)
 
 
 def _moment(text: str) -> float:

@@ -147,6 +147,11 @@ def test_an_ambiguous_file_is_refused_with_its_cause(saved, text, message):
         read_requests(saved(text))
 
 
+def test_a_tables_numbers_become_numbers_and_its_text_stays_text(saved):
+    [row] = read_requests(saved("Prompt;Model;Stop;Temperature;Max tokens\n[1];7;1;0,5;2E+01")).rows
+    assert (row.body, row.max_tokens) == ({"prompt": "[1]", "model": "7", "stop": "1", "temperature": 0.5}, 20)
+
+
 def test_sharegpt_keeps_each_turn_with_its_answers_length(saved):
     turns = [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "x" * 40}, {"from": "human", "value": "And?"}]
     [row] = read_requests(saved(json.dumps([{"conversations": turns}, {"conversations": []}], indent=1))).rows
