@@ -99,7 +99,8 @@ class Cluster:
         )
         if problem := next((answer for answer in answers if isinstance(answer, Exception)), None):
             raise problem
-        if len(builds := {f"{install.version} {install.image_id[:19]}".strip() for _, install, _ in answers}) > 1:
+        installs = [answer.install for answer in answers]
+        if len(builds := {f"{install.version} {install.image_id[:19]}".strip() for install in installs}) > 1:
             raise InputError(
                 f"The cluster's nodes have different vLLM builds ({', '.join(sorted(builds))}). Give them one."
             )

@@ -13,7 +13,8 @@ from autotune.search.space_file import read_space
 def test_tpe_starts_from_the_launch_and_is_billed_for_what_served(rig):
     rig.fault("captured/v026_weights_oom", when={"kv-cache-dtype": "fp8", "enforce-eager": True})
     pins = [f"--pin={name}" for name in read_space("default") if name not in ("kv-cache-dtype", "enforce-eager")]
-    command = [sys.executable, "-m", "benchmarks.versus_tpe", "model", *pins, "--requests", "8", "--slots", "2"]
+    command = [sys.executable, "-m", "benchmarks.versus_tpe", "model", *pins, "--pin=speculative-config"]
+    command += ["--requests", "8", "--slots", "2"]
     command += ["--flags", "--max-model-len 1024 --kv-cache-memory-bytes 2000000000", "--out", "study"]
     done = subprocess.run(command, cwd=rig.folder, env=rig.env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
