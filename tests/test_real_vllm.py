@@ -237,6 +237,8 @@ def test_a_running_container_is_read_and_left_alone(real, podman, model):
         "VLLM_NO_USAGE_STATS": "1"
     }
     assert set(launch.container.mounts) == set(mounts) and launch.withheld == ("HF_TOKEN",)
+    script = (real.folder / "running.sh").read_text()
+    assert "--entrypoint vllm" in script and "--shm-size" not in script
     assert podman("ps", "--format", "{{.Names}}").split() == ["llm"]
 
 

@@ -170,6 +170,7 @@ SIGNS = [
         "peer access is not supported",
         r"custom_all_reduce\.cuh?:\d+",
         r"SemLock\._rebuild",
+        "Insufficient space in /dev/shm",
     ),
     *_signs(
         Cause.BROKEN_INSTALL,

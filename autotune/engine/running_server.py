@@ -24,6 +24,8 @@ _FOR_VLLM = re.compile(
     r"|TIKTOKEN|LMCACHE|OMP|MKL|KMP|GLOO|UCX|OTEL|LD)_.*|MAX_JOBS|PYTHONPATH|XDG_CACHE_HOME|CC|CXX|CPATH|LIBRARY_PATH"
 )
 """A process has its whole login's variables, of which these bear on vLLM."""
+_DEFAULT_SHM_BYTES = 64 * 2**20
+"""A runtime's default is no choice of the user's, and too little for many settings."""
 _HOST_OPTIONS = {
     "CapAdd": "--cap-add",
     "CapDrop": "--cap-drop",
@@ -161,7 +163,10 @@ def _run_options(details: dict[str, Any]) -> list[str]:
         for card in re.findall(r"nvidia\.com/gpu=[\w-]+", " ".join(config.get("CreateCommand") or []))
     ]
     options += ["--runtime=nvidia"] * (host.get("Runtime") == "nvidia")
-    options += ["--ipc=host"] if host.get("IpcMode") == "host" else [f"--shm-size={host.get('ShmSize') or '64m'}"]
+    if host.get("IpcMode") == "host":
+        options.append("--ipc=host")
+    elif host.get("ShmSize", 0) > _DEFAULT_SHM_BYTES:
+        options.append(f"--shm-size={host['ShmSize']}")
     if (network := host.get("NetworkMode")) not in (None, "default", "bridge", "slirp4netns", "pasta"):
         options.append(f"--network={network}")
     if config.get("WorkingDir") not in (None, "", "/"):

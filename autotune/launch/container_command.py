@@ -11,11 +11,12 @@ from autotune.launch.shell_words import parse, text_of
 
 
 def entry_words(launch: Launch, explicit: bool = False) -> list[str]:
-    """The entry point up to `serve`. Unless `explicit`, it is empty where the image's own will do."""
+    """The entry point up to `serve`. Unless `explicit`, it is empty for the official image, whose own will do."""
     command = list(launch.command) or ["vllm"]
     if launch.container and launch.container.prelude:
         return ["bash", "-c", f'{launch.container.prelude}\nexec {shlex.join(command)} "$@"', "--"]
-    return command if explicit or launch.command else []
+    official = launch.container and re.search(r"(^|/)vllm/vllm-openai\b", launch.container.image)
+    return command if explicit or launch.command or not official else []
 
 
 def overwrites_variable(container: Container, name: str) -> bool:

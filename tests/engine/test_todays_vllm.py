@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from autotune.engine import container, kernels
+from autotune.engine.advice import advise
 from autotune.engine.deployment import Deployment
 from autotune.engine.install import Install, parse_help
 from autotune.engine.log import read_log
@@ -235,3 +236,8 @@ def test_a_pooling_model_is_refused_before_any_boot(rig):
     assert "measures only text generation" in rig.run(code=2).stderr
     rig.set_model()
     assert "measures only text generation" in rig.run("--", "--runner", "pooling", code=2).stderr and not rig.boots()
+
+
+def test_too_little_shared_memory_is_explained():
+    reading = read_log("RuntimeError: Insufficient space in /dev/shm for shared-memory allocation: 160 MiB required")
+    assert "--shm-size" in advise(reading.failure, reading.facts) and reading.failure.cause == "multi_gpu_comm"

@@ -4,7 +4,8 @@ import pytest
 
 from autotune.engine.deployment import Deployment
 from autotune.launch.container_command import overwrites_variable
-from autotune.launch.launch import Container
+from autotune.launch.launch import Container, Launch
+from autotune.launch.write import as_docker
 from autotune.study.setup.plan import make_problem
 from benchmarks.simulation.scenarios import SCENARIOS, pose
 
@@ -33,3 +34,8 @@ def test_a_variable_that_the_entry_point_overwrites_is_not_tuned():
 )
 def test_an_assignment_overwrites_a_trials_variable_even_without_export(prelude, overwrites):
     assert overwrites_variable(Container(image="vllm", prelude=prelude), "X") is overwrites
+
+
+@pytest.mark.parametrize(("image", "named"), [("vllm/vllm-openai:v0.35.0", False), ("example/vllm:26.05-py3", True)])
+def test_an_export_names_vllm_unless_the_image_is_known_to_start_it(image, named):
+    assert ("--entrypoint vllm" in as_docker(Launch(model="m", container=Container(image=image)))) == named

@@ -212,5 +212,5 @@ def test_a_study_runs_from_what_was_recorded(rig, url):
     assert "do not show" in recorder.communicate()[0] and recorder.returncode == 0
     assert "exists" in rig.call("record", "--url", url, "-o", "seen.jsonl", code=2).stderr
     options = ["--workload", "seen.jsonl", "--tune", "max-num-seqs=1,8", "--trials", 2, "--requests", 8]
-    assert "kept in flight instead" in rig.call("run", "model", "--out", "study", "--gpu", "none", *options).stdout
+    assert "sent at a concurrency of" in rig.call("run", "model", "--out", "study", "--gpu", "none", *options).stdout
     assert rig.show()["best"]["confirmed"]

@@ -28,8 +28,8 @@ class Throughput(Objective):
     def workload_for(self, asked: Workload, options: Mapping[str, Any], notices: list[str]) -> Workload:
         if asked.replays:
             notices.append(
-                f"At the file's own times every setting that keeps up has the same throughput, so {asked.concurrency} "
-                "requests are kept in flight instead. --objective latency replays the times."
+                f"At the file's own times every setting that keeps up has the same throughput, so its requests "
+                f"are sent at a concurrency of {asked.concurrency} instead. --objective latency replays the times."
             )
             return asked.closed_loop()
         if asked.rate:
