@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
+from autotune.errors import InputError
 from autotune.record import Record
 
 Args = dict[str, Any]
@@ -43,7 +44,11 @@ class Container(Record):
 
 def counted_gpus(gpus: str) -> int | None:
     """How many a container's `gpus` asks for, where it leaves the choice of cards to the runtime."""
-    return int(gpus.removeprefix("count=")) if gpus.startswith("count=") else None
+    if not gpus.startswith("count="):
+        return None
+    if not (count := gpus.removeprefix("count=")).isdecimal() or len(count) > 4:
+        raise InputError(f"The launch asks for {count[:40]!r} GPUs. Give a whole number.")
+    return int(count)
 
 
 class Launch(Record):

@@ -3,6 +3,7 @@
 import pytest
 
 from autotune.engine.deployment import Deployment
+from autotune.errors import InputError
 from autotune.launch.container_command import overwrites_variable
 from autotune.launch.launch import Container, Launch
 from autotune.launch.write import as_docker
@@ -39,3 +40,8 @@ def test_an_assignment_overwrites_a_trials_variable_even_without_export(prelude,
 @pytest.mark.parametrize(("image", "named"), [("vllm/vllm-openai:v0.35.0", False), ("example/vllm:26.05-py3", True)])
 def test_an_export_names_vllm_unless_the_image_is_known_to_start_it(image, named):
     assert ("--entrypoint vllm" in as_docker(Launch(model="m", container=Container(image=image)))) == named
+
+
+def test_a_count_of_gpus_that_is_no_number_is_refused():
+    with pytest.raises(InputError, match="asks for 'two' GPUs"):
+        as_docker(Launch(model="m", container=Container(image="i", gpus="count=two")))
