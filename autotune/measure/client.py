@@ -110,7 +110,8 @@ class _Run:
             return None
         finally:
             self.waiting -= 1
-            tally.ended = max(tally.ended, time.monotonic()) if not (tally.abandoned or tally.stalled) else tally.ended
+            if not (tally.abandoned or tally.stalled):
+                tally.ended = time.monotonic()
         tally.add(usage["prompt_tokens"], usage["completion_tokens"], sent, answer.first, answer.last, choices)
         return answer.text
 

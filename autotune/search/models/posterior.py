@@ -142,9 +142,9 @@ class Posterior:
                 if self._encoder.learn(boot):
                     self._of_trial, self.tried = [], set()
         for trial in self.history.trials[self._trials_learned_from :]:
-            if self._encoder.learn_crowding(trial, self.history.facts(trial).capacity) | self._encoder.learn_acceptance(
-                trial
-            ):
+            crowding = self._encoder.learn_crowding(trial, self.history.facts(trial).capacity)
+            acceptance = self._encoder.learn_acceptance(trial)
+            if crowding or acceptance:
                 self._of_trial, self.tried = [], set()
         self._trials_learned_from = len(self.history.trials)
         for trial in self.history.trials[len(self._of_trial) :]:
