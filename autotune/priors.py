@@ -20,6 +20,7 @@ class Prior(float):
 
 _H100_LOADS = "read by eye from loads of an 8B FP8 model on an H100 with vLLM 0.26, in benchmarks/recorded"
 _H100_BOOTS = "boots of vLLM 0.26 on an H100"
+_H100_SLICES = "slices against whole models on an H100 with vLLM 0.26"
 _VLLM_SOURCE = "read from vLLM's source"
 _SIMULATION = "chosen on simulated studies, with seeds below 120"
 _JUDGEMENT = "a judgement, fitted to no measurement"
@@ -114,6 +115,25 @@ CHOICE_LENGTH_SCALE = Prior(0.25, _LOG, _SIMULATION)
 UNGUIDED_GRAPHS_SPREAD = Prior(0.6, _LOG, _SIMULATION)
 UNGUIDED_SIZE_FACTOR = Prior(4, "times the spread of the sizes", _SIMULATION)
 UNGUIDED_SIZE_SPREAD = Prior(0.1, f"least {_LOG}", _SIMULATION)
+
+# The survey of kernels, and the limit that the host sets.
+SURVEY_ERROR = Prior(0.02, _LOG, _H100_SLICES)
+SURVEY_SPREAD = Prior(0.3, "share of what it predicts", _H100_SLICES)
+"""Less GPU time brings about as much speed."""
+SURVEY_BATCH_SPREAD = Prior(0.3, "share of a knob's spread, for each doubling", _JUDGEMENT)
+"""A prediction holds less, the further the batch is from the survey's."""
+GAPS_BETWEEN_KERNELS = Prior(0.08, "share of the GPU's time", _H100_SLICES)
+HOST_OVERLAP = Prior(8, "exponent", _H100_SLICES)
+"""A step takes this norm of the GPU's time and the host's: nearly the longer of the two."""
+BEST_KERNEL_TIME = Prior(0.75, "share of the GPU's time", _JUDGEMENT)
+HOST_LIMIT_GAIN = Prior(0.03, _LOG, _JUDGEMENT)
+"""The host is the limit where even BEST_KERNEL_TIME would bring less than this."""
+SPREAD_AT_HOST_LIMIT = Prior(0.25, "share of a kernel's spread", _JUDGEMENT)
+SLICE_BOOT = Prior(30, "seconds", _H100_SLICES)
+SLICE_LOAD = Prior(3, "seconds", _H100_SLICES)
+SLICE_OVERHEAD = Prior(2 * 2**30, "bytes", _JUDGEMENT)
+"""A slice takes this for its CUDA context, activations and graphs."""
+RECURRENT_STATE = Prior(8 * 2**20, "bytes a request and layer", _JUDGEMENT)
 
 # Noise and risk.
 REPEAT_NOISE = Prior(0.03, _LOG, _JUDGEMENT)

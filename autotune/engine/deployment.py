@@ -62,6 +62,8 @@ class Deployment(Record):
     default_seqs: int | None = None
     default_tokens: int | None = None
     """These two are what the first server reported, where that differs from what was expected of this card."""
+    flashinfer_built: bool = False
+    """The background build of FlashInfer's attention has ended well."""
 
     @property
     def sm(self) -> int:

@@ -29,6 +29,8 @@ NOT_FOR_TRIALS = (
     "VLLM_CONFIGURE_LOGGING",
     "VLLM_LOGGING_CONFIG_PATH",
 )
+READ_AFTER_IMPORTING = ("VLLM_TEST_FORCE_FP8_MARLIN", "VLLM_NVFP4_GEMM_BACKEND")
+"""vLLM looks at these only as it loads a model, so servers that differ in them can share one import."""
 
 
 def cache_folder() -> Path:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from autotune import priors
-from autotune.engine import kernels
+from autotune.engine import gpu_time, kernels
 from autotune.units import parse_count
 
 if TYPE_CHECKING:
@@ -102,10 +102,12 @@ class KnobSpec:
     """Knobs that name the same function share what is learned about its size."""
     spread: float = priors.OTHER_KNOB_SPREAD
     """A value may move the speed by so much beyond those guesses."""
+    family: str = ""
+    """It chooses the kernels of this family, so the survey can time its values on a slice."""
 
 
 def spec_of(name: str) -> KnobSpec:
-    return KNOBS.get(name, _ANY_OTHER)
+    return KNOBS.get(name) or (_LINEAR_OF_ONE_FORMAT if name.startswith(LINEAR_PER_FORMAT) else _ANY_OTHER)
 
 
 def _whole(value: Any) -> Any:
@@ -307,7 +309,7 @@ def _why_not_speculation_by_default(deployment: "Deployment") -> str:
     return "random weights accept no drafts" * in_vain
 
 
-_ANY_OTHER = KnobSpec()
+_ANY_OTHER, _LINEAR_OF_ONE_FORMAT = KnobSpec(), KnobSpec(family=gpu_time.LINEAR)
 KNOBS: dict[str, KnobSpec] = {
     SEQS: _size(live=True),
     TOKENS: _size(live=True),
@@ -358,6 +360,7 @@ KNOBS: dict[str, KnobSpec] = {
         in_shape=True,
         speed=(_packed_cache_speed,),
         spread=priors.KV_DTYPE_SPREAD,
+        family=gpu_time.ATTENTION,
     ),
     LINEAR: _kernel(
         LINEAR,
@@ -365,9 +368,21 @@ KNOBS: dict[str, KnobSpec] = {
         other_spellings=("kernel-config.linear_backend",),
         why_not_by_default=_why_not_linear_by_default,
         spread=priors.LINEAR_SPREAD,
+        family=gpu_time.LINEAR,
     ),
-    MOE: _kernel(MOE, other_spellings=("kernel-config.moe_backend",), why_not=_why_not_moe, spread=priors.MOE_SPREAD),
-    ATTENTION: _kernel(ATTENTION, other_spellings=("attention-config.backend",), spread=priors.ATTENTION_SPREAD),
+    MOE: _kernel(
+        MOE,
+        other_spellings=("kernel-config.moe_backend",),
+        why_not=_why_not_moe,
+        spread=priors.MOE_SPREAD,
+        family=gpu_time.EXPERTS,
+    ),
+    ATTENTION: _kernel(
+        ATTENTION,
+        other_spellings=("attention-config.backend",),
+        spread=priors.ATTENTION_SPREAD,
+        family=gpu_time.ATTENTION,
+    ),
     TENSOR_PARALLEL: KnobSpec(
         default=1,
         check=_whole,

@@ -5,10 +5,11 @@ import os
 import select
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
-from autotune.engine.environment import HOOKS
+from autotune.engine.environment import HOOKS, READ_AFTER_IMPORTING
 from autotune.engine.process_group import ProcessGroup
 
 
@@ -16,7 +17,7 @@ class Launcher:
     """Good for any number of servers that share one environment. `python` is vLLM's, to import it ahead."""
 
     def __init__(self, env: dict[str, str], python: str = "") -> None:
-        self.env = env
+        self.env, self._one_at_a_time = env, threading.Lock()
         watched, self._lifeline = os.pipe()
         # Answers have a pipe of their own, since anything that Python imports may write to standard output.
         self._answers, answering = os.pipe()
@@ -39,6 +40,10 @@ class Launcher:
 
     def start(self, order: dict[str, Any], tick: Callable[[], None]) -> ProcessGroup | None:
         """The server's process group; None if the launcher died. `tick` may raise to stop the wait."""
+        with self._one_at_a_time:
+            return self._start(order, tick) if self._lifeline >= 0 else None
+
+    def _start(self, order: dict[str, Any], tick: Callable[[], None]) -> ProcessGroup | None:
         assert self._process.stdin
         try:
             self._process.stdin.write(json.dumps(order).encode() + b"\n")
@@ -61,3 +66,32 @@ class Launcher:
             self._lifeline = -1
             self._process.kill()
             self._process.communicate()
+
+
+class Launchers:
+    """A worker's two launchers, one that has vLLM imported and one that does not. Each is kept while it fits."""
+
+    def __init__(self, python: str) -> None:
+        self._python, self._lock = python, threading.Lock()
+        self._launchers: dict[bool, Launcher] = {}
+
+    def with_env(self, env: dict[str, str], import_ahead: bool, hooked: bool) -> Launcher:
+        inherited = {name: os.environ[name] for name in READ_AFTER_IMPORTING if name in os.environ}
+        env = {name: value for name, value in env.items() if name not in READ_AFTER_IMPORTING} | inherited
+        ahead = import_ahead and bool(self._python)
+        if hooked or ahead:
+            env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), str(HOOKS)]))
+        if ahead:
+            # Or the engine would import everything again. vLLM overrides this where forking is unsafe.
+            env.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+        with self._lock:
+            launcher = self._launchers.get(ahead)
+            if launcher is None or launcher.env != env or not launcher.alive():
+                if launcher:
+                    launcher.close()
+                launcher = self._launchers[ahead] = Launcher(env, self._python if ahead else "")
+            return launcher
+
+    def close(self) -> None:
+        while self._launchers:
+            self._launchers.popitem()[1].close()

@@ -9,12 +9,15 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from autotune.engine import container
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.endpoint import Endpoint, EndpointError
+from autotune.engine.environment import READ_AFTER_IMPORTING
+from autotune.engine.gpu_time import EXTENSION_CLASS
 from autotune.engine.launcher import Launcher
 from autotune.engine.live_limits import SCHEDULER_CLASS, LiveLimits
 from autotune.engine.log import LogReading, read_log
@@ -34,10 +37,15 @@ _PATIENCE_WHILE_BUSY = 6
 _SHUTDOWN_SECONDS = 3
 
 
+class Hooks(NamedTuple):
+    """The scripts of `hooks/` that run inside a server."""
+
+    live_limits: bool
+    profile: bool
+
+
 class Server:
-    def __init__(
-        self, launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str], live_limits: bool, image: str
-    ) -> None:
+    def __init__(self, launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str], hooks: Hooks, image: str) -> None:
         self._launch, self._gpus, self._secrets, self._image = launch, gpus, secrets, image
         self._folder = Path(tempfile.mkdtemp(prefix="autotune-"))
         (self._folder / "log").touch()
@@ -46,7 +54,7 @@ class Server:
         self._cleanup = container.removal_command(launch.container, self._folder.name) if launch.container else []
         self.endpoint = Endpoint(f"http://127.0.0.1:{self._port}")
         self.limits = LiveLimits(self._folder / "control", self.endpoint)
-        self._live_limits = live_limits
+        self._hooks = hooks
 
     def boot(self, launcher: Launcher, patience: float, tick: Callable[[], None]) -> Failure | None:
         """Start, and wait for health as long as there is progress. `tick` may raise to stop the wait."""
@@ -121,20 +129,23 @@ class Server:
         # Inside its own network a container must listen widely; only a loopback port leads to it.
         args["host"] = "0.0.0.0" if inside and not container.on_host_network(inside) else "127.0.0.1"
         args["port"] = self._port
-        env = {"AUTOTUNE_CONTROL": str(self.limits.folder)}
-        if self._live_limits:
+        env = {name: launch.env[name] for name in READ_AFTER_IMPORTING if name in launch.env}
+        if self._hooks.live_limits:
             args["scheduler-cls"] = SCHEDULER_CLASS
+        if self._hooks.profile:
+            args["worker-extension-cls"], env["VLLM_SERVER_DEV_MODE"] = EXTENSION_CLASS, "1"
         words = ["serve", launch.model, *render_flags(args)]
         argv = [*(launch.command or ["vllm"]), *words]
         if inside:
-            if self._live_limits:
+            if any(self._hooks):
                 path = ":".join(filter(None, [launch.env.get("PYTHONPATH"), container.HOOKS_INSIDE]))
-                launch = launch.but(env=launch.env | {"AUTOTUNE_CONTROL": container.CONTROL_INSIDE, "PYTHONPATH": path})
+                hooked = {"AUTOTUNE_CONTROL": container.CONTROL_INSIDE, "PYTHONPATH": path}
+                launch = launch.but(env=launch.env | env | hooked)
             options = container.trial_options(inside, self._folder.name, self._port, self.limits.folder)
             argv = container.run_command(launch, words, self._gpus, self._secrets, self._image, options)
         return {
             "argv": with_secrets(argv, self._secrets),
-            "env": env,
+            "env": env | {"AUTOTUNE_CONTROL": str(self.limits.folder)},
             "directory": launch.directory,
             "folder": str(self._folder),
             "cleanup": self._cleanup,

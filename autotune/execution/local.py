@@ -10,11 +10,23 @@ from typing import TypeVar
 
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.endpoint import EndpointError
-from autotune.engine.environment import HOOKS, server_env
+from autotune.engine.environment import server_env
+from autotune.engine.flashinfer_build import BuildOrder, BuildState, FlashInferBuild, builds_resting
+from autotune.engine.gpu_time import GpuSeconds, by_family, start_profile, stop_profile
 from autotune.engine.install import Install
-from autotune.engine.launcher import Launcher
-from autotune.engine.server import Server
-from autotune.execution.worker import Booted, BootOrder, Load, OutOfTimeError, Stopped, TrialFailedError
+from autotune.engine.launcher import Launchers
+from autotune.engine.server import Hooks, Server
+from autotune.execution.slices import profile_slices
+from autotune.execution.worker import (
+    Booted,
+    BootOrder,
+    Load,
+    OutOfTimeError,
+    SliceOutcome,
+    Stopped,
+    SurveyOrder,
+    TrialFailedError,
+)
 from autotune.hardware.gpus import Gpu, read_gpus, starved_host
 from autotune.launch.secrets import redact
 from autotune.measure.load import ClientLostError, LoadClient
@@ -36,10 +48,12 @@ class LocalWorker:
     def __init__(self, install: Install, secrets: dict[str, str], patience: float) -> None:
         self._install, self._secrets, self._patience = install, secrets, patience
         self._client = LoadClient()
-        self._launchers: dict[bool, Launcher] = {}
+        self._launchers = Launchers(install.python)
+        self._build: FlashInferBuild | None = None
         self._server: Server | None = None
         self._gpus: Sequence[Gpu] = ()
         self._free_before: int | None = None
+        self._shares_gpus = False
         self._deadline = float("inf")
         self._cancelled = threading.Event()
 
@@ -48,22 +62,24 @@ class LocalWorker:
         before = read_gpus(order.gpus)
         self._gpus, self._free_before = order.gpus, before.free_bytes
         self._allow(order.time_left)
-        self._server = server = Server(
-            order.launch, order.gpus, self._secrets, order.live_limits, self._install.image_id
-        )
-        if failure := server.boot(self._launcher(order), self._patience, self._tick):
+        hooks = Hooks(order.live_limits, order.profile)
+        self._server = server = Server(order.launch, order.gpus, self._secrets, hooks, self._install.image_id)
+        env = server_env(order.launch, order.gpus, self._secrets)
+        if failure := server.boot(
+            self._launchers.with_env(env, order.import_ahead, any(hooks)), self._patience, self._tick
+        ):
             raise TrialFailedError(failure)
         return Booted(facts=server.reading().facts, limits=server.limits.applied(), neighbours=before.processes)
 
-    def measure(self, load: Load) -> Measurement:
-        with self._serving(load.time_left) as server:
+    def measure(self, load: Load, once: bool = False) -> Measurement:
+        with self._serving(load.time_left) as server, builds_resting() if load.scored else contextlib.nullcontext():
             if load.limits and not self._await(functools.partial(server.limits.apply, load.limits)):
                 evidence = "autotune_limits did not confirm the new batch limits."
                 raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence=evidence))
             self._await(lambda: self._client.prepare_for(server.endpoint, load.workload))
             patience = self._patience * (1 + load.workload.longest // _TOKENS_PER_PATIENCE)
             measurement = self._client.measure(
-                server.endpoint, load.workload, load.seed, self._gpus, load.give_up_after, patience, self._tick
+                server.endpoint, load.workload, load.seed, self._gpus, load.give_up_after, patience, self._tick, once
             )
             if measurement.stalled:
                 raise self._stall(patience)
@@ -75,6 +91,29 @@ class LocalWorker:
                 self._tick()
                 time.sleep(0.1)
             return measurement
+
+    def profile(self, load: Load) -> GpuSeconds:
+        assert self._server
+        endpoint = self._server.endpoint
+        self._allow(load.time_left)
+        try:
+            self._await(lambda: start_profile(endpoint))
+            self.measure(load, once=True)
+            return by_family(self._await(lambda: stop_profile(endpoint)))
+        except (EndpointError, LookupError, TypeError, ValueError):
+            return {}
+
+    def survey(self, order: SurveyOrder) -> list[SliceOutcome]:
+        self._gpus = order.boots[0].gpus
+        self._free_before = read_gpus(self._gpus).free_bytes
+        return profile_slices(order, self._worker_for_slice, self._await_memory)
+
+    def build_flashinfer(self, order: BuildOrder) -> BuildState:
+        try:
+            self._build = self._build or FlashInferBuild(order, self._install.python)
+        except OSError as error:
+            return BuildState(state="failed", evidence=str(error))
+        return self._build.state()
 
     def answer(self, questions: Questions, time_left: float) -> Answers:
         with self._serving(time_left) as server:
@@ -90,12 +129,8 @@ class LocalWorker:
         stopped = Stopped(log=server.log(), facts=server.reading().facts)
         server.stop(at_once=starved_host(self._gpus) is not None)
         self._server = None
-        # The driver frees a dead process's memory a little later, and the next boot would count it as taken.
-        deadline = time.monotonic() + _MEMORY_WAIT_SECONDS
-        while self._free_before and time.monotonic() < deadline:
-            if (read_gpus(self._gpus).free_bytes or 0) >= self._free_before - _MEMORY_SLACK:
-                break
-            time.sleep(0.1)
+        if not self._shares_gpus:
+            self._await_memory()
         return stopped
 
     def phase(self) -> str:
@@ -108,8 +143,24 @@ class LocalWorker:
     def close(self) -> None:
         self.stop()
         self._client.close()
-        while self._launchers:
-            self._launchers.popitem()[1].close()
+        if not self._shares_gpus:
+            self._launchers.close()
+        if self._build:
+            self._build.close()
+            self._build = None
+
+    def _worker_for_slice(self) -> "LocalWorker":
+        worker = LocalWorker(self._install, self._secrets, self._patience)
+        worker._launchers, worker._cancelled, worker._shares_gpus = self._launchers, self._cancelled, True
+        return worker
+
+    def _await_memory(self) -> None:
+        """The driver frees a dead process's memory a little later, and the next boot would count it as taken."""
+        deadline = time.monotonic() + _MEMORY_WAIT_SECONDS
+        while self._free_before and time.monotonic() < deadline:
+            if (read_gpus(self._gpus).free_bytes or 0) >= self._free_before - _MEMORY_SLACK:
+                break
+            time.sleep(0.1)
 
     def _allow(self, seconds: float | None) -> None:
         self._deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
@@ -144,21 +195,6 @@ class LocalWorker:
         if (left := starved_host(self._gpus)) is not None:
             evidence = f"The host had only {left / GIB:.1f} GiB of its unified memory left, so the server was stopped."
             raise TrialFailedError(Failure(cause=Cause.HOST_OOM, evidence=evidence))
-
-    def _launcher(self, order: BootOrder) -> Launcher:
-        env = server_env(order.launch, order.gpus, self._secrets)
-        ahead = order.import_ahead and bool(self._install.python)
-        if order.live_limits or ahead:
-            env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), str(HOOKS)]))
-        if ahead:
-            # Or the engine would import everything again. vLLM overrides this where forking is unsafe.
-            env.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
-        launcher = self._launchers.get(ahead)
-        if launcher is None or launcher.env != env or not launcher.alive():
-            if launcher:
-                launcher.close()
-            launcher = self._launchers[ahead] = Launcher(env, self._install.python if ahead else "")
-        return launcher
 
     @contextlib.contextmanager
     def _serving(self, time_left: float | None = None) -> Iterator[Server]:

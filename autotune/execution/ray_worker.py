@@ -8,7 +8,18 @@ from typing import Any, cast
 import ray
 
 from autotune.engine.causes import Cause, Failure
-from autotune.execution.worker import Booted, BootOrder, Load, OutOfTimeError, Stopped, TrialFailedError
+from autotune.engine.flashinfer_build import BuildOrder, BuildState
+from autotune.engine.gpu_time import GpuSeconds
+from autotune.execution.worker import (
+    Booted,
+    BootOrder,
+    Load,
+    OutOfTimeError,
+    SliceOutcome,
+    Stopped,
+    SurveyOrder,
+    TrialFailedError,
+)
 from autotune.measure.measurement import Measurement
 from autotune.measure.output_check import Answers, Questions
 from autotune.measure.row_fitting import Counted
@@ -23,12 +34,24 @@ class RayWorker:
         self._cancelled = threading.Event()
 
     def boot(self, order: BootOrder) -> Booted:
-        if self._actor is None:
-            self._actor = self._replace()
+        self._actor = self._actor or self._replace()
         return cast(Booted, self._call("boot", order))
 
     def measure(self, load: Load) -> Measurement:
         return cast(Measurement, self._call("measure", load))
+
+    def profile(self, load: Load) -> GpuSeconds:
+        return cast(GpuSeconds, self._call("profile", load))
+
+    def survey(self, order: SurveyOrder) -> list[SliceOutcome]:
+        self._actor = self._actor or self._replace()
+        return cast(list[SliceOutcome], self._call("survey", order))
+
+    def build_flashinfer(self, order: BuildOrder) -> BuildState:
+        with contextlib.suppress(ray.exceptions.RayError):
+            if actor := self._actor:
+                return cast(BuildState, ray.get(actor.call.remote("build_flashinfer", order), timeout=5))
+        return BuildState(state="running")
 
     def answer(self, questions: Questions, time_left: float) -> Answers:
         return cast(Answers, self._call("answer", questions, time_left))

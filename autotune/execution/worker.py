@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from pydantic import Field
+
 from autotune.engine.causes import Failure
 from autotune.engine.facts import Facts
+from autotune.engine.flashinfer_build import BuildOrder, BuildState
+from autotune.engine.gpu_time import GpuSeconds
 from autotune.engine.live_limits import Limits
 from autotune.hardware.gpus import Gpu
 from autotune.launch.launch import Launch
@@ -20,6 +24,7 @@ class BootOrder(Record):
     launch: Launch
     gpus: tuple[Gpu, ...]
     live_limits: bool = False
+    profile: bool = False
     import_ahead: bool = False
     time_left: float | None = None
     """Seconds after which the boot is no longer of use."""
@@ -41,6 +46,29 @@ class Load(Record):
     """Seconds after which it has lost, and is returned as abandoned."""
     time_left: float | None = None
     """Seconds after which the budget has no room for it."""
+    scored: bool = False
+    """Builds in the background rest while it runs."""
+
+
+class SurveyOrder(Record):
+    """Slices that boot side by side, as far as the memory allows, and are then profiled in turn."""
+
+    boots: tuple[BootOrder, ...]
+    workload: Workload
+    gpu_bytes: float
+    """Each takes about so much of each GPU."""
+    host_share: float = 1
+    """They may take this share of the host's free memory and cores."""
+    time_left: float
+
+
+class SliceOutcome(Record):
+    """It has neither time nor a failure where the budget ran out."""
+
+    gpu_seconds: GpuSeconds = Field(default_factory=dict)
+    failure: Failure | None = None
+    facts: Facts = Facts()
+    log: str = ""
 
 
 class Stopped(Record):
@@ -66,6 +94,15 @@ class Worker(Protocol):
     def boot(self, order: BootOrder) -> Booted: ...
 
     def measure(self, load: Load) -> Measurement: ...
+
+    def profile(self, load: Load) -> GpuSeconds:
+        """It is empty where this vLLM gives no profile."""
+
+    def survey(self, order: SurveyOrder) -> list[SliceOutcome]:
+        """No other server may run on this worker."""
+
+    def build_flashinfer(self, order: BuildOrder) -> BuildState:
+        """Begin the build in the background, unless that has been done, and tell how it stands. Any thread may ask."""
 
     def answer(self, questions: Questions, time_left: float) -> Answers: ...
 

@@ -3,10 +3,10 @@
 import re
 from typing import Any, Literal
 
+from autotune.hardware.model_slice import Config, ModelSlice, slice_of
 from autotune.hardware.quantization import Format, formats_of
 from autotune.record import Record
 
-Config = dict[str, Any]
 _SHAPE = {"layers", "heads", "kv_heads", "head_size", "hidden_size", "vocabulary", "dtype", "moe"}
 _POOLING = re.compile(r".*(Classification|Embedding|Reward|Bert|Roberta)(Model|Modeling)?|.*For(MaskedLM|TextEncoding)")
 
@@ -44,6 +44,7 @@ class Checkpoint(Record):
     gated_delta_net: bool = False
     multimodal: bool = False
     mtp: bool = False
+    slice: ModelSlice | None = None
     digest: str = ""
     """This is a hash of its whole configuration."""
 
@@ -93,6 +94,7 @@ def describe_checkpoint(config: Config, weight_bytes: int) -> Checkpoint:
         gated_delta_net=bool(size("linear_key_head_dim")),
         multimodal=any(key in config for key in ("vision_config", "audio_config")),
         mtp=bool(size("num_nextn_predict_layers", "mtp_num_hidden_layers")),
+        slice=slice_of(config),
     )
 
 

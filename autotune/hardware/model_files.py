@@ -8,7 +8,8 @@ from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.files import read_text
-from autotune.hardware.checkpoint import Checkpoint, Config, describe_checkpoint
+from autotune.hardware.checkpoint import Checkpoint, describe_checkpoint
+from autotune.hardware.model_slice import Config
 
 _CONFIG_LIMIT = 64 * 2**20
 
@@ -22,7 +23,7 @@ def read_checkpoint(model: str, revision: str | None, env: Mapping[str, str], ov
         if model.startswith(("/", ".", "~")):
             raise InputError(f"The model folder {model} does not exist. Check the path.")
         path = _fetch_config(model, revision, env).parent
-    config = _overridden(_read_json(path / "config.json"), overrides)
+    config = overridden(_read_json(path / "config.json"), overrides)
     if (path / "hf_quant_config.json").exists() and not config.get("quantization_config"):
         config["quantization_config"] = _read_json(path / "hf_quant_config.json").get("quantization")
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
@@ -34,10 +35,10 @@ def read_checkpoint(model: str, revision: str | None, env: Mapping[str, str], ov
         raise InputError(f"{path / 'config.json'} has a value of the wrong kind. Download the model again.") from None
 
 
-def _overridden(config: Config, overrides: Config) -> Config:
+def overridden(config: Config, overrides: Config) -> Config:
     """As in vLLM, an override under `text_config` or the like changes single keys."""
     nested = {key for key, value in overrides.items() if isinstance(value, dict) and isinstance(config.get(key), dict)}
-    merged = {key: _overridden(config[key], overrides[key]) for key in nested if key.endswith("_config")}
+    merged = {key: overridden(config[key], overrides[key]) for key in nested if key.endswith("_config")}
     return config | overrides | merged
 
 

@@ -57,8 +57,12 @@ class LoadClient:
         give_up_after: float | None = None,
         patience: float = 300,
         tick: Callable[[], None] = lambda: None,
+        once: bool = False,
     ) -> Measurement:
-        """`patience` is how long the server may send nothing. `tick` may raise to stop the measurement."""
+        """`patience` is how long the server may send nothing. `tick` may raise to stop the measurement.
+
+        Unless `once`, a load that kept the client busy is sent again from more processes.
+        """
         model, texts = self.prepare_for(endpoint, workload)
         share = Share(
             url=endpoint.url,
@@ -80,7 +84,8 @@ class LoadClient:
             except BaseException:
                 self.close()
                 raise
-            if measurement.client_cpu < BUSY_CLIENT or count == most or measurement.seconds < 0.5 or workload.replays:
+            kept_up = measurement.client_cpu < BUSY_CLIENT or measurement.seconds < 0.5
+            if kept_up or once or count == most or workload.replays:
                 return measurement
             self._needed, share = count * 2, share.but(seed=share.seed + 2**40)
 

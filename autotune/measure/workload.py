@@ -155,6 +155,12 @@ class Workload(Record):
             replays=False,
         )
 
+    def wave(self, requests: int, share: float) -> "Workload":
+        """So many requests at once, of the mean lengths times this share. They keep their kind of text."""
+        prompt, output = (Span(*[max(round(mean), 2)] * 2) for mean in (self.mean_prompt, self.mean_output))
+        lengths = {"prompt_tokens": prompt.scaled(share, 16), "output_tokens": output.scaled(share, 8)}
+        return self.burst(requests, 1, 1).but(**lengths, shared_prefix=self.shared_prefix, natural=self.natural)
+
     def warm_up(self, share: float = 1) -> "Workload":
         """One wave with short answers: it reaches the same kernels, which compile on first use.
 

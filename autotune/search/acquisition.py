@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import random
 from collections.abc import Iterator
 
 from autotune.engine.deployment import Settings
@@ -14,7 +13,6 @@ from autotune.search.search import Candidate, Search
 _BEAM_ROUNDS, _BEAM_WIDTH = 4, 2
 _SMALL_SPACE = 400
 """A space of up to so many points is weighed whole."""
-_RANDOM_DRAWS = 24
 _MOST_NEIGHBOURS = 128
 """Where a setting has more, they are sampled, so that a proposal stays quick."""
 
@@ -46,13 +44,10 @@ def _elsewhere(search: Search, leader: Settings) -> list[Settings]:
     """Settings that join the beam only if they prove promising."""
     problem, space = search.problem, search.problem.space.knobs
     listed = [knob.values for knob in space.values()]
-    if math.prod(map(len, listed)) <= _SMALL_SPACE:
-        drawn = [dict(zip(space, values, strict=True)) for values in itertools.product(*listed)]
-    else:
-        draw = random.Random(f"{problem.seed}-{len(search.history.boots)}")
-        drawn = [{name: draw.choice(knob.values) for name, knob in space.items()} for _ in range(_RANDOM_DRAWS)]
+    points = itertools.product(*listed) if math.prod(map(len, listed)) <= _SMALL_SPACE else ()
+    whole = [dict(zip(space, values, strict=True)) for values in points]
     runners_up = [trial.settings for trial in search.posterior.ranked[1:4]]
-    return [*(problem.snap(leader | s) for s in drawn), *map(problem.snap, runners_up), *recent_repairs(search, leader)]
+    return [*(problem.snap(leader | s) for s in whole), *map(problem.snap, runners_up), *recent_repairs(search, leader)]
 
 
 def _neighbours(search: Search, settings: Settings) -> Iterator[Settings]:

@@ -10,6 +10,7 @@ from pydantic import Field
 from autotune.engine.causes import INCURABLE, Cause, Failure
 from autotune.engine.deployment import Settings
 from autotune.engine.facts import Facts
+from autotune.engine.gpu_time import GpuSeconds
 from autotune.measure.measurement import Measurement
 from autotune.record import Record
 
@@ -28,6 +29,8 @@ class Step(StrEnum):
     MEASURING = "measuring"
     STRESSING = "stressing"
     LONG_PROMPT = "serving a long prompt"
+    PROFILING = "profiling"
+    SURVEYING = "surveying kernels"
     STOPPING = "stopping"
 
 
@@ -38,7 +41,11 @@ class Proposal(Record):
     """The same, perhaps with higher batch limits, so that lower ones can be screened."""
     reason: str = ""
     live_limits: bool = False
+    profile: bool = False
     import_ahead: bool = False
+    slices: tuple[Settings, ...] = ()
+    """It is a survey, with a slice for each of these changes to `settings`. The first changes nothing."""
+    slice_batch: int = 0
     stressed: bool = False
     """It is a plain boot that confirms its own trial."""
     checks: tuple[int, ...] = ()
@@ -82,6 +89,24 @@ class Trial(Outcome):
     """The whole study had spent so many when this trial ended."""
 
 
+class Profile(Record):
+    """Where the time of one load went, on the whole model."""
+
+    trial: int
+    gpu_seconds: GpuSeconds
+    """It is empty where vLLM gave no profile."""
+    seconds: float
+    """The same load took so long without the profiler."""
+
+
+class Slice(Record):
+    """What a few layers of the model did with these changes."""
+
+    changes: Settings
+    gpu_seconds: GpuSeconds = Field(default_factory=dict)
+    failure: Failure | None = None
+
+
 class Boot(Outcome):
     """Its own outcome is that of a finalist. A search boot's measurements belong to its trials."""
 
@@ -102,6 +127,8 @@ class Boot(Outcome):
     """Output tokens a second at higher concurrencies, where the study's finalist speculates."""
     long_prompt: Measurement | None = None
     """A prompt shorter than the context, timed to tell what a full one will cost."""
+    profile: Profile | None = None
+    slices: tuple[Slice, ...] = ()
     steps: dict[Step, float] = Field(default_factory=dict)
     """Each step after the boot itself took so many seconds."""
     overrules: bool = True
@@ -115,7 +142,7 @@ class Boot(Outcome):
 
     @property
     def searches(self) -> bool:
-        return self.confirms is None and not self.proposal.stressed and not self.proposal.checks
+        return self.confirms is None and not (self.proposal.stressed or self.proposal.checks or self.proposal.slices)
 
 
 class History:

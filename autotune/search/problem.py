@@ -101,6 +101,10 @@ class Problem(Record):
         live = any(knobs.spec_of(name).live for name in self.space.knobs)
         return live and self.objective.scores_workload and not (self.boot_each or taken)
 
+    @property
+    def can_import_ahead(self) -> bool:
+        return bool(self.deployment.install.python) and not self.boot_each
+
     @functools.cached_property
     def _own_limits(self) -> list[tuple[str, int]]:
         return list(zip((knobs.SEQS, knobs.TOKENS), self.limits({}), strict=True))

@@ -13,6 +13,7 @@ from autotune.search.history import History, settings_key
 from autotune.search.models.memory import MemoryModel, block_size
 from autotune.search.problem import Problem
 from autotune.search.space import value_text
+from autotune.search.survey import findings
 
 Rule = Callable[[Settings, Shape], bool]
 
@@ -60,6 +61,9 @@ class Rules:
                 self._learned[f"boot {boot.number}"] = self._rule_for_limits(
                     boot.proposal.booted, boot.failure, boot.facts
                 )
+        for key, found in findings(history, self._deployment.checkpoint).items():
+            if found.refused:
+                self._learned[key], self._taught_by[key] = self._rule_for_values(found.kernel), "its slice"
 
     def allow(self, settings: Settings, shape: Shape) -> bool:
         return not self.why_not(settings, shape)
@@ -133,10 +137,11 @@ class Rules:
             self._learned["weights"] = lambda _, shape: shape.model_shards <= failed.model_shards < fewest
         elif failure.cause is Cause.GPU_BUSY and (most := facts.max_gpu_memory_utilization):
             self._learned["busy"] = lambda _, shape: shape.share > most
-        blamed = self._blame(settings, failure)
-        value = self._deployment.value
-        if blamed:
-            self._learned[settings_key(blamed)] = lambda other, _: all(value(other, k) == v for k, v in blamed.items())
+        if blamed := self._blame(settings, failure):
+            self._learned[settings_key(blamed)] = self._rule_for_values(blamed)
+
+    def _rule_for_values(self, blamed: Settings) -> Rule:
+        return lambda other, _: all(self._deployment.value(other, k) == v for k, v in blamed.items())
 
     def _blame(self, settings: Settings, failure: Failure) -> Settings:
         """The values that together are ruled out: those that set this launch apart from the nearest that works."""

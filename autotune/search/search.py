@@ -75,7 +75,9 @@ class Search:
         speculates = knobs.SPECULATION in problem.space.knobs
         self._drafters = {"", *(problem.deployment.shape(s).drafter for s in (begun if speculates else [{}]))}
         # A trial's own settings may differ from those proposed, by a length that was fitted.
-        boots = (boot for boot in history.boots.values() if boot.number not in history.excused)
+        boots = (
+            boot for boot in history.boots.values() if boot.number not in history.excused and not boot.proposal.slices
+        )
         self.booted = {settings_key(boot.proposal.settings) for boot in boots}
         if history.reference:
             self._posterior = self._posterior or Posterior(problem, workload, history, pace.slowdown == 1)

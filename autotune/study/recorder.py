@@ -77,7 +77,7 @@ class Recorder:
         """The boot is stored at once with its own retry, so that a study that is killed knows what to run again."""
         with self._lock:
             number, now = len(self._history.boots), self._clock.elapsed()
-            if asked is None and confirms is None and not proposal.checks:
+            if asked is None and confirms is None and not (proposal.checks or proposal.slices):
                 asked = self._trials.enqueue(proposal.settings)
             boot = Boot(
                 number=number,
@@ -87,7 +87,7 @@ class Recorder:
                 where=str(lease),
                 gpus=len(lease.slots),
                 started=now,
-                retry=proposal.but(retry_of=number),
+                retry=None if proposal.slices else proposal.but(retry_of=number),
             )
             self.put_boot(boot)
             self._running[number] = RunningBoot(lease, proposal, now, asked)

@@ -32,5 +32,5 @@ class StudyView:
         with self._lock:
             state, running = self.state, tuple(boot.proposal for boot in self.running.values())
             self.search.problem = state.problem
-            self.search.update(state.search_workload, state.pace, running if with_pending else ())
+            self.search.update(state.search_workload, state.pace, [p for p in running if with_pending and not p.slices])
             yield Situation(self.search, self.budget(), state.progress, state.calibration, running, self._first_boot)

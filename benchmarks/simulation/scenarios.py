@@ -7,6 +7,7 @@ from autotune.engine.deployment import Deployment
 from autotune.engine.install import Install, parse_help
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
+from autotune.hardware.model_slice import ModelSlice
 from autotune.study.setup.definition import define
 from autotune.study.setup.plan import make_problem
 from autotune.study.setup.spec import StudySpec
@@ -41,6 +42,8 @@ class Scenario(NamedTuple):
     """Requests, prompt tokens, output tokens, concurrency. Empty where the options name the workload."""
     pins: tuple[str, ...] = ()
     defaults_win: bool = False
+    slow_reading: float = 0
+    """Seconds that each boot of the whole model takes more, as a large one's does."""
 
 
 def model(gib, read, work, **shape):
@@ -50,6 +53,7 @@ def model(gib, read, work, **shape):
         "vocabulary": 151_936,
         "full_layers": shape["layers"],
         "max_length": 131_072,
+        "slice": ModelSlice(layers=4, overrides={"num_hidden_layers": 4}),
     } | shape
     return Model(Checkpoint(weight_bytes=int(gib * GIB), **shape), read, work)
 

@@ -9,7 +9,7 @@ from autotune.search.models.features import Encoder
 from autotune.search.problem import Problem
 from autotune.search.rules import Rules
 from autotune.search.search import Candidate, Search
-from autotune.study.decisions import next_trial, shortcuts
+from autotune.study.decisions import next_boot, next_trial
 
 
 def guesses_times(factor):
@@ -32,13 +32,13 @@ def without_pruning():
 WRONG_GUESSES = {"guesses zeroed": lambda: guesses_times(0), "guesses reversed": lambda: guesses_times(-1)}
 ABLATIONS = {
     "no screening": lambda: patch.object(Problem, "can_screen", False),
-    "no importing ahead": lambda: patch.object(shortcuts, "_may_import_ahead", lambda _: False),
+    "no importing ahead": lambda: patch.object(Problem, "can_import_ahead", False),
+    "no survey": lambda: patch.object(next_boot, "next_survey", lambda *_: None),
     "no rules or memory model": without_rules,
     "no merging of equal settings": lambda: patch.object(Search, "_is_new", lambda *_: True),
     "no costs in the acquisition": lambda: patch.object(
         Candidate, "rate", property(lambda self: self.gain - self.hidden_gain)
     ),
     "no beam, one change a boot": lambda: patch.object(acquisition, "_BEAM_ROUNDS", 1),
-    "no random starting points": lambda: patch.object(acquisition, "_RANDOM_DRAWS", 0),
     "no abandoning": without_pruning,
 }

@@ -1,11 +1,13 @@
 """A worker over a simulated world, with a clock of its own."""
 
+import math
 import random
 
 from autotune.engine.causes import Cause
+from autotune.engine.flashinfer_build import BuildState, builds_fp8_ahead
 from autotune.engine.live_limits import Limits
 from autotune.execution.pool import Pool, Slot
-from autotune.execution.worker import Booted, OutOfTimeError, Stopped, TrialFailedError
+from autotune.execution.worker import Booted, OutOfTimeError, SliceOutcome, Stopped, TrialFailedError
 from autotune.measure.measurement import Latency, Measurement
 from autotune.measure.output_check import Answers
 from autotune.measure.row_fitting import Counted
@@ -20,6 +22,10 @@ from autotune.study.watcher import Watcher
 # compilation and capturing graphs, and what a cache miss adds. FlashInfer's first build took over 150 s.
 IMPORTS, FORKED, EAGER, CACHED, COLD, FIRST_JIT = 39, 3.5, 10, 24, 90, 150
 READ_GIB_PER_SECOND = 1.5
+# From surveys on the H100: seconds, and the standard deviation of the logarithm of a prediction.
+SLICE_BOOT, SLICE_LOAD, PROFILING, SURVEY_ERROR = 30, 3, 3, 0.02
+HOST_CORES = 8
+_FAMILIES = {"linear": ["linear"], "experts": ["moe"], "attention": ["attention", "fp8_cache", "cache_bytes_each"]}
 
 
 class SimulatedWorker:
@@ -31,13 +37,13 @@ class SimulatedWorker:
         self._repeat_noise, self._boot_noise, self._slowness = repeat_noise, boot_noise, first_boot
         self._cached, self._imported_with, self._facts = set(), None, None
         self._config = world.resolve({"max-model-len": 1})
-        self.loads = []
+        self.loads, self._build_began = [], None
 
     def boot_seconds(self, config, ahead=False, cached=True):
         """Of a boot that gets as far as its weights, without any first build of a kernel."""
         compiling = (15 if cached else 15 + COLD) * config.compiled
         capturing = (CACHED - 15) * max(config.graphs / 512, 0.2) ** 0.7 * bool(config.graphs)
-        reading = self.world.checkpoint.weight_bytes / 2**30 / READ_GIB_PER_SECOND
+        reading = self.world.checkpoint.weight_bytes / 2**30 / READ_GIB_PER_SECOND + self.world.scenario.slow_reading
         return (FORKED if ahead else IMPORTS) + EAGER + reading + compiling + capturing
 
     def boot(self, order):
@@ -50,7 +56,7 @@ class SimulatedWorker:
         seconds, built = (FORKED if ahead else IMPORTS) + EAGER, set()
         if facts.weights_gib or (failure and failure.cause is Cause.TOOLCHAIN):
             key = world.compile_key(config)
-            built = {key, *((layer, name) for layer, name in facts.kernels.items() if "flashinfer" in name.lower())}
+            built = {key, *_flashinfer_builds(config)}
             cached = key in self._cached
             seconds = self.boot_seconds(config, ahead, cached) + FIRST_JIT * len(built - self._cached - {key})
             compiling = (15 if cached else 15 + COLD) * self._slowness * config.compiled
@@ -64,8 +70,8 @@ class SimulatedWorker:
 
     def warm_caches(self, args):
         """As if the user had booted this launch before."""
-        facts, _ = self.world.boot(config := self.world.resolve(args))
-        self._cached |= {self.world.compile_key(config), *facts.kernels.items()}
+        config = self.world.resolve(args)
+        self._cached |= {self.world.compile_key(config), *_flashinfer_builds(config)}
 
     def measure(self, load):
         workload = load.workload
@@ -92,6 +98,45 @@ class SimulatedWorker:
             abandoned=spent < seconds,
         )
 
+    def profile(self, load):
+        self._spend(PROFILING + self.measure(load).seconds / 2, load.time_left)
+        shape = load_shape(load.workload)
+        return {"linear": self.world.gpu_seconds(self._config, self._facts.kv_cache_tokens, shape, load.limits)}
+
+    def survey(self, order):
+        """Each kernel's time is the truth for the whole model, off by the survey's error."""
+        world, shape = self.world, load_shape(order.workload)
+        configs = [world.resolve(boot.launch.args) for boot in order.boots]
+        own = self._config = configs[0]
+        builds = set().union(*map(_flashinfer_builds, configs)) - self._cached
+        at_once = min(max(int(world.card.gib * 2**30 / order.gpu_bytes), 1), HOST_CORES)
+        booting = SLICE_BOOT + (0 if order.boots[0].import_ahead else IMPORTS)
+        waves = math.ceil(len(configs) / at_once)
+        self._spend(booting * waves + SLICE_LOAD * len(configs) + FIRST_JIT * len(builds), order.time_left)
+        self._cached |= builds
+        depth, whole = world.checkpoint.layers / world.checkpoint.slice.layers, world.gpu_seconds(own, 1e9, shape)
+
+        def outcome(config):
+            if failure := world.refusal(config):
+                return SliceOutcome(failure=failure)
+            seconds = {}
+            for family, fields in _FAMILIES.items():
+                alone = own._replace(**{field: getattr(config, field) for field in fields})
+                error = self._noise.lognormvariate(0, SURVEY_ERROR) if alone != own else 1
+                seconds[family] = (world.gpu_seconds(alone, 1e9, shape) * error - whole * 2 / 3) / depth
+            return SliceOutcome(gpu_seconds=seconds)
+
+        return list(map(outcome, configs))
+
+    def build_flashinfer(self, order):
+        """It takes twice as long as in a boot, since it has half of the cores."""
+        self._build_began = self.now if self._build_began is None else self._build_began
+        kinds = {False, builds_fp8_ahead(order.sm)}
+        if self.now - self._build_began < 2 * FIRST_JIT * len(kinds):
+            return BuildState(state="running")
+        self._cached |= {("attention", "FLASHINFER", fp8_cache) for fp8_cache in kinds}
+        return BuildState(state="built")
+
     def answer(self, questions, time_left):
         self._spend(1, time_left)
         return Answers(forced=[-11.0 if self.world.is_garbage(self._config) else -3.0])
@@ -112,6 +157,12 @@ class SimulatedWorker:
         self.gpu_seconds += allowed * self._config.shards
         if allowed < seconds:
             raise OutOfTimeError
+
+
+def _flashinfer_builds(config):
+    kernels = {"linear": config.linear, "moe": config.moe, "attention": config.attention}
+    named = ((layer, name) for layer, name in kernels.items() if "flashinfer" in name.lower())
+    return {(layer, name, layer == "attention" and config.fp8_cache) for layer, name in named}
 
 
 def load_shape(workload):

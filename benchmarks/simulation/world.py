@@ -109,11 +109,8 @@ class World:
             return Facts(min_max_num_batched_tokens=config.seqs), _failure(
                 Cause.INVALID_CONFIG, "max-num-batched-tokens"
             )
-        if config.fp8_cache and config.attention == "FLASH_ATTN" and self.card.sm != 90:
-            return Facts(), _failure(Cause.UNSUPPORTED_BACKEND, "attention-backend", "kv-cache-dtype")
-        for layer in ("linear", "moe"):
-            if (flaw := self._flaw(layer, getattr(config, layer))) in (Cause.UNSUPPORTED_BACKEND, Cause.TOOLCHAIN):
-                return Facts(), _failure(flaw, *[f"{layer}-backend"] * (flaw is Cause.UNSUPPORTED_BACKEND))
+        if failure := self.refusal(config):
+            return Facts(), failure
         if config.shards > self.scenario.cards:
             return Facts(), _failure(Cause.INVALID_CONFIG, "tensor-parallel-size")
         if weights > self.card.gib - 0.5:
@@ -154,10 +151,27 @@ class World:
             return facts, _failure(Cause.GRAPH_CAPTURE_OOM if config.compiled else Cause.WARMUP_OOM)
         return facts, None
 
+    def refusal(self, config):
+        if config.fp8_cache and config.attention == "FLASH_ATTN" and self.card.sm != 90:
+            return _failure(Cause.UNSUPPORTED_BACKEND, "attention-backend", "kv-cache-dtype")
+        for layer in ("linear", "moe"):
+            if (flaw := self._flaw(layer, getattr(config, layer))) in (Cause.UNSUPPORTED_BACKEND, Cause.TOOLCHAIN):
+                return _failure(flaw, *[f"{layer}-backend"] * (flaw is Cause.UNSUPPORTED_BACKEND))
+        return None
+
+    def gpu_seconds(self, config, capacity, load, limits=None):
+        """The part of the time that the GPU works. A slice shows nothing of a cliff, or of a contrary world."""
+        return self._seconds(config, capacity, load, limits, {"piecewise": 0, "launch": 0, "eager": 0})
+
     def is_garbage(self, config):
         return Cause.WRONG_OUTPUT in (self._flaw("linear", config.linear), self._flaw("moe", config.moe))
 
     def seconds(self, config, capacity, load, limits=None):
+        seconds = self._seconds(config, capacity, load, limits, {})
+        batch = min((limits or config).seqs, load[3], self.for_prompts(capacity, load) / (load[1] + load[2]))
+        return seconds * (1 + 0.2 * math.log2(batch / self._cliff) if self._cliff and batch > self._cliff else 1)
+
+    def _seconds(self, config, capacity, load, limits, host):
         seqs, tokens = limits or (config.seqs, config.tokens)
         capacity = self.for_prompts(capacity, load)
         setup = Setup(
@@ -174,13 +188,12 @@ class World:
         )
         # A pipeline shares the arithmetic of a batch, poorly, and a packed cache is dear to read. Both are assumptions.
         packed = config.cache_bytes_each < 2 and not config.fp8_cache
-        costs = costs._replace(token=costs.token / config.stages**0.5, cache=costs.cache * (1 + packed))
+        costs = costs._replace(token=costs.token / config.stages**0.5, cache=costs.cache * (1 + packed), **host)
         seconds = load_seconds(costs, setup, *load)
         if config.drafter:
             reading = load_seconds(costs, setup, load[0], load[1], 2, load[3])
             seconds = reading + max(seconds - reading, 0) * self._drafted_time(config, costs, min(seqs, load[3]))
-        batch = min(seqs, load[3], capacity / (load[1] + load[2]))
-        return seconds * (1 + 0.2 * math.log2(batch / self._cliff) if self._cliff and batch > self._cliff else 1)
+        return seconds
 
     def accepted_drafts(self, config):
         """By position, for each step. Most text repeats little, and some a lot."""

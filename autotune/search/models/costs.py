@@ -11,7 +11,8 @@ import numpy as np
 from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.deployment import Deployment, Settings
-from autotune.engine.kernels import KERNEL_KNOBS, attention_for
+from autotune.engine.flashinfer_build import builds_fp8_ahead
+from autotune.engine.kernels import KERNEL_KNOBS, attention_for, is_quantized_kv
 from autotune.measure.measurement import Measurement
 from autotune.search.history import Boot, History, Step, Trial
 from autotune.search.models.surrogate import Array
@@ -38,7 +39,7 @@ class _Parts(NamedTuple):
     first_boot: float
 
 
-_START, _BUILDS, _FIRST = map(_Parts._fields.index, ("start", "flashinfer_builds", "first_boot"))
+_START, _IMPORTS, _BUILDS, _FIRST = map(_Parts._fields.index, ("start", "imports", "flashinfer_builds", "first_boot"))
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ class BootTimes:
         self._deployment = deployment
         self.compiled: set[str] = set()
         self._built: set[tuple[str, str]] = set()
+        if deployment.flashinfer_built:
+            self._built = {_attention_build(quantized) for quantized in (False, builds_fp8_ahead(deployment.sm))}
         self._imported: dict[str, Settings] = {}
         served: list[Boot] = []
         rows, seconds = [], []
@@ -90,6 +93,8 @@ class BootTimes:
             settings, ahead = boot.proposal.booted, boot.proposal.import_ahead
             imports = not ahead or self._imported.get(boot.where) != _variables(settings)
             self._imported |= {boot.where: _variables(settings)} if ahead else {}
+            for timed in (timed for timed in boot.slices if timed.gpu_seconds):
+                self._built |= self._flashinfer(settings | timed.changes)
             if boot.served:
                 fresh = bool(boot.facts.compile_seconds and not boot.facts.compile_cache_hit)
                 rows.append(self._parts(settings, imports, fresh, first=not served))
@@ -97,7 +102,7 @@ class BootTimes:
                 served.append(boot)
                 self._built |= self._flashinfer(settings)
                 if "flashinfer" in boot.facts.kernels.get("attention", "").lower():
-                    self._built.add((knobs.ATTENTION, "flashinfer"))
+                    self._built.add(_attention_build(is_quantized_kv(deployment.shape(settings).kv_dtype)))
                 self.compiled.add(deployment.compile_key(settings))
         self._fit(np.array(rows), np.array(seconds))
         self._compile, self._load_compiled = self._compile_times(served)
@@ -112,6 +117,9 @@ class BootTimes:
         spread = math.hypot(math.sqrt(max(parts @ self._covariance @ parts, 0)), priors.BOOT_SCATTER * likely)
         booting = Seconds(max(likely - 1.5 * spread, likely / 4), likely, likely + spread)
         return booting + (self._compile if fresh else self._load_compiled) * bool(key)
+
+    def of_slice(self, plain: bool) -> float:
+        return self._scale * priors.SLICE_BOOT + plain * float(self._mean[_IMPORTS])
 
     def builds_flashinfer(self, settings: Settings) -> bool:
         return bool(self._flashinfer(settings) - self._built)
@@ -171,6 +179,8 @@ class BootTimes:
         if deployment.checkpoint.gated_delta_net and deployment.sm >= 90:
             values[knobs.GDN_PREFILL] = deployment.value(settings, knobs.GDN_PREFILL) or "flashinfer"
         values |= {name: str(value) for name, value in settings.items() if name.startswith(knobs.LINEAR_PER_FORMAT)}
+        if values[knobs.ATTENTION] == "flashinfer":
+            values.update([_attention_build(is_quantized_kv(deployment.shape(settings).kv_dtype))])
         return {(name, value) for name, value in values.items() if "flashinfer" in value}
 
 
@@ -200,7 +210,7 @@ class Costs:
 
     def trial(self, settings: Settings, context: int = 0) -> Seconds:
         """A boot of the search. `context` is the prompt that the trial has to serve, if any."""
-        boot = self.boots.of(settings, plain=self._problem.boot_each or not self._problem.deployment.install.python)
+        boot = self.boots.of(settings, plain=not self._problem.can_import_ahead)
         return boot + self._around + self._measuring(None, 1) + self.long_prompt(context)
 
     def plain_boot(self, of: Trial | Settings, stress_context: int = 0, after_trial: bool = False) -> Seconds:
@@ -212,7 +222,8 @@ class Costs:
             load, slowdown = earlier[-1].measurements[0].seconds, 1.0
         else:
             load, slowdown = (trial.measurements[0].seconds if trial else None), self._pace.slowdown
-        seconds = self.boots.of(settings, True, after_trial) + self._around + self._measuring(load, slowdown)
+        plain = bool(stress_context) or not earlier or not self._problem.can_import_ahead
+        seconds = self.boots.of(settings, plain, after_trial) + self._around + self._measuring(load, slowdown)
         if not stress_context:
             return seconds
         own = trial and trial.proof
@@ -252,6 +263,11 @@ class Costs:
             quickest = self._quickest_load * slowdown
             return Seconds(quickest / 2, repeated(quickest), 1.5 * repeated(quickest))
         return Seconds.about(repeated(load * slowdown), 1.1 if slowdown == 1 else 1.5)
+
+
+def _attention_build(quantized: bool) -> tuple[str, str]:
+    """A quantized cache has kernels of its own."""
+    return knobs.ATTENTION, "flashinfer" + " for a quantized cache" * quantized
 
 
 def _variables(settings: Settings) -> Settings:

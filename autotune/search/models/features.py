@@ -13,11 +13,14 @@ from autotune.engine import knobs
 from autotune.engine.deployment import Settings, Shape
 from autotune.engine.kernels import KERNEL_KNOBS, attention_accepts, attention_for, is_kernel
 from autotune.measure.workload import Workload
-from autotune.search.history import Boot, Trial
+from autotune.search.history import Boot, History, Trial
 from autotune.search.models.drafts import draft_guesses
+from autotune.search.models.host_limit import profiles
+from autotune.search.models.kernel_times import KernelTimes
 from autotune.search.models.memory import block_size
 from autotune.search.problem import Problem
 from autotune.search.space import value_text
+from autotune.search.survey import findings, kernels_in
 
 
 class Sizes(NamedTuple):
@@ -51,6 +54,10 @@ class Features:
     guesses: tuple[float, ...]
     """The terms of the prior mean of the logarithm of the speed."""
     key: Key
+    surveyed: float = 0
+    """The survey predicts this logarithm of the speed for its kernels."""
+    doubts: tuple[float, ...] = ()
+    """For each choice, the share of its knob's spread that the survey and the host's limit have left."""
 
     @property
     def cache_bound(self) -> bool:
@@ -72,6 +79,7 @@ class Encoder:
         self._automatic: dict[tuple[str, str], str] = {}
         self._blocks: dict[str, int] = {}
         self._accepted: dict[str, tuple[float, ...]] = {}
+        self._kernels = KernelTimes(self.choice_knobs)
         self._crowding = 1.0
         """How much more of the cache a request was seen to take than `_cache_per_request` reckons."""
         load = reference.measurements[0]
@@ -107,6 +115,26 @@ class Encoder:
             self._accepted[drafter] = accepted
         return news
 
+    def learn_kernels(self, history: History) -> bool:
+        """Take in the surveys and the profiles. True if that changes the picture."""
+        kernels, deployment = KernelTimes(self.choice_knobs), self._deployment
+        for profile in profiles(history):
+            kernels.profiles[bool(deployment.shape(history.trials[profile.trial].settings).decode_graphs)] = profile
+        for found in findings(history, deployment.checkpoint).values():
+            if found.gpu_time:
+                around = history.boots[found.boot].proposal.settings
+                (family,) = kernels_in(found.kernel)
+                kernels.add(family, self.chosen(around), 1)
+                kernels.add(family, self.chosen(around | found.kernel), found.gpu_time)
+                kernels.batch = history.boots[found.boot].proposal.slice_batch
+        news, self._kernels = kernels != self._kernels, kernels
+        return news
+
+    def chosen(self, settings: Settings) -> dict[str, str]:
+        """The value in effect of each choice."""
+        shape = self._deployment.shape(settings)
+        return {name: self._in_effect(name, settings, shape) for name in self.choice_knobs}
+
     def of(self, settings: Settings, capacity: float | None) -> Features:
         shape = self._deployment.shape(settings)
         admitted = min(shape.seqs, self._workload.in_flight, shape.tokens)
@@ -114,7 +142,7 @@ class Encoder:
         step = min(shape.tokens, self._workload.largest_step(admitted))
         graphs = min(shape.prefill_graphs, step), min(shape.decode_graphs, admitted)
         sizes = Sizes(batch, admitted, step, *graphs, shape.draft_depth)
-        chosen = {name: self._in_effect(name, settings, shape) for name in self.choice_knobs}
+        chosen = self.chosen(settings)
         outside = (name for name in settings if name not in chosen and not knobs.spec_of(name).is_size)
         useful = sizes.prefill_graphs >= min(priors.LEAST_USEFUL_GRAPH, step)
         key = Key(
@@ -122,7 +150,9 @@ class Encoder:
             outside_the_space=tuple((name, value_text(settings[name])) for name in outside),
             sizes=sizes._replace(running=round(math.log(batch, 1.06)), prefill_graphs=sizes.prefill_graphs * useful),
         )
-        return Features(shape, sizes, key.choices, self.guesses(shape, sizes, chosen), key)
+        known = self._kernels.of(chosen, batch, graphed=bool(shape.decode_graphs))
+        guessed = {name: value for name, value in chosen.items() if name not in known.knobs}
+        return Features(shape, sizes, key.choices, self.guesses(shape, sizes, guessed), key, known.gain, known.doubts)
 
     def guesses(self, shape: Shape, sizes: Sizes, chosen: dict[str, str]) -> tuple[float, ...]:
         charged = self._problem.objective.gpus_charged(shape.gpus)

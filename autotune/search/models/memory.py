@@ -68,14 +68,14 @@ class MemoryModel:
         if not shape.compiled or self._compiles_for_free(shape, anchor):
             return capacity
         spared = max(self._compile_bytes(shape) - self._step_bytes(shape, anchor), 0)
-        return capacity + spared / self._token_bytes(shape)
+        return capacity + spared / self.token_bytes_of(shape)
 
     def chance_to_hold(self, shape: Shape, tokens: int) -> float:
         """The further a prediction reaches from its anchor, the less it is trusted."""
         if (capacity := self.capacity(shape)) is None or shape.kv_bytes or not self._total:
             return 1.0
         anchor = self._nearest(shape)
-        reach = abs(self._spent(shape, anchor) - self._spent(anchor.shape, anchor)) / self._token_bytes(shape)
+        reach = abs(self._spent(shape, anchor) - self._spent(anchor.shape, anchor)) / self.token_bytes_of(shape)
         return NormalDist(capacity, 0.5 * reach + priors.CAPACITY_ERROR * capacity + 1).cdf(2 * capacity - tokens)
 
     def upper_bound(self, shape: Shape) -> float:
@@ -85,11 +85,11 @@ class MemoryModel:
         if not self.trusted or moved or not (self._total or shape.kv_bytes):
             return math.inf
         weights = priors.LOADED_WEIGHTS * self._checkpoint.weight_bytes / shape.model_shards
-        return (shape.kv_bytes or shape.share * self._total - weights) / self._token_bytes(shape)
+        return (shape.kv_bytes or shape.share * self._total - weights) / self.token_bytes_of(shape)
 
     def _anchor(self, shape: Shape, facts: Facts) -> _Anchor | None:
         cache_bytes = shape.kv_bytes or (facts.kv_available_gib or 0) * GIB
-        token_bytes = self._token_bytes(shape)
+        token_bytes = self.token_bytes_of(shape)
         if facts.capacity:
             cache_bytes = cache_bytes or facts.capacity * token_bytes
             token_bytes = cache_bytes / facts.capacity
@@ -108,14 +108,14 @@ class MemoryModel:
 
     def _predict(self, shape: Shape) -> float:
         anchor = self._nearest(shape)
-        token_bytes = anchor.token_bytes * self._token_bytes(shape) / self._token_bytes(anchor.shape)
+        token_bytes = anchor.token_bytes * self.token_bytes_of(shape) / self.token_bytes_of(anchor.shape)
         if shape.kv_bytes or not self._total:
             return (shape.kv_bytes or anchor.cache_bytes) / token_bytes
         budget = (shape.share - anchor.shape.share) * self._total
         spent = self._spent(shape, anchor) - self._spent(anchor.shape, anchor)
         return max(anchor.cache_bytes + budget - spent, 0) / token_bytes
 
-    def _token_bytes(self, shape: Shape) -> float:
+    def token_bytes_of(self, shape: Shape) -> float:
         checkpoint = self._checkpoint
         numbers = 2 * max(checkpoint.kv_heads / shape.tensor_parallel, 1) * max(checkpoint.head_size, 1)
         layers = max(checkpoint.full_layers, 1) * shape.tensor_parallel / shape.model_shards

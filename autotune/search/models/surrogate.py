@@ -59,6 +59,8 @@ class _Encoded(NamedTuple):
     sizes: Array
     guesses: Array
     graphed: Array
+    surveyed: Array
+    doubts: Array
 
     def last(self) -> "_Encoded":
         return _Encoded(*(array[-1:] for array in self))
@@ -147,10 +149,11 @@ class Surrogate:
     def _predict(self, fit: _Fit, encoded: _Encoded, beside_last: bool) -> Prediction:
         prior, count = fit.hypothesis, len(encoded.sizes) - beside_last
         cross, guessed = _covariance(prior, encoded, self._seen), encoded.guesses.sum(axis=1)
-        mean = fit.level + prior.weight * guessed + cross @ fit.weights
+        mean = fit.level + prior.weight * guessed + encoded.surveyed + cross @ fit.weights
         fixed = _LEVEL_SPREAD**2 + priors.INTERACTION_SPREAD**2 + prior.graphs_variance + prior.local_variance
         of_guesses = prior.each_spread**2 * (encoded.guesses**2).sum(axis=1) + (prior.shared_spread * guessed) ** 2
-        variance = fixed + prior.choice_variance.sum() + prior.size_variance.sum() + of_guesses
+        of_choices = encoded.doubts**2 @ prior.choice_variance + (priors.SURVEY_SPREAD * encoded.surveyed) ** 2
+        variance = fixed + of_choices + prior.size_variance.sum() + of_guesses
         if beside_last:
             variance = variance + variance[-1] - 2 * _covariance(prior, encoded, encoded.last())[:, 0]
             mean, cross = mean - mean[-1], cross - cross[-1]
@@ -158,7 +161,7 @@ class Surrogate:
         return Prediction(mean[:count], np.sqrt(np.maximum(variance, 1e-10))[:count])
 
     def _fitted(self, hypothesis: _Hypothesis, values: Array, noise: Array) -> _Fit:
-        residuals = values - hypothesis.weight * self._seen.guesses.sum(axis=1)
+        residuals = values - hypothesis.weight * self._seen.guesses.sum(axis=1) - self._seen.surveyed
         level, covariance = residuals[0], _covariance(hypothesis, self._seen, self._seen) + noise
         weights = (inverse := np.linalg.inv(covariance)) @ (residuals - level)
         misfit = (residuals - level) @ weights + np.linalg.slogdet(covariance).logabsdet
@@ -168,7 +171,9 @@ class Surrogate:
         codes = [[self._codes.setdefault(choice, len(self._codes)) for choice in point.choices] for point in points]
         sizes = np.array([_positions(point) for point in points])
         graphed = np.array([point.sizes.decode_graphs >= point.sizes.running for point in points], dtype=float)
-        return _Encoded(np.array(codes, dtype=float), sizes, np.array([p.guesses for p in points]), graphed)
+        guesses, doubts = np.array([p.guesses for p in points]), np.array([p.doubts for p in points])
+        surveyed = np.array([point.surveyed for point in points])
+        return _Encoded(np.array(codes, dtype=float), sizes, guesses, graphed, surveyed, doubts)
 
 
 def _positions(point: "Features") -> list[float]:
@@ -190,9 +195,9 @@ def _covariance(prior: _Hypothesis, ours: _Encoded, theirs: _Encoded) -> Array:
     # Without CUDA graphs the host is often the limit, and then hides what a kernel would bring with them.
     same_mode = ours.graphed[:, None] == theirs.graphed
     carries_over = np.where(same_mode, 1, priors.EAGER_CARRIES_OVER)
-    additive = (
-        carries_over * (same @ prior.choice_variance) + near @ prior.size_variance + same_mode * prior.graphs_variance
-    )
+    of_choices = (same * ours.doubts[:, None, :] * theirs.doubts) @ prior.choice_variance
+    of_choices += priors.SURVEY_SPREAD**2 * np.outer(ours.surveyed, theirs.surveyed)
+    additive = carries_over * of_choices + near @ prior.size_variance + same_mode * prior.graphs_variance
     if prior.local_variance:
         apart = (~same) @ prior.choice_variance / priors.CHOICE_LENGTH_SCALE**2
         interaction += prior.local_variance * same_mode * near.prod(axis=2) * np.exp(-apart)

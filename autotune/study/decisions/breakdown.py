@@ -18,7 +18,9 @@ def alike_failures(history: History, since: int, other_gpus: bool) -> list[Boot]
     measured = {trial.boot for trial in history.trials if trial.measurements and not trial.failure}
     streak: list[Boot] = []
     for boot in (history.boots[number] for number in range(len(history.boots) - 1, since - 1, -1)):
-        if boot.seconds is None or (other_gpus and boot.retry and boot.retry.faults > boot.proposal.faults):
+        if boot.seconds is None or boot.proposal.slices:
+            continue
+        if other_gpus and boot.retry and boot.retry.faults > boot.proposal.faults:
             continue
         if streak and not streak[0].searches and boot.searches and not boot.failure:
             continue  # A search boot takes shortcuts, so it does not show that a plain one can serve.

@@ -14,6 +14,7 @@ from autotune.search.search import Candidate
 from autotune.study.decisions.breakdown import alike_failures, control_for, is_hopeless
 from autotune.study.decisions.budget import least_study, may_boot, reserve, time_needed, worth_trying
 from autotune.study.decisions.finalist import long_shot
+from autotune.study.decisions.next_survey import next_survey, waits_for_survey
 from autotune.study.decisions.shortcuts import with_shortcuts
 from autotune.study.decisions.situation import Situation
 from autotune.study.state import Ending
@@ -85,12 +86,17 @@ def missing_seconds(now: Situation, sampler: Sampler, gpus: Availability) -> flo
     return max(least_study(now.search, hopeful).likely - now.budget.left, 0)
 
 
-def _sample_or_stop(now: Situation, sampler: Sampler, gpus: Availability) -> Sample | Stop:
+def _sample_or_stop(now: Situation, sampler: Sampler, gpus: Availability) -> Enqueue | Sample | Stop:
     search, budget, held = now.search, now.budget, reserve(now.search, now.budget)
 
     def admits(candidate: Candidate) -> bool:
         return _is_hopeful(now, gpus, candidate) and may_boot(search, budget, held, candidate)
 
+    next_up = next(filter(admits, sampler.candidates()), None) if sampler.follows_model else None
+    if next_up and (survey := next_survey(now, gpus, next_up)):
+        return Enqueue(survey)
+    if waits_for_survey(now):
+        return Stop("budget")
     shot = None if held.has_gain or now.running else long_shot(search, budget)
     # The confirmation tries such a candidate, on a plain boot that can be exported at once.
     left_to_confirmation = shot and time_needed(search, shot).likely > budget.left

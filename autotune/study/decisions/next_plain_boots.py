@@ -8,6 +8,7 @@ from autotune.search.history import Trial
 from autotune.study.decisions.budget import first_plain_boot
 from autotune.study.decisions.comparison import Comparison, compare
 from autotune.study.decisions.finalist import choose_finalist
+from autotune.study.decisions.shortcuts import imports_ahead
 from autotune.study.decisions.situation import Situation
 from autotune.study.decisions.verdict import best_lossless, judge, kept_or_replaced
 from autotune.study.state import Ending, Verdict
@@ -24,6 +25,8 @@ class PlainBoot:
     stress: bool
     needed: bool = True
     """Without it, nothing is exported or no gain can be stated."""
+    import_ahead: bool = False
+    """Its launch has served a plain boot, and this one is only for the noise between boots."""
 
 
 def next_plain_boots(now: Situation, settles: int | None, given_up: Collection[int | None]) -> list[PlainBoot]:
@@ -84,8 +87,9 @@ def _next_pair(now: Situation, comparison: Comparison) -> list[PlainBoot]:
     ours, theirs = len(comparison.ours), len(comparison.theirs)
     # The baseline is stressed only if it may be what is exported.
     stress = _is_unsafe(now, comparison.reference) and not comparison.finalist_wins
-    finalist = [PlainBoot(comparison.finalist, stress=False)] * (ours <= theirs)
-    reference = [PlainBoot(comparison.reference, stress)] * (theirs <= ours)
+    ahead = imports_ahead(now.search) and min(ours, theirs) > 0
+    finalist = [PlainBoot(comparison.finalist, stress=False, import_ahead=ahead)] * (ours <= theirs)
+    reference = [PlainBoot(comparison.reference, stress, import_ahead=ahead and not stress)] * (theirs <= ours)
     return reference + finalist if theirs % 2 else finalist + reference
 
 

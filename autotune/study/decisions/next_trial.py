@@ -8,7 +8,7 @@ from autotune.engine.deployment import Settings
 from autotune.engine.live_limits import Limits
 from autotune.measure.measurement import Measurement
 from autotune.measure.sizing import target_seconds
-from autotune.search.history import Boot
+from autotune.search.history import Boot, Trial
 from autotune.search.limits import other_limits
 from autotune.search.models.costs import Pace
 from autotune.search.problem import Problem
@@ -87,6 +87,14 @@ def limits_to_set(problem: Problem, settings: Settings, boot: Boot, started_with
     """Where the settings leave a limit as it was booted, the scheduler knows its value best."""
     each = zip(problem.limits(settings), problem.limits(boot.proposal.booted), started_with, strict=True)
     return Limits(*(real if wanted == booted else min(wanted, real) for wanted, booted, real in each))
+
+
+def trial_to_profile(now: Situation, boot: Boot) -> Trial | None:
+    """The leader, if this boot measured it and a profile takes little of what time is left."""
+    leader = now.search.posterior.ranked[0] if now.history.reference and boot.proposal.profile else None
+    spare = now.budget.left - reserve(now.search, now.budget).safe.high if leader else 0
+    has_time = spare > _SPARE_MEASUREMENTS * target_seconds(now.budget.total)
+    return leader if leader and leader.boot == boot.number and has_time else None
 
 
 def prompt_to_time(now: Situation, context: int, longest_timed: int) -> int | None:

@@ -2,6 +2,8 @@
 
 from autotune.engine import knobs
 from autotune.engine.causes import Cause, Failure
+from autotune.engine.deployment import Settings
+from autotune.engine.facts import Facts
 from autotune.search.history import Boot, Proposal
 from autotune.search.problem import Problem
 from autotune.study.decisions.shortcuts import plainer_retry
@@ -26,10 +28,10 @@ def is_machine_fault(now: Situation, boot: Boot, failure: Failure) -> bool:
     return failure.cause in (Cause.PORT_IN_USE, Cause.WORKER_LOST) or bool(lost_driver)
 
 
-def fallen_back(problem: Problem, boot: Boot) -> Failure | None:
+def fallen_back(problem: Problem, settings: Settings, facts: Facts) -> Failure | None:
     """A kernel that vLLM replaced with another would be measured as that. Among mixed formats it is expected."""
-    kernel, mixed = boot.facts.fell_back, len(problem.deployment.checkpoint.linear_formats) > 1
-    if not kernel or mixed or knobs.LINEAR not in boot.proposal.settings:
+    kernel, mixed = facts.fell_back, len(problem.deployment.checkpoint.linear_formats) > 1
+    if not kernel or mixed or settings.get(knobs.LINEAR) in (None, knobs.AUTO):
         return None
     evidence = f"vLLM has no {kernel} kernel for these layers, and fell back to its own choice."
     return Failure(cause=Cause.UNSUPPORTED_BACKEND, evidence=evidence, suspects=(knobs.LINEAR,))
@@ -48,6 +50,8 @@ def plain_retry(now: Situation, boot: Boot, failure: Failure, is_first: bool) ->
     proposal, estimate = boot.proposal, boot.facts.estimated_max_model_len
     if is_machine_fault(now, boot, failure) and proposal.faults < _MOST_FAULTS:
         return proposal.but(faults=proposal.faults + 1)
+    if proposal.import_ahead:
+        return proposal.but(import_ahead=False)
     # A length that the search fitted can miss on a plain boot, which may compile and so leave less room.
     searched = boot.confirms is not None and now.history.trials[boot.confirms].settings
     fitted = is_first and proposal.settings == searched and knobs.LENGTH in proposal.settings

@@ -41,7 +41,9 @@ class Confirmation:
             settings = self._view.state.history.trials[number].settings
         else:
             number, settings, reason = None, plain.of, "a new trial, confirmed on the same boot"
-        proposal = Proposal(settings=settings, booted=settings, reason=reason, stressed=number is None)
+        proposal = Proposal(
+            settings=settings, booted=settings, reason=reason, stressed=number is None, import_ahead=plain.import_ahead
+        )
         while (boot := self._prove(proposal, number, plain.stress)).retry and boot.failure:
             proposal, number, self._last_lease = boot.retry, boot.confirms, None
         if boot.retry or (boot.failure and number is not None):

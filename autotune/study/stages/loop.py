@@ -13,11 +13,14 @@ from autotune.search.samplers.base import Sampler
 from autotune.search.search import Candidate
 from autotune.study.decisions.budget import rounded_up
 from autotune.study.decisions.next_boot import Enqueue, Fail, Sample, Stop, missing_seconds, next_boot
+from autotune.study.decisions.next_survey import why_broken
 from autotune.study.decisions.shortcuts import shortcut_notes, with_shortcuts
 from autotune.study.decisions.situation import Situation
 from autotune.study.recorder import Recorder
 from autotune.study.stages.control import run_control
+from autotune.study.stages.flashinfer import build_flashinfer
 from autotune.study.stages.screening import Screening
+from autotune.study.stages.survey import run_survey
 from autotune.study.state import Ending
 from autotune.study.storage.optuna_trials import AskedTrial
 from autotune.study.view import StudyView
@@ -68,6 +71,7 @@ class SearchLoop:
         return started
 
     def _next_job(self) -> _Begun | None:
+        build_flashinfer(self._view.state.problem, self._pool, self._recorder)
         with self._view.now(with_pending=True) as now:
             self._warn(now)
             match next_boot(now, self._sampler, self._pool.availability()):
@@ -90,6 +94,10 @@ class SearchLoop:
         boot = self._recorder.begin_boot(lease, proposal, asked=asked)
         if proposal.checks:
             return _Begun(lease, functools.partial(run_control, lease, boot, self._view, self._recorder))
+        if proposal.slices:
+            on_node = sum(slot.node == lease.slots[0].node for slot in self._pool.slots)
+            share = len(lease.slots) / on_node if self._pool.parallel else 1
+            return _Begun(lease, functools.partial(run_survey, lease, boot, self._view, self._recorder, share))
         return _Begun(lease, Screening(lease, boot, self._view, self._recorder, self._sampler).run)
 
     def _width_to_admit(self, admits: Callable[[Candidate], bool]) -> int:
@@ -106,6 +114,8 @@ class SearchLoop:
     def _warn(self, now: Situation) -> None:
         for note in shortcut_notes(now.problem, now.history):
             self._recorder.note(note)
+        if now.history.reference and (broken := why_broken(now.search)):
+            self._recorder.note(broken)
         if not self._warned and (missing := missing_seconds(now, self._sampler, self._pool.availability())):
             self._warned, needed = True, format_budget(rounded_up(now.budget.total + missing))
             self._recorder.say(

@@ -2,6 +2,7 @@
 
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.deployment import Settings
+from autotune.engine.live_limits import Limits
 from autotune.execution.pool import Lease
 from autotune.execution.worker import TrialFailedError
 from autotune.measure.measurement import Measurement
@@ -37,7 +38,7 @@ class Screening:
         server, proposal = self._server, self._server.boot.proposal
         if server.limits is None and proposal.booted != proposal.settings:
             raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence=f"{LIMITS_HOOK} is not at work."))
-        if failure := fallen_back(server.problem, server.boot):
+        if failure := fallen_back(server.problem, proposal.settings, server.boot.facts):
             raise TrialFailedError(failure)
         server.check_output()
         if self._view.state.calibration.workload:
@@ -49,6 +50,7 @@ class Screening:
         while (settings := self._next_settings()) is not None:
             self._run_trial(settings)
         server.check_output()
+        self._profile_leader()
 
     def _run_trial(self, settings: Settings) -> None:
         server, objective = self._server, self._server.problem.objective
@@ -62,8 +64,7 @@ class Screening:
         self._trying, self._trials = None, self._trials + 1
 
     def _measure(self, settings: Settings) -> list[Measurement]:
-        server, state = self._server, self._view.state
-        limits = server.limits and next_trial.limits_to_set(state.problem, settings, server.boot, server.limits)
+        server, state, limits = self._server, self._view.state, self._limits(settings)
         with self._view.now() as now:
             bar = next_trial.pruning(now, server.boot.gpus)
         measurements: list[Measurement] = []
@@ -72,6 +73,17 @@ class Screening:
             speed = state.problem.objective.mean_speed(measurements, server.boot.gpus)
             if not next_trial.repeats(measurements, speed, state.pace, bar):
                 return measurements
+
+    def _limits(self, settings: Settings) -> Limits | None:
+        server = self._server
+        return server.limits and next_trial.limits_to_set(server.problem, settings, server.boot, server.limits)
+
+    def _profile_leader(self) -> None:
+        """It comes last, since a server that has been profiled may stay slower."""
+        with self._view.now() as now:
+            leader = next_trial.trial_to_profile(now, self._server.boot)
+        if leader:
+            self._server.profile(leader, self._limits(leader.settings))
 
     def _time_long_prompt(self) -> None:
         server, reference, timed = self._server, self._view.state.history.reference, 0

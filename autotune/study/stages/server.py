@@ -18,7 +18,7 @@ from autotune.measure.row_fitting import Counted
 from autotune.measure.rows import Row
 from autotune.measure.sizing import target_seconds
 from autotune.measure.workload import Workload
-from autotune.search.history import Boot, Step
+from autotune.search.history import Boot, Profile, Step, Trial
 from autotune.search.problem import Problem
 from autotune.study.recorder import Recorder
 from autotune.study.view import StudyView
@@ -94,13 +94,22 @@ class RunningServer:
     def run(
         self, step: Step, workload: Workload, limits: Limits | None = None, give_up_after: float | None = None
     ) -> Measurement:
-        """Each load has text of its own, so that none is served from the prefix cache."""
-        seed = hash((self.problem.seed, self.boot.number, next(self._loads))) % 2**32
-        load = Load(
-            workload=workload, seed=seed, limits=limits, give_up_after=give_up_after, time_left=self.time_left(step)
-        )
         with self._doing(step):
-            return self._lease.worker.measure(load)
+            return self._lease.worker.measure(self._load(step, workload, limits).but(give_up_after=give_up_after))
+
+    def profile(self, trial: Trial, limits: Limits | None) -> None:
+        """One wave is timed, and then profiled. The profiler slows the host, and would overstate the idle time."""
+        workload, seen = self._state.search_workload, trial.measurements[0]
+        in_flight = max(seen.peak_running + seen.peak_waiting, 1) if workload.rate else workload.in_flight
+        seconds = seen.e2e_ms.mean / 1000 or 1e-9
+        wave = workload.wave(in_flight, min(target_seconds(self._state.budget) / seconds, 1))
+        profile = Profile(trial=trial.number, gpu_seconds={}, seconds=self.run(Step.PROFILING, wave, limits).seconds)
+        try:
+            with self._doing(Step.PROFILING):
+                gpu_seconds = self._lease.worker.profile(self._load(Step.PROFILING, wave, limits))
+        except TrialFailedError:
+            gpu_seconds = {}
+        self.record(profile=profile.but(gpu_seconds=gpu_seconds))
 
     def count_rows(self, rows: tuple[Row, ...]) -> Counted:
         with self._doing(Step.SIZING):
@@ -141,12 +150,19 @@ class RunningServer:
         elif corruption := find_corruption(calibration.answers, answers):
             raise TrialFailedError(Failure(cause=Cause.WRONG_OUTPUT, evidence=corruption))
 
+    def _load(self, step: Step, workload: Workload, limits: Limits | None) -> Load:
+        """Each load has text of its own, so that none is served from the prefix cache."""
+        seed = hash((self.problem.seed, self.boot.number, next(self._loads))) % 2**32
+        scored = step in (Step.MEASURING, Step.PROFILING)
+        return Load(workload=workload, seed=seed, limits=limits, time_left=self.time_left(step), scored=scored)
+
     def _start(self) -> None:
         proposal = self.boot.proposal
         order = BootOrder(
             launch=launch_with(self.problem.deployment, proposal.booted),
             gpus=self._lease.gpus,
             live_limits=proposal.live_limits,
+            profile=proposal.profile,
             import_ahead=proposal.import_ahead,
             time_left=self.time_left(Step.BOOTING),
         )

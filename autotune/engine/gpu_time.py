@@ -1,0 +1,58 @@
+"""Where a server's GPU time goes, by family of kernels. This is the tuner's side of `hooks/autotune_profile.py`."""
+
+import re
+from collections import defaultdict
+
+from autotune.engine.endpoint import Endpoint
+from autotune.record import Record
+
+EXTENSION_CLASS = "autotune_profile.GpuProfile"
+ATTENTION, RECURRENT, LINEAR, EXPERTS = "attention", "recurrent", "linear", "experts"
+COMMUNICATION, SAMPLING = "communication", "sampling"
+FAMILIES = (ATTENTION, RECURRENT, LINEAR, EXPERTS, COMMUNICATION, SAMPLING)
+
+GpuSeconds = dict[str, float]
+"""The time of a load, by family. Sampling includes the output head, and is all that does not grow with the layers."""
+
+# The first match counts. Inductor names its small kernels after their neighbours, so their names say nothing.
+_PATTERNS = {
+    "": r"^triton_(poi|red|per)_",
+    COMMUNICATION: r"nccl|cross_device_reduce|all_?reduce|all_?gather|reduce_?scatter|multimem",
+    EXPERTS: r"moe|expert|group_gemm|groupproblemshape|grouped|topk_?(gating|softmax)|matmul_ogs|^bmm_",
+    RECURRENT: r"gated_delta|gdn|^_?chunk_|causal_conv|mamba|selective_s|solve_tril|recompute_w_u|recurrent",
+    ATTENTION: r"flash::|flash_fwd|attn|attention|_and_cache|fmha|_mha|mla_|with(paged|ragged)?kvcache|mergestates"
+    r"|reduce_segments",
+    SAMPLING: r"sampl|argmax|topk_topp|top_[kp]",
+    LINEAR: r"gemm|gemv|marlin|machete|nvjet|matmul|scaled_mm|humming|xmma|cutlass",
+}
+
+
+class Trace(Record):
+    """The kernels of one GPU. `order` gives each one that ran as an index into `names`."""
+
+    names: list[str]
+    order: list[int]
+    nanoseconds: list[int]
+
+
+def start_profile(endpoint: Endpoint) -> None:
+    endpoint.post("/collective_rpc", {"method": "autotune_profile_start"})
+
+
+def stop_profile(endpoint: Endpoint) -> Trace:
+    """The first rank stands for all."""
+    return Trace.model_validate(endpoint.post("/collective_rpc", {"method": "autotune_profile_stop"})["results"][0])
+
+
+def by_family(trace: Trace) -> GpuSeconds:
+    """A small kernel, such as a norm or a quantization, counts with the next one that has a family."""
+    named = [next((f for f, pattern in _PATTERNS.items() if re.search(pattern, n, re.I)), "") for n in trace.names]
+    seconds: GpuSeconds = defaultdict(float)
+    family, before_sampler = SAMPLING, False
+    for index, nanoseconds in zip(reversed(trace.order), reversed(trace.nanoseconds), strict=True):
+        if own := named[index]:
+            # The output head is the last linear layer before the sampler.
+            family = SAMPLING if own == LINEAR and before_sampler else own
+            before_sampler = own == SAMPLING or (own == COMMUNICATION and before_sampler)
+        seconds[family] += nanoseconds / 1e9
+    return {family: seconds[family] for family in FAMILIES if family in seconds}

@@ -1,0 +1,57 @@
+"""The survey's predictions as the surrogate takes them: a shift of its mean, and what doubt remains.
+
+That is what an observation with the survey's error would leave. Entered as such, one very slow kernel would make the
+surrogate distrust all its priors.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from autotune import priors
+from autotune.engine import knobs
+from autotune.search.history import Profile
+from autotune.search.models.host_limit import is_host_bound, speed_gain
+
+
+class Known(NamedTuple):
+    gain: float
+    doubts: tuple[float, ...]
+    knobs: frozenset[str]
+    """The survey has timed their values."""
+
+
+@dataclass
+class KernelTimes:
+    choice_knobs: list[str]
+    profiles: dict[bool, Profile] = field(default_factory=dict)
+    """The latest with CUDA graphs, and the latest without."""
+    batch: int = 1
+    _times: dict[tuple[str, tuple[str, ...]], float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._families: dict[str, list[str]] = {}
+        for name in self.choice_knobs:
+            if family := knobs.spec_of(name).family:
+                self._families.setdefault(family, []).append(name)
+
+    def add(self, family: str, chosen: dict[str, str], gpu_time: float) -> None:
+        self._times[self._key(family, chosen)] = gpu_time
+
+    def of(self, chosen: dict[str, str], batch: float, graphed: bool) -> Known:
+        profile = self.profiles.get(graphed)
+        most = priors.SPREAD_AT_HOST_LIMIT if profile and is_host_bound(profile) else 1
+        doubts, timed, gpu_time = dict.fromkeys(chosen, 1.0), set[str](), 1.0
+        elsewhere = priors.SURVEY_BATCH_SPREAD * math.log2(batch / self.batch)
+        for family, names in self._families.items():
+            doubts |= dict.fromkeys(names, most)
+            if (time := self._times.get(self._key(family, chosen))) is not None:
+                gpu_time, timed = gpu_time + time - 1, timed.union(names)
+                # The error is that of a difference between two values.
+                each = priors.SURVEY_ERROR / math.sqrt(2 * len(names))
+                doubts |= {name: min(math.hypot(each / knobs.spec_of(name).spread, elsewhere), most) for name in names}
+        carried = 1 if profile or graphed else priors.EAGER_CARRIES_OVER
+        return Known(carried * speed_gain(profile, max(gpu_time, 0.1)), tuple(doubts.values()), frozenset(timed))
+
+    def _key(self, family: str, chosen: dict[str, str]) -> tuple[str, tuple[str, ...]]:
+        return family, tuple(chosen[name] for name in self._families[family])

@@ -1,0 +1,67 @@
+"""What the survey has found: for each kernel, the whole model's GPU time as its slice predicts it, or its failure."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from autotune.engine import gpu_time, knobs
+from autotune.engine.causes import Cause, Failure
+from autotune.engine.deployment import Settings
+from autotune.hardware.checkpoint import Checkpoint
+from autotune.search.history import Boot, History, Slice, settings_key
+
+_REFUSALS = (Cause.UNSUPPORTED_BACKEND, Cause.TOOLCHAIN, Cause.BROKEN_INSTALL)
+"""These come of the GPU, the install or a layer's shape, all of which the whole model shares with its slice."""
+_MATRIX_FAMILIES = {gpu_time.LINEAR, gpu_time.EXPERTS}
+
+
+@dataclass(frozen=True)
+class Finding:
+    kernel: Settings
+    """It sets the knobs of one family."""
+    boot: int
+    gpu_time: float | None = None
+    """It is a ratio to the time with the kernels that the survey started from."""
+    failure: Failure | None = None
+    refused: bool = False
+    """The whole model would fail too."""
+
+
+def surveys(history: History) -> list[Boot]:
+    return [boot for boot in history.boots.values() if boot.proposal.slices]
+
+
+def kernels_in(changes: Settings) -> dict[str, Settings]:
+    """A slice's changes, by family."""
+    families: dict[str, Settings] = {}
+    for name, value in changes.items():
+        families.setdefault(knobs.spec_of(name).family, {})[name] = value
+    return families
+
+
+def findings(history: History, checkpoint: Checkpoint) -> dict[str, Finding]:
+    """The latest for each kernel, by the key of its settings."""
+    return {settings_key(found.kernel): found for boot in surveys(history) for found in _of_survey(boot, checkpoint)}
+
+
+def _of_survey(boot: Boot, checkpoint: Checkpoint) -> Iterator[Finding]:
+    if not (boot.slices and (reference := boot.slices[0].gpu_seconds) and checkpoint.slice):
+        return
+    depth = checkpoint.layers / checkpoint.slice.layers
+    whole = sum(seconds * (1 if family == gpu_time.SAMPLING else depth) for family, seconds in reference.items())
+    for other in boot.slices[1:]:
+        kernels = kernels_in(other.changes)
+        for family, kernel in kernels.items():
+            if other.gpu_seconds:
+                # Some libraries give a linear layer's kernel and an expert's the same name.
+                own = {family} | (_MATRIX_FAMILIES - kernels.keys() if family in _MATRIX_FAMILIES else set())
+                added = sum(other.gpu_seconds.get(name, 0) - reference.get(name, 0) for name in own)
+                yield Finding(kernel, boot.number, gpu_time=max(1 + depth * added / whole, 0.1))
+            elif other.failure and _is_blamed(other, kernel):
+                yield Finding(kernel, boot.number, failure=other.failure, refused=other.failure.cause in _REFUSALS)
+
+
+def _is_blamed(failed: Slice, kernel: Settings) -> bool:
+    """Beside other new kernels, only one that the error names is."""
+    assert failed.failure
+    named = {knobs.spec_of(name).family for name in failed.failure.suspects}
+    return kernel == failed.changes or (failed.failure.cause in _REFUSALS and named == kernels_in(kernel).keys())

@@ -1,0 +1,156 @@
+"""Whether to survey kernels now, and which of them each slice tries."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from autotune import priors
+from autotune.engine import knobs
+from autotune.engine.causes import OUT_OF_MEMORY, Cause
+from autotune.engine.deployment import Settings
+from autotune.execution.pool import Availability
+from autotune.search.history import Proposal, settings_key
+from autotune.search.limits import with_screening_limits
+from autotune.search.models.host_limit import is_host_bound, profiles
+from autotune.search.models.slices import slice_bytes
+from autotune.search.search import Candidate, Search
+from autotune.search.survey import findings, kernels_in, surveys
+from autotune.study.decisions.budget import reserve, time_needed, worth_trying
+from autotune.study.decisions.shortcuts import imports_ahead
+from autotune.study.decisions.situation import Situation
+
+_MOST_ATTEMPTS = 2
+_SHARE_OF_SAVINGS = 0.6
+"""A survey may cost so much of the boots that it stands in for, since the best of them is booted all the same."""
+_MOST_SLICES, _FEWEST_FOR_A_GPU = 16, 3
+CROWDED = (*OUT_OF_MEMORY, Cause.WEIGHTS_OOM, Cause.GPU_BUSY, Cause.HOST_OOM, Cause.PORT_IN_USE)
+"""A slice that fails so gets a second try, with fewer beside it."""
+
+
+def next_survey(now: Situation, gpus: Availability, next_up: Candidate) -> Proposal | None:
+    """`next_up` would be booted otherwise. A kernel that must first be built is surveyed only in its place."""
+    search = now.search
+    if not (now.problem.deployment.checkpoint.slice and profiles(now.history)) or why_broken(search):
+        return None
+    around = _starting_point(search)
+    if _host_is_the_limit(search, around) or now.problem.gpus(around) > gpus.free:
+        return None
+    builds = search.costs.boots.builds_flashinfer
+    waiting = [
+        k for k in _unsurveyed(search, around, now.running) if not builds(around | k) or _is_part_of(search, k, next_up)
+    ]
+    leader = search.posterior.ranked[0].settings
+    unasked = (kernel for kernel in waiting if not any(now.problem.space.knobs[name].asked for name in kernel))
+    rivals = search.weigh(now.problem.tidy(_with_graphs(search, leader) | kernel) for kernel in unasked)
+    saved = sum(rival.cost.likely for rival in rivals if worth_trying(now.budget, rival))
+    slices = _packed(search, waiting)[:_MOST_SLICES]
+    # Free GPUs share the slices, and each has its own to compare them with.
+    parts = min(gpus.free // now.problem.gpus(around), len(slices) // _FEWEST_FOR_A_GPU) if gpus.parallel else 1
+    proposal = Proposal(
+        settings=around,
+        booted=around,
+        slices=({}, *slices[:: max(parts, 1)]),
+        slice_batch=_batch(search, around),
+        import_ahead=imports_ahead(search),
+        reason="a survey of kernels",
+    )
+    spare = now.budget.left - max(time_needed(search, next_up).low, reserve(search, now.budget).safe.high)
+    return proposal if slices and _seconds(search, proposal) < min(_SHARE_OF_SAVINGS * saved, spare) else None
+
+
+def _seconds(search: Search, proposal: Proposal) -> float:
+    """It leaves out a first build of FlashInfer, which a whole boot would have to wait for too."""
+    deployment, count = search.problem.deployment, len(proposal.slices)
+    at_once = max(min(gpu.free_bytes for gpu in deployment.gpus) // slice_bytes(search, proposal).whole, 1)
+    booting = search.costs.boots.of_slice(plain=not proposal.import_ahead) * math.ceil(count / at_once)
+    return booting + count * priors.SLICE_LOAD
+
+
+def waits_for_survey(now: Situation) -> bool:
+    """Until it ends, other GPUs would boot blindly. They do not wait for a build."""
+    return any(p.slices and not builds_flashinfer(now.search, p) for p in now.running)
+
+
+def builds_flashinfer(search: Search, proposal: Proposal) -> bool:
+    return any(search.costs.boots.builds_flashinfer(proposal.settings | changes) for changes in proposal.slices)
+
+
+def why_broken(search: Search) -> str:
+    """It is empty unless the slice with the launch's own kernels fails. Too little memory gets a second try."""
+    failures = [f for boot in surveys(search.history) if boot.slices and (f := boot.slices[0].failure)]
+    if not failures or (len(failures) < _MOST_ATTEMPTS and failures[0].cause in CROWDED):
+        return ""
+    return (
+        f"A slice of this model does not run ({failures[-1].cause}), so the kernels are not surveyed, and each gets "
+        f"a boot. {failures[-1].evidence}"
+    )
+
+
+def _starting_point(search: Search) -> Settings:
+    """The leader as the search would soon have it: with CUDA graphs, and with room for the workload."""
+    if earlier := surveys(search.history):
+        return earlier[0].proposal.settings
+    leader = _with_graphs(search, search.posterior.ranked[0].settings)
+    return search.problem.tidy(with_screening_limits(search, leader) | {knobs.PIPELINE_PARALLEL: 1})
+
+
+def _with_graphs(search: Search, settings: Settings) -> Settings:
+    can = False in search.problem.choices(knobs.EAGER, settings)
+    return search.problem.tidy(settings | {knobs.EAGER: False}) if can else settings
+
+
+def _host_is_the_limit(search: Search, around: Settings) -> bool:
+    shape, latest = search.problem.deployment.shape, profiles(search.history)[-1]
+    profiled = shape(search.history.trials[latest.trial].settings)
+    alike = bool(profiled.decode_graphs) == bool(shape(around).decode_graphs)
+    return alike and profiled.seqs >= _batch(search, around) / 2 and is_host_bound(latest)
+
+
+def _batch(search: Search, around: Settings) -> int:
+    fitting, seen = search.posterior.features(around).sizes.running, search.posterior.ranked[0].measurements[0]
+    arrived = (seen.peak_running + seen.peak_waiting or 1) if search.workload.rate else fitting
+    return max(round(min(fitting, arrived)), 1)
+
+
+def _unsurveyed(search: Search, around: Settings, running: Sequence[Proposal]) -> list[Settings]:
+    """Each kernel sets all the knobs of its family. Of those that come to the same, one stays."""
+    problem, posterior = search.problem, search.posterior
+    done, attempts = findings(search.history, problem.deployment.checkpoint), _attempts(search)
+    taken = {key for proposal in running for key in _kernel_keys(proposal)}
+    seen, kernels = {posterior.features(around).choices}, []
+    for names in kernels_in({name: None for name in problem.space.knobs if knobs.spec_of(name).family}).values():
+        for values in itertools.product(*(problem.choices(name, around) for name in names)):
+            key = settings_key(kernel := dict(zip(names, values, strict=True)))
+            point = posterior.features(settings := problem.tidy(around | kernel))
+            if point.choices in seen or not search.rules.allow(settings, point.shape):
+                continue
+            seen.add(point.choices)
+            crowded = key in done and (failure := done[key].failure) and failure.cause in CROWDED
+            if key not in taken and attempts[key] < _MOST_ATTEMPTS and (key not in done or crowded):
+                kernels.append(kernel)
+    return kernels
+
+
+def _attempts(search: Search) -> Counter[str]:
+    """A survey whose own kernels failed says nothing of the others."""
+    counted = (boot for boot in surveys(search.history) if not (boot.slices and boot.slices[0].failure))
+    return Counter(key for boot in counted for key in _kernel_keys(boot.proposal))
+
+
+def _kernel_keys(proposal: Proposal) -> list[str]:
+    return [settings_key(kernel) for changes in proposal.slices for kernel in kernels_in(changes).values()]
+
+
+def _packed(search: Search, kernels: Sequence[Settings]) -> list[Settings]:
+    """A slice tries one kernel of each family. One that has failed beside others gets a slice to itself."""
+    attempts, families = _attempts(search), dict[str, list[Settings]]()
+    for kernel in (kernel for kernel in kernels if not attempts[settings_key(kernel)]):
+        families.setdefault(next(iter(kernels_in(kernel))), []).append(kernel)
+    rows = itertools.zip_longest(*families.values(), fillvalue={})
+    together = [{name: value for kernel in row for name, value in kernel.items()} for row in rows]
+    return together + [kernel for kernel in kernels if attempts[settings_key(kernel)]]
+
+
+def _is_part_of(search: Search, kernel: Settings, candidate: Candidate) -> bool:
+    return all(search.problem.deployment.value(candidate.settings, name) == value for name, value in kernel.items())

@@ -1,0 +1,38 @@
+"""Having FlashInfer's attention built on each node while the study does other things."""
+
+from autotune.engine import kernels, knobs
+from autotune.engine.flashinfer_build import BuildOrder
+from autotune.execution.pool import Pool
+from autotune.search.problem import Problem
+from autotune.study.recorder import Recorder
+
+
+def build_flashinfer(problem: Problem, pool: Pool, recorder: Recorder) -> None:
+    """Begin the builds, or see whether they have ended."""
+    if problem.deployment.flashinfer_built or not _may_need_it(problem):
+        return
+    deployment, dtype = problem.deployment, str(problem.deployment.given("dtype"))
+    named = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
+    order = BuildOrder(
+        launch=deployment.launch,
+        sm=deployment.sm,
+        dtype=named.get(dtype) or named.get(deployment.checkpoint.dtype, "bfloat16"),
+        head_size=deployment.checkpoint.head_size,
+    )
+    workers = {slot.node: slot.worker for slot in reversed(pool.slots)}.values()
+    builds = [worker.build_flashinfer(order) for worker in workers]
+    if builds and all(build.state == "built" for build in builds):
+        recorder.correct(deployment.but(flashinfer_built=True))
+    for build in (build for build in builds if build.evidence):
+        recorder.note(f"FlashInfer could not be built ahead, so its first boot will try. {build.evidence}")
+
+
+def _may_need_it(problem: Problem) -> bool:
+    """An image brings its kernels along, and SM 10 and 11 and MLA take others than those built here."""
+    deployment, sm = problem.deployment, problem.deployment.sm
+    fits = sm >= 80 and not 100 <= sm < 120 and deployment.checkpoint.attention != "mla"
+    if not (fits and deployment.install.python and deployment.checkpoint.head_size):
+        return False
+    backends = {str(backend).lower() for backend in problem.choices(knobs.ATTENTION, {})}
+    chosen = {kernels.attention_for(str(dtype), sm) for dtype in problem.choices(knobs.KV_DTYPE, {})}
+    return "flashinfer" in backends | (chosen if knobs.AUTO in backends else set())

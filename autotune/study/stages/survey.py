@@ -1,0 +1,67 @@
+"""One survey: slices of the model with other kernels, whose GPU time orders the whole boots."""
+
+from autotune import priors
+from autotune.engine.causes import Cause
+from autotune.engine.slice_launch import slice_launch
+from autotune.execution.pool import Lease
+from autotune.execution.worker import BootOrder, OutOfTimeError, SliceOutcome, SurveyOrder, TrialFailedError
+from autotune.search.history import Boot, Slice, Step
+from autotune.search.models.slices import slice_bytes, slice_workload
+from autotune.search.space import describe_settings
+from autotune.search.survey import surveys
+from autotune.study.decisions.budget import search_deadline
+from autotune.study.decisions.next_survey import CROWDED, builds_flashinfer
+from autotune.study.decisions.retries import fallen_back
+from autotune.study.decisions.situation import Situation
+from autotune.study.recorder import Recorder
+from autotune.study.view import StudyView
+
+_PATIENCE, _LEAST_PATIENCE_SECONDS = 4, 180
+"""A slice may take so many times its estimate, before the others go on without it."""
+
+
+def run_survey(lease: Lease, boot: Boot, view: StudyView, recorder: Recorder, host_share: float) -> bool:
+    """Returns whether the machine was at fault."""
+    with view.now() as now:
+        order = _order(now, lease, boot, host_share)
+    recorder.show_step(boot.number, Step.SURVEYING)
+    outcomes: list[SliceOutcome] = []
+    try:
+        outcomes = lease.worker.survey(order)
+    except TrialFailedError as error:
+        return error.failure.cause is Cause.WORKER_LOST
+    except OutOfTimeError:
+        pass
+    finally:
+        slices, logs = [], []
+        for changes, outcome in zip(boot.proposal.slices, outcomes, strict=False):
+            failure = outcome.failure or fallen_back(view.state.problem, changes, outcome.facts)
+            slices.append(Slice(changes=changes, gpu_seconds={} if failure else outcome.gpu_seconds, failure=failure))
+            logs.append(f"[autotune: the slice with {describe_settings(changes)}]\n{outcome.log}")
+        recorder.end_boot(boot.but(slices=tuple(slices)), "\n".join(logs))
+    return False
+
+
+def _order(now: Situation, lease: Lease, boot: Boot, host_share: float) -> SurveyOrder:
+    search, proposal = now.search, boot.proposal
+    workload, memory = slice_workload(search.workload, proposal.slice_batch), slice_bytes(search, proposal)
+    patience = max(_PATIENCE * search.costs.boots.of_slice(not proposal.import_ahead), _LEAST_PATIENCE_SECONDS)
+    patience += _PATIENCE * priors.BOOT_FLASHINFER_BUILD * builds_flashinfer(search, proposal)
+    launches = (
+        slice_launch(
+            now.problem.deployment, proposal.settings | changes, workload.requests, workload.longest, memory.cache
+        )
+        for changes in proposal.slices
+    )
+    boots = (
+        BootOrder(launch=launch, gpus=lease.gpus, profile=True, import_ahead=proposal.import_ahead, time_left=patience)
+        for launch in launches
+    )
+    failed = any(timed.failure and timed.failure.cause in CROWDED for b in surveys(now.history) for timed in b.slices)
+    return SurveyOrder(
+        boots=tuple(boots),
+        workload=workload,
+        gpu_bytes=memory.whole * (2 if failed else 1),
+        host_share=host_share,
+        time_left=search_deadline(search, now.budget, booting=True),
+    )
