@@ -5,7 +5,7 @@ import shlex
 
 from autotune.engine.environment import server_env
 from autotune.engine.launcher import Launcher
-from autotune.engine.server import Server
+from autotune.engine.server import Hooks, Server
 from autotune.hardware.gpus import list_gpus
 from autotune.launch.flags import parse_flags
 from autotune.launch.launch import Launch
@@ -20,7 +20,7 @@ def serving(vllm, model, flags):
     """Yields the endpoint of a server on the first GPU, or else on the CPU."""
     launch = Launch(model=model, args=parse_flags([model, *shlex.split(flags)])[1], command=shlex.split(vllm))
     gpus = list_gpus()[:1]
-    server = Server(launch, gpus, {}, live_limits=False, image="")
+    server = Server(launch, gpus, {}, Hooks(live_limits=False, profile=False), image="")
     with contextlib.closing(Launcher(server_env(launch, gpus, {}))) as launcher:
         try:
             if failure := server.boot(launcher, patience=DEFAULT_PATIENCE, tick=lambda: None):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from autotune.engine.spelling import launch_with
@@ -9,13 +10,15 @@ from autotune.execution.local import LocalWorker
 from autotune.execution.worker import BootOrder, Load, TrialFailedError
 from autotune.study.setup.machine import DEFAULT_PATIENCE
 
-_WARM_UP_SECONDS = 15
+_WARM_UP_SECONDS, _MEMORY_RETURNS_SECONDS = 60, 2
 
 
 class SharedCard:
-    def __init__(self, problem, slots):
-        self._problem, self.slots = problem, slots
-        self._workers = [LocalWorker(problem.deployment.install, {}, DEFAULT_PATIENCE) for _ in range(slots)]
+    def __init__(self, problem, slots, profile=False):
+        self._problem, self.slots, self._profile = problem, slots, profile
+        self.worker = LocalWorker(problem.deployment.install, {}, DEFAULT_PATIENCE)
+        """It has the card to itself, while none of the others serves."""
+        self._workers = [self.worker.beside() for _ in range(slots)]
         self._threads, self._seeds = ThreadPoolExecutor(slots), itertools.count()
 
     @contextlib.contextmanager
@@ -28,8 +31,8 @@ class SharedCard:
                 worker.cancel()
             self._threads.shutdown()
             raise
-        # Together, since each waits for the card's memory to come back.
         list(self._threads.map(LocalWorker.stop, self._workers))
+        time.sleep(_MEMORY_RETURNS_SECONDS)
 
     def speed(self, worker, give_up_after=None):
         load = Load(workload=self._problem.workload, seed=next(self._seeds), give_up_after=give_up_after)
@@ -38,11 +41,13 @@ class SharedCard:
     def close(self):
         with ThreadPoolExecutor(self.slots) as threads:
             list(threads.map(LocalWorker.close, self._workers))
+        self.worker.close()
 
     def _boot(self, worker, settings):
         deployment, warm_up = self._problem.deployment, self._problem.workload.warm_up()
         try:
-            worker.boot(BootOrder(launch=launch_with(deployment, settings), gpus=deployment.gpus, import_ahead=True))
+            launch = launch_with(deployment, settings)
+            worker.boot(BootOrder(launch=launch, gpus=deployment.gpus, import_ahead=True, profile=self._profile))
             worker.measure(Load(workload=warm_up, seed=next(self._seeds), give_up_after=_WARM_UP_SECONDS))
         except TrialFailedError as error:
             return error.failure

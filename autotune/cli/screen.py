@@ -48,6 +48,10 @@ def print_summary(summary: "Summary") -> None:
     if summary.table:
         say()
         print_table(summary.table, right=(1, 2))
+    for table, right in ((summary.kernels, (1,)), (summary.time, (1, 2))):
+        if table:
+            say()
+            print_table(table, right)
     say()
     for remark in summary.remarks:
         say(_wrapped(remark))

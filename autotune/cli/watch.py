@@ -21,7 +21,9 @@ from autotune.report.setup import setup_rows
 from autotune.report.summary import summarize
 from autotune.report.verdict_text import score_text
 from autotune.search.history import Boot, Step, Trial
+from autotune.search.models.host_limit import busy_share, is_host_bound
 from autotune.search.space import describe_settings
+from autotune.search.survey import findings_of
 from autotune.study.storage.store import Store
 from autotune.study.view import StudyView
 from autotune.study.watcher import Watcher
@@ -95,22 +97,35 @@ class _Terminal(Watcher):
 
     def boot_began(self, boot: Boot) -> None:
         proposal = boot.proposal
+        if proposal.slices:
+            return self._event(
+                f"boot {boot.number} on {boot.where}: a survey of kernels on {len(proposal.slices)} slices"
+            )
         reason = f" ({proposal.reason})" if proposal.reason else ""
         raised = "; other batch limits will be measured on the same boot" * (proposal.booted != proposal.settings)
-        self._event(f"boot {boot.number} on {boot.where}{reason}: {describe_settings(proposal.settings)}{raised}")
+        return self._event(
+            f"boot {boot.number} on {boot.where}{reason}: {describe_settings(proposal.settings)}{raised}"
+        )
 
     def boot_ended(self, boot: Boot) -> None:
         assert self._study
         trials = [trial for trial in self._study.state.history.trials[-100:] if trial.boot == boot.number]
-        if boot.failure and (boot.confirms is not None or not trials or len(trials) > 1):
+        if boot.slices:
+            for found in findings_of(boot, self._study.state.problem.deployment.checkpoint):
+                told = found.failure and f"failed ({found.failure.cause}): {found.failure.evidence}"
+                self._event(f"{describe_settings(found.kernel)} {told or f'predicts {1 / (found.gpu_time or 1):.2f}x'}")
+        elif boot.failure and (boot.confirms is not None or not trials or len(trials) > 1):
             self._event(f"boot {boot.number} failed ({boot.failure.cause}): {boot.failure.evidence}")
         elif boot.confirms is not None and boot.measurements:
             score = self._study.state.problem.objective.score(boot, boot.gpus) or 0
             self._event(
-                f"trial {boot.confirms} on a plain boot: {self._score(score)}{', misses a limit' * bool(boot.miss)}"
+                f"trial {boot.confirms} on a confirming boot: {self._score(score)}{', misses a limit' * bool(boot.miss)}"
             )
         elif not trials:
             self._event(f"boot {boot.number} was stopped before it gave a result")
+        if boot.profile and boot.profile.gpu_seconds:
+            busy, limit = busy_share(boot.profile), ", so the host is the limit" * is_host_bound(boot.profile)
+            self._event(f"in trial {boot.profile.trial} the GPU works {busy:.0%} of the time{limit}")
 
     def trial_ended(self, trial: Trial) -> None:
         if trial.failure:

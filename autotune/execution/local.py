@@ -106,7 +106,7 @@ class LocalWorker:
     def survey(self, order: SurveyOrder) -> list[SliceOutcome]:
         self._gpus = order.boots[0].gpus
         self._free_before = read_gpus(self._gpus).free_bytes
-        return profile_slices(order, self._worker_for_slice, self._await_memory)
+        return profile_slices(order, self.beside, self._await_memory)
 
     def build_flashinfer(self, order: BuildOrder) -> BuildState:
         try:
@@ -149,7 +149,8 @@ class LocalWorker:
             self._build.close()
             self._build = None
 
-    def _worker_for_slice(self) -> "LocalWorker":
+    def beside(self) -> "LocalWorker":
+        """A worker for one of several servers on the same GPUs. They share this one's import of vLLM."""
         worker = LocalWorker(self._install, self._secrets, self._patience)
         worker._launchers, worker._cancelled, worker._shares_gpus = self._launchers, self._cancelled, True
         return worker

@@ -9,6 +9,7 @@ from statistics import fmean
 
 from autotune.report.analysis import limits_grid, memory_use, pareto_front
 from autotune.report.charts import Dot, scatter
+from autotune.report.kernels import KERNELS_NOTE, TIME_NOTE
 from autotune.report.remarks import contribution_text
 from autotune.report.result import Result
 from autotune.report.setup import setup_rows
@@ -16,8 +17,6 @@ from autotune.report.summary import summarize
 from autotune.search.changes import contributions
 from autotune.search.history import Trial
 from autotune.search.space import describe_settings
-
-_KEY = '<p class="soft"><span class="best">●</span> best <span class="baseline">●</span> baseline</p>'
 
 
 def render_page(result: Result, folder: Path) -> str:
@@ -30,6 +29,9 @@ def render_page(result: Result, folder: Path) -> str:
     panels = _charts(result) if reference else []
     if best and reference:
         panels += [_contributions(result, best), _heat_map(result, best), _memory(result, best, reference)]
+    for heading, note, rows in (("Kernels", KERNELS_NOTE, summary.kernels), ("A step's time", TIME_NOTE, summary.time)):
+        numbers = (1,) if rows is summary.kernels else (1, 2)
+        panels += [_section(heading, note, _table(rows[0], rows[1:], numbers))] if rows else []
     style, script = (Path(__file__).with_suffix(suffix).read_text(encoding="utf-8") for suffix in (".css", ".js"))
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -46,8 +48,11 @@ def render_page(result: Result, folder: Path) -> str:
 def _charts(result: Result) -> list[str]:
     objective = result.objective
     roles: dict[int, str] = {}
-    for trial, role in ((result.reference, "baseline"), (result.best, "best")):
+    for trial, role in ((result.best, "best"), (result.reference, "baseline")):
         roles |= {trial.number: role} if trial else {}
+    # A baseline that stays is not called the best, since unconfirmed trials may lie above it.
+    names = {"best": "winner" if result.verdict else "leader", "baseline": "baseline"}
+    key = " ".join(f'<span class="{role}">●</span> {name}' for role, name in names.items() if role in roles.values())
     measured = [trial for trial in result.history.trials if trial.score]
 
     def dot(trial: Trial, x: float, y: float) -> Dot:
@@ -85,7 +90,7 @@ def _charts(result: Result) -> list[str]:
             scatter(scores, leaders, "GPU minutes", objective.unit),
         ),
     ]
-    return [_section(title, note, chart + _KEY) for title, note, chart in charts]
+    return [_section(title, note, f'{chart}<p class="soft">{key}</p>') for title, note, chart in charts]
 
 
 def _contributions(result: Result, best: Trial) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from autotune.engine.kernels import is_quantized_kv
 from autotune.report.analysis import context_tradeoff
+from autotune.report.kernels import host_limit_remark
 from autotune.report.result import Result
 from autotune.report.speculation_text import speculation_remarks
 from autotune.report.verdict_text import missed_text, score_text
@@ -32,7 +33,7 @@ def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
         parts = (f"{' with '.join(change.knobs)} {contribution_text(result, change)}" for change in brought)
         said.append(f"What each change brought in the search: {'; '.join(parts)}.")
     said += speculation_remarks(result, best, reference)
-    said.append(_precision(result, best))
+    said += [host_limit_remark(result), _precision(result, best)]
     if verdict and verdict.lossless is not None:
         other = result.history.trials[verdict.lossless]
         proved = "confirmed" if other.number in result.confirmed else "not confirmed by a plain boot"

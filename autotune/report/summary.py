@@ -8,6 +8,7 @@ from pathlib import Path
 from autotune.measure.slo import requests_for_percentile
 from autotune.report.best_files import run_command
 from autotune.report.doubts import result_doubts, workload_doubts
+from autotune.report.kernels import kernel_table, time_table
 from autotune.report.remarks import failure_remarks, limit_remarks, remarks, untried_lines
 from autotune.report.result import Figures, Result
 from autotune.report.verdict_text import figure_text, headline, sureness
@@ -25,6 +26,9 @@ class Summary:
     verdict: str
     table: list[Row] = field(default_factory=list)
     """A heading, each knob that changes, and the figures; for the baseline too, where it differs."""
+    kernels: list[Row] = field(default_factory=list)
+    time: list[Row] = field(default_factory=list)
+    """These two are tables with a heading."""
     remarks: list[str] = field(default_factory=list)
     untried: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -36,6 +40,7 @@ def summarize(result: Result, folder: Path) -> Summary:
     best, reference, progress = result.best, result.reference, result.state.progress
     summary = Summary(headline(result), sureness(result), untried=untried_lines(result))
     summary.warnings = [*progress.notes, *workload_doubts(result.state), *result_doubts(result)]
+    summary.kernels, summary.time = kernel_table(result), time_table(result)
     if best and reference:
         summary.table, summary.remarks = _table(result, reference, best, "best"), remarks(result, best, reference)
     elif reference and (miss := result.nearest_miss()):

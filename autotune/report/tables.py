@@ -1,8 +1,10 @@
 """A study's trials as JSON, a DataFrame and CSV."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from autotune.report.kernels import kernel_rows, profiled_sides, time_shares
 from autotune.report.result import Result
 from autotune.report.summary import summarize
 from autotune.search.space import value_text
@@ -32,6 +34,8 @@ def as_json(result: Result, folder: Path) -> dict[str, Any]:
         "gain": verdict.gain.model_dump() if verdict and verdict.gain else None,
         "settling_budget": format_budget(verdict.settling_budget) if verdict and verdict.settling_budget else None,
         "untried": [left.model_dump() for left in verdict.untried] if verdict else [],
+        "kernels": list(map(asdict, kernel_rows(result))),
+        "time_shares": {name.split()[0]: time_shares(profile) for name, profile in profiled_sides(result).items()},
         "warnings": summary.warnings,
         "model": deployment.launch.model,
         "vllm": deployment.install.version,
@@ -43,7 +47,8 @@ def as_json(result: Result, folder: Path) -> dict[str, Any]:
         "trials": trials,
         "boots": len(result.history.boots),
         "boot_details": [
-            boot.model_dump(include=boot_fields) | {"cause": boot.failure and boot.failure.cause.value}
+            boot.model_dump(include=boot_fields)
+            | {"cause": boot.failure and boot.failure.cause.value, "slices": len(boot.slices)}
             for boot in result.history.boots.values()
         ],
     }

@@ -21,7 +21,7 @@ def score_text(objective: Objective, score: float) -> str:
 
 def gain_text(gain: Gain) -> str:
     """The interval of the ratio, and what it rests on."""
-    boots = f"{counted(gain.boots, 'plain boot')} each" if gain.boots else "the baseline's first boot alone"
+    boots = f"{counted(gain.boots, 'confirming boot')} each" if gain.boots else "the baseline's first boot alone"
     return f"95% interval {gain.low:.2f}x to {gain.high:.2f}x, from {boots}"
 
 

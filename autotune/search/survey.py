@@ -40,10 +40,10 @@ def kernels_in(changes: Settings) -> dict[str, Settings]:
 
 def findings(history: History, checkpoint: Checkpoint) -> dict[str, Finding]:
     """The latest for each kernel, by the key of its settings."""
-    return {settings_key(found.kernel): found for boot in surveys(history) for found in _of_survey(boot, checkpoint)}
+    return {settings_key(found.kernel): found for boot in surveys(history) for found in findings_of(boot, checkpoint)}
 
 
-def _of_survey(boot: Boot, checkpoint: Checkpoint) -> Iterator[Finding]:
+def findings_of(boot: Boot, checkpoint: Checkpoint) -> Iterator[Finding]:
     if not (boot.slices and (reference := boot.slices[0].gpu_seconds) and checkpoint.slice):
         return
     depth = checkpoint.layers / checkpoint.slice.layers

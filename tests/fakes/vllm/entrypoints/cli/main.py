@@ -109,7 +109,7 @@ def main():
     fault = register(args)
     log(f"non-default args: { ({flag.replace('-', '_'): value for flag, value in args.items()}) }")
     log(f"Token from the environment: {os.environ.get('HF_TOKEN')}")
-    time.sleep(float(os.environ.get("FAKE_BOOT", 0)))
+    time.sleep(float(os.environ.get("FAKE_BOOT", 0)) * ("num_hidden_layers" not in args.get("hf-overrides", {})))
     if "/" in fault or fault == "steal_port":
         sys.exit(faults.log_of("logs/port_in_use" if fault == "steal_port" else fault))
     if fault == "disk_full":

@@ -1,0 +1,59 @@
+"""The depth that a study chooses, against a sweep of every depth, under synthetic acceptance. It needs a GPU."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import shlex
+from pathlib import Path
+from statistics import geometric_mean
+
+from autotune.cli.watch import watch
+from autotune.engine import knobs, speculation
+from autotune.search.space_file import read_space
+from autotune.study.run import run_study
+from autotune.study.setup.spec import StudySpec
+from autotune.study.storage.store import Store
+from benchmarks.shared_card import SharedCard
+
+REPEATS = 3
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--flags", required=True, help="with a fixed cache, since the sweep shares the card")
+    parser.add_argument("--rates", default="0.7,0.4,0.2,0.08,0.03", help="the drafts accepted at each position")
+    parser.add_argument("--budget", default="6m")
+    parser.add_argument("--out", required=True)
+    options = parser.parse_args()
+    rates = list(map(float, options.rates.split(",")))
+    config = {"method": "mtp", speculation.DEPTH: len(rates), "rejection_sample_method": "synthetic"}
+    config["synthetic_acceptance_rates"] = rates
+    spec = StudySpec(
+        model=options.model,
+        args=[*shlex.split(options.flags), f"--{knobs.SPECULATION}", json.dumps(config)],
+        pin=list(read_space("default")),
+        prompt_tokens=256,
+        output_tokens=256,
+        concurrency=1,
+        gpu="0",
+        budget=options.budget,
+        out=options.out,
+    )
+    watch(lambda watcher: run_study(spec, watcher))
+    state = Store.open(Path(options.out)).load()
+    problem = state.problem.but(workload=state.workload)
+    sweep = [{knobs.SPECULATION: value} for value in (None, *speculation.at_each_depth(config))]
+    speeds = {depth: [] for depth in range(len(sweep))}
+    with contextlib.closing(SharedCard(problem, len(sweep))) as card, card.serving(sweep) as workers:
+        for _, depth in itertools.product(range(REPEATS), speeds):
+            speeds[depth].append(card.speed(workers[depth]))
+    for depth, seen in speeds.items():
+        print(f"Depth {depth}: {geometric_mean(seen):.0f} tok/s ({min(seen):.0f} to {max(seen):.0f}), synthetic")
+    searched = sum(boot.searches for boot in state.history.boots.values())
+    print(f"The study chose depth {problem.deployment.shape(state.best.settings).draft_depth} in {searched} boots.")
+
+
+if __name__ == "__main__":
+    main()
