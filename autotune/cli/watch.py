@@ -118,9 +118,8 @@ class _Terminal(Watcher):
             self._event(f"boot {boot.number} failed ({boot.failure.cause}): {boot.failure.evidence}")
         elif boot.confirms is not None and boot.measurements:
             score = self._study.state.problem.objective.score(boot, boot.gpus) or 0
-            self._event(
-                f"trial {boot.confirms} on a confirming boot: {self._score(score)}{', misses a limit' * bool(boot.miss)}"
-            )
+            misses = ", misses a limit" * bool(boot.miss)
+            self._event(f"trial {boot.confirms} on a confirming boot: {self._score(score)}{misses}")
         elif not trials:
             self._event(f"boot {boot.number} was stopped before it gave a result")
         if boot.profile and boot.profile.gpu_seconds:

@@ -102,6 +102,8 @@ class KnobSpec:
     """Knobs that name the same function share what is learned about its size."""
     spread: float = priors.OTHER_KNOB_SPREAD
     """A value may move the speed by so much beyond those guesses."""
+    helps_host: bool = False
+    """It saves the host's time alone, and so brings little where the GPU is the limit."""
     family: str = ""
     """It chooses the kernels of this family, so the survey can time its values on a slice."""
 
@@ -349,6 +351,7 @@ KNOBS: dict[str, KnobSpec] = {
         in_shape=True,
         speed=(lambda mode, _: priors.PIECEWISE_GRAPHS * (mode == "PIECEWISE"),),
         spread=priors.GRAPH_MODE_SPREAD,
+        helps_host=True,
     ),
     COMPILE_MODE: KnobSpec(in_shape=True),
     KV_DTYPE: KnobSpec(
@@ -441,6 +444,7 @@ KNOBS: dict[str, KnobSpec] = {
         compiles=False,
         may_fail=False,
         spread=priors.MINOR_KNOB_SPREAD,
+        helps_host=True,
     ),
     "api-server-count": KnobSpec(
         check=_whole,
@@ -448,6 +452,7 @@ KNOBS: dict[str, KnobSpec] = {
         why_not_for=_why_not_busy_host,
         compiles=False,
         spread=priors.MINOR_KNOB_SPREAD,
+        helps_host=True,
     ),
     "long-prefill-token-threshold": KnobSpec(why_not_for=_why_not_long_prefill, compiles=False, may_fail=False),
     "env.VLLM_WSL2_ENABLE_PIN_MEMORY": KnobSpec(

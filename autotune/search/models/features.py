@@ -15,7 +15,7 @@ from autotune.engine.kernels import KERNEL_KNOBS, attention_accepts, attention_f
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, History, Trial
 from autotune.search.models.drafts import draft_guesses
-from autotune.search.models.host_limit import profiles
+from autotune.search.models.host_limit import profiles, waiting_share
 from autotune.search.models.kernel_times import KernelTimes
 from autotune.search.models.memory import block_size
 from autotune.search.problem import Problem
@@ -35,6 +35,14 @@ class Sizes(NamedTuple):
     prefill_graphs: int
     decode_graphs: int
     draft_depth: int
+
+
+class _Waiting(NamedTuple):
+    """With steps of this size outside CUDA graphs, the GPU was seen to wait for this share of the time."""
+
+    step: int
+    prefill_graphs: int
+    share: float
 
 
 class Key(NamedTuple):
@@ -80,6 +88,7 @@ class Encoder:
         self._blocks: dict[str, int] = {}
         self._accepted: dict[str, tuple[float, ...]] = {}
         self._kernels = KernelTimes(self.choice_knobs)
+        self._waiting: _Waiting | None = None
         self._crowding = 1.0
         """How much more of the cache a request was seen to take than `_cache_per_request` reckons."""
         load = reference.measurements[0]
@@ -119,7 +128,10 @@ class Encoder:
         """Take in the surveys and the profiles. True if that changes the picture."""
         kernels, deployment = KernelTimes(self.choice_knobs), self._deployment
         for profile in profiles(history):
-            kernels.profiles[bool(deployment.shape(history.trials[profile.trial].settings).decode_graphs)] = profile
+            sizes = self.of(history.trials[profile.trial].settings, None).sizes
+            kernels.profiles[bool(sizes.decode_graphs)] = profile
+            if sizes.decode_graphs and sizes.prefill_graphs < sizes.step:
+                self._waiting = _Waiting(sizes.step, sizes.prefill_graphs, waiting_share(profile))
         for found in findings(history, deployment.checkpoint).values():
             if found.gpu_time:
                 around = history.boots[found.boot].proposal.settings
@@ -152,16 +164,18 @@ class Encoder:
         )
         known = self._kernels.of(chosen, batch, graphed=bool(shape.decode_graphs))
         guessed = {name: value for name, value in chosen.items() if name not in known.knobs}
-        return Features(shape, sizes, key.choices, self.guesses(shape, sizes, guessed), key, known.gain, known.doubts)
+        guesses = self.guesses(shape, sizes, guessed, known.host_bound)
+        return Features(shape, sizes, key.choices, guesses, key, known.gain, known.doubts)
 
-    def guesses(self, shape: Shape, sizes: Sizes, chosen: dict[str, str]) -> tuple[float, ...]:
+    def guesses(self, shape: Shape, sizes: Sizes, chosen: dict[str, str], host_bound: bool) -> tuple[float, ...]:
         charged = self._problem.objective.gpus_charged(shape.gpus)
         conditions = knobs.Conditions(self._deployment, sizes.running, shape.tensor_parallel, charged)
         of_knobs: dict[knobs.SpeedGuess, float] = {}
         for name, spec in knobs.KNOBS.items():
             for guess in spec.speed:
                 value = chosen[name] if name in chosen else value_text(spec.default)
-                of_knobs[guess] = of_knobs.get(guess, 0) + guess(value, conditions)
+                most = 0 if host_bound and spec.family else math.inf
+                of_knobs[guess] = of_knobs.get(guess, 0) + min(guess(value, conditions), most)
         return *self._guesses_of_sizes(shape, sizes), *self._guesses_of_drafts(shape, sizes), *of_knobs.values()
 
     def _guesses_of_drafts(self, shape: Shape, sizes: Sizes) -> tuple[float, ...]:
@@ -208,12 +222,20 @@ class Encoder:
         eager_decode = priors.EAGER_DECODE_COST / (1 + batch / half_batch)
         eager_prefill = min(priors.EAGER_PREFILL_STEP * self._quickness / step, priors.EAGER_PREFILL_MOST)
         eager_prefill = eager_prefill**priors.EAGER_PREFILL_POWER * self._prompt_share
+        doublings = _graph_doublings(shape.prefill_graphs, step)
+        if (seen := self._waiting) and step >= seen.step and shape.decode_graphs:
+            eager_prefill = min(eager_prefill, seen.share)
+            doublings = min(doublings, _graph_doublings(seen.prefill_graphs, step) + seen.share)
         return (
             -math.log1p(half_batch / batch),
             -math.log1p(half_step * self._prompt_share / step),
             -math.log1p(eager_decode) * (on_gpu and shape.decode_graphs < batch),
             -math.log1p(eager_prefill) * (on_gpu and shape.prefill_graphs < step),
             priors.PREEMPTION * (batch < sizes.admitted),
-            priors.GRAPH_DOUBLING * math.log2(min(max(shape.prefill_graphs, 32), step, 2048) / min(step, 2048)),
+            doublings,
             priors.UNCOMPILED * bool(shape.decode_graphs and not shape.compiled),
         )
+
+
+def _graph_doublings(prefill_graphs: int, step: int) -> float:
+    return priors.GRAPH_DOUBLING * math.log2(min(max(prefill_graphs, 32), step, 2048) / min(step, 2048))

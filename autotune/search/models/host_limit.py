@@ -1,4 +1,4 @@
-"""How much of a kernel's gain reaches the speed: none where the GPU waits for the host."""
+"""Which is the limit, the GPU or the host. No kernel helps a GPU that waits, and no CUDA graph one that does not."""
 
 import math
 
@@ -15,9 +15,14 @@ def busy_share(profile: Profile) -> float:
     return min(sum(profile.gpu_seconds.values()) / profile.seconds, 1)
 
 
+def waiting_share(profile: Profile) -> float:
+    """The share of the time that a quicker host would save."""
+    return max(1 - busy_share(profile) * (1 + priors.GAPS_BETWEEN_KERNELS), 0)
+
+
 def speed_gain(profile: Profile | None, gpu_time: float) -> float:
     """The logarithm of the speed, if the GPU's time became this many times what it is."""
-    busy = min(busy_share(profile) * (1 + priors.GAPS_BETWEEN_KERNELS), 1) if profile else 1
+    busy = 1 - waiting_share(profile) if profile else 1
     power = priors.HOST_OVERLAP
     return -math.log(1 - busy**power + (busy * gpu_time) ** power) / power
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from autotune import priors
 from autotune.engine import knobs
 from autotune.search.history import Profile
-from autotune.search.models.host_limit import is_host_bound, speed_gain
+from autotune.search.models.host_limit import is_host_bound, speed_gain, waiting_share
 
 
 class Known(NamedTuple):
@@ -19,6 +19,7 @@ class Known(NamedTuple):
     doubts: tuple[float, ...]
     knobs: frozenset[str]
     """The survey has timed their values."""
+    host_bound: bool
 
 
 @dataclass
@@ -30,6 +31,7 @@ class KernelTimes:
     _times: dict[tuple[str, tuple[str, ...]], float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self._of_host = [name for name in self.choice_knobs if knobs.spec_of(name).helps_host]
         self._families: dict[str, list[str]] = {}
         for name in self.choice_knobs:
             if family := knobs.spec_of(name).family:
@@ -40,8 +42,11 @@ class KernelTimes:
 
     def of(self, chosen: dict[str, str], batch: float, graphed: bool) -> Known:
         profile = self.profiles.get(graphed)
-        most = priors.SPREAD_AT_HOST_LIMIT if profile and is_host_bound(profile) else 1
+        host_bound = bool(profile and is_host_bound(profile))
+        most = priors.SPREAD_AT_THE_LIMIT if host_bound else 1
         doubts, timed, gpu_time = dict.fromkeys(chosen, 1.0), set[str](), 1.0
+        if profile and waiting_share(profile) < priors.HOST_LIMIT_GAIN:
+            doubts |= dict.fromkeys(self._of_host, priors.SPREAD_AT_THE_LIMIT)
         elsewhere = priors.SURVEY_BATCH_SPREAD * math.log2(batch / self.batch)
         for family, names in self._families.items():
             doubts |= dict.fromkeys(names, most)
@@ -51,7 +56,8 @@ class KernelTimes:
                 each = priors.SURVEY_ERROR / math.sqrt(2 * len(names))
                 doubts |= {name: min(math.hypot(each / knobs.spec_of(name).spread, elsewhere), most) for name in names}
         carried = 1 if profile or graphed else priors.EAGER_CARRIES_OVER
-        return Known(carried * speed_gain(profile, max(gpu_time, 0.1)), tuple(doubts.values()), frozenset(timed))
+        gain = carried * speed_gain(profile, max(gpu_time, 0.1))
+        return Known(gain, tuple(doubts.values()), frozenset(timed), host_bound)
 
     def _key(self, family: str, chosen: dict[str, str]) -> tuple[str, tuple[str, ...]]:
         return family, tuple(chosen[name] for name in self._families[family])

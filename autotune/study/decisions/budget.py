@@ -7,7 +7,7 @@ and a deadline ends what turns out longer.
 import math
 from dataclasses import dataclass
 
-from autotune.measure.statistics import boots_to_settle
+from autotune.measure.statistics import SMALLEST_GAIN, boots_to_settle
 from autotune.search.history import Trial
 from autotune.search.models.costs import Seconds
 from autotune.search.search import Candidate, Search
@@ -115,6 +115,13 @@ def worth_trying(budget: Budget, candidate: Candidate) -> bool:
     if budget.trials_left < math.inf:
         return True
     return candidate.gain >= min(max(0.1 * candidate.cost.likely / budget.total, 1e-4), 0.005)
+
+
+def worth_a_boot(search: Search, budget: Budget, held: Reserve, candidate: Candidate) -> bool:
+    """To replace a gain that has been found, a candidate must also pay for its own plain boot."""
+    if not (worth_trying(budget, candidate) and held.has_gain) or budget.trials_left < math.inf:
+        return worth_trying(budget, candidate)
+    return candidate.gain >= min(0.1 * time_needed(search, candidate).likely / budget.total, SMALLEST_GAIN)
 
 
 def least_study(search: Search, candidate: Candidate | None = None) -> Seconds:

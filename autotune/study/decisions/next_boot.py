@@ -12,7 +12,7 @@ from autotune.search.history import Proposal, settings_key
 from autotune.search.samplers.base import Sampler
 from autotune.search.search import Candidate
 from autotune.study.decisions.breakdown import alike_failures, control_for, is_hopeless
-from autotune.study.decisions.budget import least_study, may_boot, reserve, time_needed, worth_trying
+from autotune.study.decisions.budget import Reserve, least_study, may_boot, reserve, time_needed, worth_a_boot
 from autotune.study.decisions.finalist import long_shot
 from autotune.study.decisions.next_survey import next_survey, waits_for_survey
 from autotune.study.decisions.shortcuts import with_shortcuts
@@ -80,8 +80,9 @@ def missing_seconds(now: Situation, sampler: Sampler, gpus: Availability) -> flo
     only_one = sum(boot.served for boot in now.history.boots.values()) == 1
     if not (only_one and now.history.reference) or now.budget.trials_left <= 0:
         return 0
-    hopeful = next((candidate for candidate in sampler.candidates() if _is_hopeful(now, gpus, candidate)), None)
-    if hopeful is None or reserve(now.search, now.budget).has_gain:
+    held = reserve(now.search, now.budget)
+    hopeful = next((candidate for candidate in sampler.candidates() if _is_hopeful(now, gpus, held, candidate)), None)
+    if hopeful is None or held.has_gain:
         return 0
     return max(least_study(now.search, hopeful).likely - now.budget.left, 0)
 
@@ -90,7 +91,7 @@ def _sample_or_stop(now: Situation, sampler: Sampler, gpus: Availability) -> Enq
     search, budget, held = now.search, now.budget, reserve(now.search, now.budget)
 
     def admits(candidate: Candidate) -> bool:
-        return _is_hopeful(now, gpus, candidate) and may_boot(search, budget, held, candidate)
+        return _is_hopeful(now, gpus, held, candidate) and may_boot(search, budget, held, candidate)
 
     next_up = next(filter(admits, sampler.candidates()), None) if sampler.follows_model else None
     if next_up and (survey := next_survey(now, gpus, next_up)):
@@ -102,12 +103,12 @@ def _sample_or_stop(now: Situation, sampler: Sampler, gpus: Availability) -> Enq
     left_to_confirmation = shot and time_needed(search, shot).likely > budget.left
     if not left_to_confirmation and any(map(admits, sampler.candidates())):
         return Sample(admits)
-    is_open = any(_is_hopeful(now, gpus, candidate) for candidate in sampler.candidates())
+    is_open = any(_is_hopeful(now, gpus, held, candidate) for candidate in sampler.candidates())
     return Stop("budget" if is_open or any(now.history.unanswered()) else "exhausted")
 
 
-def _is_hopeful(now: Situation, gpus: Availability, candidate: Candidate) -> bool:
-    return worth_trying(now.budget, candidate) and candidate.gpus <= gpus.widest
+def _is_hopeful(now: Situation, gpus: Availability, held: Reserve, candidate: Candidate) -> bool:
+    return candidate.gpus <= gpus.widest and worth_a_boot(now.search, now.budget, held, candidate)
 
 
 def _has_time_for(now: Situation, retry: Proposal) -> bool:

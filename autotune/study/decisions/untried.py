@@ -10,7 +10,7 @@ from autotune.engine.kernels import KERNEL_KNOBS
 from autotune.search.samplers.choice import SAMPLERS
 from autotune.search.search import Candidate, Search
 from autotune.search.space import Knob, LeftOut, value_text
-from autotune.study.decisions.budget import Budget, time_needed, worth_trying
+from autotune.study.decisions.budget import Budget, reserve, time_needed, worth_a_boot
 from autotune.units import format_seconds
 
 _MOST_WEIGHED = 256
@@ -41,7 +41,9 @@ def untried_values(search: Search, budget: Budget) -> list[LeftOut]:
 def _reason(search: Search, budget: Budget, knob: Knob, settings: Settings, value: Any) -> str:
     """It is empty for a size that promises nothing, unless the user listed it: those are too many to name."""
     candidate = next(iter(search.weigh([settings])), None)
-    promising = candidate and worth_trying(Budget(budget.total, budget.left), candidate)
+    promising = candidate and worth_a_boot(
+        search, Budget(budget.total, budget.left), reserve(search, budget), candidate
+    )
     if candidate and promising:
         return _why_unaffordable(search, budget, candidate)
     if knobs.spec_of(knob.name).is_size and not knob.asked:

@@ -109,7 +109,9 @@ def main():
     fault = register(args)
     log(f"non-default args: { ({flag.replace('-', '_'): value for flag, value in args.items()}) }")
     log(f"Token from the environment: {os.environ.get('HF_TOKEN')}")
-    time.sleep(float(os.environ.get("FAKE_BOOT", 0)) * ("num_hidden_layers" not in args.get("hf-overrides", {})))
+    time.sleep(float(os.environ.get("FAKE_BOOT", 0)))
+    if seconds := os.environ.get("FAKE_COMPILE"):  # It only says so, which makes boots look dear at no cost.
+        log(f"torch.compile took {seconds} s in total")
     if "/" in fault or fault == "steal_port":
         sys.exit(faults.log_of("logs/port_in_use" if fault == "steal_port" else fault))
     if fault == "disk_full":
@@ -123,7 +125,8 @@ def main():
     log(f"Chunked prefill is enabled with max_num_batched_tokens={tokens}.")
     seqs = args.get("max-num-seqs", min(256, tokens))
     log("Using FLASH_ATTN attention backend out of potential backends: ['FLASH_ATTN', 'FLASHINFER', 'TRITON_ATTN'].")
-    length = size_cache(args, json.loads(Path(args["model"], "config.json").read_text()), seqs, tokens)
+    model = json.loads(Path(args["model"], "config.json").read_text()) | args.get("hf-overrides", {})
+    length = size_cache(args, model, seqs, tokens)
     Worker().determine_available_memory()
     log(f"Triton kernels are in {Worker().compile_or_warm_up_model()}")
     module, _, name = args.get("scheduler-cls", "").rpartition(".")
