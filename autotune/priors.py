@@ -54,6 +54,8 @@ OUTPUT_TOKEN_COST = Prior(4, "prompt tokens", _JUDGEMENT)
 # How the other knobs move it.
 TENSOR_PARALLEL_SCALING = Prior(0.35, "exponent of the number of GPUs", _JUDGEMENT)
 PIPELINE_SCALING = Prior(0.2, "exponent of the number of stages", _JUDGEMENT)
+DATA_PARALLEL = Prior(-0.05, _LOG, _JUDGEMENT)
+"""vLLM's own ranks share one front end, and a mixture's wait for each other. Plain replicas do neither."""
 PACKED_CACHE = Prior(-0.15, _LOG, _JUDGEMENT)
 """Attention must unpack a cache of integers or of 4-bit numbers as it reads it."""
 CHOSEN_KERNEL = Prior(-0.025, _LOG, _JUDGEMENT)

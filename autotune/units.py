@@ -52,3 +52,7 @@ def format_budget(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def format_figure(figure: float) -> str:
+    return f"{figure:,.{0 if figure >= 100 else 1}f}"

@@ -66,11 +66,11 @@ def main():
         prompt_tokens=Span(512, 512), output_tokens=Span(128, 128), concurrency=256, requests=USUAL_REQUESTS
     )
     with contextlib.closing(LoadClient()) as client:
-        client.measure(endpoint, workload, seed=0)
+        client.measure([endpoint], workload, seed=0)
         for requests in (USUAL_REQUESTS, 10 * USUAL_REQUESTS):
             peaks = []
             load = client.measure(
-                endpoint, workload.but(requests=requests), 1, tick=lambda p=peaks: p.append(peak_mib())
+                [endpoint], workload.but(requests=requests), 1, tick=lambda p=peaks: p.append(peak_mib())
             )
             print(
                 f"{requests} requests on {cores} cores: {load.output_tokens_per_second:,.0f} tok/s, "

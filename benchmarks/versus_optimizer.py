@@ -54,7 +54,7 @@ def speeds_of_one_boot(vllm, model, changes):
         serving(vllm, model, shlex.join([*shlex.split(LAUNCH), *render_flags(changes)])) as endpoint,
         closing(LoadClient()) as client,
     ):
-        return [client.measure(endpoint, WORKLOAD, seed).output_tokens_per_second for seed in range(7)][1:]
+        return [client.measure([endpoint], WORKLOAD, seed).output_tokens_per_second for seed in range(7)][1:]
 
 
 def play_off(vllm, model, ours, theirs):

@@ -2,72 +2,96 @@
 
 import contextlib
 import secrets
+import time
+from collections.abc import Callable
 from typing import Any
 
-from autotune.cli.screen import print_json, print_table, say, warn
+from autotune.cli.bench_view import print_bench
+from autotune.cli.screen import warn
 from autotune.cli.server_access import reach_server
 from autotune.engine.endpoint import Endpoint, EndpointError
-from autotune.errors import StudyError
+from autotune.errors import InputError, StudyError
 from autotune.launch.secrets import redact
+from autotune.measure.capacity import CapacitySearch
 from autotune.measure.load import ClientLostError, LoadClient
 from autotune.measure.measurement import Measurement
 from autotune.measure.row_fitting import count_rows, fit_rows
 from autotune.measure.sizing import fit_context, size_workload
 from autotune.measure.workload import Workload
-from autotune.report.doubts import measurement_doubts, percentile_doubts
-from autotune.study.setup.definition import workload_of
-from autotune.study.setup.spec import build_spec
+from autotune.study.setup.definition import Allowance, slos_of, workload_of
+from autotune.study.setup.spec import StudySpec, build_spec
 from autotune.units import format_seconds
 
 _AS_IN_A_STUDY_OF = 600
 """Seconds: the budget by which the workload is sized."""
+_CAPACITY_BUDGET = 1200
 
 
 def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool) -> bool:
-    """Measure the server, and return whether every request succeeded."""
-    notices: list[str] = []
-    workload = workload_of(build_spec(options), notices, whole_file=True)
+    """Measure the server, and return whether every request succeeded within the limits."""
+    spec, notices = build_spec(options), list[str]()
+    slos, workload = slos_of(spec), workload_of(spec, notices, whole_file=True)
+    if spec.capacity and not slos:
+        raise InputError(f"--capacity {spec.capacity} needs the limits to keep. Add one, as in --slo 'ttft_p95<=2s'.")
+    if spec.budget and not spec.capacity:
+        raise InputError(f"--budget {spec.budget} bounds the search for a capacity. Add --capacity, or leave it out.")
+    deadline = time.monotonic() + (Allowance.of(spec).seconds or _CAPACITY_BUDGET) if spec.capacity else None
     endpoint, context = reach_server(url, api_key)
     with contextlib.closing(LoadClient()) as client:
 
-        def run(load: Workload) -> Measurement:
+        def send(load: Workload) -> Measurement:
             try:
-                return client.measure(endpoint, load, seed=secrets.randbits(32))
+                left = deadline and max(deadline - time.monotonic(), 1e-3)
+                return client.measure([endpoint], load, seed=secrets.randbits(32), give_up_after=left)
             except (ClientLostError, EndpointError) as error:
                 raise StudyError(str(error)) from None
 
-        if workload.rows:
-            workload = _whole_file(workload, endpoint, context, notices)
-        elif (fitted := fit_context(workload, context)) != workload and workload.named:
-            notices.append(
-                f"Warning: The workload's lengths were shortened to fit the server's context of {context:,} tokens."
-            )
+        workload = _fitted(workload, endpoint, context, notices, keep_lengths=bool(slos))
         for notice in notices:
             warn(notice)
-        if not workload.rows:
-            workload = size_workload(fitted, lambda pilot: run(pilot).seconds, _AS_IN_A_STUDY_OF).workload
-        measurement = run(workload)
-    measurement = measurement.but(error=redact(measurement.error, {"API_KEY": endpoint.api_key}))
-    for doubt in [*measurement_doubts([measurement], workload), *percentile_doubts(["p95"], workload)]:
-        warn(f"Warning: {doubt}")
-    if measurement.failed_requests or measurement.stalled:
-        warn(f"{measurement.failed_requests} requests failed. {measurement.error or 'The server stopped sending.'}")
-    if as_json:
-        print_json(measurement.model_dump() | {"workload": str(workload)})
-    else:
-        say(
-            f"{measurement.output_tokens_per_second:,.1f} output tokens a second, over {measurement.seconds:.1f} s",
-            bold=True,
+        search = CapacitySearch(
+            workload, slos, spec.capacity or ("rate" if workload.rate else "users"), True, spec.requests or 0
         )
-        say(str(workload))
-        latencies = {
-            "first token": measurement.ttft_ms,
-            "each token": measurement.tpot_ms,
-            "whole request": measurement.e2e_ms,
-        }
-        rows = [(name, *(f"{ms:,.1f}" for ms in (of.p50, of.p95, of.p99))) for name, of in latencies.items()]
-        print_table([("ms", "p50", "p95", "p99"), *rows], right=(1, 2, 3))
-    return not (measurement.failed_requests or measurement.stalled)
+        if spec.capacity:
+            measurement = _find_capacity(search, send, spec)
+        else:
+            workload = _sized(search, send)
+            measurement = send(workload)
+    measurement = measurement.but(error=redact(measurement.error, {"API_KEY": endpoint.api_key}))
+    met = search.probe(0, measurement).kept if slos else None
+    print_bench(measurement, workload, search, met, as_json)
+    return not (measurement.failed_requests or measurement.stalled or met is False)
+
+
+def _find_capacity(search: CapacitySearch, send: Callable[[Workload], Measurement], spec: StudySpec) -> Measurement:
+    def told(load: Workload) -> Measurement:
+        if load.ramp:
+            warn(f"Trying {f'{load.rate:g} requests a second' if load.rate else f'{load.concurrency} at once'}.")
+        return send(load)
+
+    if (found := search.run(told, spec.concurrency if search.kind == "users" else spec.rate)).capacity is None:
+        raise StudyError("The time ran out before one load was measured. Give a larger --budget, or shorter requests.")
+    return found
+
+
+def _sized(search: CapacitySearch, send: Callable[[Workload], Measurement]) -> Workload:
+    """Under limits the ramp is left out, unless a file is replayed at its own times."""
+    workload = search.workload
+    if search.slos and not workload.replays:
+        return search.steady(workload.rate or workload.concurrency, search.seconds_alone(send))
+    if workload.rows:
+        return workload
+    return size_workload(workload, lambda pilot: send(pilot).seconds, _AS_IN_A_STUDY_OF).workload
+
+
+def _fitted(workload: Workload, endpoint: Endpoint, context: int, notices: list[str], keep_lengths: bool) -> Workload:
+    if workload.rows:
+        return _whole_file(workload, endpoint, context, notices)
+    if (fitted := fit_context(workload, context, keep_lengths)) != workload and workload.named:
+        notices.append(
+            f"Warning: The workload's lengths were shortened to fit the server's context of {context:,} tokens."
+        )
+    return fitted
 
 
 def _whole_file(workload: Workload, endpoint: Endpoint, context: int, notices: list[str]) -> Workload:

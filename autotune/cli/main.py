@@ -103,9 +103,11 @@ def report(study: Path, output: Path | None) -> None:
 @cli.command()
 @options.server
 @options.workload
+@options.limits
+@click.option("--budget", metavar="TIME", help="For --capacity: the most time to take. Default: 20m.")
 @options.as_json
 def bench(url: str, api_key: str, as_json: bool, **given: Any) -> int:
-    """Measure a server that is already up."""
+    """Measure a server that is already up, or find its capacity."""
     from autotune.cli.bench_command import bench_server
 
     return 0 if bench_server(url, api_key, options.given(given), as_json) else NOTHING_USABLE

@@ -58,6 +58,15 @@ workload = _group(
     click.option("--rate", type=float, metavar="N", help="Requests a second, arriving at random."),
 )
 
+limits = _group(
+    click.option("--slo", multiple=True, metavar="LIMIT", help="A latency limit, as in 'ttft_p95<=2s'. Repeatable."),
+    click.option(
+        "--capacity",
+        type=click.Choice(["users", "rate"], case_sensitive=False),
+        help="Find the most users, or requests a second, within the limits.",
+    ),
+)
+
 allowance = _group(
     click.option(
         "--budget", metavar="TIME", help="For the whole study, as in 45m or 8h. Default: 1h, or 10m on a CPU."
@@ -92,7 +101,7 @@ study = _group(
         "--min-speed", type=float, metavar="SHARE", help="For context: single-stream speed to keep. Default: 0.5."
     ),
     click.option("--headroom", metavar="SIZE", help="GPU memory to leave free, as in 1GiB."),
-    click.option("--slo", multiple=True, metavar="LIMIT", help="A latency limit, as in 'ttft_p95<=2s'. Repeatable."),
+    limits,
     _switch("--per-gpu", "Rank by throughput per GPU."),
     workload,
     allowance,

@@ -42,11 +42,22 @@ class Shape(NamedTuple):
     tensor_parallel: int
     model_shards: int
     gpus: int
+    """One server takes so many."""
+    replicas: int = 1
     drafter: str = ""
     draft_depth: int = 0
     drafter_bytes: float = 0
     others: frozenset[tuple[str, str]] = frozenset()
     """The settings that no size stands for, such as a kernel or a drafter. Each may take or free memory."""
+
+    @property
+    def all_gpus(self) -> int:
+        return self.gpus * self.replicas
+
+    @property
+    def engines(self) -> int:
+        """So many schedulers share the load: the ranks of data parallelism, in all replicas."""
+        return self.all_gpus // self.model_shards
 
 
 class Deployment(Record):
@@ -124,7 +135,8 @@ class Deployment(Record):
             else value(knobs.KV_DTYPE),
             tensor_parallel=value(knobs.TENSOR_PARALLEL),
             model_shards=shards,
-            gpus=shards * (value(knobs.DATA_PARALLEL) or 1),
+            gpus=shards * value(knobs.DATA_PARALLEL),
+            replicas=value(knobs.REPLICAS),
             drafter=drafter,
             draft_depth=speculation.depth_of(drafting),
             drafter_bytes=speculation.drafter_bytes(drafting, self.checkpoint, self.drafts),
@@ -133,7 +145,7 @@ class Deployment(Record):
 
     def has_room_for(self, settings: Settings) -> bool:
         """Whether a trial can have the GPUs that these settings need. On the CPU, vLLM's ranks are mere processes."""
-        return not self.gpus or self.shape(settings).gpus <= self.widest
+        return not self.gpus or self.shape(settings).all_gpus <= self.widest
 
     def corrected(self, booted: Settings, seqs: int | None, tokens: int | None) -> "Deployment":
         """The deployment with the batch limits that a server chose for itself under these settings."""

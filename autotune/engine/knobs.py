@@ -27,6 +27,8 @@ LINEAR_PER_FORMAT = "kernel-config.linear_backend_per_quant"
 _PREFILL_GRAPHS = "compilation-config.max_prefill_cudagraph_capture_tokens"
 _DECODE_GRAPHS = "compilation-config.max_decode_cudagraph_capture_requests"
 AUTO = "auto"
+REPLICAS, EXPERT_PARALLEL = "replicas", "enable-expert-parallel"
+"""The first is no flag of vLLM's: it counts servers, each on GPUs of its own."""
 UNCOMPILED: "Settings" = {EAGER: False, GRAPH_MODE: "FULL_DECODE_ONLY", COMPILE_MODE: 0}
 """These settings give CUDA graphs for decoding, without torch.compile."""
 
@@ -244,8 +246,8 @@ def _tensor_parallel_speed(_: str, on: Conditions) -> float:
     return priors.TENSOR_PARALLEL_SCALING * math.log(on.tensor_parallel) - math.log(on.gpus_charged)
 
 
-def _why_not_stages(stages: Any, deployment: "Deployment") -> str:
-    fits = deployment.has_room_for({TENSOR_PARALLEL: 1, PIPELINE_PARALLEL: stages})
+def _why_not_count(setting: "Settings", deployment: "Deployment") -> str:
+    fits = deployment.has_room_for({TENSOR_PARALLEL: 1, PIPELINE_PARALLEL: 1} | setting)
     return "" if fits else "needs more GPUs than the study has"
 
 
@@ -399,13 +401,31 @@ KNOBS: dict[str, KnobSpec] = {
         default=1,
         check=_whole,
         why_not_by_default=_on_one_gpu,
-        why_not_value=_why_not_stages,
+        why_not_value=lambda stages, on: _why_not_count({PIPELINE_PARALLEL: stages}, on),
         in_shape=True,
         speed=(_pipeline_speed,),
         spread=priors.TENSOR_PARALLEL_SPREAD,
     ),
-    DATA_PARALLEL: KnobSpec(check=_whole),
-    "enable-expert-parallel": KnobSpec(
+    DATA_PARALLEL: KnobSpec(
+        default=1,
+        check=_whole,
+        omits_default=True,
+        why_not_value=lambda ranks, on: _why_not_count({DATA_PARALLEL: ranks}, on),
+        in_shape=True,
+        speed=(lambda ranks, _: priors.DATA_PARALLEL * (ranks != "1"),),
+        spread=priors.EXPERT_PARALLEL_SPREAD,
+    ),
+    REPLICAS: KnobSpec(
+        default=1,
+        check=_whole,
+        spell=lambda *_: {},
+        why_not_value=lambda count, on: _why_not_count({REPLICAS: count}, on),
+        compiles=False,
+        may_fail=False,
+        in_shape=True,
+        spread=priors.MINOR_KNOB_SPREAD,
+    ),
+    EXPERT_PARALLEL: KnobSpec(
         default=False,
         omits_default=True,
         why_not=lambda deployment: "the model has no experts" * (not deployment.checkpoint.moe),

@@ -53,14 +53,31 @@ class LocalWorker:
         self._server: Server | None = None
         self._gpus: Sequence[Gpu] = ()
         self._free_before: int | None = None
+        self._replicas: list[LocalWorker] = []
         self._shares_gpus = False
         self._deadline = float("inf")
         self._cancelled = threading.Event()
 
     def boot(self, order: BootOrder) -> Booted:
-        self._client.prepare()  # It imports while the server boots.
-        before = read_gpus(order.gpus)
+        self._client.prepare(order.replicas)  # It imports while the server boots.
+        before, width = read_gpus(order.gpus), len(order.gpus) // order.replicas
         self._gpus, self._free_before = order.gpus, before.free_bytes
+        orders = [order.but(gpus=order.gpus[index * width :][:width]) for index in range(order.replicas)]
+        # Each has other GPUs in its environment, and so a launcher of its own.
+        self._replicas = [self._helper(Launchers(self._install.python)) for _ in orders[1:]]
+        others = [_in_thread(functools.partial(w._start, o)) for w, o in zip(self._replicas, orders[1:], strict=True)]
+        try:
+            booted = self._start(orders[0])
+            for other in others:
+                other.result()
+        except BaseException:
+            for replica in self._replicas:
+                replica._deadline = 0
+            wait(others)
+            raise
+        return booted.but(neighbours=before.processes)
+
+    def _start(self, order: BootOrder) -> Booted:
         self._allow(order.time_left)
         hooks = Hooks(order.live_limits, order.profile)
         self._server = server = Server(order.launch, order.gpus, self._secrets, hooks, self._install.image_id)
@@ -69,7 +86,7 @@ class LocalWorker:
             self._launchers.with_env(env, order.import_ahead, any(hooks)), self._patience, self._tick
         ):
             raise TrialFailedError(failure)
-        return Booted(facts=server.reading().facts, limits=server.limits.applied(), neighbours=before.processes)
+        return Booted(facts=server.reading().facts, limits=server.limits.applied())
 
     def measure(self, load: Load, once: bool = False) -> Measurement:
         with self._serving(load.time_left) as server, builds_resting() if load.scored else contextlib.nullcontext():
@@ -78,18 +95,14 @@ class LocalWorker:
                 raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence=evidence))
             self._await(lambda: self._client.prepare_for(server.endpoint, load.workload))
             patience = self._patience * (1 + load.workload.longest // _TOKENS_PER_PATIENCE)
+            endpoints = [worker._server.endpoint for worker in (self, *self._replicas) if worker._server]
             measurement = self._client.measure(
-                server.endpoint, load.workload, load.seed, self._gpus, load.give_up_after, patience, self._tick, once
+                endpoints, load.workload, load.seed, self._gpus, load.give_up_after, patience, self._tick, once
             )
             if measurement.stalled:
                 raise self._stall(patience)
             if measurement.failed_requests:
                 raise EndpointError(f"{measurement.failed_requests} requests failed. {measurement.error}")
-            # The requests that were dropped must not weigh on the next measurement.
-            deadline = time.monotonic() + 30
-            while measurement.abandoned and server.endpoint.counters().running and time.monotonic() < deadline:
-                self._tick()
-                time.sleep(0.1)
             return measurement
 
     def profile(self, load: Load) -> GpuSeconds:
@@ -124,6 +137,9 @@ class LocalWorker:
             return self._await(lambda: count_rows(server.endpoint, rows))
 
     def stop(self) -> Stopped:
+        while self._replicas:
+            (replica := self._replicas.pop()).stop()
+            replica._launchers.close()
         if (server := self._server) is None:
             return Stopped()
         stopped = Stopped(log=server.log(), facts=server.reading().facts)
@@ -151,8 +167,11 @@ class LocalWorker:
 
     def beside(self) -> "LocalWorker":
         """A worker for one of several servers on the same GPUs. They share this one's import of vLLM."""
+        return self._helper(self._launchers)
+
+    def _helper(self, launchers: Launchers) -> "LocalWorker":
         worker = LocalWorker(self._install, self._secrets, self._patience)
-        worker._launchers, worker._cancelled, worker._shares_gpus = self._launchers, self._cancelled, True
+        worker._launchers, worker._cancelled, worker._shares_gpus = launchers, self._cancelled, True
         return worker
 
     def _await_memory(self) -> None:
@@ -169,15 +188,7 @@ class LocalWorker:
 
     def _await(self, ask: Callable[[], Reply]) -> Reply:
         """Requests block, so they go in a thread that can be left behind. It ends when its server does."""
-        reply: Future[Reply] = Future()
-
-        def in_thread() -> None:
-            try:
-                reply.set_result(ask())
-            except Exception as error:
-                reply.set_exception(error)
-
-        threading.Thread(target=in_thread, daemon=True).start()
+        reply = _in_thread(ask)
         assert self._server
         endpoint, started = self._server.endpoint, time.monotonic()
         while not wait([reply], timeout=0.05).done:
@@ -216,3 +227,16 @@ class LocalWorker:
             raise TrialFailedError(
                 server.failure() if server.ended() else server.reading().failure or refused
             ) from None
+
+
+def _in_thread(call: Callable[[], Reply]) -> Future[Reply]:
+    reply: Future[Reply] = Future()
+
+    def run() -> None:
+        try:
+            reply.set_result(call())
+        except Exception as error:
+            reply.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return reply

@@ -23,6 +23,8 @@ from autotune.record import Record
 class BootOrder(Record):
     launch: Launch
     gpus: tuple[Gpu, ...]
+    replicas: int = 1
+    """So many servers divide the GPUs between them, and share each load."""
     live_limits: bool = False
     profile: bool = False
     import_ahead: bool = False

@@ -19,6 +19,7 @@ from autotune.launch.launch import Container, Launch, counted_gpus
 from autotune.launch.read_compose import COMPOSE_OPTIONS
 
 DEFAULT_IMAGE = "vllm/vllm-openai:latest"
+_SHEBANG = "#!/usr/bin/env bash\n"
 _DEMAND = "set it to the value that your own launch uses"
 # vLLM reads YAML 1.1, in which `on`, `no` and `1:30` are not text. Only what is surely text goes unquoted.
 _PLAIN = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z/][\w./-]*")
@@ -31,17 +32,29 @@ def as_yaml(launch: Launch, header: Sequence[str] = ()) -> str:
 
 
 def as_shell(launch: Launch, header: Sequence[str] = ()) -> str:
-    if launch.container:
-        return as_docker(launch, header)
+    return as_docker(launch, header) if launch.container else _SHEBANG + _comments(header) + _on_host(launch)
+
+
+def as_script_of_several(launches: Sequence[Launch], header: Sequence[str]) -> str:
+    """The script ends when one of the servers does, and ends the others with it."""
+    bodies = (_with_runtime(launch) if launch.container else _on_host(launch) for launch in launches)
+    started = "".join(f"(\n{body}) &\n" for body in bodies)
+    return f"{_SHEBANG}{_comments(header)}trap 'kill $(jobs -p) 2>/dev/null; wait' EXIT\n{started}wait -n\n"
+
+
+def _on_host(launch: Launch) -> str:
     lines = [f"cd {shlex.quote(launch.directory)} || exit"] if launch.directory else []
     lines += [f"source {shlex.quote(launch.activate)}"] if launch.activate else []
     lines += [f"export {name}={shlex.quote(value)}" for name, value in launch.env.items()]
     command = [["exec", *(launch.command or ["vllm"]), "serve", launch.model], *_flag_lines(launch)]
-    return _script(launch, header, lines, command)
+    return _commands(launch, lines, command)
 
 
 def as_docker(launch: Launch, header: Sequence[str] = ()) -> str:
-    launch = in_container(launch)
+    return _SHEBANG + _comments(header) + _with_runtime(in_container(launch))
+
+
+def _with_runtime(launch: Launch) -> str:
     container = launch.container
     assert container
     runtime = container.runtime or "docker"
@@ -60,11 +73,28 @@ def as_docker(launch: Launch, header: Sequence[str] = ()) -> str:
     if entry := entry_words(launch):
         options.append(("--entrypoint", entry[0]))
         image[1:1] = [*entry[1:], "serve"]
-    return _script(launch, header, [], [["exec", runtime, "run"], *options, image, *_flag_lines(launch)])
+    return _commands(launch, [], [["exec", runtime, "run"], *options, image, *_flag_lines(launch)])
 
 
-def as_compose(launch: Launch, header: Sequence[str] = ()) -> str:
+def as_compose(launch: Launch, header: Sequence[str] = (), replicas: Sequence[Launch] = ()) -> str:
+    """With `replicas`, each of those is a service in the launch's place."""
     launch = in_container(launch)
+    container = launch.container
+    assert container
+    named = [mount.split(":")[0] for mount in container.mounts if re.match(r"[\w-]+:(?![\\])", mount)]
+    document = {
+        "services": {f"vllm-{n}": _service(each) for n, each in enumerate(replicas)} or {"vllm": _service(launch)}
+    }
+    volumes = {"volumes": {name: {"name": name} for name in named}} if named else {}
+    networks = {name: {"name": name} | details for name, details in container.networks.items()}
+    text = _dump(document | volumes | ({"networks": networks} if networks else {}), escape_dollars=True)
+    for name in launch.withheld:
+        text = text.replace(f'{name}: "$${{{name}}}"', f'{name}: "${{{name}:?{_DEMAND}}}"')
+        text = text.replace(f"$${{{name}}}", f"${{{name}}}") if name.startswith("SECRET_") else text
+    return _comments(header) + text
+
+
+def _service(launch: Launch) -> dict[str, Any]:
     container = launch.container
     assert container
     entry = entry_words(launch)
@@ -82,15 +112,7 @@ def as_compose(launch: Launch, header: Sequence[str] = ()) -> str:
     }
     for option in container.options:
         _add_option(service, option)
-    named = [mount.split(":")[0] for mount in container.mounts if re.match(r"[\w-]+:(?![\\])", mount)]
-    document = {"services": {"vllm": {key: value for key, value in service.items() if value}}}
-    volumes = {"volumes": {name: {"name": name} for name in named}} if named else {}
-    networks = {name: {"name": name} | details for name, details in container.networks.items()}
-    text = _dump(document | volumes | ({"networks": networks} if networks else {}), escape_dollars=True)
-    for name in launch.withheld:
-        text = text.replace(f'{name}: "$${{{name}}}"', f'{name}: "${{{name}:?{_DEMAND}}}"')
-        text = text.replace(f"$${{{name}}}", f"${{{name}}}") if name.startswith("SECRET_") else text
-    return _comments(header) + text
+    return {key: value for key, value in service.items() if value}
 
 
 def not_held(launch: Launch, form: str) -> list[str]:
@@ -140,7 +162,7 @@ def _flag_lines(launch: Launch) -> list[list[str]]:
     return [render_flag(name, value) for name, value in launch.args.items()]
 
 
-def _script(launch: Launch, header: Sequence[str], lines: list[str], command: Sequence[Sequence[str]]) -> str:
+def _commands(launch: Launch, lines: list[str], command: Sequence[Sequence[str]]) -> str:
     def quoted(word: str) -> str:
         # Every second part is the name in a placeholder.
         parts = enumerate(re.split(r"\$\{(SECRET_\w+)\}", word))
@@ -148,7 +170,7 @@ def _script(launch: Launch, header: Sequence[str], lines: list[str], command: Se
 
     needed = [f'export {name}="${{{name}:?{_DEMAND}}}"' for name in launch.withheld]
     body = [*lines, *needed, " \\\n  ".join(" ".join(map(quoted, words)) for words in command)]
-    return "#!/usr/bin/env bash\n" + _comments(header) + "\n".join(body) + "\n"
+    return "\n".join(body) + "\n"
 
 
 def _gpu_options(runtime: str, gpus: str) -> list[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import os
 import resource
 import sys
@@ -16,6 +17,7 @@ from autotune.measure.measurement import Share, Tally
 from autotune.measure.prompts import request_body, send_times
 from autotune.measure.stream import StreamedAnswer
 
+_MOST_CONNECTIONS = 2**20
 _TLS = httpx2.create_ssl_context(trust_env=False)
 """Loading the certificates takes longer than a short measurement, so it is done once."""
 
@@ -26,13 +28,15 @@ class _Run:
         self.last_progress = time.monotonic()
         self.waiting = 0
         """Requests that the server has yet to answer. Without any, its silence is no stall."""
+        self._unanswered: set[int] = set()
+        """The numbers of this process's timed requests that are yet to be answered."""
         self.client = openai.AsyncOpenAI(
             base_url=f"{share.url}/v1",
             api_key=share.api_key or "unused",
             max_retries=0,
             timeout=None,
             http_client=openai.DefaultAioHttpClient(
-                verify=_TLS, trust_env=False, limits=httpx2.Limits(max_connections=share.workload.in_flight + 1)
+                verify=_TLS, trust_env=False, limits=httpx2.Limits(max_connections=_MOST_CONNECTIONS)
             ),
         )
         # Reaching these imports them, which must not count as latency.
@@ -48,7 +52,8 @@ class _Run:
             self.last_progress = self.last_progress if self.waiting else now
             self.tally.abandoned = now - start > (self.share.give_up_after or float("inf"))
             self.tally.stalled = now - self.last_progress > self.share.patience
-            if self.tally.abandoned or self.tally.stalled or os.getppid() != parent:
+            has_enough = self.share.workload.ramp and (not self._unanswered or self.tally.failed)
+            if has_enough or self.tally.abandoned or self.tally.stalled or os.getppid() != parent:
                 self.tally.ended = now
                 load.cancel()
                 await asyncio.wait([load])
@@ -61,37 +66,45 @@ class _Run:
 
     async def _offer(self, start: float) -> None:
         share, workload = self.share, self.share.workload
-        lanes = workload.in_flight
-        mine = (number for number in range(workload.requests) if number % lanes % share.processes == share.index)
+        numbers = itertools.count() if workload.ramp else range(workload.requests)
+        self._unanswered = set(filter(self._is_mine, range(workload.ramp, workload.ramp + workload.requests)))
         async with asyncio.TaskGroup() as tasks:
+            mine = filter(self._is_mine, numbers)
             if workload.rate is None:
-                for _ in range(share.index, lanes, share.processes):
+                for _ in range(share.index, workload.in_flight, share.processes):
                     tasks.create_task(self._lane(mine))
                 return
-            for number, offset in zip(range(workload.requests), send_times(workload), strict=False):
-                if number % share.processes == share.index:
+            for number, offset in zip(numbers, send_times(workload), strict=False):
+                if self._is_mine(number):
                     await asyncio.sleep(start + offset - time.monotonic())
                     # Timed from the schedule, so that a late send counts as the wait that it is.
-                    tasks.create_task(self._converse(number, start + offset))
+                    tasks.create_task(self._send(number, start + offset))
+
+    def _is_mine(self, number: int) -> bool:
+        return number % self.share.workload.in_flight % self.share.processes == self.share.index
 
     async def _lane(self, numbers: Iterator[int]) -> None:
         for number in numbers:
-            await self._converse(number, None)
+            await self._send(number, None)
 
-    async def _converse(self, number: int, scheduled: float | None) -> None:
+    async def _send(self, number: int, scheduled: float | None) -> None:
+        await self._converse(number, scheduled, timed=number in self._unanswered)
+        self._unanswered.discard(number)
+
+    async def _converse(self, number: int, scheduled: float | None, timed: bool) -> None:
         """A request, and each later turn of its conversation after the answer to the one before."""
         workload = self.share.workload
         body = request_body(workload, self.share.texts, self.share.seed, number)
         turns = workload.rows[number % len(workload.rows)].later_turns if workload.rows else ()
-        answer = await self._request(body, scheduled, keep_text=bool(turns))
+        answer = await self._request(body, scheduled, timed, keep_text=bool(turns))
         for turn in turns:
             if answer is None:
                 return
             said = [{"role": "assistant", "content": answer}, {"role": "user", "content": turn.content}]
             body = body | {"messages": [*body["messages"], *said], "max_tokens": turn.max_tokens or body["max_tokens"]}
-            answer = await self._request(body, None, keep_text=True)
+            answer = await self._request(body, None, timed, keep_text=True)
 
-    async def _request(self, body: dict[str, Any], scheduled: float | None, keep_text: bool) -> str | None:
+    async def _request(self, body: dict[str, Any], scheduled: float | None, timed: bool, keep_text: bool) -> str | None:
         """The answer's text, if that is kept. None if the request failed."""
         tally, answer, sent = self.tally, StreamedAnswer(keep_text), scheduled or time.monotonic()
         choices = body["n"] if type(body.get("n")) is int and body["n"] > 0 else 1
@@ -112,7 +125,8 @@ class _Run:
             self.waiting -= 1
             if not (tally.abandoned or tally.stalled):
                 tally.ended = time.monotonic()
-        tally.add(usage["prompt_tokens"], usage["completion_tokens"], sent, answer.first, answer.last, choices)
+        if timed:
+            tally.add(usage["prompt_tokens"], usage["completion_tokens"], sent, answer.first, answer.last, choices)
         return answer.text
 
     def _open(self, body: dict[str, Any]) -> Any:

@@ -21,6 +21,7 @@ BUSY_CLIENT = 0.85
 """A client process that uses more of a core than this may be what limits the result."""
 _STREAMS_PER_PROCESS = 64
 _MOST_PROCESSES = 16
+_MOST_DRAINING_SECONDS = 30
 _TICK_SECONDS, _POLL_SECONDS = 0.1, 1.0
 
 
@@ -50,7 +51,7 @@ class LoadClient:
 
     def measure(
         self,
-        endpoint: Endpoint,
+        endpoints: Sequence[Endpoint],
         workload: Workload,
         seed: int,
         gpus: Sequence[Gpu] = (),
@@ -61,14 +62,15 @@ class LoadClient:
     ) -> Measurement:
         """`patience` is how long the server may send nothing. `tick` may raise to stop the measurement.
 
-        Unless `once`, a load that kept the client busy is sent again from more processes.
+        Several endpoints are replicas, which take the requests in turn. Unless `once`, a load that kept the client
+        busy is sent again from more processes.
         """
-        model, texts = self.prepare_for(endpoint, workload)
+        model, texts = self.prepare_for(endpoint := endpoints[0], workload)
         share = Share(
             url=endpoint.url,
             api_key=endpoint.api_key,
             model=model,
-            workload=workload.but(rows=workload.rows[: workload.requests]),
+            workload=workload.but(rows=workload.rows[: workload.ramp + workload.requests]),
             texts=texts,
             seed=seed,
             index=0,
@@ -79,8 +81,11 @@ class LoadClient:
         most = min(self._most, workload.in_flight)
         while True:
             count = min(max(self._needed, math.ceil(workload.in_flight / _STREAMS_PER_PROCESS)), most)
+            each = min(math.ceil(count / len(endpoints)) * len(endpoints), workload.in_flight)
             try:
-                measurement = self._run(share.but(processes=count), endpoint, gpus, tick)
+                measurement = self._run(share.but(processes=each), endpoints, gpus, tick)
+                if measurement.abandoned or workload.ramp:
+                    _await_idle(endpoints, tick)
             except BaseException:
                 self.close()
                 raise
@@ -96,11 +101,15 @@ class LoadClient:
                 process.communicate()
         self._processes = []
 
-    def _run(self, share: Share, endpoint: Endpoint, gpus: Sequence[Gpu], tick: Callable[[], None]) -> Measurement:
+    def _run(
+        self, share: Share, endpoints: Sequence[Endpoint], gpus: Sequence[Gpu], tick: Callable[[], None]
+    ) -> Measurement:
+        """The first server's counters stand for all."""
+        endpoint = endpoints[0]
         self.prepare(share.processes)
         processes = self._processes[: share.processes]
         for index, process in enumerate(processes):
-            _send(process, share.but(index=index).model_dump_json())
+            _send(process, share.but(index=index, url=endpoints[index % len(endpoints)].url).model_dump_json())
         for process in processes:
             _receive(process)
         counters, readings = [endpoint.counters()], [read_gpus(gpus)]
@@ -119,7 +128,17 @@ class LoadClient:
             tallies.append(Tally.model_validate_json(_receive(process)))
         readings.append(read_gpus(gpus))
         counters.append(endpoint.counters())
-        return _with_gpu_state(_with_server_state(Measurement.of(tallies, start), counters), readings)
+        measurement = Measurement.of(tallies, start).but(servers=len(endpoints))
+        measurement = measurement.steady(tallies, share.workload) if share.workload.ramp else measurement
+        return _with_gpu_state(_with_server_state(measurement, counters), readings)
+
+
+def _await_idle(endpoints: Sequence[Endpoint], tick: Callable[[], None]) -> None:
+    """The requests that were dropped must not weigh on the next measurement. A server in use never gets there."""
+    deadline = time.monotonic() + _MOST_DRAINING_SECONDS
+    while any(endpoint.counters().running for endpoint in endpoints) and time.monotonic() < deadline:
+        tick()
+        time.sleep(0.1)
 
 
 def _with_server_state(measurement: Measurement, counters: list[Counters]) -> Measurement:

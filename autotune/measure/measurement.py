@@ -1,12 +1,18 @@
 """The outcome of running a workload once, and the messages that client processes exchange for it."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel, Field
 
 from autotune.measure.workload import Workload
 from autotune.record import Record
+
+_SURE = 3
+"""A rise counts from so many standard errors."""
+_LEAST_GROWTH, _LEAST_RISE = 0.03, 0.2
+"""It must also be this share of the time that has passed, and this share of the latency."""
 
 
 class Share(Record):
@@ -28,6 +34,7 @@ class Tally(BaseModel):
     ttft: list[float] = Field(default_factory=list)
     tpot: list[float] = Field(default_factory=list)
     e2e: list[float] = Field(default_factory=list)
+    sent: list[float] = Field(default_factory=list)
     prompt_tokens: int = 0
     output_tokens: int = 0
     chunks: int = 0
@@ -45,6 +52,7 @@ class Tally(BaseModel):
         self.output_tokens += output_tokens
         self.ttft.append(first - sent)
         self.e2e.append(last - sent)
+        self.sent.append(sent)
         if output_tokens > choices:
             self.tpot.append((last - first) / (output_tokens / choices - 1))
 
@@ -66,6 +74,46 @@ class Latency(Record):
         return cls(mean=float(np.mean(seconds)) * 1000, p50=p50, p90=p90, p95=p95, p99=p99)
 
 
+class Probe(Record):
+    """One point of a capacity curve."""
+
+    load: float
+    """Users, or requests a second."""
+    ratio: float
+    """It is the worst latency over its limit, and above 1 where the load is too much."""
+    queue_grows: bool = False
+    requests: int
+    requests_per_second: float
+    output_tokens_per_second: float
+    ttft_ms: Latency
+    tpot_ms: Latency
+    e2e_ms: Latency
+
+    @property
+    def kept(self) -> bool:
+        return self.ratio <= 1
+
+
+class Capacity(Record):
+    value: float
+    """The highest load that kept the limits, or zero."""
+    estimate: float
+    """Here the curve crosses them."""
+    low: float
+    high: float | None
+    """The capacity lies between these two, allowing for noise. Without `high`, no load was found to be too much."""
+    curve: tuple[Probe, ...]
+    limited_by: Literal["time", "client", "load"] | None = None
+    """The search ended for this reason, before it had found the server's own limit."""
+
+    def times(self, factor: float) -> "Capacity":
+        """The capacity of so many such servers. The curve stays that of one."""
+        scaled = {
+            name: figure * factor for name in ("value", "estimate", "low", "high") if (figure := getattr(self, name))
+        }
+        return self.but(**scaled)
+
+
 class Measurement(Record):
     seconds: float
     output_tokens_per_second: float
@@ -80,6 +128,13 @@ class Measurement(Record):
     error: str = ""
     abandoned: bool = False
     stalled: bool = False
+
+    queue_growth: float = 0
+    """The seconds by which the latency rose for each second of a load with a ramp, where that was beyond chance."""
+    servers: int = 1
+    """So many replicas shared the load."""
+    capacity: Capacity | None = None
+    """It is set where this was the last load that a search for the capacity found to keep the limits."""
 
     client_processes: int = 1
     client_cpu: float = 0
@@ -122,7 +177,33 @@ class Measurement(Record):
             client_cpu=max(tally.cpu_seconds for tally in tallies) / seconds,
         )
 
+    def steady(self, tallies: Sequence[Tally], workload: Workload) -> "Measurement":
+        """The figures of a load with a ramp, from its timed requests alone."""
+        if self.abandoned or not (count := self.completed_requests):
+            return self
+        growth = _queue_growth(tallies) if workload.rate else 0
+        # By Little's law; and a queue grows by what the server falls short of the rate.
+        turns = count / workload.requests
+        pace = workload.rate * turns / (1 + growth) if workload.rate else 1000 * workload.in_flight / self.e2e_ms.mean
+        return self.but(output_tokens_per_second=pace * self.output_tokens / count, queue_growth=growth)
+
+    @property
+    def requests_per_second(self) -> float:
+        return self.output_tokens_per_second * self.completed_requests / max(self.output_tokens, 1)
+
     @property
     def stream_speed(self) -> float:
         """Tokens a second that one request sees once it has started."""
         return 1000 / self.tpot_ms.p50 if self.tpot_ms.p50 else self.output_tokens_per_second
+
+
+def _queue_growth(tallies: Sequence[Tally]) -> float:
+    """It compares the first third of the requests with the last. Their own lengths scatter the latencies."""
+    timed = np.array(sorted(pair for tally in tallies for pair in zip(tally.sent, tally.e2e, strict=True)))
+    if (third := len(timed) // 3) < 3:
+        return 0
+    early, late = timed[:third], timed[-third:]
+    span, rise = late.mean(axis=0) - early.mean(axis=0)
+    chance = _SURE * np.sqrt(np.diff(timed[:, 1]).var() / third)
+    grows = span > 0 and rise > max(chance, _LEAST_GROWTH * span, _LEAST_RISE * early[:, 1].mean())
+    return float(rise / span) if grows else 0

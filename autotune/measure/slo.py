@@ -4,7 +4,7 @@ import re
 import statistics
 from collections.abc import Sequence
 
-from autotune.measure.measurement import Measurement
+from autotune.measure.measurement import Measurement, Probe
 from autotune.record import Record
 from autotune.units import parse_seconds
 
@@ -25,7 +25,10 @@ class Slo(Record):
         return cls(metric=match[1], statistic=match[2], limit_ms=parse_seconds(match[3]) * 1000)
 
     def observed_ms(self, measurements: Sequence[Measurement]) -> float:
-        return float(statistics.median(getattr(getattr(m, f"{self.metric}_ms"), self.statistic) for m in measurements))
+        return statistics.median(map(self.of, measurements))
+
+    def of(self, load: Measurement | Probe) -> float:
+        return float(getattr(getattr(load, f"{self.metric}_ms"), self.statistic))
 
     @property
     def least_requests(self) -> int:

@@ -51,6 +51,8 @@ class Workload(Record):
     """Requests a second, arriving whatever the server does. Without it the loop is closed."""
     replays: bool = False
     """They arrive at the rows' own times, and not at random."""
+    ramp: int = 0
+    """So many requests go first, and are not timed. Such a load stays on until the last timed one is answered."""
     shared_prefix: float = 0
     """The part of the shortest prompt that all requests have in common."""
     natural: bool = False
@@ -112,8 +114,8 @@ class Workload(Record):
         return self.but(rate=None, replays=False, requests=requests)
 
     def largest_step(self, seqs: int) -> int:
-        """No step can hold more tokens than this, so all larger budgets are alike."""
-        return 1 << (min(seqs, self.in_flight) * self.prompt_tokens.high - 1).bit_length()
+        """With so many requests, no step can hold more tokens than this, so all larger budgets are alike."""
+        return 1 << (seqs * self.prompt_tokens.high - 1).bit_length()
 
     def single_stream(self, requests: int = 1) -> "Workload":
         """One short request at a time, long enough to time decoding."""
@@ -153,6 +155,15 @@ class Workload(Record):
             requests=concurrency,
             rate=None,
             replays=False,
+        )
+
+    def times(self, factor: float) -> "Workload":
+        """The load for so many times the GPUs."""
+        if factor == 1:
+            return self
+        concurrency, requests = (max(round(count * factor), 1) for count in (self.concurrency, self.requests))
+        return self.but(
+            concurrency=concurrency, requests=requests, rate=self.rate and self.rate * factor, replays=False
         )
 
     def wave(self, requests: int, share: float) -> "Workload":

@@ -6,9 +6,9 @@ import shlex
 from pathlib import Path
 
 from autotune.errors import StudyError
-from autotune.launch.launch import Launch
 from autotune.report.export import export
 from autotune.report.result import Result
+from autotune.search.history import Trial
 
 _FORMS = {".yaml": "yaml", ".sh": "shell"}
 _CHECKSUM = re.compile(r"# Checksum (\w+): autotune updates this file only while it is unedited\.\n")
@@ -31,8 +31,9 @@ def write_best(result: Result, folder: Path) -> list[str]:
     return notices
 
 
-def run_command(result: Result, launch: Launch, folder: Path) -> str:
-    if launch.env or launch.withheld or launch.container or launch.directory or launch.activate:
+def run_command(result: Result, trial: Trial, folder: Path) -> str:
+    launch, several = result.launch(trial), result.replicas(trial) > 1
+    if several or launch.env or launch.withheld or launch.container or launch.directory or launch.activate:
         return shlex.join(["bash", str(_place(result, folder, ".sh"))])
     return shlex.join([*(launch.command or ["vllm"]), "serve", "--config", str(_place(result, folder, ".yaml"))])
 

@@ -15,6 +15,13 @@ class Dot(NamedTuple):
     label: str
     role: str = ""
     """`best` or `baseline`, which are drawn larger."""
+    misses: bool = False
+    """It misses a limit, and is drawn hollow."""
+
+
+class Limit(NamedTuple):
+    x: float
+    label: str
 
 
 class _Axis:
@@ -32,9 +39,9 @@ class _Axis:
         return round(self._start + share * (self._end - self._start), 1)
 
 
-def scatter(dots: Sequence[Dot], line: Sequence[Dot], x_name: str, y_name: str) -> str:
+def scatter(dots: Sequence[Dot], line: Sequence[Dot], x_name: str, y_name: str, limits: Sequence[Limit] = ()) -> str:
     """The line is drawn in steps, through its dots in their order."""
-    across = _Axis([dot.x for dot in (*dots, *line)], _LEFT, _WIDTH - _RIGHT)
+    across = _Axis([dot.x for dot in (*dots, *line)] + [limit.x for limit in limits], _LEFT, _WIDTH - _RIGHT)
     up = _Axis([dot.y for dot in (*dots, *line)], _HEIGHT - _BOTTOM, _TOP)
     parts = []
     for tick in up.ticks:
@@ -48,8 +55,14 @@ def scatter(dots: Sequence[Dot], line: Sequence[Dot], x_name: str, y_name: str) 
     if line:
         steps = "".join(f"H{across.place(dot.x)}V{up.place(dot.y)}" for dot in line[1:])
         parts.append(f'<path class="front" d="M{across.place(line[0].x)} {up.place(line[0].y)}{steps}"/>')
+    for row, limit in enumerate(limits):
+        x, side = across.place(limit.x), "start" if across.place(limit.x) < _WIDTH / 2 else "end"
+        parts.append(f'<path class="limit" d="M{x} {_TOP}V{_HEIGHT - _BOTTOM}"/>')
+        parts.append(f'<text x="{x}" y="{_TOP + 10 + 14 * row}" text-anchor="{side}">{escape(limit.label)}</text>')
     for dot in sorted(dots, key=lambda dot: bool(dot.role)):
         where = f'cx="{across.place(dot.x)}" cy="{up.place(dot.y)}" r="{7 if dot.role else 4}"'
-        parts.append(f'<circle class="{dot.role}" {where}><title>{escape(dot.label)}</title></circle>')
+        parts.append(
+            f'<circle class="{dot.role}{" misses" * dot.misses}" {where}><title>{escape(dot.label)}</title></circle>'
+        )
     name = escape(f"{y_name} against {x_name}")
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{name}">{"".join(parts)}</svg>'

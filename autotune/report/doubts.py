@@ -14,6 +14,11 @@ from autotune.units import counted
 _DRIFT = 0.1
 _UNASKED_PREFIX_HITS = 0.1
 _TIGHT_CACHE = 1.1
+_CUT_SHORT: dict[str | None, str] = {
+    "time": "The time ran out before the capacity was found. Give a larger --budget.",
+    "client": "The load client was the limit at the first load that missed, so the server may take more.",
+    "load": "Even the highest load that autotune sends keeps the limits, so the capacity is at least that.",
+}
 
 
 def measurement_doubts(measurements: list[Measurement], workload: Workload) -> list[str]:
@@ -26,11 +31,13 @@ def measurement_doubts(measurements: list[Measurement], workload: Workload) -> l
             f"The load client used {share:.0%} of a core, so it may have set the pace. Use a host with more cores."
         )
     seen = max(m.peak_running + m.peak_waiting for m in measurements)
-    if not workload.rate and 0 < seen < workload.in_flight / 2 and min(m.seconds for m in measurements) > 3:
+    offered = not (workload.rate or any(m.capacity or m.servers > 1 for m in measurements))
+    if offered and 0 < seen < workload.in_flight / 2 and min(m.seconds for m in measurements) > 3:
         doubts.append(
             f"The server never held more than {seen} of the {workload.in_flight} requests offered. Its API "
             "process may be the limit."
         )
+    doubts += filter(None, map(_CUT_SHORT.get, {m.capacity.limited_by for m in measurements if m.capacity}))
     hits = max(m.prefix_hit_rate for m in measurements)
     if hits > _UNASKED_PREFIX_HITS and not workload.may_reuse:
         doubts.append(f"{hits:.0%} of prompt tokens hit the prefix cache, though the workload shares no prefix.")
@@ -51,7 +58,8 @@ def workload_doubts(state: State) -> list[str]:
     asked, sent, shortened = state.problem.workload, state.calibration.workload, state.calibration.shortened
     if sent is None or not state.problem.objective.scores_workload:
         return []
-    doubts = percentile_doubts((slo.statistic for slo in state.problem.objective.slos), sent)
+    objective = state.problem.objective
+    doubts = [] if objective.chooses_load else percentile_doubts((slo.statistic for slo in objective.slos), sent)
     if asked.named and not asked.rows and sent.longest < asked.longest:
         doubts.append(
             f"The workload's {asked.lengths} do not fit the context, so {sent.lengths} were sent. "

@@ -14,6 +14,7 @@ from autotune.report.remarks import contribution_text
 from autotune.report.result import Result
 from autotune.report.setup import setup_rows
 from autotune.report.summary import summarize
+from autotune.report.tradeoff import TRADEOFF_NOTE, tradeoff_chart
 from autotune.search.changes import contributions
 from autotune.search.history import Trial
 from autotune.search.space import describe_settings
@@ -26,7 +27,7 @@ def render_page(result: Result, folder: Path) -> str:
     remarks += [f"{_paragraph(f'{purpose}:')}<pre>{escape(command)}</pre>" for purpose, command in summary.commands]
     diff = _table(summary.table[0], summary.table[1:], (1, 2)) if summary.table else ""
     untried = _section("Not tried", "", "".join(map(_paragraph, summary.untried))) if summary.untried else ""
-    panels = _charts(result) if reference else []
+    panels = _charts(result, folder) if reference else []
     if best and reference:
         panels += [_contributions(result, best), _heat_map(result, best), _memory(result, best, reference)]
     for heading, note, rows in (("Kernels", KERNELS_NOTE, summary.kernels), ("A step's time", TIME_NOTE, summary.time)):
@@ -45,7 +46,7 @@ def render_page(result: Result, folder: Path) -> str:
 """
 
 
-def _charts(result: Result) -> list[str]:
+def _charts(result: Result, folder: Path) -> list[str]:
     objective = result.objective
     roles: dict[int, str] = {}
     for trial, role in ((result.best, "best"), (result.reference, "baseline")):
@@ -69,6 +70,7 @@ def _charts(result: Result) -> list[str]:
             leaders.append(score._replace(y=pick([score.y, *(leader.y for leader in leaders[-1:])])))
     front = "A line joins the Pareto front, where several trials are unbeaten on both counts."
     charts = [
+        ("One user against all", TRADEOFF_NOTE, tradeoff_chart(result, roles, folder)),
         (
             "Throughput against latency",
             front,
@@ -90,7 +92,7 @@ def _charts(result: Result) -> list[str]:
             scatter(scores, leaders, "GPU minutes", objective.unit),
         ),
     ]
-    return [_section(title, note, f'{chart}<p class="soft">{key}</p>') for title, note, chart in charts]
+    return [_section(title, note, f'{chart}<p class="soft">{key}</p>') for title, note, chart in charts if chart]
 
 
 def _contributions(result: Result, best: Trial) -> str:

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from autotune.engine.kernels import is_quantized_kv
 from autotune.report.analysis import context_tradeoff
+from autotune.report.export import NEEDS_BALANCER
 from autotune.report.kernels import host_limit_remark
 from autotune.report.result import Result
+from autotune.report.setup import workload_text
 from autotune.report.speculation_text import speculation_remarks
 from autotune.report.verdict_text import missed_text, score_text
 from autotune.search.changes import Contribution, contributions
@@ -33,6 +35,8 @@ def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
         parts = (f"{' with '.join(change.knobs)} {contribution_text(result, change)}" for change in brought)
         said.append(f"What each change brought in the search: {'; '.join(parts)}.")
     said += speculation_remarks(result, best, reference)
+    if (replicas := result.replicas(best)) > 1:
+        said.append(f"It is {replicas} servers, which were confirmed together. {NEEDS_BALANCER}")
     said += [host_limit_remark(result), _precision(result, best)]
     if verdict and verdict.lossless is not None:
         other = result.history.trials[verdict.lossless]
@@ -66,7 +70,7 @@ def limit_remarks(result: Result, nearest: Trial) -> list[str]:
             ways = [f"loosen it to --slo '{slo.metric}_{slo.statistic}<={reached}ms'"]
             if workload.rate:
                 ways.append("lower --rate")
-            elif workload.concurrency > 1:
+            elif workload.concurrency > 1 and not result.objective.chooses_load:
                 ways.append(
                     f"serve fewer at once (try --concurrency {max(int(workload.concurrency / math.exp(excess)), 1)})"
                 )
@@ -76,7 +80,7 @@ def limit_remarks(result: Result, nearest: Trial) -> list[str]:
             advice.append(
                 f"The longest context that was served is {nearest.context:,} tokens. Lower --min-context to it."
             )
-        else:
+        elif name in ("speed", "headroom"):
             advice.append(f"Lower --{'min-speed' if name == 'speed' else name} by {-math.expm1(-excess):.0%} or more.")
     return [*advice, _workload(result), f"`autotune export --trial {nearest.number}` gives the nearest, unconfirmed."]
 
@@ -112,7 +116,7 @@ def _precision(result: Result, best: Trial) -> str:
 
 
 def _workload(result: Result) -> str:
-    said = f"Measured with {result.state.workload}."
+    said = f"Measured with {workload_text(result.state)}."
     if result.problem.workload.named or not {"prompt", "output"} <= set(result.problem.workload.adjustable):
         return said
     return f"{said} You named no workload, so autotune chose these lengths. Give yours with --workload."

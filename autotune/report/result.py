@@ -55,19 +55,25 @@ class Result:
 
     def figures(self, trial: Trial) -> Figures:
         proofs, loads, gpus = self.proofs(trial), self.measurements(trial), self.problem.gpus(trial.settings)
-        context = (proofs[0] if proofs else trial).context or 0
+        context, replicas = (proofs[0] if proofs else trial).context or 0, self.replicas(trial)
         alone = (
             next((boot.single_stream for boot in self.history.proofs(trial) if boot.single_stream), None)
             if proofs
             else None
         )
-        streams = loads if self.state.workload.in_flight == 1 else [alone] if alone else []
+        streams = (
+            loads
+            if self.state.workload.in_flight == 1 and not self.objective.compares_layouts
+            else [alone]
+            if alone
+            else []
+        )
         energy = [m.tokens_per_joule for m in loads if m.tokens_per_joule]
         long_prompts = [outcome.proof for outcome in (*proofs, trial) if outcome.proof]
         return Figures(
             score=self.objective.score(Outcome(measurements=loads, context=context), gpus) or 0,
-            throughput=geometric_mean(max(m.output_tokens_per_second, 1e-6) for m in loads),
-            gpus=gpus,
+            throughput=geometric_mean(max(m.output_tokens_per_second / m.servers, 1e-6) for m in loads) * replicas,
+            gpus=gpus * replicas,
             context=context,
             ttft_p95_ms=median(m.ttft_ms.p95 for m in loads),
             tpot_p95_ms=median(m.tpot_ms.p95 for m in loads),
@@ -87,6 +93,9 @@ class Result:
         used = self.deployment.gpus[: self.problem.gpus(trial.settings)]
         launch = with_wsl_devices(with_enough_gpus(launch, used), used)
         return launch.but(container=launch.container and with_shared_memory(launch.container))
+
+    def replicas(self, trial: Trial) -> int:
+        return self.deployment.shape(trial.settings).replicas
 
     def changes(self, trial: Trial) -> Settings:
         """The trial's settings as they are exported."""
@@ -116,6 +125,8 @@ class Result:
     def describe(self, trial: Trial) -> dict[str, Any]:
         """A trial as `show --json` gives it."""
         measured = self.figures(trial) if trial.score is not None else None
+        capacities = (m.capacity for m in self.measurements(trial) if m.capacity)
+        capacity = min(capacities, key=lambda found: found.value, default=None)
         return {
             "number": trial.number,
             "status": trial.status,
@@ -127,6 +138,7 @@ class Result:
             "lossy": self.lossy(trial),
             "boot": trial.boot,
             "gpus": self.problem.gpus(trial.settings),
+            "replicas": self.replicas(trial),
             "gpu_minutes": trial.gpu_seconds / 60,
             "context": trial.context,
             "output_tokens_per_second": measured and measured.throughput,
@@ -136,6 +148,7 @@ class Result:
             "tpot_p95_ms": measured and measured.tpot_p95_ms,
             "e2e_p95_ms": measured and measured.e2e_p95_ms,
             "tokens_per_joule": measured and measured.tokens_per_joule,
+            "capacity": capacity.model_dump() if capacity else None,
             "kv_cache_tokens": self.history.facts(trial).capacity,
             "accepted_drafts": list(self.measurements(trial)[0].accepted_drafts) if trial.measurements else [],
             "kernels": self.history.facts(trial).kernels,

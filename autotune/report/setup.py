@@ -1,6 +1,5 @@
 """What a study runs on, and what it is after."""
 
-from autotune.measure.workload import Workload
 from autotune.study.state import State
 from autotune.units import GIB, counted, format_seconds
 
@@ -22,7 +21,7 @@ def setup_rows(state: State) -> list[tuple[str, str]]:
             else "CPU",
         ),
         ("Objective", ", ".join([objective.goal, *map(str, objective.slos)])),
-        ("Workload", _workload(state.workload)),
+        ("Workload", _workload(state)),
         (
             "Budget",
             budget
@@ -32,8 +31,17 @@ def setup_rows(state: State) -> list[tuple[str, str]]:
     ]
 
 
-def _workload(workload: Workload) -> str:
-    text = str(workload)
+def workload_text(state: State) -> str:
+    problem, workload = state.problem, state.workload
+    if problem.objective.chooses_load:
+        return f"{'own ' * bool(workload.rows)}requests of {workload.lengths}, at each load without its ramp"
+    return str(workload) + ", and in proportion on more GPUs" * (
+        problem.objective.compares_layouts and len(problem.deployment.gpus) > 1
+    )
+
+
+def _workload(state: State) -> str:
+    text, workload = workload_text(state), state.workload
     if "requests" in workload.adjustable and not workload.rate:
         text += "; the number of requests follows the baseline's speed"
     if workload.adjustable and not workload.named:

@@ -5,17 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from autotune.engine import knobs
 from autotune.measure.slo import requests_for_percentile
 from autotune.report.best_files import run_command
 from autotune.report.doubts import result_doubts, workload_doubts
 from autotune.report.kernels import kernel_table, time_table
 from autotune.report.remarks import failure_remarks, limit_remarks, remarks, untried_lines
 from autotune.report.result import Figures, Result
-from autotune.report.verdict_text import figure_text, headline, sureness
+from autotune.report.verdict_text import headline, sureness
 from autotune.search.history import Trial
 from autotune.search.space import shown_value
 from autotune.study.decisions.budget import rounded_up
-from autotune.units import GIB, counted, format_budget, format_seconds
+from autotune.units import GIB, counted, format_budget, format_figure, format_seconds
 
 Row = tuple[str, ...]
 
@@ -51,7 +52,7 @@ def summarize(result: Result, folder: Path) -> Summary:
     summary.remarks.append(f"{trials} on {boots} in {format_seconds(progress.spent)}.")
     summary.commands = _resume_commands(result, folder)
     if best and result.verdict:
-        summary.commands.append(("Run it with", run_command(result, result.launch(best), folder)))
+        summary.commands.append(("Run it with", run_command(result, best, folder)))
     return summary
 
 
@@ -75,7 +76,7 @@ def _table(result: Result, reference: Trial, other: Trial, title: str) -> list[R
     heading = ("", "repaired" if reference.settings else "baseline", title)[: len(sides) + 1]
 
     def value(trial: Trial, name: str) -> str:
-        return shown_value(trial.settings.get(name, result.deployment.given(name)))
+        return shown_value(trial.settings.get(name, 1 if name == knobs.REPLICAS else result.deployment.given(name)))
 
     changes = [(name, *(value(trial, name) for trial in sides)) for name in reference.settings | other.settings]
     limits = [
@@ -90,14 +91,18 @@ def _table(result: Result, reference: Trial, other: Trial, title: str) -> list[R
 
 def _figure_rows(result: Result, sides: list[Figures]) -> list[Row]:
     several_gpus, objective = len(result.deployment.gpus) > 1, result.objective
-    tail = "p95" if result.state.workload.requests >= requests_for_percentile("p95") else "p95 (few requests)"
+    tail = (
+        "p95"
+        if objective.chooses_load or result.state.workload.requests >= requests_for_percentile("p95")
+        else "p95 (few requests)"
+    )
     rows: list[tuple[str, Callable[[Figures], float | None], Callable[[float], str]]] = [
-        ("Throughput, tok/s", lambda side: side.throughput if objective.scores_workload else None, figure_text),
-        ("Per GPU, tok/s", lambda side: side.throughput / side.gpus if several_gpus else None, figure_text),
-        (objective.score_label, lambda side: side.score if objective.score_label else None, figure_text),
-        ("Single stream, tok/s", lambda side: side.single_stream, figure_text),
-        (f"First token {tail}, ms", lambda side: side.ttft_p95_ms, figure_text),
-        (f"Each token {tail}, ms", lambda side: side.tpot_p95_ms, figure_text),
+        ("Throughput, tok/s", lambda side: side.throughput if objective.scores_workload else None, format_figure),
+        ("Per GPU, tok/s", lambda side: side.throughput / side.gpus if several_gpus else None, format_figure),
+        (objective.score_label, lambda side: side.score if objective.score_label else None, objective.figure),
+        ("Single stream, tok/s", lambda side: side.single_stream, format_figure),
+        (f"First token {tail}, ms", lambda side: side.ttft_p95_ms, format_figure),
+        (f"Each token {tail}, ms", lambda side: side.tpot_p95_ms, format_figure),
         ("Context, tokens", lambda side: side.context, "{:,}".format),
         ("KV cache, tokens", lambda side: side.cache_tokens, "{:,}".format),
         ("GPU memory free, GiB", lambda side: side.free_bytes and side.free_bytes / GIB, "{:.1f}".format),

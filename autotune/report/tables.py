@@ -13,7 +13,7 @@ from autotune.units import format_budget
 if TYPE_CHECKING:
     import pandas as pd
 
-_NESTED = ("settings", "changes", "kernels")
+_NESTED = ("settings", "changes", "kernels", "capacity")
 
 
 def as_json(result: Result, folder: Path) -> dict[str, Any]:

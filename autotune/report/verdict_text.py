@@ -11,12 +11,8 @@ from autotune.study.state import Verdict
 from autotune.units import counted
 
 
-def figure_text(figure: float) -> str:
-    return f"{figure:,.{0 if figure >= 100 else 1}f}"
-
-
 def score_text(objective: Objective, score: float) -> str:
-    return f"{figure_text(score)} {objective.unit}"
+    return f"{objective.figure(score)} {objective.unit}"
 
 
 def gain_text(gain: Gain) -> str:
@@ -45,6 +41,9 @@ def headline(result: Result) -> str:
         return f"Trial {best.number} gives {score}. The baseline failed its plain boot, so no gain can be stated."
     if gain.low == gain.high:
         return f"Trial {best.number} serves {score}, {gain.ratio:.2f}x the baseline's {result.objective.merit_label}."
+    before = result.objective.figure(result.figures(reference).score)
+    if own_words := result.objective.sentence(score, before):
+        return f"{own_words} That is trial {best.number}, at {gain.ratio:.2f}x ({gain_text(gain)})."
     of = result.objective.speed_label
     keeps = "keeps the limits that the baseline misses. It " * bool(reference.miss)
     return f"Trial {best.number} {keeps}gives {score}, {gain.ratio:.2f}x the baseline's {of} ({gain_text(gain)})."
@@ -82,6 +81,8 @@ def _launch_stays(result: Result, verdict: Verdict, reference: Trial, score: str
         standing = "is the best that was proved"
     else:
         standing = "is already the best found" if verdict.status == "no_gain" else "stays for now"
+    if own_words := result.objective.sentence(score, ""):
+        return f"{own_words} {whose} {standing}.{_rival(result, verdict)}"
     return f"{whose} {standing}: {score}.{_rival(result, verdict)}"
 
 
@@ -98,7 +99,8 @@ def _nothing_exported(result: Result) -> str:
     verdict, trials = result.verdict, result.history.trials
     if (miss := result.nearest_miss()) and not any(trial.status == "complete" for trial in trials):
         nearest = f"trial {miss.number} ({describe_settings(miss.settings)})"
-        return f"No setting keeps the limits. The nearest is {nearest}, which misses {missed_text(miss)}."
+        alone = ", even at the lightest load" * result.objective.chooses_load
+        return f"No setting keeps the limits{alone}. The nearest is {nearest}, which misses {missed_text(miss)}."
     if verdict is None:
         return "Unfinished, and no trial has been measured yet."
     if not verdict.settling_budget:

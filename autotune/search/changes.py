@@ -89,6 +89,7 @@ def without_idle_changes(search: Search, trial: Trial, measured_only: bool = Fal
     for name in changed[:_MOST_GROUPED]:
         back = {name: reference.settings[name]} if name in reference.settings else {}
         simpler = problem.tidy({other: value for other, value in settings.items() if other != name} | back)
+        simpler = problem.with_replicas(simpler)
         if name in settings and _is_idle(search, trial, settings, simpler, name, measured_only):
             settings = simpler
     return settings

@@ -62,7 +62,7 @@ def _can_keep(knob: Knob, deployment: Deployment) -> bool:
 
 def _known_name(name: str, deployment: Deployment, setting: str) -> str:
     """The install's name for a knob. One that only other versions have passes, and is cut later."""
-    if name.startswith("env."):
+    if name.startswith("env.") or name == knobs.REPLICAS:
         return name
     if full := full_flag_name(name, deployment.install):
         return full

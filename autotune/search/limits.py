@@ -21,8 +21,9 @@ def with_screening_limits(search: Search, settings: Settings) -> Settings:
     """The settings with the highest batch limits worth screening, as far as memory allows."""
     problem, workload, memory = search.problem, search.workload, search.memory
     own, shape = problem.limits(settings), problem.deployment.shape(settings)
-    seqs = _raise_to(own.seqs, workload.in_flight, problem.choices(knobs.SEQS, settings))
-    step = min(workload.largest_step(seqs), _USUAL_STEP)
+    offered = problem.offered(workload, shape)
+    seqs = _raise_to(own.seqs, offered, problem.choices(knobs.SEQS, settings))
+    step = min(workload.largest_step(min(seqs, offered)), _USUAL_STEP)
     tokens = _raise_to(own.tokens, step, problem.choices(knobs.TOKENS, settings))
     if search.history.reference is None:
         # The baseline must be measured as it is. Higher limits leave it so if they change no cache and no graph.

@@ -27,6 +27,7 @@ from autotune.record import Record
 from autotune.search import objectives
 from autotune.search.history import Outcome, Trial
 from autotune.search.space import Knob
+from autotune.units import format_figure
 
 if TYPE_CHECKING:
     from autotune.search.models.features import Features
@@ -63,6 +64,24 @@ class TrialServer(Protocol):
     def fill_context(self, length: int) -> Measurement: ...
 
 
+class Send(Protocol):
+    def __call__(self, workload: Workload, give_up_after: float | None = None) -> Measurement: ...
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a server is to be measured on."""
+
+    workload: Workload
+    """It is in proportion to the GPUs that run, where layouts are compared."""
+    stands_for: float = 1
+    """The layout has so many times the servers that run."""
+    leader: Measurement | None = None
+    """The search's trial must beat this. A confirming boot has its own trial's."""
+    confirms: bool = False
+    give_up_after: float | None = None
+
+
 @dataclass(frozen=True)
 class Measured:
     """A trial's outcome, and its settings with what the server chose written out."""
@@ -89,6 +108,8 @@ class Objective(Record):
     least_requests: ClassVar[int] = 1
     scores_workload: ClassVar[bool] = True
     """The score comes from serving the workload. Only then can it be screened, and a slow measurement abandoned."""
+    chooses_load: ClassVar[bool] = False
+    """It sends the workload's requests at loads of its own, so a measurement's time says nothing of the speed."""
     score_label: ClassVar[str] = ""
     """It names the score's row in the summary, unless another row shows the score already."""
     speed_label: ClassVar[str] = "speed"
@@ -110,6 +131,13 @@ class Objective(Record):
     def goal(self) -> str:
         """It completes "the study looks for"."""
 
+    def figure(self, score: float) -> str:
+        return format_figure(score)
+
+    def sentence(self, score: str, before: str) -> str:
+        """The result in the objective's own words, if it has any. `before` is empty where the baseline stays."""
+        return ""
+
     # How it sets the study up.
 
     @classmethod
@@ -120,19 +148,38 @@ class Objective(Record):
     def workload_for(self, asked: Workload, options: Mapping[str, Any], notices: list[str]) -> Workload:
         return asked
 
+    @property
+    def compares_layouts(self) -> bool:
+        """Each layout fills the GPUs with replicas, and is loaded in proportion to them."""
+        return False
+
     def added_knobs(self, listed: dict[str, Knob], deployment: Deployment) -> dict[str, Knob]:
-        return {}
+        """Where layouts are compared, a built-in space gains vLLM's own data parallelism."""
+        tensor, experts = listed.get(knobs.TENSOR_PARALLEL), listed.get(knobs.EXPERT_PARALLEL)
+        if not (self.compares_layouts and deployment.widest > 1 and tensor and not tensor.asked):
+            return {}
+        ranks = [count for count in range(1, deployment.widest + 1) if deployment.widest % count == 0]
+        added = {knobs.DATA_PARALLEL: listed.get(knobs.DATA_PARALLEL) or Knob(name=knobs.DATA_PARALLEL, values=ranks)}
+        return added | ({experts.name: experts.but(when={})} if experts and not experts.asked else {})
+
+    def planned_workload(self, workload: Workload, problem: "Problem", trials: Sequence[Trial]) -> Workload:
+        """The workload by which the search reasons about batch limits and the cache."""
+        return workload
 
     # How it measures.
 
     def to_boot(self, search: "Search", settings: Settings) -> Settings:
         """A candidate's settings with the context that it is booted with."""
         problem, floor = search.problem, self.min_context
+        settings = problem.with_replicas(settings)
         shape = problem.deployment.shape(settings)
         movable = floor and shape.length not in (0, floor) and problem.space.may_change(knobs.LENGTH)
         if movable and (shape.length < (floor or 0) or not search.rules.fits(shape)):
             return problem.tidy(settings | {knobs.LENGTH: floor})
         return settings
+
+    def measure(self, send: Send, task: Task) -> Measurement:
+        return send(task.workload, task.give_up_after)
 
     def finish_trial(self, server: TrialServer, settings: Settings, measurements: Sequence[Measurement]) -> Measured:
         """The trial, once its workload is measured. A length of `auto` is written out, unless it is the user's own."""
@@ -169,6 +216,10 @@ class Objective(Record):
     def gpus_charged(self, gpus: int) -> int:
         """The number by which the speed of a server on so many GPUs is divided."""
         return 1
+
+    def layout_gain(self, shape: Shape) -> float:
+        """The logarithm of the factor by which several engines multiply the speed of one."""
+        return math.log(shape.engines // shape.replicas) * self.compares_layouts
 
     def mean_speed(self, measurements: Sequence[Measurement], gpus: int = 1) -> float:
         return geometric_mean(map(self.speed, measurements)) / self.gpus_charged(gpus)

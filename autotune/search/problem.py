@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from autotune.engine import knobs
-from autotune.engine.deployment import Deployment, Settings
+from autotune.engine.deployment import Deployment, Settings, Shape
 from autotune.engine.live_limits import Limits
 from autotune.measure.workload import Workload
 from autotune.record import Record
@@ -85,7 +85,26 @@ class Problem(Record):
         return Limits(shape.seqs, shape.tokens)
 
     def gpus(self, settings: Settings) -> int:
+        """Those of one server."""
         return self.deployment.shape(settings).gpus if self.deployment.gpus else 1
+
+    def load_share(self, shape: Shape) -> float:
+        """How many times the workload this layout is given, on all its GPUs."""
+        return shape.all_gpus / self.deployment.shape({}).all_gpus if self.objective.compares_layouts else 1
+
+    def offered(self, workload: Workload, shape: Shape) -> int:
+        """The most requests that one engine of this layout has at once."""
+        return math.ceil(workload.in_flight * self.load_share(shape) / shape.engines)
+
+    def with_replicas(self, settings: Settings) -> Settings:
+        """Where layouts are compared, a candidate fills the GPUs with servers."""
+        space, deployment = self.space, self.deployment
+        fills = (
+            self.objective.compares_layouts and space.may_change(knobs.REPLICAS) and knobs.REPLICAS not in space.knobs
+        )
+        if not (fills and len(deployment.gpus) > 1):
+            return settings
+        return self.tidy(settings | {knobs.REPLICAS: max(deployment.widest // self.gpus(settings), 1)})
 
     @property
     def must_leave_room(self) -> bool:
@@ -95,9 +114,7 @@ class Problem(Record):
     @property
     def can_screen(self) -> bool:
         """Screening sees speed and not memory, and its hook needs the scheduler to itself."""
-        given = self.deployment.given
-        replicas = [given(knobs.DATA_PARALLEL), *self.choices(knobs.DATA_PARALLEL, {})]
-        taken = given("scheduler-cls") or any((count or 1) > 1 for count in replicas)
+        taken = self.deployment.given("scheduler-cls") or (self.deployment.given(knobs.DATA_PARALLEL) or 1) > 1
         live = any(knobs.spec_of(name).live for name in self.space.knobs)
         return live and self.objective.scores_workload and not (self.boot_each or taken)
 

@@ -91,7 +91,9 @@ class Rules:
         if (knobs.SHARE in settings or must_leave_room) and shape.share > self._highest_share:
             return False
         attention = str(deployment.value(settings, knobs.ATTENTION)).lower()
-        return shape.gpus <= deployment.widest and attention_accepts(attention, shape.kv_dtype, deployment.sm)
+        if knobs.EXPERT_PARALLEL in settings and shape.gpus // shape.model_shards * shape.tensor_parallel == 1:
+            return False
+        return shape.all_gpus <= deployment.widest and attention_accepts(attention, shape.kv_dtype, deployment.sm)
 
     def fits(self, shape: Shape) -> bool:
         """It tells whether the context fits the memory, and is False only when that is sure."""

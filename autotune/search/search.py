@@ -55,6 +55,7 @@ class Search:
         self._tried_values: set[tuple[str, str]] = set()
         self._counted = 0
         self._known: object = None
+        self.workload: Workload
 
     def update(self, workload: Workload, pace: Pace, pending: Sequence[Proposal] = ()) -> "Search":
         """`pending` are the boots that still run."""
@@ -65,6 +66,9 @@ class Search:
         self.memory = MemoryModel(problem.deployment, list(history.boots.values())[-_RECENT_BOOTS:])
         self.rules = Rules(problem, history, self.memory)
         self.costs = Costs(problem, history, pace)
+        workload = problem.objective.planned_workload(workload, problem, history.trials)
+        if self._posterior and workload != self.workload:
+            self._posterior = None
         self.workload, self.pending = workload, pending
         self._pending_values = {value for proposal in pending for value in self._asked_values(proposal.settings)}
         for trial in (trial for trial in history.trials[self._counted :] if trial.boot not in history.excused):
@@ -74,6 +78,9 @@ class Search:
         begun = [*(trial.settings for trial in history.judged()), *(proposal.settings for proposal in pending)]
         speculates = knobs.SPECULATION in problem.space.knobs
         self._drafters = {"", *(problem.deployment.shape(s).drafter for s in (begun if speculates else [{}]))}
+        self._degrees = (
+            {problem.deployment.shape(s).tensor_parallel for s in begun} if problem.objective.compares_layouts else None
+        )
         # A trial's own settings may differ from those proposed, by a length that was fitted.
         boots = (
             boot for boot in history.boots.values() if boot.number not in history.excused and not boot.proposal.slices
@@ -133,15 +140,19 @@ class Search:
         return problem.objective.to_boot(self, problem.snap(settings | (unmet if knob.asked else {}) | {name: chosen}))
 
     def bonus(self, settings: Settings) -> float:
-        """The credit for values that the user listed and no trial had, and for a drafter that none had.
+        """The credit for values that the user listed and no trial had, and for a drafter or a layout that none had.
 
         It grows with each boot, and faster for a short list, so that a long list cannot starve the others.
         """
         untried = self._asked_values(settings) - self._tried_values - self._pending_values
         waits = (len(self.history.boots) / len(self.problem.space.knobs[name].values) for name, _ in untried)
-        # No model can tell what a drafter makes of the user's text.
-        drafter = self.problem.deployment.shape(settings).drafter
-        return _ASKED_BONUS * max((max(wait, 1) for wait in waits), default=drafter not in self._drafters)
+        # No model can tell what a drafter makes of the user's text, or how fast the link between the cards is.
+        shape = self.problem.deployment.shape(settings)
+        new_degree = self._degrees is not None and shape.tensor_parallel not in self._degrees
+        unknown = shape.drafter not in self._drafters or (
+            new_degree and shape.tensor_parallel <= 2 * max(self._degrees or [1])
+        )
+        return _ASKED_BONUS * max((max(wait, 1) for wait in waits), default=unknown)
 
     def _is_new(self, settings: Settings, point: Features) -> bool:
         # Screening measured these limits with a larger boot's cache, which matters only if the load fills it.

@@ -33,6 +33,16 @@ class Model(NamedTuple):
     work: float
 
 
+class Link(NamedTuple):
+    """The exponents by which tensor parallelism divides the time of reading weights, and of computing. All assumed."""
+
+    reading: float
+    computing: float
+
+
+FAST_LINK, USUAL_LINK, SLOW_LINK = Link(0.92, 0.9), Link(0.75, 0.75), Link(0.6, 0.15)
+
+
 class Scenario(NamedTuple):
     card: Card
     cards: int
@@ -42,6 +52,7 @@ class Scenario(NamedTuple):
     """Requests, prompt tokens, output tokens, concurrency. Empty where the options name the workload."""
     pins: tuple[str, ...] = ()
     defaults_win: bool = False
+    link: Link = USUAL_LINK
     slow_reading: float = 0
     """Seconds that each boot of the whole model takes more, as a large one's does."""
 

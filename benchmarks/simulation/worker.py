@@ -37,7 +37,7 @@ class SimulatedWorker:
         self._repeat_noise, self._boot_noise, self._slowness = repeat_noise, boot_noise, first_boot
         self._cached, self._imported_with, self._facts = set(), None, None
         self._config = world.resolve({"max-model-len": 1})
-        self.loads, self._build_began = [], None
+        self.loads, self._build_began, self._replicas = [], None, 1
 
     def boot_seconds(self, config, ahead=False, cached=True):
         """Of a boot that gets as far as its weights, without any first build of a kernel."""
@@ -50,6 +50,7 @@ class SimulatedWorker:
         world = self.world
         config = self._config = world.resolve(order.launch.args)
         facts, failure = world.boot(config)
+        self._replicas = order.replicas
         self._facts, self._luck = facts, self._noise.lognormvariate(0, self._boot_noise)
         ahead = order.import_ahead and self._imported_with == order.launch.env
         self._imported_with = order.launch.env if order.import_ahead else self._imported_with
@@ -77,7 +78,10 @@ class SimulatedWorker:
         workload = load.workload
         self.loads.append(workload)
         shape = load_shape(workload)
-        seconds = self.world.seconds(self._config, self._facts.kv_cache_tokens, shape, load.limits)
+        if workload.ramp:
+            return self._measure_steady(load)
+        capacity = self._facts.kv_cache_tokens
+        seconds = self.world.layout_seconds(self._config, capacity, shape, load.limits, self._replicas)
         seconds *= self._luck * self._noise.lognormvariate(0, self._repeat_noise)
         self._spend(spent := min(seconds, load.give_up_after or 1e9), load.time_left)
         request_ms = seconds * 1000 * workload.in_flight / workload.requests
@@ -96,6 +100,27 @@ class SimulatedWorker:
             output_tokens=shape[0] * shape[2],
             accepted_drafts=self.world.accepted_drafts(self._config),
             abandoned=spent < seconds,
+            servers=self._replicas,
+        )
+
+    def _measure_steady(self, load):
+        requests, prompt, output, users = load_shape(load.workload)
+        times = self.world.steady_ms(
+            self._config, self._facts.kv_cache_tokens, (prompt, output), users, load.limits, self._replicas
+        )
+        ttft, tpot = (ms * self._luck * self._noise.lognormvariate(0, self._repeat_noise) for ms in times)
+        e2e = ttft + tpot * output
+        self._spend(seconds := e2e / 1000 * (1 + requests / users), load.time_left)
+        return Measurement(
+            seconds=seconds,
+            output_tokens_per_second=1000 * users * output / e2e,
+            ttft_ms=_latency(ttft),
+            tpot_ms=_latency(tpot),
+            e2e_ms=_latency(e2e),
+            completed_requests=requests,
+            prompt_tokens=requests * prompt,
+            output_tokens=requests * output,
+            servers=self._replicas,
         )
 
     def profile(self, load):
@@ -107,7 +132,7 @@ class SimulatedWorker:
         """Each kernel's time is the truth for the whole model, off by the survey's error."""
         world, shape = self.world, load_shape(order.workload)
         configs = [world.resolve(boot.launch.args) for boot in order.boots]
-        own = self._config = configs[0]
+        own, self._config, self._replicas = configs[0], configs[0], 1
         builds = set().union(*map(_flashinfer_builds, configs)) - self._cached
         at_once = min(max(int(world.card.gib * 2**30 / order.gpu_bytes), 1), HOST_CORES)
         booting = SLICE_BOOT + (0 if order.boots[0].import_ahead else IMPORTS)
@@ -154,7 +179,7 @@ class SimulatedWorker:
     def _spend(self, seconds, time_left=None):
         allowed = seconds if time_left is None else min(seconds, max(time_left, 0))
         self.now += allowed
-        self.gpu_seconds += allowed * self._config.shards
+        self.gpu_seconds += allowed * self._config.shards * self._config.ranks * self._replicas
         if allowed < seconds:
             raise OutOfTimeError
 

@@ -44,6 +44,8 @@ class Config(NamedTuple):
     prefix_caching: bool
     drafter: str
     depth: int
+    ranks: int
+    """They are those of data parallelism."""
 
 
 class World:
@@ -93,6 +95,7 @@ class World:
             cache_bytes_each=_CACHE_BYTES.get(args.get("kv-cache-dtype"), 2),
             drafter=(args.get("speculative-config") or {}).get("method", ""),
             depth=(args.get("speculative-config") or {}).get("num_speculative_tokens", 0),
+            ranks=args.get("data-parallel-size", 1),
             prefix_caching=bool(args.get("enable-prefix-caching")),
         )
 
@@ -111,7 +114,7 @@ class World:
             )
         if failure := self.refusal(config):
             return Facts(), failure
-        if config.shards > self.scenario.cards:
+        if config.shards * config.ranks > self.scenario.cards:
             return Facts(), _failure(Cause.INVALID_CONFIG, "tensor-parallel-size")
         if weights > self.card.gib - 0.5:
             return Facts(), _failure(Cause.WEIGHTS_OOM)
@@ -195,6 +198,27 @@ class World:
             seconds = reading + max(seconds - reading, 0) * self._drafted_time(config, costs, min(seqs, load[3]))
         return seconds
 
+    def layout_seconds(self, config, capacity, load, limits=None, replicas=1):
+        """The engines share the load evenly. They slow each other a little on the host, and ranks do so more."""
+        engines, (requests, prompt, output, users) = config.ranks * replicas, load
+        each = max(round(users / engines), 1)
+        shared = (max(round(requests * each / users), 1), prompt, output, each) if engines > 1 else load
+        ranks = 1 + self._draw("ranks").uniform(0, 0.2) * (config.ranks > 1)
+        return self.seconds(config, capacity, shared, limits) * ranks * (1 + 0.004 * (engines - 1))
+
+    def steady_ms(self, config, capacity, lengths, users, limits=None, replicas=1):
+        """The first token and each further one, with so many users who never pause. Those that do not fit wait."""
+        prompt, output = lengths
+        engines = config.ranks * replicas
+        each, room = math.ceil(users / engines), self.for_prompts(capacity, (1, prompt)) / (prompt + 0.7 * output)
+        turn = (
+            self.layout_seconds(config, capacity, (2 * each * engines, *lengths, each * engines), limits, replicas) / 2
+        )
+        running = max(min(each, (limits or config).seqs, int(room)), 1)
+        reading = self.seconds(config, capacity, (1, prompt, 2, 1), limits) * (1 + math.log(running) / 2)
+        served = turn * running / each
+        return 1000 * (turn - served + min(reading, served / 2)), 1000 * max(served - reading, served / 2) / output
+
     def accepted_drafts(self, config):
         """By position, for each step. Most text repeats little, and some a lot."""
         draw = self._draw("drafts", config.drafter)
@@ -236,10 +260,10 @@ class World:
             forgoes = kernel in _WEIGHT_ONLY and self.checkpoint.format != "int_weights"
             read += shares[layer] * reading * (0.9 if forgoes and self.card.sm >= 120 else 1)
             work += shares[layer] * working * (costs.marlin if forgoes else 1)
-        split = shards**0.75
+        split = shards**self.scenario.link.reading
         return costs._replace(
             weights=costs.weights * read / split + 0.02 * self.checkpoint.layers * (mode == "PIECEWISE"),
-            token=costs.token * work / split,
+            token=costs.token * work / shards**self.scenario.link.computing,
             cache=costs.cache * self._quality("attention", attention)[0] ** 2 / shards,
         )
 

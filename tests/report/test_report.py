@@ -45,7 +45,7 @@ def test_the_page_draws_offline_sorts_and_keeps_text_as_text(rig):
         for event in ("console", "pageerror", "request"):
             page.on(event, lambda happened: events.append(getattr(happened, "url", happened)))
         page.goto(url := (rig.folder / "study/report.html").as_uri())
-        assert page.locator("svg circle").first.is_visible() and page.locator("svg").count() == 3
+        assert page.locator("svg circle").first.is_visible() and page.locator("svg").count() == 4
         assert markup in page.inner_text("#trials") and not page.locator("img").count()
         assert "was requested but no" in page.inner_text("body")
         assert page.evaluate("document.documentElement.scrollWidth") <= 380

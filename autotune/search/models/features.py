@@ -66,6 +66,8 @@ class Features:
     """The survey predicts this logarithm of the speed for its kernels."""
     doubts: tuple[float, ...] = ()
     """For each choice, the share of its knob's spread that the survey and the host's limit have left."""
+    layout_gain: float = 0
+    """This logarithm of the speed is mere arithmetic."""
 
     @property
     def cache_bound(self) -> bool:
@@ -92,7 +94,7 @@ class Encoder:
         self._crowding = 1.0
         """How much more of the cache a request was seen to take than `_cache_per_request` reckons."""
         load = reference.measurements[0]
-        pace = (prompt + output) * workload.requests / load.seconds
+        pace = (prompt + output) * (load.requests_per_second or workload.requests / load.seconds)
         self._quickness = min(max(pace / priors.H100_PACE, 0.1), 1.5)
 
     def learn(self, boot: Boot) -> bool:
@@ -149,7 +151,7 @@ class Encoder:
 
     def of(self, settings: Settings, capacity: float | None) -> Features:
         shape = self._deployment.shape(settings)
-        admitted = min(shape.seqs, self._workload.in_flight, shape.tokens)
+        admitted = min(shape.seqs, self._problem.offered(self._workload, shape), shape.tokens)
         batch = max(min(admitted, (capacity or math.inf) / self._cache_per_request(shape) / self._crowding), 1)
         step = min(shape.tokens, self._workload.largest_step(admitted))
         graphs = min(shape.prefill_graphs, step), min(shape.decode_graphs, admitted)
@@ -165,7 +167,16 @@ class Encoder:
         known = self._kernels.of(chosen, batch, graphed=bool(shape.decode_graphs))
         guessed = {name: value for name, value in chosen.items() if name not in known.knobs}
         guesses = self.guesses(shape, sizes, guessed, known.host_bound)
-        return Features(shape, sizes, key.choices, guesses, key, known.gain, known.doubts)
+        return Features(
+            shape,
+            sizes,
+            key.choices,
+            guesses,
+            key,
+            known.gain,
+            known.doubts,
+            self._problem.objective.layout_gain(shape),
+        )
 
     def guesses(self, shape: Shape, sizes: Sizes, chosen: dict[str, str], host_bound: bool) -> tuple[float, ...]:
         charged = self._problem.objective.gpus_charged(shape.gpus)

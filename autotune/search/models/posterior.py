@@ -159,7 +159,9 @@ class Posterior:
 
     def _value(self, trial: Trial, measurements: Sequence[Measurement]) -> float:
         speed = self._objective.mean_speed(measurements, self.problem.gpus(trial.settings))
-        missed = sum(max(trial.violations.get(str(slo), 0), 0) for slo in self._objective.slos)
+        missed = (not self._objective.chooses_load) * sum(
+            max(trial.violations.get(str(slo), 0), 0) for slo in self._objective.slos
+        )
         return math.log(speed) - _MISS_PENALTY * missed
 
     def _repeat_noise(self, trials: Sequence[Trial]) -> float:

@@ -61,6 +61,8 @@ class _Encoded(NamedTuple):
     graphed: Array
     surveyed: Array
     doubts: Array
+    known: Array
+    """This part of the mean holds under every hypothesis."""
 
     def last(self) -> "_Encoded":
         return _Encoded(*(array[-1:] for array in self))
@@ -149,7 +151,7 @@ class Surrogate:
     def _predict(self, fit: _Fit, encoded: _Encoded, beside_last: bool) -> Prediction:
         prior, count = fit.hypothesis, len(encoded.sizes) - beside_last
         cross, guessed = _covariance(prior, encoded, self._seen), encoded.guesses.sum(axis=1)
-        mean = fit.level + prior.weight * guessed + encoded.surveyed + cross @ fit.weights
+        mean = fit.level + prior.weight * guessed + encoded.known + cross @ fit.weights
         fixed = _LEVEL_SPREAD**2 + priors.INTERACTION_SPREAD**2 + prior.graphs_variance + prior.local_variance
         of_guesses = prior.each_spread**2 * (encoded.guesses**2).sum(axis=1) + (prior.shared_spread * guessed) ** 2
         of_choices = encoded.doubts**2 @ prior.choice_variance + (priors.SURVEY_SPREAD * encoded.surveyed) ** 2
@@ -161,7 +163,7 @@ class Surrogate:
         return Prediction(mean[:count], np.sqrt(np.maximum(variance, 1e-10))[:count])
 
     def _fitted(self, hypothesis: _Hypothesis, values: Array, noise: Array) -> _Fit:
-        residuals = values - hypothesis.weight * self._seen.guesses.sum(axis=1) - self._seen.surveyed
+        residuals = values - hypothesis.weight * self._seen.guesses.sum(axis=1) - self._seen.known
         level, covariance = residuals[0], _covariance(hypothesis, self._seen, self._seen) + noise
         weights = (inverse := np.linalg.inv(covariance)) @ (residuals - level)
         misfit = (residuals - level) @ weights + np.linalg.slogdet(covariance).logabsdet
@@ -173,7 +175,8 @@ class Surrogate:
         graphed = np.array([point.sizes.decode_graphs >= point.sizes.running for point in points], dtype=float)
         guesses, doubts = np.array([p.guesses for p in points]), np.array([p.doubts for p in points])
         surveyed = np.array([point.surveyed for point in points])
-        return _Encoded(np.array(codes, dtype=float), sizes, guesses, graphed, surveyed, doubts)
+        known = surveyed + np.array([point.layout_gain for point in points])
+        return _Encoded(np.array(codes, dtype=float), sizes, guesses, graphed, surveyed, doubts, known)
 
 
 def _positions(point: "Features") -> list[float]:

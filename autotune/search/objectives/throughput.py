@@ -21,6 +21,10 @@ class Throughput(Objective):
     def goal(self) -> str:
         return "the most output tokens a second" + " per GPU" * self.per_gpu
 
+    @property
+    def compares_layouts(self) -> bool:
+        return self.per_gpu
+
     @classmethod
     def fields_from(cls, options: Mapping[str, Any]) -> dict[str, Any]:
         return {"per_gpu": options["per_gpu"]}
@@ -39,7 +43,7 @@ class Throughput(Objective):
         return asked
 
     def speed(self, measurement: Measurement) -> float:
-        return max(measurement.output_tokens_per_second, 1e-6)
+        return max(measurement.output_tokens_per_second / (measurement.servers if self.per_gpu else 1), 1e-6)
 
     def gpus_charged(self, gpus: int) -> int:
         return gpus if self.per_gpu else 1

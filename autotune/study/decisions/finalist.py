@@ -5,6 +5,7 @@ from dataclasses import astuple
 
 import numpy as np
 
+from autotune.engine import knobs
 from autotune.engine.deployment import Settings
 from autotune.measure.statistics import NEGLIGIBLE_GAIN
 from autotune.search.acquisition import best_candidates
@@ -18,6 +19,7 @@ from autotune.study.decisions.budget import LARGE_GAIN, Budget, first_plain_boot
 _MOST_FINALISTS = 4
 """So many may pass a plain boot after one search. Past that the differences between them are noise."""
 _MOST_SIMPLIFIED, _MOST_WEIGHED = 2, 32
+_AS_GOOD = 0.02
 _OPEN_CHANCE = 0.2
 """A trial with this chance of a gain that matters keeps the baseline from being called the best."""
 
@@ -42,7 +44,23 @@ def choose_finalist(search: Search, budget: Budget) -> Trial | Settings | None:
     elif leader.number not in safe and first_plain_boot(search, leader).high > budget.deadline:
         better = [t for t in ranked[:_MOST_WEIGHED] if search.posterior.lead(t, reference) > TIE]
         leader = max([leader, *better], key=lambda trial: _gain_in_time(search, budget, trial))
-    return _simplified(search, budget, leader)
+    chosen = _simplified(search, budget, leader)
+    return chosen if isinstance(chosen, dict) else _as_one_server(search, budget, chosen)
+
+
+def _as_one_server(search: Search, budget: Budget, leader: Trial) -> Trial | Settings:
+    """vLLM's own data parallelism needs no balancer, so it replaces replicas where it is as good."""
+    problem, shape = search.problem, search.problem.deployment.shape(leader.settings)
+    settings = problem.tidy(leader.settings | {knobs.DATA_PARALLEL: shape.engines, knobs.REPLICAS: 1})
+    if shape.replicas == 1 or shape.engines not in problem.choices(knobs.DATA_PARALLEL, settings):
+        return leader
+    if twin := search.history.find(settings):
+        return twin if twin.status == "complete" and search.posterior.lead(leader, twin) < _AS_GOOD else leader
+    # Only once the replicas are safe to export, and with time left to make either of them sure.
+    pair = search.costs.plain_boot(leader) + search.costs.plain_boot(search.history.reference or {})
+    in_time = (search.costs.plain_boot(settings, leader.context or 1) + pair * 2).likely <= budget.left
+    allowed = search.rules.allow(settings, problem.deployment.shape(settings)) and budget.trials_left > 0
+    return settings if leader.number in search.history.confirmed() and in_time and allowed else leader
 
 
 def _gain_in_time(search: Search, budget: Budget, trial: Trial) -> float:

@@ -21,6 +21,7 @@ from autotune.study.decisions.shortcuts import imports_ahead
 from autotune.study.decisions.situation import Situation
 
 _MOST_ATTEMPTS = 2
+_ONE_ENGINE = {knobs.PIPELINE_PARALLEL: 1, knobs.DATA_PARALLEL: 1}
 _SHARE_OF_SAVINGS = 0.6
 """A survey may cost so much of the boots that it stands in for, since the best of them is booted all the same."""
 _MOST_SLICES, _FEWEST_FOR_A_GPU = 16, 3
@@ -92,7 +93,7 @@ def _starting_point(search: Search) -> Settings:
     if earlier := surveys(search.history):
         return earlier[0].proposal.settings
     leader = _with_graphs(search, search.posterior.ranked[0].settings)
-    return search.problem.tidy(with_screening_limits(search, leader) | {knobs.PIPELINE_PARALLEL: 1})
+    return search.problem.tidy(with_screening_limits(search, leader) | _ONE_ENGINE)
 
 
 def _with_graphs(search: Search, settings: Settings) -> Settings:
@@ -109,7 +110,7 @@ def _host_is_the_limit(search: Search, around: Settings) -> bool:
 
 def _batch(search: Search, around: Settings) -> int:
     fitting, seen = search.posterior.features(around).sizes.running, search.posterior.ranked[0].measurements[0]
-    arrived = (seen.peak_running + seen.peak_waiting or 1) if search.workload.rate else fitting
+    arrived = (seen.peak_running + seen.peak_waiting or 1) if search.workload.rate or seen.capacity else fitting
     return max(round(min(fitting, arrived)), 1)
 
 

@@ -39,20 +39,21 @@ class Pruning:
     """After so many seconds a measurement has clearly lost."""
     least_speed: float = -math.inf
     """A trial may lead from this logarithm of the speed on."""
+    leader: Measurement | None = None
 
 
-def pruning(now: Situation, gpus: int) -> Pruning:
+def pruning(now: Situation) -> Pruning:
     if not now.history.reference:
         return Pruning()
     posterior, objective = now.search.posterior, now.problem.objective
     leader = posterior.ranked[0]
     workload, load = now.search.workload, leader.measurements[0]
     comparable = leader.status == "complete" and objective.scores_workload and workload.has_known_work
-    share = objective.gpus_charged(now.problem.gpus(leader.settings)) / objective.gpus_charged(gpus)
+    comparable = comparable and not objective.chooses_load
     # On natural text the leader's answers may have ended early, where another's go on.
     longest = max(workload.requests * workload.mean_output / max(load.output_tokens, 1), 1) if workload.natural else 1
-    limit = _LOSING * load.seconds * share * longest + 1
-    return Pruning(limit if comparable else None, posterior.speed(leader) - 0.01)
+    limit = _LOSING * load.seconds * longest + 1
+    return Pruning(limit if comparable else None, posterior.speed(leader) - 0.01, load)
 
 
 def repeats(measurements: Sequence[Measurement], speed: float, pace: Pace, bar: Pruning) -> bool:
@@ -114,7 +115,8 @@ def concurrencies_to_time(now: Situation, boot: Boot) -> list[int]:
     unasked = history.reference and not shape(history.reference.settings).drafter
     timed = any(other.speed_at for other in plain if other.confirms == boot.confirms)
     if (
-        not (unasked and any(drafters))
+        now.problem.objective.compares_layouts
+        or not (unasked and any(drafters))
         or timed
         or now.budget.left < _SPARE_MEASUREMENTS * target_seconds(now.budget.total)
     ):

@@ -16,7 +16,8 @@ _MAYBE_OURS = (Cause.UNKNOWN, Cause.TIMEOUT, Cause.CUDA_FAULT, Cause.DRIVER, Cau
 def with_shortcuts(search: Search, proposal: Proposal) -> Proposal:
     """The proposal with each shortcut that has not been seen to fail."""
     problem, history = search.problem, search.history
-    live_limits = _may_screen(problem) and not _live_limits_are_broken(history)
+    shape = problem.deployment.shape(proposal.settings)
+    live_limits = _may_screen(problem) and shape.gpus == shape.model_shards and not _live_limits_are_broken(history)
     profile = _may_profile(problem) and not _profiling_is_broken(history)
     booted = with_screening_limits(search, proposal.settings) if live_limits else proposal.settings
     return proposal.but(booted=booted, live_limits=live_limits, profile=profile, import_ahead=imports_ahead(search))

@@ -105,6 +105,8 @@ def define(spec: StudySpec) -> Defined:
     objective = _objective(spec)
     for name in set(objective.own_knobs) & {*pins, *listed}:
         raise InputError(f"--objective {objective.name} finds {name} itself. Do not pin or tune it.")
+    if knobs.REPLICAS in listed and not objective.compares_layouts:
+        raise InputError("--tune replicas compares layouts, which needs --objective capacity or --per-gpu. Add one.")
     workload = _study_workload(spec, launch, knobs.SPECULATION in listed, notices)
     if not launch.model:
         notices.insert(0, f"No model was given, so this tunes a small public one: {DEMO_MODEL}.")
@@ -141,6 +143,11 @@ def workload_of(
     return build_workload(asked, notices, usual_concurrency, whole_file)
 
 
+def slos_of(spec: StudySpec) -> list[Slo]:
+    with reading("slo"):
+        return [Slo.parse(text) for text in spec.slo]
+
+
 def _holds_secret(name: str, value: str, secrets: dict[str, str]) -> bool:
     return is_secret(name, value) or any(secret and secret in value for secret in secrets.values())
 
@@ -172,8 +179,6 @@ def _located(model: str, launch: Launch) -> str:
 
 
 def _objective(spec: StudySpec) -> Objective:
-    with reading("slo"):
-        slos = [Slo.parse(text) for text in spec.slo]
     with reading("min-context"):
         min_context = parse_count(spec.min_context) if spec.min_context else None
     with reading("headroom"):
@@ -181,7 +186,11 @@ def _objective(spec: StudySpec) -> Objective:
     kind = objective_class(spec.objective)
     if spec.per_gpu and "per_gpu" not in kind.model_fields:
         raise InputError(f"--per-gpu ranks by throughput, and the objective is {spec.objective}. Leave it out.")
-    return kind(name=kind.option, slos=slos, min_context=min_context, headroom=headroom, **kind.fields_from(dict(spec)))
+    if spec.capacity and not kind.chooses_load:
+        raise InputError(f"--capacity {spec.capacity} goes with --objective capacity. Add that, or leave it out.")
+    return kind(
+        name=kind.option, slos=slos_of(spec), min_context=min_context, headroom=headroom, **kind.fields_from(dict(spec))
+    )
 
 
 def _study_workload(spec: StudySpec, launch: Launch, tunes_speculation: bool, notices: list[str]) -> Workload:

@@ -6,6 +6,7 @@ from autotune.engine import kernels, knobs, speculation
 from autotune.engine.deployment import Deployment
 from autotune.errors import InputError
 from autotune.measure.sizing import fit_context
+from autotune.measure.workload import MOST_CONCURRENCY
 from autotune.search.cut import cut_space
 from autotune.search.problem import Problem
 from autotune.search.rules import highest_share
@@ -100,7 +101,7 @@ def _traffic(definition: Definition, deployment: Deployment) -> knobs.Traffic:
     if not objective.scores_workload:
         return knobs.Traffic()
     return knobs.Traffic(
-        in_flight=workload.in_flight,
+        in_flight=MOST_CONCURRENCY if objective.chooses_load else workload.in_flight,
         longest_prompt=max((row.length for row in workload.rows), default=workload.prompt_tokens.high),
         shows_reuse=workload.may_reuse,
         has_latency_limits=bool(objective.slos),

@@ -83,6 +83,7 @@ class StudySpec(BaseModel):
 
     objective: Annotated[str, _Lower, AfterValidator(lambda name: objective_class(name).option)] = "throughput"
     per_gpu: bool = False
+    capacity: Annotated[Literal["users", "rate"] | None, _Lower] = None
     slo: _Texts = ()
     min_context: _Text = None
     min_speed: float = Field(0.5, ge=0, le=1)

@@ -52,7 +52,8 @@ class Confirmation:
 
     def _prove(self, proposal: Proposal, confirms: int | None, stress: bool) -> Boot:
         """Both sides get the same cards, and nothing else runs."""
-        width = self._view.state.problem.gpus(proposal.settings)
+        deployment = self._view.state.problem.deployment
+        width = deployment.shape(proposal.settings).all_gpus if deployment.gpus else 1
         if (lease := self._pool.lease(width, prefer=self._last_lease)) is None:
             raise StudyError("Too few GPUs are left to confirm the result. Check them, and resume the study.")
         self._last_lease, begun = lease, self._recorder.begin_boot(lease, proposal, confirms)

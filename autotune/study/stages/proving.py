@@ -7,6 +7,7 @@ from autotune.measure.sizing import target_seconds
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, Outcome, Step, Trial
 from autotune.search.models.costs import STRESS_SECONDS
+from autotune.search.objective import Task
 from autotune.study.decisions.next_trial import concurrencies_to_time
 from autotune.study.decisions.retries import plain_retry
 from autotune.study.recorder import Recorder
@@ -48,8 +49,12 @@ class Proving:
     def _stress_test(self, measured: Measurement, context: int) -> dict[str, object]:
         """It serves one request alone, a full batch and the longest prompt, and gives the boot's fields for them."""
         server, workload = self._server, self._state.workload
-        alone = measured if workload.in_flight == 1 else server.run(Step.STRESSING, workload.single_stream())
-        crowd = workload.crowd(server.shape.seqs, context).but(sampled=not server.random_weights)
+        alone = (
+            measured
+            if workload.in_flight == 1 and not server.problem.objective.compares_layouts
+            else server.run(Step.STRESSING, workload.single_stream())
+        )
+        crowd = workload.crowd(server.shape.seqs * server.servers, context).but(sampled=not server.random_weights)
         server.run(Step.STRESSING, crowd, give_up_after=STRESS_SECONDS)
         return {"single_stream": alone, "proof": server.fill_context(context), "stressed": True}
 
@@ -66,8 +71,12 @@ class Proving:
 
     def _measure(self, workload: Workload) -> list[Measurement]:
         measurements: list[Measurement] = []
+        with self._view.now() as now:
+            own = self._server.boot.confirms
+            trial = now.search.posterior.ranked[0] if own is None else now.history.trials[own]
+            earlier = [trial, *now.history.proofs(trial)][-1].measurements
         while self._state.pace.repeats(measurements):
-            measurements.append(self._server.run(Step.MEASURING, workload))
+            measurements.append(self._server.measure(Task(workload, leader=earlier[0], confirms=True)))
         return measurements
 
     def _add_own_trial(self, measurements: list[Measurement]) -> None:

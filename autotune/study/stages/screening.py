@@ -7,6 +7,7 @@ from autotune.execution.pool import Lease
 from autotune.execution.worker import TrialFailedError
 from autotune.measure.measurement import Measurement
 from autotune.search.history import Boot, Outcome, Step
+from autotune.search.objective import Task
 from autotune.search.samplers.base import Sampler
 from autotune.study.decisions import next_trial
 from autotune.study.decisions.budget import search_deadline
@@ -66,10 +67,12 @@ class Screening:
     def _measure(self, settings: Settings) -> list[Measurement]:
         server, state, limits = self._server, self._view.state, self._limits(settings)
         with self._view.now() as now:
-            bar = next_trial.pruning(now, server.boot.gpus)
+            bar = next_trial.pruning(now)
         measurements: list[Measurement] = []
         while True:
-            measurements.append(server.run(Step.MEASURING, state.search_workload, limits, bar.give_up_after))
+            measurements.append(
+                server.measure(Task(state.search_workload, leader=bar.leader, give_up_after=bar.give_up_after), limits)
+            )
             speed = state.problem.objective.mean_speed(measurements, server.boot.gpus)
             if not next_trial.repeats(measurements, speed, state.pace, bar):
                 return measurements

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from autotune.engine.causes import Cause, Failure
@@ -19,6 +20,7 @@ from autotune.measure.rows import Row
 from autotune.measure.sizing import target_seconds
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, Profile, Step, Trial
+from autotune.search.objective import Task
 from autotune.search.problem import Problem
 from autotune.study.recorder import Recorder
 from autotune.study.view import StudyView
@@ -45,6 +47,10 @@ class RunningServer:
     @property
     def shape(self) -> Shape:
         return self.problem.deployment.shape(self.boot.proposal.booted)
+
+    @property
+    def servers(self) -> int:
+        return 1 if self.boot.searches or self.boot.proposal.checks else self.shape.replicas
 
     @property
     def context(self) -> int:
@@ -97,10 +103,23 @@ class RunningServer:
         with self._doing(step):
             return self._lease.worker.measure(self._load(step, workload, limits).but(give_up_after=give_up_after))
 
+    def measure(self, task: Task, limits: Limits | None = None) -> Measurement:
+        """The search runs one replica of a layout, on its share of the load."""
+        stands_for = self.shape.replicas / self.servers
+        workload = task.workload.times(self.problem.load_share(self.shape) / stands_for)
+
+        def send(workload: Workload, give_up_after: float | None = None) -> Measurement:
+            return self.run(Step.MEASURING, workload, limits, give_up_after)
+
+        return self.problem.objective.measure(send, replace(task, workload=workload, stands_for=stands_for))
+
     def profile(self, trial: Trial, limits: Limits | None) -> None:
         """One wave is timed, and then profiled. The profiler slows the host, and would overstate the idle time."""
         workload, seen = self._state.search_workload, trial.measurements[0]
-        in_flight = max(seen.peak_running + seen.peak_waiting, 1) if workload.rate else workload.in_flight
+        observed = workload.rate or self.problem.objective.compares_layouts
+        in_flight = (
+            max(round(seen.requests_per_second * seen.e2e_ms.mean / 1000), 1) if observed else workload.in_flight
+        )
         seconds = seen.e2e_ms.mean / 1000 or 1e-9
         wave = workload.wave(in_flight, min(target_seconds(self._state.budget) / seconds, 1))
         profile = Profile(trial=trial.number, gpu_seconds={}, seconds=self.run(Step.PROFILING, wave, limits).seconds)
@@ -119,6 +138,12 @@ class RunningServer:
         """It lasts no longer than a measurement should, however long the workload takes."""
         workload, seconds = self.workload, self._state.calibration.seconds or 1e-9
         wave = seconds * workload.in_flight / workload.requests
+        workload = workload.times(
+            max(
+                self.problem.load_share(self.shape) * self.servers / self.shape.replicas,
+                self.servers / workload.in_flight,
+            )
+        )
         self.run(Step.WARMING_UP, workload.warm_up(min(target_seconds(self._state.budget) / wave, 1)))
 
     def fill_context(self, length: int) -> Measurement:
@@ -161,6 +186,7 @@ class RunningServer:
         order = BootOrder(
             launch=launch_with(self.problem.deployment, proposal.booted),
             gpus=self._lease.gpus,
+            replicas=self.servers,
             live_limits=proposal.live_limits,
             profile=proposal.profile,
             import_ahead=proposal.import_ahead,

@@ -1,0 +1,170 @@
+"""Finding the highest load under which a server keeps its latency limits."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from autotune.measure.load import BUSY_CLIENT
+from autotune.measure.measurement import Capacity, Measurement, Probe
+from autotune.measure.slo import Slo
+from autotune.measure.workload import MOST_CONCURRENCY, Workload
+
+Kind = Literal["users", "rate"]
+Send = Callable[[Workload], Measurement]
+
+_MOST_RATE, _MOST_PROBES = 2000, 16
+_RESOLUTION = 1.05
+_LEAST_STEP, _MOST_STEP = 1.1, 6.0
+_NOISE = 1.03
+"""A latency this close to its limit could fall on the other side in another run."""
+_LEAST_SECONDS_AT_A_RATE = 10
+_FIRST_IN_FLIGHT, _LEAST_IN_FLIGHT = 8, 0.1
+"""A search for a rate starts where so many requests would be in flight, and gives up below the second."""
+_FAILED = 10.0
+"""This is the ratio of a load under which requests fail."""
+
+
+@dataclass(frozen=True)
+class CapacitySearch:
+    workload: Workload
+    slos: Sequence[Slo]
+    kind: Kind
+    thorough: bool
+    """Its result is to be stated, and not only ranked. Several requests then lie beyond each percentile."""
+    least_requests: int = 0
+
+    def steady(self, load: float, seconds_each: float) -> Workload:
+        """A workload whose ramp is left out. A request is expected to take `seconds_each`."""
+        least = max(self.least_requests, *(slo.least_requests * (3 if self.thorough else 1) for slo in self.slos))
+        waves, workload = 3 if self.thorough else 2, self.workload.but(replays=False, adjustable=())
+        if self.kind == "users":
+            return workload.but(
+                rate=None, concurrency=int(load), ramp=int(load), requests=max(waves * int(load), least)
+            )
+        seconds = max(2 * waves * seconds_each, waves / 2 * _LEAST_SECONDS_AT_A_RATE)
+        ramp = math.ceil(load * max(2 * seconds_each, 1))
+        return workload.but(rate=load, ramp=ramp, requests=max(math.ceil(load * seconds), least))
+
+    def probe(self, load: float, measurement: Measurement) -> Probe:
+        ratio = max(slo.observed_ms([measurement]) / slo.limit_ms for slo in self.slos)
+        if measurement.queue_growth:
+            ratio = max(ratio, 1 + 3 * measurement.queue_growth)
+        return Probe(
+            load=load,
+            ratio=_FAILED if measurement.failed_requests or measurement.stalled else max(ratio, 1e-3),
+            queue_grows=bool(measurement.queue_growth),
+            requests=measurement.completed_requests,
+            requests_per_second=measurement.requests_per_second,
+            **{
+                name: getattr(measurement, name)
+                for name in ("output_tokens_per_second", "ttft_ms", "tpot_ms", "e2e_ms")
+            },
+        )
+
+    def seconds_alone(self, send: Send) -> float:
+        """How long a request takes on an idle server. Only a rate needs to know."""
+        alone = self.workload.but(rate=None, replays=False, concurrency=1, requests=2)
+        return max(send(alone).e2e_ms.mean / 1000, 1e-3) if self.kind == "rate" else 0
+
+    def run(self, send: Send, start: float | None, must_keep_start: bool = False) -> Measurement:
+        """The measurement at the capacity. `send` gives an abandoned one when the time is up.
+
+        With `must_keep_start`, a server that misses at `start` costs no second probe, and comes back as abandoned.
+        """
+        seconds_each = self.seconds_alone(send)
+        least = 1 if self.kind == "users" else _LEAST_IN_FLIGHT / seconds_each
+        load: float | None = self._rounded(start or _FIRST_IN_FLIGHT / (seconds_each or 1))
+        seen: dict[Probe, Measurement] = {}
+        while load:
+            measurement = send(self.steady(load, seconds_each))
+            if measurement.abandoned:
+                return self._result(seen, "time") if seen else measurement
+            seen[probe := self.probe(load, measurement)] = measurement
+            if must_keep_start and len(seen) == 1 and not probe.kept:
+                return self._result(seen).but(abandoned=True)
+            seconds_each = max(seconds_each, probe.kept * measurement.e2e_ms.mean / 1000)
+            load = self._next_load(list(seen), least) if len(seen) < _MOST_PROBES else None
+        return self._result(seen)
+
+    def _next_load(self, curve: list[Probe], least: float) -> float | None:
+        kept, missed = _bracket(curve)
+        if missed is None:
+            assert kept
+            most = MOST_CONCURRENCY if self.kind == "users" else _MOST_RATE
+            # Each further step is longer, for a latency that hardly rises until the cache is full.
+            step = min(max(kept.ratio**-1.2, _LEAST_STEP ** (2 ** (len(curve) - 1))), _MOST_STEP)
+            return min(max(self._rounded(kept.load * step), self._after(kept.load)), most) if kept.load < most else None
+        if kept is None:
+            step = min(max(missed.ratio**0.5, _LEAST_STEP ** (2 ** (len(curve) - 1))), _MOST_STEP)
+            lower = min(self._rounded(missed.load / step), missed.load - (self.kind == "users"))
+            return max(lower, least) if missed.load > least else None
+        lowest, highest = self._after(kept.load), self._rounded(missed.load / _RESOLUTION, math.ceil)
+        if lowest >= missed.load:
+            return None
+        highest = min(highest, missed.load - (self.kind == "users"))
+        # Just below the expected crossing, so that the next probe can close the bracket from above.
+        aim = self._rounded(_crossing(curve, kept, missed) / _RESOLUTION**0.4)
+        return min(max(aim, lowest), max(highest, lowest))
+
+    def _after(self, load: float) -> float:
+        return max(math.floor(load * _RESOLUTION), load + 1) if self.kind == "users" else load * _RESOLUTION * 1.0001
+
+    def _rounded(self, load: float, to_whole: Callable[[float], int] = round) -> float:
+        return max(to_whole(load), 1) if self.kind == "users" else float(f"{load:.3g}")
+
+    def _result(self, seen: dict[Probe, Measurement], limited_by: Literal["time"] | None = None) -> Measurement:
+        (kept, missed), curve = _bracket(list(seen)), sorted(seen, key=lambda probe: probe.load)
+        nearest = kept or missed
+        assert nearest
+        if kept and missed:
+            estimate = _between(kept, missed, 1)
+        else:
+            estimate = nearest.load * (1 if kept else max(1 / nearest.ratio, 0.7 * (nearest.load > 1)))
+        reason = "client" if missed and seen[missed].client_cpu >= BUSY_CLIENT else None if missed else "load"
+        capacity = Capacity(
+            value=kept.load if kept else 0,
+            estimate=estimate,
+            low=kept.load / _doubt(curve, kept) if kept else 0,
+            high=missed.load * _doubt(curve, missed) if missed else None,
+            curve=curve,
+            limited_by=limited_by or reason,
+        )
+        seconds = sum(measurement.seconds for measurement in seen.values())
+        return seen[nearest].but(capacity=capacity, seconds=seconds)
+
+
+def _bracket(curve: Sequence[Probe]) -> tuple[Probe | None, Probe | None]:
+    """The lowest load that missed, and the highest below it that did not."""
+    missed = min((probe for probe in curve if not probe.kept), key=lambda probe: probe.load, default=None)
+    return max((probe for probe in curve if probe.kept), key=lambda probe: probe.load, default=None), missed
+
+
+def _between(one: Probe, other: Probe, ratio: float) -> float:
+    """The load at this ratio, on a straight line through the logarithms of the two."""
+    share = math.log(ratio / one.ratio) / math.log(other.ratio / one.ratio)
+    return float(one.load * (other.load / one.load) ** share)
+
+
+def _doubt(curve: Sequence[Probe], probe: Probe) -> float:
+    """The factor by which the load would have to move, for this probe's outcome to be beyond the noise."""
+    lacking = math.log(_NOISE) - abs(math.log(probe.ratio))
+    apart = [other for other in curve if abs(math.log(other.ratio / probe.ratio)) > math.log(_NOISE)]
+    other = min(apart, key=lambda other: abs(math.log(other.load / probe.load)), default=None)
+    slope = abs(math.log(other.ratio / probe.ratio) / math.log(other.load / probe.load)) if other else 1
+    return math.exp(min(max(lacking, 0) / slope, 1))
+
+
+def _crossing(curve: list[Probe], kept: Probe, missed: Probe) -> float:
+    """Past a full cache or batch, the wait grows in a straight line with the load. Below that it is a smooth curve."""
+    above = sorted((probe for probe in curve if missed.ratio < probe.ratio < _FAILED), key=lambda probe: probe.load)
+    aim = _between(kept, missed, 1)
+    if missed.queue_grows:
+        aim = missed.requests_per_second / _RESOLUTION
+    elif above:
+        slope = (above[0].ratio - missed.ratio) / (above[0].load - missed.load)
+        aim = max(aim, missed.load - (missed.ratio - 1) / slope)
+    # A guess that keeps falling on the same side gives way to halving.
+    stuck = len(curve) > 3 and len({probe.kept for probe in curve[-3:]}) == 1
+    inside = kept.load < aim < missed.load
+    return aim if inside and not stuck else math.sqrt(kept.load * missed.load)
