@@ -132,8 +132,8 @@ HOST_LIMIT_GAIN = Prior(0.03, _LOG, _JUDGEMENT)
 """The host is the limit where even BEST_KERNEL_TIME would bring less than this."""
 SPREAD_AT_THE_LIMIT = Prior(0.25, "share of a knob's spread", _JUDGEMENT)
 """So much is left to a kernel where the host is the limit, and to a knob for the host where the GPU is."""
-SLICE_BOOT = Prior(30, "seconds", _H100_SLICES)
-SLICE_LOAD = Prior(3, "seconds", _H100_SLICES)
+SLICE_BOOT = Prior(20, "seconds", _H100_SLICES)
+SLICE_LOAD = Prior(2, "seconds", _H100_SLICES)
 SLICE_OVERHEAD = Prior(2 * 2**30, "bytes", _JUDGEMENT)
 """A slice takes this for its CUDA context, activations and graphs."""
 RECURRENT_STATE = Prior(8 * 2**20, "bytes a request and layer", _JUDGEMENT)

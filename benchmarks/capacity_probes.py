@@ -82,9 +82,8 @@ def trial(kind, seed):
 
 
 def main():
-    print(
-        "Simulated.\n\n| Capacity in | Median probes | Most | Median error | Within 5% or one user |\n|---|---|---|---|---|"
-    )
+    print("Simulated.\n")
+    print("| Capacity in | Median probes | Most | Median error | Within 5% or one user |\n|---|---|---|---|---|")
     for kind in ("users", "rate"):
         probes, errors, close = zip(*itertools.starmap(trial, ((kind, 1000 + n) for n in range(SERVERS))), strict=True)
         error = median(map(abs, errors))

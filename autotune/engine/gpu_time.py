@@ -48,9 +48,14 @@ def by_family(trace: Trace) -> GpuSeconds:
     """A small kernel, such as a norm or a quantization, counts with the next one that has a family."""
     named = [next((f for f, pattern in _PATTERNS.items() if re.search(pattern, n, re.I)), "") for n in trace.names]
     seconds: GpuSeconds = defaultdict(float)
+    families, in_layers = [], False
+    for own in (named[index] for index in trace.order):
+        # What prepares a step, attention's own planning too, runs once however deep the model is.
+        in_layers = own != SAMPLING and (in_layers or own == LINEAR)
+        families.append(own if in_layers else SAMPLING)
     family, before_sampler = SAMPLING, False
-    for index, nanoseconds in zip(reversed(trace.order), reversed(trace.nanoseconds), strict=True):
-        if own := named[index]:
+    for own, nanoseconds in zip(reversed(families), reversed(trace.nanoseconds), strict=True):
+        if own:
             # The output head is the last linear layer before the sampler.
             family = SAMPLING if own == LINEAR and before_sampler else own
             before_sampler = own == SAMPLING or (own == COMMUNICATION and before_sampler)

@@ -22,8 +22,8 @@ from autotune.study.watcher import Watcher
 # compilation and capturing graphs, and what a cache miss adds. FlashInfer's first build took over 150 s.
 IMPORTS, FORKED, EAGER, CACHED, COLD, FIRST_JIT = 39, 3.5, 10, 24, 90, 150
 READ_GIB_PER_SECOND = 1.5
-# From surveys on the H100: seconds, and the standard deviation of the logarithm of a prediction.
-SLICE_BOOT, SLICE_LOAD, PROFILING, SURVEY_ERROR = 30, 3, 3, 0.02
+# From surveys on the H100: seconds, and the error of a prediction for the model that had the largest.
+SLICE_BOOT, SLICE_LOAD, PROFILING, SURVEY_ERROR = 15, 2, 3, 0.022
 HOST_CORES = 8
 _FAMILIES = {"linear": ["linear"], "experts": ["moe"], "attention": ["attention", "fp8_cache", "cache_bytes_each"]}
 

@@ -211,7 +211,7 @@ WARNING --linear-backend=b12x was requested, but no b12x kernel exists for NVFP4
     assert read_log(pool).facts.graph_reserved_gib == 0.9
     assert read_log("INFO Loading model from scratch...").phase == "loading weights"
     chosen = {"linear-backend": "b12x"}
-    assert fallen_back(plan(), Boot(number=1, proposal=Proposal(settings=chosen, booted=chosen), facts=facts))
+    assert fallen_back(plan(), chosen, facts)
 
 
 def test_overrides_change_single_keys_and_rope_factors_count_as_in_vllm(tmp_path):

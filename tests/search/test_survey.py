@@ -63,10 +63,18 @@ def test_a_slice_keeps_the_users_overrides_and_drops_what_it_does_not_need():
 def test_small_kernels_count_with_the_next_large_one_and_the_head_with_sampling():
     layer = ["rms_norm_kernel", "nvjet_tst_64x8", "rotary", "flash::FlashAttnFwdSm90", "topkGating vllm::moe::"]
     layer += ["DeviceRadixSort", "cutlass_3x_group_gemm", "triton_red_fused_rms_norm_moe_forward_1", "marlin::Marlin"]
-    step = [*layer, *layer, "nvjet_tst_64x8", "ncclDevKernel_AllGather", "_gumbel_sample_kernel", "Memcpy DtoH"]
+    step = [
+        "flash::prepare_varlen_num_blocks",
+        *layer,
+        *layer,
+        "nvjet_tst_64x8",
+        "ncclDevKernel_AllGather",
+        "_gumbel_sample_kernel",
+        "Memcpy DtoH",
+    ]
     names = list(dict.fromkeys(step))
     trace = Trace(names=names, order=list(map(names.index, step)), nanoseconds=[10**9] * len(step))
-    assert by_family(trace) == {"attention": 4, "linear": 8, "experts": 6, "communication": 1, "sampling": 3}
+    assert by_family(trace) == {"attention": 4, "linear": 7, "experts": 6, "communication": 1, "sampling": 5}
 
 
 def test_one_slice_times_a_kernel_of_each_family_and_a_failure_blames_only_what_it_names():
