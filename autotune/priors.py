@@ -108,6 +108,8 @@ INTERACTION_SPREAD = Prior(0.018, _LOG, _SIMULATION)
 
 # What holds instead, once the trials fit the guesses worse than they fit no guesses at all.
 GUESSES_FAIL = Prior(0.1, "chance", _SIMULATION)
+SURPRISE = Prior(0.005, _LOG, _SIMULATION)
+"""This gain is expected of any value that no trial has had, whatever the guess at it."""
 BATCH_CLIFF = Prior(0.2, "chance", _SIMULATION)
 """The guesses hold, but a kernel slows down past some batch."""
 UNGUIDED_GUESS_SPREAD = Prior(0.4, "share of each guess", _SIMULATION)

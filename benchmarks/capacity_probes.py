@@ -60,7 +60,7 @@ class QueueingServer:
 
         def keeps(load):
             workload = search.steady(load, self._seconds(self.batch))
-            long = workload.but(ramp=workload.ramp * 4, requests=workload.requests * 8)
+            long = workload.but(ramp=workload.ramp * 2, requests=max(workload.requests * 4, 5000 * bool(workload.rate)))
             return search.probe(load, self.send(long, noisy=False)).kept
 
         low, high = (1, 4 * self.batch) if search.kind == "users" else (0.01, 2 * self.batch / self._alone)
@@ -76,7 +76,7 @@ class QueueingServer:
 def trial(kind, seed):
     """The probes, the error as a share, and whether that is within 5% or one user."""
     server = QueueingServer(seed)
-    search = CapacitySearch(WORKLOAD, server.slos, kind, thorough=True)
+    search = CapacitySearch(WORKLOAD, server.slos, kind, thorough=True, long_seconds=120)
     found, truth = search.run(server.send, None).capacity.value, server.capacity(search)
     return server.probes, found / truth - 1, abs(found - truth) <= max(0.05 * truth, kind == "users")
 

@@ -24,7 +24,7 @@ from autotune.units import format_seconds
 
 _AS_IN_A_STUDY_OF = 600
 """Seconds: the budget by which the workload is sized."""
-_CAPACITY_BUDGET = 1200
+_CAPACITY_BUDGET, _LONG_PROBE_SHARE = 1200, 0.1
 
 
 def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool) -> bool:
@@ -35,7 +35,8 @@ def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool)
         raise InputError(f"--capacity {spec.capacity} needs the limits to keep. Add one, as in --slo 'ttft_p95<=2s'.")
     if spec.budget and not spec.capacity:
         raise InputError(f"--budget {spec.budget} bounds the search for a capacity. Add --capacity, or leave it out.")
-    deadline = time.monotonic() + (Allowance.of(spec).seconds or _CAPACITY_BUDGET) if spec.capacity else None
+    budget = Allowance.of(spec).seconds or _CAPACITY_BUDGET
+    deadline = time.monotonic() + budget if spec.capacity else None
     endpoint, context = reach_server(url, api_key)
     with contextlib.closing(LoadClient()) as client:
 
@@ -49,9 +50,8 @@ def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool)
         workload = _fitted(workload, endpoint, context, notices, keep_lengths=bool(slos))
         for notice in notices:
             warn(notice)
-        search = CapacitySearch(
-            workload, slos, spec.capacity or ("rate" if workload.rate else "users"), True, spec.requests or 0
-        )
+        kind = spec.capacity or ("rate" if workload.rate else "users")
+        search = CapacitySearch(workload, slos, kind, True, spec.requests or 0, budget * _LONG_PROBE_SHARE)
         if spec.capacity:
             measurement = _find_capacity(search, send, spec)
         else:
@@ -78,7 +78,9 @@ def _sized(search: CapacitySearch, send: Callable[[Workload], Measurement]) -> W
     """Under limits the ramp is left out, unless a file is replayed at its own times."""
     workload = search.workload
     if search.slos and not workload.replays:
-        return search.steady(workload.rate or workload.concurrency, search.seconds_alone(send))
+        return search.steady(
+            workload.rate or workload.concurrency, search.seconds_alone(send), long=not search.least_requests
+        )
     if workload.rows:
         return workload
     return size_workload(workload, lambda pilot: send(pilot).seconds, _AS_IN_A_STUDY_OF).workload

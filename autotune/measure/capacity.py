@@ -18,7 +18,7 @@ _RESOLUTION = 1.05
 _LEAST_STEP, _MOST_STEP = 1.1, 6.0
 _NOISE = 1.03
 """A latency this close to its limit could fall on the other side in another run."""
-_LEAST_SECONDS_AT_A_RATE = 10
+_LEAST_SECONDS_AT_A_RATE, _ENOUGH_AT_A_RATE = 10, 2000
 _FIRST_IN_FLIGHT, _LEAST_IN_FLIGHT = 8, 0.1
 """A search for a rate starts where so many requests would be in flight, and gives up below the second."""
 _FAILED = 10.0
@@ -33,8 +33,10 @@ class CapacitySearch:
     thorough: bool
     """Its result is to be stated, and not only ranked. Several requests then lie beyond each percentile."""
     least_requests: int = 0
+    long_seconds: float = 60
+    """A thorough probe of a rate near the capacity may last so long. Shorter ones miss the rare, long queues."""
 
-    def steady(self, load: float, seconds_each: float) -> Workload:
+    def steady(self, load: float, seconds_each: float, long: bool = True) -> Workload:
         """A workload whose ramp is left out. A request is expected to take `seconds_each`."""
         least = max(self.least_requests, *(slo.least_requests * (3 if self.thorough else 1) for slo in self.slos))
         waves, workload = 3 if self.thorough else 2, self.workload.but(replays=False, adjustable=())
@@ -43,7 +45,8 @@ class CapacitySearch:
                 rate=None, concurrency=int(load), ramp=int(load), requests=max(waves * int(load), least)
             )
         seconds = max(2 * waves * seconds_each, waves / 2 * _LEAST_SECONDS_AT_A_RATE)
-        ramp = math.ceil(load * max(2 * seconds_each, 1))
+        seconds = max(seconds, min(self.long_seconds, _ENOUGH_AT_A_RATE / load) * (long and self.thorough))
+        ramp = math.ceil(load * max(2 * seconds_each, seconds / 10))
         return workload.but(rate=load, ramp=ramp, requests=max(math.ceil(load * seconds), least))
 
     def probe(self, load: float, measurement: Measurement) -> Probe:
@@ -76,16 +79,24 @@ class CapacitySearch:
         least = 1 if self.kind == "users" else _LEAST_IN_FLIGHT / seconds_each
         load: float | None = self._rounded(start or _FIRST_IN_FLIGHT / (seconds_each or 1))
         seen: dict[Probe, Measurement] = {}
-        while load:
-            measurement = send(self.steady(load, seconds_each))
+        short, seconds = set[Probe](), 0.0
+        for count in range(_MOST_PROBES):
+            assert load
+            # Far from the capacity a short probe tells enough, and a long one that overloads would not end.
+            workload = self.steady(load, seconds_each, long=bool(start) or not all(probe.kept for probe in seen))
+            measurement = send(workload)
             if measurement.abandoned:
-                return self._result(seen, "time") if seen else measurement
-            seen[probe := self.probe(load, measurement)] = measurement
-            if must_keep_start and len(seen) == 1 and not probe.kept:
-                return self._result(seen).but(abandoned=True)
+                return self._result(seen, seconds, "time") if seen else measurement
+            seen = {probe: earlier for probe, earlier in seen.items() if probe.load != load}
+            seen[probe := self.probe(load, measurement)], seconds = measurement, seconds + measurement.seconds
+            short |= {probe} if workload != self.steady(load, seconds_each) else set()
+            if must_keep_start and not count and not probe.kept:
+                return self._result(seen, seconds).but(abandoned=True)
             seconds_each = max(seconds_each, probe.kept * measurement.e2e_ms.mean / 1000)
-            load = self._next_load(list(seen), least) if len(seen) < _MOST_PROBES else None
-        return self._result(seen)
+            again = next((end.load for end in _bracket(list(seen)) if end in short and end), None)
+            if not (load := self._next_load(list(seen), least) or again):
+                break
+        return self._result(seen, seconds)
 
     def _next_load(self, curve: list[Probe], least: float) -> float | None:
         kept, missed = _bracket(curve)
@@ -113,7 +124,9 @@ class CapacitySearch:
     def _rounded(self, load: float, to_whole: Callable[[float], int] = round) -> float:
         return max(to_whole(load), 1) if self.kind == "users" else float(f"{load:.3g}")
 
-    def _result(self, seen: dict[Probe, Measurement], limited_by: Literal["time"] | None = None) -> Measurement:
+    def _result(
+        self, seen: dict[Probe, Measurement], seconds: float, limited_by: Literal["time"] | None = None
+    ) -> Measurement:
         (kept, missed), curve = _bracket(list(seen)), sorted(seen, key=lambda probe: probe.load)
         nearest = kept or missed
         assert nearest
@@ -121,16 +134,17 @@ class CapacitySearch:
             estimate = _between(kept, missed, 1)
         else:
             estimate = nearest.load * (1 if kept else max(1 / nearest.ratio, 0.7 * (nearest.load > 1)))
+        # Arrivals come in bursts, of which a run sees only so many.
+        chance = 1 + (self.kind == "rate") / math.sqrt(max(nearest.requests, 1))
         reason = "client" if missed and seen[missed].client_cpu >= BUSY_CLIENT else None if missed else "load"
         capacity = Capacity(
             value=kept.load if kept else 0,
             estimate=estimate,
-            low=kept.load / _doubt(curve, kept) if kept else 0,
-            high=missed.load * _doubt(curve, missed) if missed else None,
+            low=kept.load / _doubt(curve, kept) / chance if kept else 0,
+            high=missed.load * _doubt(curve, missed) * chance if missed else None,
             curve=curve,
             limited_by=limited_by or reason,
         )
-        seconds = sum(measurement.seconds for measurement in seen.values())
         return seen[nearest].but(capacity=capacity, seconds=seconds)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.deployment import Settings, Shape
 from autotune.measure.workload import Workload
@@ -115,7 +116,7 @@ class Search:
                 Candidate(
                     settings=settings,
                     identity=posterior.identity(point),
-                    gain=(gain + needed) * chance + self.bonus(settings),
+                    gain=(gain + needed + self._surprise(point)) * chance + self.bonus(settings),
                     hidden_gain=(gain - resolvable) * chance,
                     cost=self.costs.trial(settings, objective.trial_prompt(context)),
                     gpus=self.problem.gpus(settings),
@@ -153,6 +154,21 @@ class Search:
             new_degree and shape.tensor_parallel <= 2 * max(self._degrees or [1])
         )
         return _ASKED_BONUS * max((max(wait, 1) for wait in waits), default=unknown)
+
+    def _surprise(self, point: Features) -> float:
+        """A guess may be wrong by more than a Gaussian allows. So a value that none has had earns one look, alone."""
+        posterior = self.posterior
+        own = posterior.features_of(posterior.ranked[0])
+        changed = [
+            index for index, pair in enumerate(zip(point.choices, own.choices, strict=True)) if len(set(pair)) > 1
+        ]
+        graphs = {point.shape.decode_graphs, own.shape.decode_graphs} - {0}
+        alike = (point.sizes.admitted, point.sizes.step) == (own.sizes.admitted, own.sizes.step) and len(graphs) < 2
+        if len(changed) != 1 or not alike:
+            return 0
+        (index,) = changed
+        unseen = (index, point.choices[index]) not in posterior.seen_choices and not posterior.is_kernel(index)
+        return priors.SURPRISE * unseen
 
     def _is_new(self, settings: Settings, point: Features) -> bool:
         # Screening measured these limits with a larger boot's cache, which matters only if the load fills it.

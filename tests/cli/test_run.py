@@ -23,7 +23,8 @@ def test_a_launch_left_on_eager_is_moved_off_it_and_proved(rig):
     assert read_launch(rig.folder / "study/best.yaml")[0].args == {}
     confirming = rig.boots()[2:]
     assert [bool(boot["args"].get("enforce-eager")) for boot in confirming[:4]] == [False, True, True, False]
-    assert not any("scheduler-cls" in b["args"] or "VLLM_WORKER_MULTIPROC_METHOD" in b["env"] for b in confirming)
+    assert not any(b["args"].keys() & {"scheduler-cls", "worker-extension-cls"} for b in confirming)
+    assert ["VLLM_WORKER_MULTIPROC_METHOD" in b["env"] for b in confirming[:4]] == [False, False, True, True]
     assert {boot["args"]["host"] for boot in rig.boots()} == {"127.0.0.1"}
 
     boots = len(rig.boots())

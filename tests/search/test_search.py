@@ -204,9 +204,10 @@ def test_one_failed_boot_of_a_proved_baseline_hands_no_one_the_win():
     baselines = itertools.count()
     own = {"max-model-len": 4096, "gpu-memory-utilization": 0.93}
     state = troubled_study(
-        lambda order, _: time_out(order, 0) if order.launch.args == own and next(baselines) else order
+        lambda order, _: time_out(order, 0) if order.launch.args == own and next(baselines) > 1 else order,
+        boot_each=True,
     )
-    assert next(baselines) > 1 and state.history.reference.number == 0
+    assert next(baselines) > 2 and state.history.reference.number == 0
     assert state.best.number == 0 or state.progress.verdict.gain.ratio > 1
 
 

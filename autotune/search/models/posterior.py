@@ -6,6 +6,7 @@ from statistics import variance
 from typing import NamedTuple
 
 from autotune import priors
+from autotune.engine import knobs
 from autotune.engine.deployment import Settings, Shape
 from autotune.measure.measurement import Measurement
 from autotune.measure.statistics import Noise
@@ -47,6 +48,8 @@ class Posterior:
         self.memory = memory
         self._catch_up()
         usable = self._usable_trials()
+        begun = [*map(self.features_of, self.history.judged()), *map(self.features, pending)]
+        self.seen_choices = {choice for point in begun for choice in enumerate(point.choices)}
         observations = self._observations(usable)
         self._fit(observations)
         means = self._surrogate.predict([self.features_of(trial) for trial in usable]).mean
@@ -64,6 +67,9 @@ class Posterior:
 
     def features_of(self, trial: Trial) -> Features:
         return self._of_trial[trial.number]
+
+    def is_kernel(self, choice: int) -> bool:
+        return bool(knobs.spec_of(self._encoder.choice_knobs[choice]).family)
 
     def identity(self, point: Features) -> Identity:
         return Identity(point.key, round(self._objective.expected_merit(self, point.shape) / _MERIT_STEP))

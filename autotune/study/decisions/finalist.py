@@ -116,12 +116,16 @@ def _open_rival(search: Search, ranked: list[Trial]) -> Trial | None:
 
 def long_shot(search: Search, budget: Budget) -> Candidate | None:
     """With time for one boot only, the likeliest large gain is of more use than the user's own launch again."""
-    reference = search.history.reference
+    reference, builds = search.history.reference, search.costs.boots.builds_flashinfer
     assert reference
     # An objective that finds a knob's value itself needs a boot for that before the plain one.
     at_once = SAMPLERS[search.problem.sampler].follows_model and not search.problem.objective.own_knobs
     if reference.settings or budget.trials_left <= 0 or not at_once:
         return None
-    large = (c for c in best_candidates(search) if c.gain >= LARGE_GAIN)
-    hopeful = sorted((c for c in large if not search.costs.boots.builds_flashinfer(c.settings)), key=lambda c: -c.gain)
+    large = [c for c in best_candidates(search) if c.gain >= LARGE_GAIN and not builds(c.settings)]
+    if not large:
+        return None
+    # There is no second try, so a wide doubt is no merit here.
+    ahead = search.posterior.ahead([search.posterior.features(c.settings) for c in large], of=reference).mean
+    hopeful = (large[index] for index in np.argsort(-ahead))
     return next((c for c in hopeful if search.costs.plain_boot(c.settings, c.context).low <= budget.left), None)

@@ -16,7 +16,7 @@ from autotune.search.models.host_limit import is_host_bound, profiles
 from autotune.search.models.slices import slice_bytes
 from autotune.search.search import Candidate, Search
 from autotune.search.survey import findings, kernels_in, surveys
-from autotune.study.decisions.budget import reserve, time_needed, worth_trying
+from autotune.study.decisions.budget import reserve, worth_trying
 from autotune.study.decisions.shortcuts import imports_ahead
 from autotune.study.decisions.situation import Situation
 
@@ -56,7 +56,9 @@ def next_survey(now: Situation, gpus: Availability, next_up: Candidate) -> Propo
         import_ahead=imports_ahead(search),
         reason="a survey of kernels",
     )
-    spare = now.budget.left - max(time_needed(search, next_up).low, reserve(search, now.budget).safe.high)
+    # What it finds needs one boot at least, which can be the plain one.
+    needed = search.costs.plain_boot(next_up.settings, next_up.context), reserve(search, now.budget).safe
+    spare = now.budget.left - max(seconds.high for seconds in needed)
     return proposal if slices and _seconds(search, proposal) < min(_SHARE_OF_SAVINGS * saved, spare) else None
 
 
