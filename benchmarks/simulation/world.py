@@ -70,6 +70,7 @@ class World:
         self._spare_gib = draw.uniform(0.5, 1.5)
         self._cliff = draw.choice([None, None, 32, 64, 128]) if not scenario.defaults_win else None
         self._sampler_bytes = draw.uniform(3, 15)
+        self.rank_penalty = self._draw("ranks").uniform(0, 0.2)
 
     def resolve(self, args):
         seqs, tokens = (1024, 8192) if self.card.gib > 70 else (256, 2048)
@@ -203,7 +204,7 @@ class World:
         engines, (requests, prompt, output, users) = config.ranks * replicas, load
         each = max(round(users / engines), 1)
         shared = (max(round(requests * each / users), 1), prompt, output, each) if engines > 1 else load
-        ranks = 1 + self._draw("ranks").uniform(0, 0.2) * (config.ranks > 1)
+        ranks = 1 + self.rank_penalty * (config.ranks > 1)
         return self.seconds(config, capacity, shared, limits) * ranks * (1 + 0.004 * (engines - 1))
 
     def steady_ms(self, config, capacity, lengths, users, limits=None, replicas=1):

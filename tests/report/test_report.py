@@ -6,10 +6,13 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import autotune
+from autotune.report.page import render_page
 from autotune.report.result import Result
 from autotune.search.changes import contributions
 from autotune.study.storage.store import Store
+from benchmarks.simulation.scenarios import SCENARIOS
 from tests.rig import DATA
+from tests.search.test_layouts import study
 
 FORMAT_1 = DATA / "study-format-1"
 
@@ -52,3 +55,22 @@ def test_the_page_draws_offline_sorts_and_keeps_text_as_text(rig):
         page.locator("#trials th").first.click()
         assert page.locator("#trials tbody td:first-child").all_inner_texts() == ["2", "1", "0"]
         assert events == [url]
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+@pytest.mark.slow
+def test_the_tradeoff_chart_draws_the_limit_between_the_loads_that_keep_and_miss_it(tmp_path):
+    state, _ = study(SCENARIOS["tight cache"], 900, objective="capacity", slo="tpot_p95<=10ms")
+    (page_file := tmp_path / "report.html").write_text(render_page(Result(state), tmp_path), encoding="utf-8")
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto(page_file.as_uri())
+        chart = page.locator("section", has_text="One user against all")
+        limit = chart.locator(".limit").evaluate("line => line.getBBox().x")
+        missed, kept = (
+            chart.locator(f"circle{which}").evaluate_all("dots => dots.map(dot => dot.cx.baseVal.value)")
+            for which in (".misses", ":not(.misses)")
+        )
+        assert max(missed) <= limit <= min(kept) and "tpot_p95<=10ms" in chart.inner_text()
+        assert chart.locator(".front").evaluate("line => line.getTotalLength()") > 0
+        assert "not confirmed" in " ".join(chart.locator("circle title").all_text_contents())
