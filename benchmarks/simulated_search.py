@@ -23,14 +23,28 @@ NEAR = 0.97
 BUDGET = 4 * 3600
 """Seconds. A tuner that has not arrived by then, or has stopped before, is counted as arriving then."""
 GUIDED, FAIR, PLAIN = "guided", "fair TPE", "plain TPE"
+SLOW_BOOT = 600
+"""Seconds that a boot takes more in the table `slow-boots`, whose tuners get five times the budget."""
+RIVALS = {
+    "rivals": [*WRONG_GUESSES, FAIR, PLAIN],
+    "contrary": [FAIR],
+    "ablation": list(ABLATIONS),
+    "slow-boots": ["no survey"],
+}
+
+
+def budget_of(table):
+    return BUDGET * (5 if table == "slow-boots" else 1)
 
 
 class Contest:
     """One scenario under one seed."""
 
-    def __init__(self, name, seed, contrary=False):
-        self.scenario, self.seed = SCENARIOS[name], seed
-        self.world = (ContraryWorld if contrary else World)(self.scenario, seed)
+    def __init__(self, name, seed, table="rivals"):
+        self.scenario, self.seed, self.budget = SCENARIOS[name], seed, budget_of(table)
+        if table == "slow-boots":
+            self.scenario = self.scenario._replace(slow_reading=SLOW_BOOT)
+        self.world = (ContraryWorld if table == "contrary" else World)(self.scenario, seed)
         self.definition, problem = pose(self.scenario, seed)
         # Every tuner must keep the launch's context, also where the launch itself cannot boot.
         self.problem = problem.but(objective=problem.objective.but(min_context=problem.deployment.shape({}).length))
@@ -72,7 +86,7 @@ class Contest:
             else:
                 problem = self.problem.but(sampler="tpe" if tuner == FAIR else "guided")
                 with (WRONG_GUESSES | ABLATIONS).get(tuner, contextlib.nullcontext)():
-                    simulate_study(self.definition, problem, worker, BUDGET, _Referee(self, worker))
+                    simulate_study(self.definition, problem, worker, self.budget, _Referee(self, worker))
         except _ArrivedError as arrived:
             return arrived.args[0] / 60
         return None
@@ -87,7 +101,7 @@ class Contest:
             if score > best and self.is_near(settings):
                 raise _ArrivedError(worker.gpu_seconds)
             best = max(best, score)
-            if worker.now > BUDGET:
+            if worker.now > self.budget:
                 return
 
 
@@ -112,16 +126,16 @@ class _Referee(Watcher):
     boot_ended = trial_ended
 
 
-def arrivals(name, seed, contrary, tuners):
-    contest = Contest(name, seed, contrary)
+def arrivals(name, seed, table, tuners):
+    contest = Contest(name, seed, table)
     return {tuner: contest.arrival(tuner) for tuner in tuners}
 
 
-def print_table(results, tuners):
+def print_table(results, tuners, budget):
     """A column for each scenario. The ratio leaves out the one in which the launch is the optimum."""
 
     def minutes(name, tuner):
-        return median(run[tuner] or BUDGET / 60 * SCENARIOS[name].cards for run in results[name])
+        return median(run[tuner] or budget / 60 * SCENARIOS[name].cards for run in results[name])
 
     rated = [name for name in results if not SCENARIOS[name].defaults_win]
     print("| Tuner |", " | ".join(results), f"| Against {GUIDED} | Arrived |\n" + "|---" * (len(results) + 3) + "|")
@@ -134,19 +148,18 @@ def print_table(results, tuners):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["rivals", "contrary", "ablation"], nargs="?", default="rivals")
+    parser.add_argument("table", choices=RIVALS, nargs="?", default="rivals")
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--first-seed", type=int, default=120, help="the search was developed on seeds below this")
+    parser.add_argument("--first-seed", type=int, default=130, help="the search was developed on seeds below this")
     options = parser.parse_args()
-    others = {"rivals": [*WRONG_GUESSES, FAIR, PLAIN], "contrary": [FAIR], "ablation": ABLATIONS}[options.table]
-    tuners, seeds = [GUIDED, *others], range(options.first_seed, options.first_seed + options.seeds)
+    tuners, seeds = [GUIDED, *RIVALS[options.table]], range(options.first_seed, options.first_seed + options.seeds)
     names = [name for name in SCENARIOS if options.table == "rivals" or not SCENARIOS[name].defaults_win]
     with ProcessPoolExecutor() as processes:
-        submit = functools.partial(processes.submit, arrivals, contrary=options.table == "contrary", tuners=tuners)
+        submit = functools.partial(processes.submit, arrivals, table=options.table, tuners=tuners)
         jobs = {name: [submit(name, seed) for seed in seeds] for name in names}
         results = {name: [job.result() for job in runs] for name, runs in jobs.items()}
     print("Simulated. Median GPU minutes to come within 3% of the optimum.\n")
-    print_table(results, tuners)
+    print_table(results, tuners, budget_of(options.table))
 
 
 if __name__ == "__main__":

@@ -413,7 +413,7 @@ KNOBS: dict[str, KnobSpec] = {
         why_not_value=lambda ranks, on: _why_not_count({DATA_PARALLEL: ranks}, on),
         in_shape=True,
         speed=(lambda ranks, _: priors.DATA_PARALLEL * (ranks != "1"),),
-        spread=priors.EXPERT_PARALLEL_SPREAD,
+        spread=priors.TENSOR_PARALLEL_SPREAD,
     ),
     REPLICAS: KnobSpec(
         default=1,

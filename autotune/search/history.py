@@ -210,7 +210,8 @@ class History:
         return self.boots[trial.boot].facts if trial.boot in self.boots else Facts()
 
     def find(self, settings: Settings) -> Trial | None:
-        return next((trial for trial in self.judged() if trial.settings == settings), None)
+        """The latest trial with these settings."""
+        return next((trial for trial in reversed(self.judged()) if trial.settings == settings), None)
 
     def proofs(self, trial: Trial, since: int = 0) -> list[Boot]:
         """The plain boots, from number `since` on, that measured this trial afresh."""

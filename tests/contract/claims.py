@@ -72,7 +72,8 @@ def _flags(source, code, spaces):
     names = {*knobs.KNOBS, *(knob.name for knob in spaces), *re.findall(r'given\("([\w.-]+)"\)', code)}
     names |= {name for spec in knobs.KNOBS.values() for name in spec.other_spellings}
     names |= {knobs.LINEAR_PER_FORMAT, knobs._DECODE_GRAPHS, "host", "port", "enable-extensible-kv-cache"}
-    for name in sorted(name for name in names if not name.startswith("env.")):
+    names |= {"worker-extension-cls", "scheduler-cls"}
+    for name in sorted(name for name in names - {knobs.REPLICAS} if not name.startswith("env.")):
         flag, _, key = name.partition(".")
         config = source.definition("config/*.py", flag.title().replace("-", "")) if key else ""
         yield f"flag {name}", flag in source.flags and (not key or f"\n    {key}:" in config)
@@ -126,6 +127,12 @@ def _internals(source):
     for (file, name), patterns in _HOOKED.items():
         text = source.definition(file, name)
         yield from ((f"hook {name} {pattern}", bool(re.search(pattern, text))) for pattern in patterns)
+    yield "route /collective_rpc", '"/collective_rpc"' in source.read("entrypoints/**/*.py")
+    # Otherwise a search boot, which sets it, would not share its compilation with a plain boot.
+    yield (
+        "VLLM_SERVER_DEV_MODE is no part of the compile key",
+        '        "VLLM_SERVER_DEV_MODE",' in source.read("envs.py"),
+    )
     config = source.read("config/vllm.py")
     yield "models that are never compiled", all(f'"{name}' in config for name in _NEVER_COMPILED)
 

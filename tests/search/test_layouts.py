@@ -67,7 +67,7 @@ def test_at_a_fixed_rate_no_layout_is_abandoned():
     assert len(state.history.trials) > 1 and {trial.status for trial in state.history.trials} == {"complete"}
 
 
-@pytest.mark.parametrize(("penalty", "expected"), [(0, "data-parallel-size"), (0.2, "replicas")])
+@pytest.mark.parametrize(("penalty", "expected"), [(0, "data-parallel-size"), (0.2, "replicas"), (1, "replicas")])
 def test_vllms_own_data_parallelism_is_exported_where_it_is_as_good(penalty, expected):
     world = World(TWO_CARDS, 0)
     world.rank_penalty = penalty
@@ -92,7 +92,7 @@ def test_replicas_in_containers_get_their_own_names_ports_and_gpus():
 def test_replicas_are_searched_through_ray_confirmed_together_and_exported(rig):
     rig.env |= {"FAKE_GPUS": "2", "FAKE_STEP": "0.01"}
     options = ["--objective", "capacity", "--slo", "ttft_p90<=130ms", "--tune", "tensor-parallel-size=1,2"]
-    lengths = ["--prompt-tokens", "8", "--output-tokens", "16", "--budget", "5m"]
+    lengths = ["--prompt-tokens", "8", "--output-tokens", "16", "--budget", "100s"]
     said = rig.call("run", "model", "--out", "study", *options, *lengths, "--", "--max-num-seqs", "4").stdout
     shown = rig.show()
     assert shown["best"]["changes"] == {"replicas": 2} and (shown["best"]["score"], shown["baseline"]["score"]) == (

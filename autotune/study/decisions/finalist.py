@@ -19,7 +19,7 @@ from autotune.study.decisions.budget import LARGE_GAIN, Budget, first_plain_boot
 _MOST_FINALISTS = 4
 """So many may pass a plain boot after one search. Past that the differences between them are noise."""
 _MOST_SIMPLIFIED, _MOST_WEIGHED = 2, 32
-_AS_GOOD = 0.02
+_CLOSE = 0.85
 _OPEN_CHANCE = 0.2
 """A trial with this chance of a gain that matters keeps the baseline from being called the best."""
 
@@ -52,10 +52,21 @@ def _as_one_server(search: Search, budget: Budget, leader: Trial) -> Trial | Set
     """vLLM's own data parallelism needs no balancer, so it replaces replicas where it is as good."""
     problem, shape = search.problem, search.problem.deployment.shape(leader.settings)
     settings = problem.tidy(leader.settings | {knobs.DATA_PARALLEL: shape.engines, knobs.REPLICAS: 1})
-    if shape.replicas == 1 or shape.engines not in problem.choices(knobs.DATA_PARALLEL, settings):
+    ranks = problem.space.knobs.get(knobs.DATA_PARALLEL)
+    if shape.replicas == 1 or ranks is None or shape.engines not in ranks.values:
         return leader
+
+    def speed(trial: Trial) -> float:
+        seen = [m for boot in search.history.proofs(trial) for m in boot.measurements] or trial.measurements
+        return problem.objective.mean_speed(seen, problem.gpus(trial.settings))
+
     if twin := search.history.find(settings):
-        return twin if twin.status == "complete" and search.posterior.lead(leader, twin) < _AS_GOOD else leader
+        tie = math.exp(-TIE - search.posterior.boot_noise.spread)
+        if twin.status == "complete":
+            return twin if speed(twin) > tie * speed(leader) else leader
+        # The search abandons what does not beat the leader, so one that came close has yet to show whether it ties.
+        if twin.status != "abandoned" or speed(twin) < _CLOSE * speed(leader):
+            return leader
     # Only once the replicas are safe to export, and with time left to make either of them sure.
     pair = search.costs.plain_boot(leader) + search.costs.plain_boot(search.history.reference or {})
     in_time = (search.costs.plain_boot(settings, leader.context or 1) + pair * 2).likely <= budget.left
