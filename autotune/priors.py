@@ -140,11 +140,27 @@ SLICE_OVERHEAD = Prior(2 * 2**30, "bytes", _JUDGEMENT)
 """A slice takes this for its CUDA context, activations and graphs."""
 RECURRENT_STATE = Prior(8 * 2**20, "bytes a request and layer", _JUDGEMENT)
 
+# How much of an earlier study holds. The correlations of all that has changed are multiplied.
+AFTER_NOTHING = Prior(0.98, "correlation", _JUDGEMENT)
+AFTER_VLLM = Prior(0.85, "correlation", _SIMULATION)
+AFTER_DRIVER = Prior(0.95, "correlation", _JUDGEMENT)
+AFTER_DEVICE = Prior(0.6, "correlation", _JUDGEMENT)
+AFTER_WEIGHTS = Prior(0.98, "correlation", _JUDGEMENT)
+"""This is for a fine-tune of the same shape and format."""
+AFTER_FLAGS = Prior(0.9, "correlation", _JUDGEMENT)
+AFTER_WORKLOAD = Prior(0.75, "correlation", _JUDGEMENT)
+MEMORY_FAILURE_CURED = Prior(0.2, "chance", _JUDGEMENT)
+"""A setting that ran out of memory on this card serves after another change."""
+NEW_IN_RELEASE = Prior(0.03, _LOG, _JUDGEMENT)
+"""This gain is expected of a value that the earlier study could not have."""
+
 # Noise and risk.
 REPEAT_NOISE = Prior(0.03, _LOG, _JUDGEMENT)
 REPEAT_NOISE_WEIGHT = Prior(3, "repeats", _JUDGEMENT)
 BOOT_NOISE = Prior(0.04, _LOG, _H100_BOOTS)
 """Boots of one launch differed by 0% to 8% there."""
+DAY_DRIFT = Prior(0.05, _LOG, _JUDGEMENT)
+"""A machine may be so much slower on another day, through its clocks, its heat and its neighbours."""
 BOOT_NOISE_WEIGHT = Prior(2, "boots", _JUDGEMENT)
 ABANDONED_NOISE = Prior(0.15, _LOG, _JUDGEMENT)
 NEW_VALUE_SERVES = Prior(0.92, "chance", _JUDGEMENT)

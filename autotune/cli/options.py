@@ -13,7 +13,7 @@ _OBJECTIVES = sorted(path.stem for path in Path(__file__).parents[1].glob("searc
 _CANNOT_BE_COMBINED = {
     "--space": "Give one; a space file can start from a built-in space with `extends:`.",
     "--gpu": "List the GPUs in one, as in --gpu 0,1.",
-} | dict.fromkeys(["--from", "--config", "--workload", "--objective", "--sampler"], "A study has one.")
+} | dict.fromkeys(["--from", "--config", "--workload", "--objective", "--sampler", "--after"], "A study has one.")
 """Whoever repeats these wants both. Others are repeated to override a script's defaults."""
 
 
@@ -90,6 +90,7 @@ study = _group(
     service,
     var,
     click.option("--config", type=click.Path(path_type=Path), help="These options as YAML. Default: ./autotune.yaml."),
+    click.option("--after", type=click.Path(), metavar="STUDY", help="Start from what an earlier study learned."),
     click.option("--space", metavar="NAME|FILE", help="What to search: default, speculative, or a file."),
     click.option("--tune", multiple=True, metavar="FLAG=A,B,C", help="Search these knobs alone. Repeatable."),
     click.option("--pin", multiple=True, metavar="FLAG", help="Keep this knob as given. Repeatable."),

@@ -81,6 +81,19 @@ class Deployment(Record):
         """The GPUs' compute capability, as in 90; zero on the CPU."""
         return self.gpus[0].sm if self.gpus else 0
 
+    @property
+    def device(self) -> str:
+        return self.gpus[0].name if self.gpus else "the CPU"
+
+    def has_weights_of(self, other: "Deployment") -> bool:
+        """A fine-tune has the same metadata, so the place that the weights come from counts too."""
+
+        def origin(launch: Launch) -> tuple[str, Any]:
+            on_host = launch.container and launch.model.startswith("/") and launch.container.host_path(launch.model)
+            return on_host or launch.model, launch.args.get("revision")
+
+        return origin(self.launch) == origin(other.launch) and self.checkpoint.is_same_as(other.checkpoint)
+
     def given(self, knob: str) -> Any:
         """The launch's own value, or None."""
         if knob.startswith("env."):

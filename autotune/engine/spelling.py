@@ -1,5 +1,6 @@
 """Spelling a launch and its settings for the installed version, by the flags that it has."""
 
+from collections.abc import Collection
 from typing import Any
 
 from autotune.engine import knobs
@@ -34,14 +35,17 @@ def check_value(name: str, value: Any) -> Any:
         raise InputError(f"--{name} {value}: {error}.") from None
 
 
-def adapt_launch(launch: Launch, install: Install) -> tuple[Launch, list[str]]:
-    """The launch in the install's full flag names, less the flags that it no longer has, with notices."""
+def adapt_launch(launch: Launch, install: Install, accepted: Collection[str] = ()) -> tuple[Launch, list[str]]:
+    """The launch in the install's full flag names, less the flags that it no longer has, with notices.
+
+    A flag that looks like a typing error is refused, unless another vLLM has `accepted` it.
+    """
     args, notices = {}, dead_variables(launch, install.minor)
     for typed, value in launch.args.items():
         name = full_flag_name(typed, install)
         if name is None:
             close = suggestion(f"--{typed}", (f"--{flag}" for flag in install.flags))
-            if close and typed not in REMOVED_FLAGS:
+            if close and typed not in REMOVED_FLAGS and typed not in accepted:
                 raise InputError(f"vLLM {install.version} has no flag --{typed}.{close}")
             fix = REMOVED_FLAGS.get(typed, "check whether a newer flag replaces it")
             notices.append(f"Dropped --{typed}, which vLLM {install.version} does not have: {fix}.")

@@ -53,6 +53,11 @@ class Checkpoint(Record):
         known = {name for name in ("weight_bytes", "digest") if getattr(self, name) and getattr(other, name)}
         return self.model_dump(include=_SHAPE | known) == other.model_dump(include=_SHAPE | known)
 
+    def has_shape_of(self, other: "Checkpoint") -> bool:
+        """It holds for a fine-tune, which may have added a few tokens."""
+        compared = _SHAPE - {"vocabulary"} | {"format", "attention"}
+        return self.model_dump(include=compared) == other.model_dump(include=compared)
+
 
 def describe_checkpoint(config: Config, weight_bytes: int) -> Checkpoint:
     text = {**config, **(config.get("text_config") or config.get("llm_config") or {})}

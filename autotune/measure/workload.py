@@ -237,15 +237,21 @@ class WorkloadOptions(NamedTuple):
 
 
 def build_workload(
-    asked: WorkloadOptions, notices: list[str], usual_concurrency: int = DEFAULT_CONCURRENCY, whole_file: bool = False
+    asked: WorkloadOptions,
+    notices: list[str],
+    usual_concurrency: int = DEFAULT_CONCURRENCY,
+    whole_file: bool = False,
+    earlier: Workload | None = None,
 ) -> Workload:
-    """Build a workload from a preset or a file of requests. Only what the user left open may be sized."""
+    """Build a workload from a preset, a file of requests or a study's. Only what the user left open may be sized."""
     given = {"prompt": asked.prompt_tokens, "output": asked.output_tokens, "requests": asked.requests}
     named, name = bool(asked.name or asked.prompt_tokens or asked.output_tokens), asked.name or "default"
     if asked.rate and asked.concurrency:
         raise InputError(
             f"--rate {asked.rate:g} and --concurrency {asked.concurrency} are two ways to pace a load. Give one."
         )
+    if earlier and not asked.name:
+        return _changed(earlier, asked)
     if name.lower() in PRESETS:
         preset = PRESETS[name.lower()]
     elif Path(name).exists():
@@ -254,7 +260,7 @@ def build_workload(
         raise InputError(f"--workload {name} is neither a preset nor a file.{suggestion(name, PRESETS)}")
     concurrency = asked.concurrency or preset.get("concurrency", usual_concurrency)
     rate = asked.rate or preset.get("rate")
-    requests = max(8, round(rate * _SECONDS_AT_A_RATE)) if rate else concurrency
+    requests = _requests_at(rate) if rate else concurrency
     chosen = {
         "prompt_tokens": asked.prompt_tokens or preset["prompt_tokens"],
         "output_tokens": asked.output_tokens or preset["output_tokens"],
@@ -264,6 +270,30 @@ def build_workload(
     }
     adjustable = [part for part, value in given.items() if value is None]
     return Workload(**preset | chosen, adjustable=adjustable, named=named)
+
+
+def _changed(workload: Workload, asked: WorkloadOptions) -> Workload:
+    if workload.rows and asked.prompt_tokens:
+        raise InputError(f"--prompt-tokens {asked.prompt_tokens} cannot change a study's own prompts. Add --workload.")
+    adjustable = set(workload.adjustable)
+    if asked.rate or asked.concurrency:
+        requests = asked.concurrency or _requests_at(asked.rate or 0)
+        concurrency = asked.concurrency or workload.concurrency
+        workload = workload.but(rate=asked.rate, replays=False, concurrency=concurrency, requests=requests)
+        adjustable.add("requests")
+    given = {"prompt": asked.prompt_tokens, "output": asked.output_tokens, "requests": asked.requests}
+    return workload.but(
+        prompt_tokens=asked.prompt_tokens or workload.prompt_tokens,
+        output_tokens=asked.output_tokens or workload.output_tokens,
+        requests=asked.requests or workload.requests,
+        rows=tuple(map(_without_output_lengths, workload.rows)) if asked.output_tokens else workload.rows,
+        adjustable=tuple(part for part, value in given.items() if part in adjustable and value is None),
+        named=workload.named or bool(asked.prompt_tokens or asked.output_tokens),
+    )
+
+
+def _requests_at(rate: float) -> int:
+    return max(8, round(rate * _SECONDS_AT_A_RATE))
 
 
 def _of_file(path: Path, asked: WorkloadOptions, notices: list[str], whole: bool) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from autotune.report.setup import workload_text
 from autotune.report.speculation_text import speculation_remarks
 from autotune.report.verdict_text import missed_text, score_text
 from autotune.search.changes import Contribution, contributions
+from autotune.search.earlier import WINNER_REASON
 from autotune.search.history import Trial
 from autotune.search.space import describe_settings, shown_value
 from autotune.study.storage.folder import log_path
@@ -34,6 +35,7 @@ def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
     if brought := contributions(result.problem, result.history, best.settings):
         parts = (f"{' with '.join(change.knobs)} {contribution_text(result, change)}" for change in brought)
         said.append(f"What each change brought in the search: {'; '.join(parts)}.")
+    said.append(_earlier_winner(result))
     said += speculation_remarks(result, best, reference)
     if (replicas := result.replicas(best)) > 1:
         said.append(f"It is {replicas} servers, which were confirmed together. {NEEDS_BALANCER}")
@@ -52,6 +54,17 @@ def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
         )
         said.append(f"Context against speed: {'; '.join(pairs)}.")
     return [text for text in said if text]
+
+
+def _earlier_winner(result: Result) -> str:
+    winner, boots = result.problem.earlier.winner, result.history.boots.values()
+    own = {boot.number for boot in boots if boot.proposal.reason == WINNER_REASON}
+    trial = next((t for t in result.history.trials if t.boot in own or (winner and t.settings == winner)), None)
+    if trial is None:
+        return ""
+    made = "" if trial.score is None else f"makes {score_text(result.objective, result.figures(trial).score)}"
+    outcome = f"fails ({trial.failure.cause})" if trial.failure else made or "is clearly slower"
+    return f"The earlier study's winner, here trial {trial.number}, now {outcome}."
 
 
 def contribution_text(result: Result, change: Contribution) -> str:

@@ -9,7 +9,7 @@ def setup_rows(state: State) -> list[tuple[str, str]]:
     deployment, objective = problem.deployment, problem.objective
     gpus, container = deployment.gpus, deployment.launch.container
     numbers = ", ".join(str(gpu.index) for gpu in gpus)
-    budget = format_seconds(state.budget)
+    budget, after = format_seconds(state.budget), state.definition.after
     return [
         ("Model", deployment.launch.model),
         ("vLLM", deployment.install.version + (f" in {container.image}" if container else "")),
@@ -22,6 +22,7 @@ def setup_rows(state: State) -> list[tuple[str, str]]:
         ),
         ("Objective", ", ".join([objective.goal, *map(str, objective.slos)])),
         ("Workload", _workload(state)),
+        *[("After", f"{after}: {'; '.join(problem.earlier.changes) or 'nothing has changed'}")] * bool(after),
         (
             "Budget",
             budget

@@ -11,6 +11,7 @@ from autotune.search.models.posterior import Identity
 from autotune.search.search import Candidate, Search
 
 _BEAM_ROUNDS, _BEAM_WIDTH = 4, 2
+_EARLIER_BEST = 12
 _SMALL_SPACE = 400
 """A space of up to so many points is weighed whole."""
 _MOST_NEIGHBOURS = 128
@@ -46,7 +47,8 @@ def _elsewhere(search: Search, leader: Settings) -> list[Settings]:
     listed = [knob.values for knob in space.values()]
     points = itertools.product(*listed) if math.prod(map(len, listed)) <= _SMALL_SPACE else ()
     whole = [dict(zip(space, values, strict=True)) for values in points]
-    runners_up = [trial.settings for trial in search.posterior.ranked[1:4]]
+    earlier = [problem.earlier.winner, *(trial.settings for trial in problem.earlier.trials[1:] if not trial.failure)]
+    runners_up = [*(trial.settings for trial in search.posterior.ranked[1:4]), *filter(None, earlier[:_EARLIER_BEST])]
     return [*(problem.snap(leader | s) for s in whole), *map(problem.snap, runners_up), *recent_repairs(search, leader)]
 
 

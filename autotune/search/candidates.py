@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from autotune.engine import knobs
 from autotune.engine.deployment import Settings
+from autotune.search.earlier import WINNER_REASON
 from autotune.search.history import Trial, settings_key
 from autotune.search.limits import with_screening_limits
 from autotune.search.repairs import repair
@@ -42,6 +43,19 @@ class Admission:
         if self._search.problem.can_screen:
             return point.key.choices, point.key.outside_the_space, point.shape.prefill_graphs, point.shape.draft_depth
         return self._search.posterior.identity(point)
+
+
+def earlier_winner(search: Search) -> Candidate | None:
+    """The winner of the study that this one comes after, until it has been tried or a rule excludes it."""
+    problem = search.problem
+    if not problem.earlier.winner or any(b.proposal.reason == WINNER_REASON for b in search.history.boots.values()):
+        return None
+    # The context that was fitted then may be too short for this study, or no longer fit.
+    own_length = {name: value for name, value in problem.earlier.winner.items() if name != knobs.LENGTH}
+    offered = (problem.objective.to_boot(search, problem.snap(s)) for s in (problem.earlier.winner, own_length))
+    allowed = next((s for s in offered if search.rules.allow(s, problem.deployment.shape(s))), None)
+    fresh = allowed is not None and settings_key(allowed) not in search.tried | search.booted
+    return next(iter(search.weigh([allowed], in_order=False)), None) if allowed is not None and fresh else None
 
 
 def repair_of(search: Search, trial: Trial, floor: int) -> Settings | None:

@@ -9,6 +9,7 @@ from autotune.engine.deployment import Deployment, Settings, Shape
 from autotune.engine.live_limits import Limits
 from autotune.measure.workload import Workload
 from autotune.record import Record
+from autotune.search.earlier import Earlier
 from autotune.search.objective import AnyObjective
 from autotune.search.space import Space
 
@@ -21,6 +22,7 @@ class Problem(Record):
     seed: int = 0
     boot_each: bool = False
     sampler: str = "guided"
+    earlier: Earlier = Earlier()
 
     def tidy(self, settings: Settings) -> Settings:
         """The settings without those that change nothing, and those whose condition does not hold."""

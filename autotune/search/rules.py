@@ -9,6 +9,7 @@ from autotune.engine.causes import OUT_OF_MEMORY, Cause, Failure
 from autotune.engine.deployment import Settings, Shape
 from autotune.engine.facts import Facts
 from autotune.engine.kernels import attention_accepts
+from autotune.search.earlier import Earlier
 from autotune.search.history import History, settings_key
 from autotune.search.models.memory import MemoryModel, block_size
 from autotune.search.problem import Problem
@@ -64,6 +65,18 @@ class Rules:
         for key, found in findings(history, self._deployment.checkpoint).items():
             if found.refused:
                 self._learned[key], self._taught_by[key] = self._rule_for_values(found.kernel), "its slice"
+        self._doubted: list[Rule] = []
+        if any(trial.failure for trial in problem.earlier.trials):
+            self._take_over(Rules(problem.but(earlier=Earlier()), problem.earlier.history, memory))
+
+    def _take_over(self, earlier: "Rules") -> None:
+        """An earlier study's rule is dropped once a trial has served in spite of it."""
+        served = [(settings, self._deployment.shape(settings)) for settings in self._working[-200:]]
+        rules = [rule for rule in earlier._learned.values() if not any(rule(*trial) for trial in served)]
+        if self._problem.earlier.failures_hold:
+            self._learned["a trial of the earlier study"] = lambda *trial: any(rule(*trial) for rule in rules)
+        else:
+            self._doubted = rules
 
     def allow(self, settings: Settings, shape: Shape) -> bool:
         return not self.why_not(settings, shape)
@@ -108,7 +121,8 @@ class Rules:
         new = self._unproven(settings)
         serves = float(priors.NEW_VALUE_SERVES ** sum(knobs.spec_of(name).may_fail for name, _ in new))
         innocent = math.prod(self._innocence.get(value, 1) for value in new)
-        return serves * innocent * self._memory.chance_to_hold(shape, max(shape.length, self._floor))
+        cured = priors.MEMORY_FAILURE_CURED if any(rule(settings, shape) for rule in self._doubted) else 1
+        return serves * innocent * cured * self._memory.chance_to_hold(shape, max(shape.length, self._floor))
 
     def _unproven(self, settings: Settings) -> set[tuple[str, str]]:
         return {(name, value_text(value)) for name, value in settings.items()} - self._proven

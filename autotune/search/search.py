@@ -79,6 +79,7 @@ class Search:
         begun = [*(trial.settings for trial in history.judged()), *(proposal.settings for proposal in pending)]
         speculates = knobs.SPECULATION in problem.space.knobs
         self._drafters = {"", *(problem.deployment.shape(s).drafter for s in (begun if speculates else [{}]))}
+        self._drafters |= problem.earlier.accepted_drafts.keys()
         self._degrees = (
             {problem.deployment.shape(s).tensor_parallel for s in begun} if problem.objective.compares_layouts else None
         )
@@ -97,12 +98,16 @@ class Search:
         assert self._posterior
         return self._posterior
 
-    def weigh(self, offered: Iterable[Settings]) -> list[Candidate]:
-        """The offered settings as candidates, without those that a rule excludes or that would repeat a trial."""
+    def weigh(self, offered: Iterable[Settings], in_order: bool = True) -> list[Candidate]:
+        """The offered settings as candidates, without those that a rule excludes or that would repeat a trial.
+
+        With `in_order`, a drafter's depths wait for its deepest.
+        """
         posterior, objective = self.posterior, self.problem.objective
         points = ((settings, posterior.features(settings)) for settings in offered)
         new = ((settings, point) for settings, point in points if self._is_new(settings, point))
-        kept = [(s, point) for s, point in new if self._is_due(point.shape) and self.rules.allow(s, point.shape)]
+        due = ((settings, point) for settings, point in new if not in_order or self._is_due(point.shape))
+        kept = [(s, point) for s, point in due if self.rules.allow(s, point.shape)]
         if not kept:
             return []
         leading, candidates = sum(posterior.features(posterior.ranked[0].settings).guesses), []
@@ -167,8 +172,11 @@ class Search:
         if len(changed) != 1 or not alike:
             return 0
         (index,) = changed
-        unseen = (index, point.choices[index]) not in posterior.seen_choices and not posterior.is_kernel(index)
-        return priors.SURPRISE * unseen
+        if (index, point.choices[index]) in posterior.seen_choices:
+            return 0
+        if posterior.is_new_in_release(point, index):
+            return priors.NEW_IN_RELEASE
+        return priors.SURPRISE * (not posterior.is_kernel(index))
 
     def _is_new(self, settings: Settings, point: Features) -> bool:
         # Screening measured these limits with a larger boot's cache, which matters only if the load fills it.
@@ -179,7 +187,7 @@ class Search:
     def _is_due(self, shape: Shape) -> bool:
         """A drafter first runs at its deepest, which shows all depths' acceptance. If that fails, its shallowest."""
         knob, deployment = self.problem.space.knobs.get(knobs.SPECULATION), self.problem.deployment
-        if not shape.drafter or knob is None or knob.asked:
+        if not shape.drafter or knob is None or knob.asked or shape.drafter in self.problem.earlier.accepted_drafts:
             return True
         runs = [trial for trial in self.history.judged() if deployment.shape(trial.settings).drafter == shape.drafter]
         if any(trial.measurements for trial in runs):

@@ -1,39 +1,52 @@
 """Running a study: from a specification, or on from where it stopped."""
 
 import contextlib
-import os
+import itertools
+import shlex
 import time
 from pathlib import Path
 
-from autotune.engine.environment import NOT_FOR_TRIALS
+from autotune.engine.spelling import full_flag_name
 from autotune.errors import InputError
-from autotune.launch.secrets import withhold_secrets
+from autotune.search.problem import Problem
 from autotune.study.optimize import optimize
+from autotune.study.setup.after import with_earlier
 from autotune.study.setup.definition import Allowance, Defined, Definition, define
 from autotune.study.setup.machine import Machine, check_same_machine, find_machine
 from autotune.study.setup.plan import make_problem, narrowest_trial
 from autotune.study.setup.spec import StudySpec
+from autotune.study.setup.stored_secrets import check_secrets, recover_secrets, with_environment
 from autotune.study.state import Progress, State
 from autotune.study.storage.folder import only_driver
-from autotune.study.storage.identity import default_folder, fingerprint, is_same_study
+from autotune.study.storage.identity import (
+    default_folder,
+    fingerprint,
+    is_on_another_vllm,
+    is_same_study,
+    similar_folders,
+)
 from autotune.study.storage.store import Store
 from autotune.study.watcher import Watcher
 
 
 def plan_study(spec: StudySpec) -> State:
-    definition, secrets, notices = _defined(spec)
+    (definition, secrets, notices), earlier = _defined(spec)
     allowance = Allowance.of(spec)
     machine = find_machine(definition, allowance, secrets, notices, to_run=False)
-    problem = make_problem(definition, machine.deployment, notices)
+    problem = _problem(definition, machine, earlier, notices)
     return State(definition, problem, Progress(allowance=allowance, notes=notices))
 
 
 def run_study(spec: StudySpec, watcher: Watcher) -> Store:
     began = time.monotonic()
-    definition, secrets, notices = _defined(spec)
+    (definition, secrets, notices), earlier = _defined(spec)
     allowance, folder = Allowance.of(spec), Path(spec.out).expanduser() if spec.out else default_folder(definition)
+    if earlier and folder.resolve() == Path(definition.after):
+        raise InputError(f"--out {folder} is the study of --after, which is only read. Choose another folder.")
     if store := Store.find(folder):
         if not is_same_study(store, definition):
+            if is_on_another_vllm(folder, definition):
+                raise InputError(_retune_advice(folder, spec))
             raise InputError(
                 f"--out {folder} holds another study, with a different launch, space or workload. "
                 f"Choose another folder, or go on with that one: autotune resume {folder}"
@@ -41,11 +54,14 @@ def run_study(spec: StudySpec, watcher: Watcher) -> Store:
         return resume_study(store, allowance, watcher, secrets)
     if (folder / "best.yaml").exists() or (folder / "best.sh").exists():
         raise InputError(f"--out {folder} holds a best.yaml or best.sh that the study would overwrite. Choose another.")
+    if not earlier:
+        others = (other for other in similar_folders(definition) if is_on_another_vllm(other, definition))
+        notices += [_retune_advice(other, spec) for other in itertools.islice(others, 1)]
     for notice in notices:
         watcher.say(notice)
     told = len(notices)
     machine = find_machine(definition, allowance, secrets, notices)
-    problem = make_problem(definition, machine.deployment, notices)
+    problem = _problem(definition, machine, earlier, notices)
     for notice in notices[told:]:
         watcher.say(notice)
     known = tuple(name for name in definition.launch.withheld if name in secrets)
@@ -65,14 +81,14 @@ def resume_study(
         state = store.load()
         before = state.progress
         after = before.allowance.updated(allowance)
-        secrets = _recover_secrets(state.definition) if secrets is None else secrets
+        secrets = recover_secrets(state.definition) if secrets is None else secrets
         if not goes_on(state, after):
-            _check_still_holds(state, gpu, secrets, watcher)
+            _check_still_holds(state, store.folder, gpu, secrets, watcher)
             watcher.say("This study has finished. Give it a larger --budget or more --trials to search on.")
             return store
-        _check_secrets(state, secrets)
+        check_secrets(state, secrets)
         machine = find_machine(_as_first_run(state, gpu), after, secrets, [])
-        changes = check_same_machine(state.problem.deployment, machine.deployment)
+        changes = check_same_machine(state.problem.deployment, machine.deployment, store.folder)
         for change in changes:
             watcher.say(change)
         state.progress = reopened(before, after).but(notes=tuple(dict.fromkeys([*before.notes, *changes])))
@@ -113,42 +129,41 @@ def _as_first_run(state: State, gpu: str | None) -> Definition:
     return definition.but(launch=launch, gpu=gpu or definition.gpu)
 
 
-def _check_still_holds(state: State, gpu: str | None, secrets: dict[str, str], watcher: Watcher) -> None:
+def _check_still_holds(state: State, folder: Path, gpu: str | None, secrets: dict[str, str], watcher: Watcher) -> None:
     """A finished result is shown again only for the vLLM, model and GPU that it was measured on."""
     definition = state.definition.but(gpu=gpu or state.definition.gpu)
     try:
         machine = find_machine(definition, state.progress.allowance, secrets, [], to_run=False)
     except InputError as error:
         return watcher.say(f"Whether this result still holds here could not be checked. {error}")
-    for change in check_same_machine(state.problem.deployment, machine.deployment):
+    for change in check_same_machine(state.problem.deployment, machine.deployment, folder):
         watcher.say(change)
     return None
 
 
-def _defined(spec: StudySpec) -> Defined:
-    """The definition, with the secrets that the launch leaves to the environment."""
-    definition, secrets, notices = define(spec)
-    return Defined(definition, _from_environment(definition) | secrets, notices)
+def _defined(spec: StudySpec) -> tuple[Defined, State | None]:
+    """The definition, and the study of `--after`."""
+    if not spec.after:
+        return with_environment(define(spec)), None
+    store = Store.open(Path(spec.after).expanduser())
+    assert store.folder
+    earlier = store.load()
+    definition, secrets, notices = with_environment(define(spec, earlier.definition))
+    if not (spec.model or spec.from_file):
+        secrets = recover_secrets(earlier.definition) | secrets
+        check_secrets(earlier, secrets)
+    accepted = [flag for flag in definition.launch.args if full_flag_name(flag, earlier.problem.deployment.install)]
+    definition = definition.but(after=str(store.folder.resolve()), accepted_flags=tuple(sorted(accepted)))
+    return Defined(definition, secrets, notices), earlier
 
 
-def _check_secrets(state: State, secrets: dict[str, str]) -> None:
-    stored = state.progress.secrets
-    needed = set(state.definition.launch.withheld if stored is None else stored).difference(NOT_FOR_TRIALS)
-    if missing := sorted(needed - secrets.keys()):
-        raise InputError(
-            f"This study's launch needs {', '.join(missing)}, which is secret and so was not stored. "
-            "Set it in the environment, or go on with the `autotune run` command that began the study."
-        )
+def _problem(definition: Definition, machine: Machine, earlier: State | None, notices: list[str]) -> Problem:
+    problem = make_problem(definition, machine.deployment, notices)
+    return with_earlier(problem, earlier, notices) if earlier else problem
 
 
-def _from_environment(definition: Definition) -> dict[str, str]:
-    return {name: os.environ[name] for name in definition.launch.withheld if name in os.environ}
-
-
-def _recover_secrets(definition: Definition) -> dict[str, str]:
-    """They are not stored: take them from the launch file again, or else from the environment."""
-    secrets = _from_environment(definition)
-    if definition.launch.withheld and definition.source:
-        with contextlib.suppress(InputError):
-            secrets |= withhold_secrets(definition.read_source())[1]
-    return secrets
+def _retune_advice(folder: Path, spec: StudySpec) -> str:
+    where = ["--vllm", spec.vllm] if spec.vllm else ["--image", spec.image] if spec.image else []
+    own = ["--from", spec.from_file] if spec.from_file and not where else where or ["--vllm", "vllm"]
+    command = shlex.join(["autotune", "run", "--after", str(folder), *own])
+    return f"{folder} holds a study of this launch on another vLLM. To retune from what it learned:\n  {command}"

@@ -109,7 +109,7 @@ SCENARIOS = {
 }
 
 
-def pose(scenario, seed, **options):
+def pose(scenario, seed, install=INSTALL, **options):
     """The definition and the problem, made as the product makes them."""
     load = dict(zip(("requests", "prompt_tokens", "output_tokens", "concurrency"), scenario.load, strict=False))
     definition = define(
@@ -121,6 +121,6 @@ def pose(scenario, seed, **options):
         for index in range(scenario.cards)
     ]
     deployment = Deployment(
-        launch=definition.launch, install=INSTALL, gpus=gpus, widest=len(gpus), checkpoint=scenario.model.checkpoint
+        launch=definition.launch, install=install, gpus=gpus, widest=len(gpus), checkpoint=scenario.model.checkpoint
     )
     return definition, make_problem(definition, deployment, [])

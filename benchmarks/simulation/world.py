@@ -167,6 +167,9 @@ class World:
         """The part of the time that the GPU works. A slice shows nothing of a cliff, or of a contrary world."""
         return self._seconds(config, capacity, load, limits, {"piecewise": 0, "launch": 0, "eager": 0})
 
+    def is_working_choice(self, layer, kernel):
+        return not (self._is_automatic(layer, kernel) or self._flaw(layer, kernel))
+
     def is_garbage(self, config):
         return Cause.WRONG_OUTPUT in (self._flaw("linear", config.linear), self._flaw("moe", config.moe))
 
@@ -325,3 +328,19 @@ class ContraryWorld(World):
         }
         seconds = super().seconds(graphed if "graphs" in self._turned else config, capacity, load, limits)
         return seconds * math.exp(self._strength * sum(slower[name] for name in self._turned))
+
+
+class UpgradedWorld(World):
+    """The same machine on another vLLM. One kernel is `broken`, and about one in three has another speed."""
+
+    def __init__(self, scenario, seed, broken):
+        super().__init__(scenario, seed)
+        self._broken = broken
+
+    def _quality(self, layer, kernel):
+        draw = self._draw("upgrade", layer, kernel)
+        factor = draw.lognormvariate(0, 0.12) if draw.random() < 1 / 3 else 1
+        return tuple(factor * cost for cost in super()._quality(layer, kernel))
+
+    def _flaw(self, layer, kernel):
+        return Cause.UNSUPPORTED_BACKEND if (layer, kernel) == self._broken else super()._flaw(layer, kernel)

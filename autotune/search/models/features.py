@@ -68,6 +68,8 @@ class Features:
     """For each choice, the share of its knob's spread that the survey and the host's limit have left."""
     layout_gain: float = 0
     """This logarithm of the speed is mere arithmetic."""
+    correlation: float = 1
+    """It is below 1 for a trial of an earlier study."""
 
     @property
     def cache_bound(self) -> bool:
@@ -88,7 +90,7 @@ class Encoder:
         self._half_batch = priors.HALF_BATCH_GPU if self._deployment.gpus else priors.HALF_BATCH_CPU
         self._automatic: dict[tuple[str, str], str] = {}
         self._blocks: dict[str, int] = {}
-        self._accepted: dict[str, tuple[float, ...]] = {}
+        self._accepted = dict(problem.earlier.accepted_drafts)
         self._kernels = KernelTimes(self.choice_knobs)
         self._waiting: _Waiting | None = None
         self._crowding = 1.0

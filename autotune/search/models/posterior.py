@@ -12,12 +12,14 @@ from autotune.measure.measurement import Measurement
 from autotune.measure.statistics import Noise
 from autotune.measure.workload import Workload
 from autotune.search.history import History, Trial
+from autotune.search.models.earlier_results import EarlierResults
 from autotune.search.models.features import Encoder, Features, Key
 from autotune.search.models.memory import MemoryModel
 from autotune.search.models.surrogate import TIE, Improvement, Observation, Prediction, Surrogate
 from autotune.search.problem import Problem
 
 _MOST_OBSERVATIONS = 160
+_EARLIER_BOOTS = -1000
 _MISS_PENALTY = 2
 """Missing a latency limit by 10% counts as 20% less speed."""
 _MERIT_STEP = math.log(1.02)
@@ -39,6 +41,7 @@ class Posterior:
         self.problem, self._objective, self.history = problem, problem.objective, history
         assert history.reference
         self._encoder = Encoder(problem, workload, history.reference)
+        self._earlier = EarlierResults(problem)
         self._of_trial: list[Features] = []
         self._learned_from: set[int] = set()
         self._trials_learned_from = 0
@@ -48,9 +51,9 @@ class Posterior:
         self.memory = memory
         self._catch_up()
         usable = self._usable_trials()
-        begun = [*map(self.features_of, self.history.judged()), *map(self.features, pending)]
+        begun = [*map(self.features_of, self.history.judged()), *map(self.features, pending), *self._earlier.points()]
         self.seen_choices = {choice for point in begun for choice in enumerate(point.choices)}
-        observations = self._observations(usable)
+        observations = [*self._observations(usable), *self._earlier_observations()]
         self._fit(observations)
         means = self._surrogate.predict([self.features_of(trial) for trial in usable]).mean
         self._means = {trial.number: float(mean) for trial, mean in zip(usable, means, strict=True)}
@@ -67,6 +70,11 @@ class Posterior:
 
     def features_of(self, trial: Trial) -> Features:
         return self._of_trial[trial.number]
+
+    def is_new_in_release(self, point: Features, choice: int) -> bool:
+        """Whether the earlier study could not have this value, and no survey has timed it since."""
+        value = self._encoder.choice_knobs[choice], point.choices[choice]
+        return value in self.problem.earlier.new_values and point.doubts[choice] == 1
 
     def is_kernel(self, choice: int) -> bool:
         return bool(knobs.spec_of(self._encoder.choice_knobs[choice]).family)
@@ -132,9 +140,16 @@ class Posterior:
         self.boot_noise = Noise.of(speeds.values())
         return observations
 
-    def _observation(self, trial: Trial, measurements: Sequence[Measurement], boot: int) -> Observation:
+    def _earlier_observations(self) -> Iterator[Observation]:
+        """Their boots get numbers that no boot of this study has."""
+        for trial, point in zip(self._earlier.trials, self._earlier.points(), strict=True):
+            yield self._observation(trial, trial.measurements, _EARLIER_BOOTS - (trial.boot or 0), point)
+
+    def _observation(
+        self, trial: Trial, measurements: Sequence[Measurement], boot: int, point: Features | None = None
+    ) -> Observation:
         noise = priors.ABANDONED_NOISE if measurements[-1].abandoned else self._noise / math.sqrt(len(measurements))
-        return Observation(self.features_of(trial), self._value(trial, measurements), noise, boot)
+        return Observation(point or self.features_of(trial), self._value(trial, measurements), noise, boot)
 
     def _fit(self, observations: Sequence[Observation]) -> None:
         choices, under_slo = self._encoder.choice_knobs, bool(self._objective.slos)
@@ -145,6 +160,7 @@ class Posterior:
         for boot in self.history.boots.values():
             if boot.served and boot.number not in self._learned_from:
                 self._learned_from.add(boot.number)
+                self._earlier.learn(boot)
                 if self._encoder.learn(boot):
                     self._of_trial, self.tried = [], set()
         for trial in self.history.trials[self._trials_learned_from :]:

@@ -63,6 +63,7 @@ class _Encoded(NamedTuple):
     doubts: Array
     known: Array
     """This part of the mean holds under every hypothesis."""
+    correlation: Array
 
     def last(self) -> "_Encoded":
         return _Encoded(*(array[-1:] for array in self))
@@ -176,7 +177,8 @@ class Surrogate:
         guesses, doubts = np.array([p.guesses for p in points]), np.array([p.doubts for p in points])
         surveyed = np.array([point.surveyed for point in points])
         known = surveyed + np.array([point.layout_gain for point in points])
-        return _Encoded(np.array(codes, dtype=float), sizes, guesses, graphed, surveyed, doubts, known)
+        correlation = np.array([point.correlation for point in points], dtype=float)
+        return _Encoded(np.array(codes, dtype=float), sizes, guesses, graphed, surveyed, doubts, known, correlation)
 
 
 def _positions(point: "Features") -> list[float]:
@@ -206,7 +208,10 @@ def _covariance(prior: _Hypothesis, ours: _Encoded, theirs: _Encoded) -> Array:
         interaction += prior.local_variance * same_mode * near.prod(axis=2) * np.exp(-apart)
     each = prior.each_spread**2 * ours.guesses @ theirs.guesses.T
     shared = prior.shared_spread**2 * np.outer(ours.guesses.sum(axis=1), theirs.guesses.sum(axis=1))
-    return np.asarray(_LEVEL_SPREAD**2 + additive + interaction + each + shared)
+    # An earlier study has a level of its own, and the rest of what it saw holds only in part.
+    same_study = ours.correlation[:, None] == theirs.correlation
+    holds = np.where(same_study, 1, np.outer(ours.correlation, theirs.correlation))
+    return np.asarray(_LEVEL_SPREAD**2 * same_study + holds * (additive + interaction + each + shared))
 
 
 def chance_above_zero(mean: Array, spread: Array) -> Array:

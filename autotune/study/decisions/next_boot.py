@@ -7,7 +7,8 @@ from autotune.engine import knobs
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.deployment import Settings
 from autotune.execution.pool import Availability
-from autotune.search.candidates import repair_of
+from autotune.search.candidates import earlier_winner, repair_of
+from autotune.search.earlier import WINNER_REASON
 from autotune.search.history import Proposal, settings_key
 from autotune.search.samplers.base import Sampler
 from autotune.search.search import Candidate
@@ -93,6 +94,10 @@ def _sample_or_stop(now: Situation, sampler: Sampler, gpus: Availability) -> Enq
     def admits(candidate: Candidate) -> bool:
         return _is_hopeful(now, gpus, held, candidate) and may_boot(search, budget, held, candidate)
 
+    winner = earlier_winner(search)
+    if winner and winner.gpus <= gpus.widest and may_boot(search, budget, held, winner):
+        proposal = Proposal(settings=winner.settings, booted=winner.settings, reason=WINNER_REASON)
+        return Enqueue(with_shortcuts(search, proposal))
     next_up = next(filter(admits, sampler.candidates()), None) if sampler.follows_model else None
     if next_up and (survey := next_survey(now, gpus, next_up)):
         return Enqueue(survey)
@@ -139,6 +144,9 @@ def _first_launch(now: Situation) -> Enqueue | Fail | Stop:
         return Enqueue(with_shortcuts(search, Proposal(settings={}, booted={}, reason="baseline")))
     failed = [trial for trial in history.trials if trial.failure]
     if not history.beyond_repair and sum((trial.boot or 0) >= now.first_boot for trial in failed) <= _MOST_REPAIRS:
+        if (known := now.problem.earlier.repair) and settings_key(known) not in search.tried | search.booted:
+            proposal = Proposal(settings=known, booted=known, reason="the earlier study's repair")
+            return Enqueue(with_shortcuts(search, proposal))
         for trial in reversed(failed):
             repaired = repair_of(search, trial, now.problem.objective.min_context or 0)
             if repaired is not None and settings_key(repaired) not in search.tried | search.booted:

@@ -8,6 +8,7 @@ from autotune.engine.deployment import Settings
 from autotune.engine.live_limits import Limits
 from autotune.measure.measurement import Measurement
 from autotune.measure.sizing import target_seconds
+from autotune.search.candidates import earlier_winner
 from autotune.search.history import Boot, Trial
 from autotune.search.limits import other_limits
 from autotune.search.models.costs import Pace
@@ -69,6 +70,10 @@ def next_limits(now: Situation, sampler: Sampler, boot: Boot, limits: Limits, sc
         return None
     held, owed = reserve(search, budget), len(now.history.trials) <= _FEWEST_SCREENED
     options = other_limits(search, boot, limits, sampler.screening_credit)
+    if search.problem.earlier.correlation and (winner := earlier_winner(search)):
+        same = next((option for option in options if option.identity == winner.identity), None)
+        if same or may_boot(search, budget, held, winner):
+            return same
     worthy = (option for option in options if owed or worth_trying(budget, option))
     return next((option for option in worthy if may_screen(search, budget, held, option, screened)), None)
 

@@ -49,6 +49,10 @@ class Definition(Record):
     seed: int = 0
     boot_each: bool = False
     sampler: str = "guided"
+    after: str = ""
+    """The folder of the study that this one comes after."""
+    accepted_flags: tuple[str, ...] = ()
+    """These flags of the launch are no typing errors, since another vLLM has taken them."""
 
     def read_source(self) -> Launch:
         """The launch file as it is now."""
@@ -84,12 +88,17 @@ class Defined(NamedTuple):
     notices: list[str]
 
 
-def define(spec: StudySpec) -> Defined:
+def define(spec: StudySpec, earlier: Definition | None = None) -> Defined:
+    """With `earlier` and no launch of its own, it is that study, of which each option given replaces a part."""
     if (variables := parse_variables(spec.var)) and not spec.from_file:
         raise InputError("--var fills in the variables of a launch file. Name that with --from FILE.")
     read, notices = (
         read_launch(Path(spec.from_file), spec.service, None, variables) if spec.from_file else (Launch(), [])
     )
+    if spec.model or spec.from_file:
+        earlier = None
+    elif earlier:
+        spec, read = _with_options_of(earlier, spec), earlier.launch
     launch = _with_options(read, spec, notices)
     if any(secret_variable(flag) and isinstance(keys, list) for flag, keys in launch.args.items()):
         notices.append("Exports take one API key, as VLLM_API_KEY. Only --format source keeps all of yours.")
@@ -97,17 +106,20 @@ def define(spec: StudySpec) -> Defined:
     if spec.space and spec.tune:
         raise InputError(f"--space {spec.space} and --tune each say what to search. Give one of them.")
     listed = parse_tune(spec.tune) if spec.tune else read_space(spec.space or "default")
+    if earlier and not (spec.tune or spec.space):
+        asked = {name: knob for name, knob in earlier.knobs.items() if knob.asked}
+        listed = listed | asked if asked != earlier.knobs else asked
     pins = sorted({knob_name(pin) for option in spec.pin for pin in option.split(",")})
     if spec.draft and knobs.SPECULATION in pins:
         raise InputError(
             f"--draft {spec.draft[0]} cannot be tried while {knobs.SPECULATION} is pinned. Drop one of them."
         )
-    objective = _objective(spec)
+    objective = _objective(spec, earlier.objective if earlier else None)
     for name in set(objective.own_knobs) & {*pins, *listed}:
         raise InputError(f"--objective {objective.name} finds {name} itself. Do not pin or tune it.")
     if knobs.REPLICAS in listed and not objective.compares_layouts:
         raise InputError("--tune replicas compares layouts, which needs --objective capacity or --per-gpu. Add one.")
-    workload = _study_workload(spec, launch, knobs.SPECULATION in listed, notices)
+    workload = _study_workload(spec, launch, knobs.SPECULATION in listed, notices, _reusable_workload(earlier, spec))
     if not launch.model:
         notices.insert(0, f"No model was given, so this tunes a small public one: {DEMO_MODEL}.")
     definition = Definition(
@@ -129,23 +141,48 @@ def define(spec: StudySpec) -> Defined:
         boot_each=spec.boot_each,
         sampler=spec.sampler,
     )
+    if earlier:
+        origin = ("source", "source_launch", "service", "variables", "demo")
+        definition = definition.but(**{name: getattr(earlier, name) for name in origin})
     return Defined(definition, secrets, notices)
 
 
 def workload_of(
-    spec: StudySpec, notices: list[str], usual_concurrency: int = DEFAULT_CONCURRENCY, whole_file: bool = False
+    spec: StudySpec,
+    notices: list[str],
+    usual_concurrency: int = DEFAULT_CONCURRENCY,
+    whole_file: bool = False,
+    earlier: Workload | None = None,
 ) -> Workload:
     with reading("prompt-tokens"):
         prompt = Span.parse(spec.prompt_tokens) if spec.prompt_tokens else None
     with reading("output-tokens"):
         output = Span.parse(spec.output_tokens) if spec.output_tokens else None
     asked = WorkloadOptions(spec.workload, prompt, output, spec.concurrency, spec.requests, spec.rate)
-    return build_workload(asked, notices, usual_concurrency, whole_file)
+    return build_workload(asked, notices, usual_concurrency, whole_file, earlier)
 
 
 def slos_of(spec: StudySpec) -> list[Slo]:
     with reading("slo"):
         return [Slo.parse(text) for text in spec.slo]
+
+
+def _with_options_of(earlier: Definition, spec: StudySpec) -> StudySpec:
+    options: dict[str, object] = {"objective": earlier.objective.name, "draft": earlier.drafts}
+    options |= earlier.model_dump(include={"gpu", "lossless", "text_only", "seed", "boot_each", "sampler"})
+    if "objective" not in spec.model_fields_set or spec.objective == earlier.objective.name:
+        options["slo"] = tuple(map(str, earlier.objective.slos))
+    if not (spec.tune or spec.space):
+        options["pin"] = earlier.pins
+    return spec.model_copy(update={name: v for name, v in options.items() if name not in spec.model_fields_set})
+
+
+def _reusable_workload(earlier: Definition | None, spec: StudySpec) -> Workload | None:
+    """Some objectives keep only a part of the workload that they were given."""
+    if earlier is None:
+        return None
+    whole = earlier.objective.scores_workload and not earlier.objective.chooses_load
+    return earlier.workload if whole or earlier.objective.name == spec.objective else None
 
 
 def _holds_secret(name: str, value: str, secrets: dict[str, str]) -> bool:
@@ -178,7 +215,7 @@ def _located(model: str, launch: Launch) -> str:
     return os.path.abspath(folder) if model and not launch.container and os.path.exists(folder) else model
 
 
-def _objective(spec: StudySpec) -> Objective:
+def _objective(spec: StudySpec, earlier: Objective | None) -> Objective:
     with reading("min-context"):
         min_context = parse_count(spec.min_context) if spec.min_context else None
     with reading("headroom"):
@@ -188,14 +225,21 @@ def _objective(spec: StudySpec) -> Objective:
         raise InputError(f"--per-gpu ranks by throughput, and the objective is {spec.objective}. Leave it out.")
     if spec.capacity and not kind.chooses_load:
         raise InputError(f"--capacity {spec.capacity} goes with --objective capacity. Add that, or leave it out.")
-    return kind(
+    objective = kind(
         name=kind.option, slos=slos_of(spec), min_context=min_context, headroom=headroom, **kind.fields_from(dict(spec))
     )
+    if earlier and earlier.name == objective.name:
+        return earlier.but(**{name: getattr(objective, name) for name in objective.model_dump(exclude_defaults=True)})
+    return objective
 
 
-def _study_workload(spec: StudySpec, launch: Launch, tunes_speculation: bool, notices: list[str]) -> Workload:
+def _study_workload(
+    spec: StudySpec, launch: Launch, tunes_speculation: bool, notices: list[str], earlier: Workload | None
+) -> Workload:
     seqs = launch.args.get(knobs.SEQS)
-    workload = workload_of(spec, notices, seqs if type(seqs) is int and seqs > 0 else DEFAULT_CONCURRENCY)
+    workload = workload_of(
+        spec, notices, seqs if type(seqs) is int and seqs > 0 else DEFAULT_CONCURRENCY, earlier=earlier
+    )
     if spec.text_only and any(row.has_media for row in workload.rows):
         raise InputError(
             f"--text-only drops the encoder that the images or sound in {spec.workload} need. Leave it out."

@@ -1,7 +1,9 @@
 """The machine that a study runs on: its GPUs, its vLLM, and the workers on it."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from autotune.engine import knobs
 from autotune.engine.deployment import Deployment
@@ -58,17 +60,16 @@ def find_machine(
         worker = LocalWorker(install, secrets, patience)
         return Pool([Slot(worker, gpu) for gpu in gpus] or [Slot(worker)])
 
-    launch = _adapted(launch, definition.demo, install, on_cpu=not gpus, notices=notices)
+    launch = _adapted(launch, definition, install, on_cpu=not gpus, notices=notices)
     deployment = Deployment(
         launch=launch, install=install, gpus=gpus, widest=len(gpus) or 1, checkpoint=checkpoint, drafts=drafts
     )
     return Machine(deployment, open_pool)
 
 
-def check_same_machine(before: Deployment, now: Deployment) -> list[str]:
+def check_same_machine(before: Deployment, now: Deployment, folder: Path | None) -> list[str]:
     """Refuses a change that makes old scores incomparable with new ones, and notes a smaller one."""
-    cards = [deployment.gpus[0].name if deployment.gpus else "the CPU" for deployment in (before, now)]
-    changes = [f"the device changed from {cards[0]} to {cards[1]}"] * (cards[0] != cards[1])
+    changes = [f"the device changed from {before.device} to {now.device}"] * (before.device != now.device)
     if before.install.version != now.install.version:
         changes.append(f"vLLM changed from {before.install.version} to {now.install.version}")
     if not before.checkpoint.is_same_as(now.checkpoint):
@@ -76,7 +77,8 @@ def check_same_machine(before: Deployment, now: Deployment) -> list[str]:
     if changes:
         raise InputError(
             f"Since this study began, {' and '.join(changes)}, so its scores no longer hold. "
-            "Change back to resume it, or start a new study with another --out. `autotune show` has the old result."
+            "Change back to resume it; `autotune show` has the old result. To retune from what it learned:\n"
+            f"  {shlex.join(['autotune', 'run', '--after', str(folder)])}"
         )
     smaller = ["The image's tag now names another build"] * (before.install.image_id != now.install.image_id)
     if before.gpus and before.gpus[0].driver != now.gpus[0].driver:
@@ -95,7 +97,7 @@ def _cluster(
     share = check_value(knobs.SHARE, definition.launch.args.get(knobs.SHARE))
     cluster.keep(usable_gpus(cluster.gpus(), False, share, notices))
     launch, install, checkpoint, drafts = cluster.probe(definition.launch, secrets, definition.drafts)
-    launch = _adapted(launch, definition.demo, install, on_cpu=not cluster.gpus(), notices=notices)
+    launch = _adapted(launch, definition, install, on_cpu=not cluster.gpus(), notices=notices)
     deployment = Deployment(
         launch=launch,
         install=install,
@@ -107,11 +109,11 @@ def _cluster(
     return Machine(deployment, lambda install, _: cluster.pool(install, secrets, patience))
 
 
-def _adapted(launch: Launch, demo: bool, install: Install, on_cpu: bool, notices: list[str]) -> Launch:
-    if demo and on_cpu:
+def _adapted(launch: Launch, definition: Definition, install: Install, on_cpu: bool, notices: list[str]) -> Launch:
+    if definition.demo and on_cpu:
         launch = launch.but(args=_CPU_DEMO_ARGS | launch.args)
     if on_cpu and launch.container:
         launch = launch.but(container=launch.container.but(gpus=""))
-    launch, dropped = adapt_launch(launch, install)
+    launch, dropped = adapt_launch(launch, install, definition.accepted_flags)
     notices += dropped
     return launch

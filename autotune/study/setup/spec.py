@@ -17,7 +17,7 @@ from autotune.launch.read_config import config_words
 from autotune.measure.workload import MOST_CONCURRENCY, MOST_REQUESTS
 from autotune.search.objective import objective_class
 
-_PATH_KEYS = ("from", "space", "workload", "model", "out")
+_PATH_KEYS = ("from", "space", "workload", "model", "out", "after")
 
 
 def _text(value: Any) -> Any:
@@ -103,6 +103,7 @@ class StudySpec(BaseModel):
     requests: int | None = Field(None, ge=1, le=MOST_REQUESTS)
     rate: float | None = Field(None, gt=0, le=10_000)
 
+    after: _Text = None
     budget: _Text = None
     trials: int | None = Field(None, ge=1)
     sampler: Annotated[Literal["guided", "tpe", "random", "grid"], _Lower] = "guided"
@@ -149,7 +150,7 @@ def _read_study_file(file: Path) -> dict[str, Any]:
         if key in _PATH_KEYS and isinstance(value, str):
             # Paths are relative to the file, so that it works from any folder.
             beside = file.parent / os.path.expanduser(value)
-            there = os.path.exists(beside) if key == "model" else os.path.isfile(beside)
+            there = os.path.exists(beside) if key in ("model", "after") else os.path.isfile(beside)
             value = str(beside) if key in ("from", "out") or there or value[:1] in ".~" else value
         elif key == "vllm" and isinstance(value, str) and "/" in value and os.path.isfile(file.parent / value):
             value = shlex.quote(os.path.abspath(file.parent / value))

@@ -21,11 +21,27 @@ _ONCE_LONGEST_PROSE = 768
 
 def default_folder(definition: Definition) -> Path:
     """Older releases named their folders by another hash, so each one of this model and objective is looked into."""
-    model = re.sub(r"[^a-z0-9.]+", "-", Path(definition.launch.model).name.lower()).strip("-.")[:48]
-    stem = f"{model or 'model'}-{definition.objective.name}"
-    own = Path("studies", f"{stem}-{fingerprint(definition)[:8]}")
-    others = () if own.exists() else sorted(Path("studies").glob(f"{stem}-{'[0-9a-f]' * 8}"))
+    own = Path("studies", f"{_stem(definition)}-{fingerprint(definition)[:8]}")
+    others = () if own.exists() else similar_folders(definition)
     return next((folder for folder in others if _holds(folder, definition)), own)
+
+
+def similar_folders(definition: Definition) -> list[Path]:
+    """The default folders of studies of this model and objective."""
+    return sorted(Path("studies").glob(f"{_stem(definition)}-{'[0-9a-f]' * 8}"))
+
+
+def is_on_another_vllm(folder: Path, definition: Definition) -> bool:
+    """Whether the folder holds this study but for the command or the image that runs vLLM."""
+
+    def without_vllm(study: Definition) -> str:
+        launch = study.launch.but(command=(), activate="", container=None)
+        return fingerprint(_as_once_read(study.but(launch=launch), without_rows=False))
+
+    try:
+        return bool((store := Store.find(folder)) and without_vllm(store.definition()) == without_vllm(definition))
+    except InputError:
+        return False
 
 
 def fingerprint(definition: Definition) -> str:
@@ -52,6 +68,11 @@ def is_same_study(store: Store, definition: Definition) -> bool:
     rows = [_first_request(row) for row in definition.workload.rows]
     cut = definition.workload.file_rows > MOST_ROWS and any(row in stored.workload.rows for row in rows)
     return fingerprint(_as_once_read(stored, cut)) == fingerprint(_as_once_read(definition, cut))
+
+
+def _stem(definition: Definition) -> str:
+    model = re.sub(r"[^a-z0-9.]+", "-", Path(definition.launch.model).name.lower()).strip("-.")[:48]
+    return f"{model or 'model'}-{definition.objective.name}"
 
 
 def _as_once_read(definition: Definition, without_rows: bool) -> Definition:

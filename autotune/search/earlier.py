@@ -1,0 +1,42 @@
+"""What a study takes over from an earlier one, with `--after`. It is stored, so a resume needs no other folder."""
+
+import functools
+
+from pydantic import Field
+
+from autotune.engine.deployment import Settings
+from autotune.measure.workload import Workload
+from autotune.record import Record
+from autotune.search.history import Boot, History, Trial
+
+WINNER_REASON = "the earlier study's winner"
+
+
+class Earlier(Record):
+    """All its settings are changes to the present launch."""
+
+    changes: tuple[str, ...] = ()
+    """What differs between the two studies, in words."""
+    winner: Settings = Field(default_factory=dict)
+    repair: Settings = Field(default_factory=dict)
+    """It made the earlier launch boot."""
+    workload: Workload | None = None
+    trials: tuple[Trial, ...] = ()
+    boots: tuple[Boot, ...] = ()
+    """These three hold the results and the failures that still say something."""
+    correlation: float = 0
+    """Between what a setting did to the speed then, and what it does now."""
+    failures_hold: bool = False
+    """No change could have cured them. Otherwise they only make a setting less likely to serve."""
+    accepted_drafts: dict[str, tuple[float, ...]] = Field(default_factory=dict)
+    new_values: tuple[tuple[str, str], ...] = ()
+    """The earlier vLLM or GPU lacked these, each a knob and the text of its value."""
+
+    @functools.cached_property
+    def history(self) -> History:
+        history = History()
+        for boot in self.boots:
+            history.put_boot(boot)
+        for trial in self.trials:
+            history.add_trial(trial)
+        return history
