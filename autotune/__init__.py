@@ -5,9 +5,19 @@ from typing import TYPE_CHECKING, Any
 from autotune.errors import InputError, StudyError
 
 if TYPE_CHECKING:
-    from autotune.api import BestLaunch, Study, StudySpec, open_study, run_study
+    from autotune.api import BestLaunch, Comparison, Study, StudySpec, compare, open_study, run_study
 
-__all__ = ["BestLaunch", "InputError", "Study", "StudyError", "StudySpec", "open_study", "run_study"]
+__all__ = [
+    "BestLaunch",
+    "Comparison",
+    "InputError",
+    "Study",
+    "StudyError",
+    "StudySpec",
+    "compare",
+    "open_study",
+    "run_study",
+]
 
 
 def __getattr__(name: str) -> Any:

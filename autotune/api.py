@@ -2,12 +2,17 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import optuna
 
+from autotune.comparison import setup, summary
+from autotune.comparison.run import run_comparison
+from autotune.comparison.verdict import judge
+from autotune.errors import InputError
+from autotune.files import suggestion
 from autotune.launch.flags import render_flags
 from autotune.report.best_files import write_best
 from autotune.report.result import Result
@@ -32,6 +37,19 @@ class BestLaunch:
     """The words after `vllm serve`."""
     trial: int
     score: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Each field is the key of `compare --json` with the same name."""
+
+    verdict: str
+    ratio: float | None
+    low: float | None
+    high: float | None
+    summary: str
+    a: dict[str, Any]
+    b: dict[str, Any]
 
 
 class Study:
@@ -78,3 +96,13 @@ def run_study(spec: StudySpec) -> Study:
 
 def open_study(folder: str | os.PathLike[str]) -> Study:
     return Study(folder)
+
+
+def compare(a: str | os.PathLike[str], b: str | os.PathLike[str] | None = None, **options: Any) -> Comparison:
+    """Run `autotune compare`, with its options as keywords. Prints nothing."""
+    for name in options.keys() - {*setup.OPTIONS}:
+        raise InputError(f"compare has no option {name!r}.{suggestion(name, setup.OPTIONS)}")
+    given = {name: value for name, value in options.items() if value is not None}
+    pair = run_comparison([os.fspath(side) for side in (a, b) if side is not None], given, lambda _: Watcher())
+    shown = summary.as_json(pair, judge(pair))
+    return Comparison(**{field.name: shown[field.name] for field in fields(Comparison)})

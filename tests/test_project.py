@@ -6,7 +6,19 @@ import sys
 
 from tests.rig import ROOT
 
-LAYERS = ["cli", "api", "report", "study", "search", "execution", "measure", "engine", "launch", "hardware"]
+LAYERS = [
+    "cli",
+    "api",
+    "comparison",
+    "report",
+    "study",
+    "search",
+    "execution",
+    "measure",
+    "engine",
+    "launch",
+    "hardware",
+]
 
 
 def imports_of(path):

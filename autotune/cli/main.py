@@ -60,6 +60,22 @@ def resume(study: Path, **given: Any) -> int:
     return watch(lambda view: resume_study(store, Allowance.of(spec), view, gpu=spec.gpu))
 
 
+@cli.command(cls=options.WithVllmFlags)
+@click.argument("a", metavar="A")
+@click.argument("b", metavar="[B]", required=False)
+@options.comparison
+@options.as_json
+def compare(a: str, b: str | None, as_json: bool, **given: Any) -> int:
+    """Tell whether launch B is worse than A, or a study's winner worse than it was.
+
+    Each is a launch file or a study's folder. Exits with 0 if B is no worse, 1 if it is worse or fails, and 3 if the
+    budget could not tell.
+    """
+    from autotune.cli.compare_command import compare_launches
+
+    return compare_launches([a] if b is None else [a, b], options.given(given), as_json)
+
+
 @cli.command()
 @options.study_folder
 @options.as_json

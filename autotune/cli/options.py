@@ -67,23 +67,41 @@ limits = _group(
     ),
 )
 
+_patience = click.option("--patience", metavar="TIME", help="How long a server may show no progress. Default: 5m.")
+_gpu = click.option("--gpu", metavar="LIST", help="0 or 0,1 as in nvidia-smi, UUIDs, all, or none for the CPU.")
+_objective = click.option(
+    "--objective", type=click.Choice(_OBJECTIVES, case_sensitive=False), help="Default: throughput."
+)
+
 allowance = _group(
     click.option(
         "--budget", metavar="TIME", help="For the whole study, as in 45m or 8h. Default: 1h, or 10m on a CPU."
     ),
     click.option("--trials", type=int, metavar="N", help="The most trials, the baseline among them."),
-    click.option("--patience", metavar="TIME", help="How long a server may show no progress. Default: 5m."),
-    click.option("--gpu", metavar="LIST", help="0 or 0,1 as in nvidia-smi, UUIDs, all, or none for the CPU."),
+    _patience,
+    _gpu,
     click.option("--ray-address", metavar="ADDRESS", help="Run on an existing Ray cluster."),
+)
+
+comparison = _group(
+    click.option("--tolerance", metavar="PERCENT", help="How much worse B may be. Default: 3%."),
+    click.option("--budget", metavar="TIME", help="For all boots together. Default: 1h, or 10m on a CPU."),
+    click.option("--vllm", multiple=True, metavar="COMMAND", help="The vLLM to run; given twice, A's and B's."),
+    click.option("--image", multiple=True, metavar="IMAGE", help="The same for a docker or podman image."),
+    click.option("--service", multiple=True, metavar="NAME|LINE", help="The same for a server of a launch file."),
+    var,
+    _objective,
+    limits,
+    workload,
+    _gpu,
+    _patience,
+    click.option("--seed", type=int, metavar="N", help="For the prompts."),
+    click.option("--out", type=click.Path(), help="Where the boots are kept. Default: studies/compare-HASH."),
 )
 
 study = _group(
     click.argument("model", required=False),
-    click.option(
-        "--objective",
-        type=click.Choice(_OBJECTIVES, case_sensitive=False),
-        help="Default: throughput.",
-    ),
+    _objective,
     click.option(
         "--from", "from_file", type=click.Path(), help="Your launch: a script, compose file, unit or manifest."
     ),

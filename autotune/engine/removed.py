@@ -37,6 +37,10 @@ _REMOVED_VARIABLES = {
 }
 
 
+def advice_on_flag(flag: str) -> str:
+    return REMOVED_FLAGS.get(flag, "check whether a newer flag replaces it")
+
+
 def dead_settings(launch: Launch) -> list[str]:
     """What the launch carries that vLLM has dropped, judged without an install."""
     notes = [

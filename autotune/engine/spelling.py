@@ -6,7 +6,7 @@ from typing import Any
 from autotune.engine import knobs
 from autotune.engine.deployment import Deployment, Settings
 from autotune.engine.install import Install
-from autotune.engine.removed import REMOVED_FLAGS, dead_variables
+from autotune.engine.removed import REMOVED_FLAGS, advice_on_flag, dead_variables
 from autotune.errors import InputError
 from autotune.files import suggestion
 from autotune.launch.flags import with_nested
@@ -47,7 +47,7 @@ def adapt_launch(launch: Launch, install: Install, accepted: Collection[str] = (
             close = suggestion(f"--{typed}", (f"--{flag}" for flag in install.flags))
             if close and typed not in REMOVED_FLAGS and typed not in accepted:
                 raise InputError(f"vLLM {install.version} has no flag --{typed}.{close}")
-            fix = REMOVED_FLAGS.get(typed, "check whether a newer flag replaces it")
+            fix = advice_on_flag(typed)
             notices.append(f"Dropped --{typed}, which vLLM {install.version} does not have: {fix}.")
             continue
         flag = install.flags[name]

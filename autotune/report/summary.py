@@ -86,10 +86,10 @@ def _table(result: Result, reference: Trial, other: Trial, title: str) -> list[R
         )
         for slo in result.objective.slos
     ]
-    return [heading, *changes, *limits, *_figure_rows(result, [result.figures(trial) for trial in sides])]
+    return [heading, *changes, *limits, *figure_rows(result, [result.figures(trial) for trial in sides])]
 
 
-def _figure_rows(result: Result, sides: list[Figures]) -> list[Row]:
+def figure_rows(result: Result, sides: list[Figures]) -> list[Row]:
     several_gpus, objective = len(result.deployment.gpus) > 1, result.objective
     tail = (
         "p95"

@@ -1,7 +1,7 @@
 """A vLLM server for the length of one boot, with the steps that the search and the confirmation share."""
 
 import contextlib
-import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -38,7 +38,7 @@ class RunningServer:
         """The batch limits that the scheduler started with, if they can be changed."""
         self.log = ""
         self._lease, self._state, self._clock, self._recorder = lease, view.state, view.clock, recorder
-        self._loads = itertools.count()
+        self._loads = Counter[Step]()
 
     @property
     def problem(self) -> Problem:
@@ -176,8 +176,12 @@ class RunningServer:
             raise TrialFailedError(Failure(cause=Cause.WRONG_OUTPUT, evidence=corruption))
 
     def _load(self, step: Step, workload: Workload, limits: Limits | None) -> Load:
-        """Each load has text of its own, so that none is served from the prefix cache."""
-        seed = hash((self.problem.seed, self.boot.number, next(self._loads))) % 2**32
+        """Each load has text of its own, so that none is served from the prefix cache.
+
+        Boots of the same number measure on the same text, whatever other steps came before.
+        """
+        self._loads[step] += 1
+        seed = hash((self.problem.seed, self.boot.number, list(Step).index(step), self._loads[step])) % 2**32
         scored = step in (Step.MEASURING, Step.PROFILING)
         return Load(workload=workload, seed=seed, limits=limits, time_left=self.time_left(step), scored=scored)
 

@@ -1,0 +1,71 @@
+"""The two sides of a comparison. Each is kept as a study with one trial, and no knobs."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autotune.engine.causes import Failure
+from autotune.engine.deployment import Deployment, Settings
+from autotune.measure.statistics import Speeds
+from autotune.report.result import Result
+from autotune.search.history import Boot, Trial
+from autotune.study.state import State
+
+
+@dataclass
+class Side:
+    name: str
+    source: str
+    """The launch file or the study, as the user named it."""
+    state: State
+    settings: Settings = field(default_factory=dict)
+    """They hold what a launch cannot: its number of replicas."""
+    folder: Path | None = None
+    stored: bool = False
+    """It is a study's winner as that study measured it, and is never booted."""
+    refusal: Failure | None = None
+    """It is known not to start, without a boot."""
+
+    @property
+    def deployment(self) -> Deployment:
+        return self.state.problem.deployment
+
+    @property
+    def trial(self) -> Trial | None:
+        return self.state.best if self.stored else self.state.history.reference
+
+    @property
+    def boots(self) -> list[Boot]:
+        """Those that measured it."""
+        if (trial := self.trial) is None:
+            return []
+        return Result(self.state).proofs(trial) if self.stored else self.state.history.proofs(trial)
+
+    @property
+    def speeds(self) -> Speeds:
+        return [list(map(self.state.problem.objective.speed, boot.measurements)) for boot in self.boots]
+
+    @property
+    def failed_boot(self) -> Boot | None:
+        """Its last boot that came to an end, if that failed."""
+        ended = (boot for boot in reversed(self.state.history.boots.values()) if not boot.retry)
+        return last if not self.stored and (last := next(ended, None)) and last.failure else None
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.refusal or (self.failed_boot.failure if self.failed_boot else None)
+
+
+@dataclass
+class Pair:
+    a: Side
+    b: Side
+    tolerance: float
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def to_boot(self) -> list[Side]:
+        return [side for side in (self.a, self.b) if not side.stored]
+
+    @property
+    def same_weights(self) -> bool:
+        return self.a.deployment.has_weights_of(self.b.deployment)
