@@ -51,6 +51,13 @@ class Rig:
     def set_model(self, **changes):
         (self.folder / "model/config.json").write_text(json.dumps(CONFIG | changes))
 
+    def upgrade(self, version="0.27.0", without=()):
+        """From now on `vllm` is another release, which lacks these flags."""
+        record = self.folder / f"site-{version}/vllm-{version}.dist-info"
+        record.mkdir(parents=True)
+        (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
+        self.env |= {"PYTHONPATH": f"{record.parent}:{self.env['PYTHONPATH']}", "FAKE_WITHOUT": " ".join(without)}
+
     def fault(self, do, when=None, **more):
         rules = [*json.loads(self.env.get("FAKE_FAULTS", "[]")), {"do": do, "when": when or {}, **more}]
         self.env["FAKE_FAULTS"] = json.dumps(rules)

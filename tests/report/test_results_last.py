@@ -1,11 +1,9 @@
 """An exported result is never lost, and says what it holds for."""
 
-import shutil
 
 import pytest
 
 from autotune.launch.read import read_launch
-from tests.rig import FAKES
 
 KERNELS = ["--tune", "enforce-eager=true,false", "--tune", "env.V=a,b,c"]
 
@@ -95,7 +93,5 @@ def test_a_finished_study_notices_another_vllm_checkpoint_or_gpu(rig):
     assert "to Another GPU" in rig.call("resume", "study", code=2).stderr
     del rig.env["FAKE_GPU_NAMES"]
 
-    newer = shutil.copytree(FAKES / "vllm-0.26.0.dist-info", rig.folder / "site/vllm-0.27.0.dist-info") / "METADATA"
-    newer.write_text(newer.read_text().replace("0.26.0", "0.27.0"))
-    rig.env["PYTHONPATH"] = f"{rig.folder / 'site'}:{rig.env['PYTHONPATH']}"
+    rig.upgrade()
     assert "vLLM changed from 0.26.0 to 0.27.0" in rig.run(*again, code=2).stderr

@@ -100,7 +100,10 @@ def size_cache(args, config, seqs, tokens):
 
 def main():
     if "--help=all" in sys.argv:
-        return print((faults.DATA / "captured/v026_help.txt").read_text())
+        text = (faults.DATA / "captured/v026_help.txt").read_text()
+        for flag in os.environ.get("FAKE_WITHOUT", "").split():
+            text = text.replace(f"\n  --{flag}", f"\n  --gone-{flag}")
+        return print(text)
     if "--version" in sys.argv:
         return print("0.26.0")
     args = parse(sys.argv[2:])

@@ -1,0 +1,130 @@
+"""`autotune compare`, through the real command against the fake server."""
+
+import json
+import shutil
+import signal
+
+import pytest
+
+import autotune
+from tests.rig import SMALL_LOAD, wait_for
+from tests.study.test_released import restore
+
+
+@pytest.fixture
+def files(rig):
+    (rig.folder / "eager.sh").write_text("vllm serve model --enforce-eager --max-model-len 2048")
+    (rig.folder / "graphs.sh").write_bytes(b"\xef\xbb\xbf#!/bin/sh\r\nvllm serve model --max-model-len 1024\r\n")
+    return rig
+
+
+def compare(rig, *words, code=0):
+    return json.loads(rig.call("compare", "--json", "--budget", "90s", *words, code=code).stdout)
+
+
+def test_a_slower_launch_is_told_apart_in_both_orders(files):
+    worse = compare(files, "graphs.sh", "eager.sh", *SMALL_LOAD, code=1)
+    assert worse["verdict"] == "worse" and worse["low"] < worse["ratio"] < worse["high"] < 0.97
+    assert worse["differences"] == {"max-model-len": {"a": 1024, "b": 2048}, "enforce-eager": {"a": None, "b": True}}
+    assert worse["a"]["score"] > worse["b"]["score"] and worse["b"]["context"] == 2048
+    assert worse["b"]["kernels"] == {"attention": "FLASH_ATTN"} and worse["a"]["boots"] == worse["b"]["boots"] <= 4
+
+    said = files.call("compare", "eager.sh", "graphs.sh", *SMALL_LOAD).stdout
+    assert "B is better than A" in said and "pass the output check" in said and "Attention kernel" in said
+    assert "The context is shorter: 1,024 tokens against 2,048" in said
+    booted = len(files.boots())
+    assert files.call("compare", "eager.sh", "graphs.sh", *SMALL_LOAD).stdout.split("\n")[1] == said.split("\n")[1]
+    assert len(files.boots()) == booted
+
+
+@pytest.mark.slow
+def test_an_interrupted_comparison_keeps_its_boots_and_alternates(files):
+    words = ["compare", "eager.sh", "eager.sh", *SMALL_LOAD, "--tolerance", "0", "--budget", "20s", "--json"]
+    driver = files.start(*words)
+    wait_for(lambda: len(files.boots()) == 2)
+    driver.send_signal(signal.SIGINT)
+    assert "goes on from there" in driver.communicate()[1] and driver.returncode == 130
+    again = files.start(*words)
+    shown, said = again.communicate()
+    assert again.returncode in (0, 3) and "A: eager.sh, on vLLM 0.26.0; 1 boot kept" in said
+    order = "".join(line.split()[-8] for line in said.splitlines() if " boots on " in line)
+    assert order.startswith("B") and ("A" + order) in "ABBA" * 20 and json.loads(shown)["differences"] == {}
+
+
+def test_a_side_that_does_not_boot_is_explained_and_tried_again(files):
+    files.fault("captured/v026_weights_oom", {"enforce-eager": True})
+    failed = files.call("compare", "graphs.sh", "eager.sh", *SMALL_LOAD, code=1).stdout
+    assert "B fails (weights_oom)" in failed and "boot-0.log" in failed
+    shown = compare(files, "eager.sh", "graphs.sh", *SMALL_LOAD)
+    assert (shown["ratio"], shown["a"]["cause"], shown["a"]["score"]) == (None, "weights_oom", None)
+    del files.env["FAKE_FAULTS"]
+    mended = files.call("compare", "graphs.sh", "eager.sh", *SMALL_LOAD, code=1).stdout
+    assert "behind A" in mended and "In an earlier run, B failed a boot" in mended
+
+
+def test_wrong_answers_fail_unless_the_checkpoints_differ(files):
+    files.fault("garbage", {"max-model-len": 1024})
+    shown = compare(files, "eager.sh", "graphs.sh", *SMALL_LOAD, code=1)
+    assert (shown["summary"], shown["b"]["cause"]) == ("B answers wrongly.", "wrong_output")
+    shutil.copytree(files.folder / "model", files.folder / "tuned")
+    (files.folder / "tuned.sh").write_text("vllm serve tuned --max-model-len 1024")
+    assert "does not count against B" in files.call("compare", "eager.sh", "tuned.sh", *SMALL_LOAD).stdout
+
+
+def test_a_limit_that_only_b_misses_makes_it_worse(files):
+    """It reads prompts as fast, and is within the tolerance."""
+    shown = compare(files, "graphs.sh", "eager.sh", *SMALL_LOAD, "--tolerance", "95%", "--slo", "tpot_p50<=7ms", code=1)
+    assert "tpot_p50<=7ms, which A keeps" in shown["summary"]
+
+
+@pytest.mark.slow
+def test_a_study_is_the_gate_of_an_upgrade(rig):
+    rig.env["FAKE_STEP"] = "0.01"
+    rig.run("--tune", "enforce-eager=false", "--budget", "30s", "--", "--enforce-eager", "--disable-cascade-attn")
+    stored = (rig.folder / "study/study.db").read_bytes()
+    rig.upgrade("0.27.0")
+    same = compare(rig, "study", "--tolerance", "30%")
+    assert (
+        same["a"]["stored"]
+        and same["allowance"] > 0
+        and same["differences"] == {"vLLM": {"a": "0.26.0", "b": "0.27.0"}}
+    )
+    rig.upgrade("0.28.0")
+    rig.env["FAKE_STEP"] = "0.04"
+    said = rig.call("compare", "study", code=1).stdout
+    assert "another day" in said and "autotune run --after study" in said
+    rig.upgrade("0.29.0", without=["disable-cascade-attn"])
+    booted, gone = len(rig.boots()), compare(rig, "study", code=1)
+    assert "has no --disable-cascade-attn: remove it" in gone["b"]["evidence"] and len(rig.boots()) == booted
+    assert (rig.folder / "study/study.db").read_bytes() == stored
+
+
+@pytest.mark.slow
+def test_a_released_study_is_compared_alone_and_with_a_file(files, monkeypatch):
+    folder = restore(files, "finished")
+    stored = (folder / "study.db").read_bytes()
+    assert compare(files, folder.name, "--tolerance", "90%")["a"]["stored"]
+    monkeypatch.chdir(files.folder)
+    monkeypatch.setattr("os.environ", files.env)
+    monkeypatch.syspath_prepend(files.env["PYTHONPATH"].split(":")[0])
+    result = autotune.compare(folder, "eager.sh", budget="60s", gpu="none")
+    assert result.verdict == "worse" and result.ratio < 0.9 and not result.a["stored"]
+    assert (folder / "study.db").read_bytes() == stored
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["eager.sh"], "Name a second launch"),
+        (["eager.sh", "missing.sh"], "missing.sh"),
+        (["eager.sh", "model"], "not a study's folder"),
+        (["eager.sh", "graphs.sh", "--tolerance", "3"], "as in 3%"),
+        (["eager.sh", "graphs.sh", "--tolerance", "nan%"], "as in 3%"),
+        (["eager.sh", "graphs.sh", *["--vllm", "vllm"] * 3], "given 3 times"),
+        (["model-throughput-8fe485b9", "--concurrency", "4"], "--concurrency cannot change"),
+        (["eager.sh", "graphs.sh", "--out", "studies/model-throughput-8fe485b9"], "holds a study"),
+    ],
+)
+def test_bad_input_is_refused_before_any_boot(files, words, expected):
+    restore(files, "finished")
+    assert expected in files.call("compare", *words, code=2).stderr and not files.boots()
