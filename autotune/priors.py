@@ -129,6 +129,8 @@ SURVEY_BATCH_SPREAD = Prior(0.3, "share of a knob's spread, for each doubling", 
 GAPS_BETWEEN_KERNELS = Prior(0.08, "share of the GPU's time", _H100_SLICES)
 HOST_OVERLAP = Prior(8, "exponent", _H100_SLICES)
 """A step takes this norm of the GPU's time and the host's: nearly the longer of the two."""
+MIXED_HOST_OVERLAP = Prior(2, "exponent", _SIMULATION)
+"""The same over a load in which the GPU may wait only in the steps that read prompts, and be the limit in the rest."""
 BEST_KERNEL_TIME = Prior(0.75, "share of the GPU's time", _JUDGEMENT)
 HOST_LIMIT_GAIN = Prior(0.03, _LOG, _JUDGEMENT)
 """The host is the limit where even BEST_KERNEL_TIME would bring less than this."""

@@ -65,7 +65,7 @@ def study(objective, kind, cards, link, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--first-seed", type=int, default=120, help="the search was developed on seeds below this")
+    parser.add_argument("--first-seed", type=int, default=130, help="the search was developed on seeds below this")
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     cases = list(itertools.product(OBJECTIVES, WORLDS, (2, 4, 8), LINKS, seeds))

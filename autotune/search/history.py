@@ -97,6 +97,8 @@ class Profile(Record):
     """It is empty where vLLM gave no profile."""
     seconds: float
     """The same load took so long without the profiler."""
+    ungraphed_share: float = 0
+    """Its decoding had CUDA graphs, and about this share of its time went to reading prompts without any."""
 
 
 class Slice(Record):

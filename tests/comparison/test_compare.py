@@ -72,9 +72,11 @@ def test_wrong_answers_fail_unless_the_checkpoints_differ(files):
 
 
 def test_a_limit_that_only_b_misses_makes_it_worse(files):
-    """It reads prompts as fast, and is within the tolerance."""
-    shown = compare(files, "graphs.sh", "eager.sh", *SMALL_LOAD, "--tolerance", "95%", "--slo", "tpot_p50<=7ms", code=1)
-    assert "tpot_p50<=7ms, which A keeps" in shown["summary"]
+    """B's speed is within the tolerance. A step takes 10 ms with graphs, and 30 ms without."""
+    files.env["FAKE_STEP"] = "0.01"
+    options = "--tolerance", "95%", "--slo", "tpot_p50<=20ms"
+    shown = compare(files, "graphs.sh", "eager.sh", *SMALL_LOAD, *options, code=1)
+    assert "tpot_p50<=20ms, which A keeps" in shown["summary"]
 
 
 @pytest.mark.slow

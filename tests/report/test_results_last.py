@@ -1,6 +1,5 @@
 """An exported result is never lost, and says what it holds for."""
 
-
 import pytest
 
 from autotune.launch.read import read_launch

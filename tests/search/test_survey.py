@@ -11,7 +11,9 @@ from autotune.execution.worker import SliceOutcome
 from autotune.hardware.model_slice import slice_of
 from autotune.report.kernels import kernel_table, time_table
 from autotune.report.result import Result
-from autotune.search.history import Boot, Proposal, Slice
+from autotune.search.history import Boot, History, Proposal, Slice
+from autotune.search.models.costs import BootTimes
+from autotune.search.models.host_limit import is_host_bound, profiles
 from autotune.search.survey import findings_of, surveys
 from benchmarks.simulation.scenarios import DENSE_8B, H100, MOE_35B, RTX_5090, Scenario, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
@@ -141,6 +143,27 @@ def test_where_the_host_is_the_limit_no_time_goes_to_kernels():
     state = study(Waiting, scenario, budget=900)
     assert not surveys(state.history)
     assert not any("linear-backend" in trial.settings for trial in state.history.trials)
+
+
+def test_kernels_still_count_where_the_gpu_waits_only_while_it_reads_prompts():
+    class Waiting(SimulatedWorker):
+        def profile(self, load):
+            return {"linear": 0.7 * self.measure(load).seconds}
+
+    scenario = MIXTURE._replace(load=(64, 768, 128, 64))
+    state = study(Waiting, scenario, trials=1)
+    profile = profiles(state.history)[0]
+    assert not is_host_bound(profile) and is_host_bound(profile.but(ungraphed_share=0))
+
+
+def test_a_survey_shows_how_long_a_build_of_flashinfer_takes():
+    state = study(trials=1)
+    deployment, history, kernel = state.problem.deployment, History(), {"moe-backend": "flashinfer_b12x"}
+    history.put_boot(state.history.boots[0])
+    guessed = BootTimes(deployment, history).of(kernel, plain=False).likely
+    timed = Slice(changes={"linear-backend": "flashinfer_cudnn"}, gpu_seconds={"linear": 1})
+    history.put_boot(Boot(number=1, proposal=Proposal(settings={}, booted={}), slices=[timed], seconds=1800))
+    assert guessed < 900 and BootTimes(deployment, history).of(kernel, plain=False).likely > 1500
 
 
 @pytest.mark.parametrize("options", [{"sampler": "tpe"}, {"boot_each": True}, {"tune": ["moe-backend=marlin,cutlass"]}])

@@ -88,13 +88,18 @@ class BootTimes:
             self._built = {_attention_build(quantized) for quantized in (False, builds_fp8_ahead(deployment.sm))}
         self._imported: dict[str, Settings] = {}
         served: list[Boot] = []
-        rows, seconds = [], []
+        rows, seconds = list[Array](), []
         for boot in history.boots.values():
             settings, ahead = boot.proposal.booted, boot.proposal.import_ahead
             imports = not ahead or self._imported.get(boot.where) != _variables(settings)
             self._imported |= {boot.where: _variables(settings)} if ahead else {}
-            for timed in (timed for timed in boot.slices if timed.gpu_seconds):
-                self._built |= self._flashinfer(settings | timed.changes)
+            used = (self._flashinfer(settings | timed.changes) for timed in boot.slices if timed.gpu_seconds)
+            if builds := set().union(*used) - self._built:
+                self._built |= builds
+                if rows and boot.seconds:
+                    # Beside a build, the slices' own boots hardly count.
+                    rows.append(np.array(_Parts(0, 0, 0, 0, len(builds), 0), dtype=float))
+                    seconds.append(boot.seconds)
             if boot.served:
                 fresh = bool(boot.facts.compile_seconds and not boot.facts.compile_cache_hit)
                 rows.append(self._parts(settings, imports, fresh, first=not served))

@@ -15,7 +15,7 @@ from autotune.engine.kernels import KERNEL_KNOBS, attention_accepts, attention_f
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, History, Trial
 from autotune.search.models.drafts import draft_guesses
-from autotune.search.models.host_limit import profiles, waiting_share
+from autotune.search.models.host_limit import profiles, prompt_share, waiting_share
 from autotune.search.models.kernel_times import KernelTimes
 from autotune.search.models.memory import block_size
 from autotune.search.problem import Problem
@@ -86,7 +86,7 @@ class Encoder:
         shared = workload.shared_prefix * workload.prompt_tokens.low
         self._workload = workload
         self._request_tokens = prompt - shared + output * priors.OUTPUT_IN_CACHE
-        self._prompt_share = (prompt - shared) / (prompt - shared + priors.OUTPUT_TOKEN_COST * output)
+        self._prompt_share = prompt_share(workload)
         self._half_batch = priors.HALF_BATCH_GPU if self._deployment.gpus else priors.HALF_BATCH_CPU
         self._automatic: dict[tuple[str, str], str] = {}
         self._blocks: dict[str, int] = {}

@@ -3,6 +3,8 @@
 import math
 
 from autotune import priors
+from autotune.engine.deployment import Shape
+from autotune.measure.workload import Workload
 from autotune.search.history import History, Profile
 
 
@@ -20,10 +22,23 @@ def waiting_share(profile: Profile) -> float:
     return max(1 - busy_share(profile) * (1 + priors.GAPS_BETWEEN_KERNELS), 0)
 
 
+def prompt_share(workload: Workload) -> float:
+    """The share of the work that goes to reading prompts, at a large batch."""
+    read = workload.mean_prompt - workload.shared_prefix * workload.prompt_tokens.low
+    return read / (read + priors.OUTPUT_TOKEN_COST * workload.mean_output)
+
+
+def ungraphed_share(shape: Shape, workload: Workload) -> float:
+    batch = min(shape.seqs, workload.in_flight)
+    if not shape.decode_graphs or shape.prefill_graphs >= min(shape.tokens, workload.largest_step(batch)):
+        return 0
+    return prompt_share(workload) * batch / (batch + priors.HALF_BATCH_GPU)
+
+
 def speed_gain(profile: Profile | None, gpu_time: float) -> float:
     """The logarithm of the speed, if the GPU's time became this many times what it is."""
     busy = 1 - waiting_share(profile) if profile else 1
-    power = priors.HOST_OVERLAP
+    power = priors.MIXED_HOST_OVERLAP if profile and profile.ungraphed_share > 1 - busy else priors.HOST_OVERLAP
     return -math.log(1 - busy**power + (busy * gpu_time) ** power) / power
 
 

@@ -61,9 +61,8 @@ def _as_one_server(search: Search, budget: Budget, leader: Trial) -> Trial | Set
         return problem.objective.mean_speed(seen, problem.gpus(trial.settings))
 
     if twin := search.history.find(settings):
-        tie = math.exp(-TIE - search.posterior.boot_noise.spread)
         if twin.status == "complete":
-            return twin if speed(twin) > tie * speed(leader) else leader
+            return twin if speed(twin) > math.exp(-TIE) * speed(leader) else leader
         # The search abandons what does not beat the leader, so one that came close has yet to show whether it ties.
         if twin.status != "abandoned" or speed(twin) < _CLOSE * speed(leader):
             return leader

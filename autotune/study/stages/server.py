@@ -20,6 +20,7 @@ from autotune.measure.rows import Row
 from autotune.measure.sizing import target_seconds
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, Profile, Step, Trial
+from autotune.search.models.host_limit import ungraphed_share
 from autotune.search.objective import Task
 from autotune.search.problem import Problem
 from autotune.study.recorder import Recorder
@@ -122,7 +123,12 @@ class RunningServer:
         )
         seconds = seen.e2e_ms.mean / 1000 or 1e-9
         wave = workload.wave(in_flight, min(target_seconds(self._state.budget) / seconds, 1))
-        profile = Profile(trial=trial.number, gpu_seconds={}, seconds=self.run(Step.PROFILING, wave, limits).seconds)
+        profile = Profile(
+            trial=trial.number,
+            gpu_seconds={},
+            seconds=self.run(Step.PROFILING, wave, limits).seconds,
+            ungraphed_share=ungraphed_share(self.problem.deployment.shape(trial.settings), wave),
+        )
         try:
             with self._doing(Step.PROFILING):
                 gpu_seconds = self._lease.worker.profile(self._load(Step.PROFILING, wave, limits))
