@@ -75,7 +75,7 @@ def test_the_commands_of_a_page_run(user, page):
 @pytest.mark.slow
 def test_the_commands_that_need_a_service_run(user):
     """Each service takes a free port, which stands in for the usual one."""
-    join, bench = (line for page in PAGES for line in commands(page) if needs_a_service(line))
+    bench, join = (line for page in PAGES for line in commands(page) if needs_a_service(line))
     with cluster([user.env | LOCAL_ONLY], gpus_each=1) as (address, _):
         user.env |= LOCAL_ONLY
         run_line(user, join.replace("127.0.0.1:6379", address))
