@@ -17,8 +17,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODEL = "Qwen/Qwen3-8B-FP8"
 USERS_FILES = {
     # It keeps every study short, and leaves the commands as they are.
-    "autotune.yaml": "trials: 1\nrequests: 4",
-    "serve.sh": f"vllm serve {MODEL} --max-model-len 8192",
+    "autotune.yaml": "trials: 1\nrequests: 4\noutput-tokens: 32",
+    "serve.sh": f"vllm serve {MODEL} --max-model-len 8192 --max-num-seqs 8",
     "compose.yaml": json.dumps({"services": {"llm": {"image": "vllm/vllm-openai", "command": [MODEL]}}}),
     "requests.jsonl": '{"prompt": "Once upon a time", "max_tokens": 20}',
     "vllm.log": (ROOT / "tests/data/captured/v026_weights_oom.log").read_text(),
@@ -82,7 +82,7 @@ def test_the_commands_that_need_a_service_run(user):
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with user.serving(MODEL, "--host", "127.0.0.1", "--port", port):
+    with user.serving(MODEL, "--host", "127.0.0.1", "--port", port, "--max-num-seqs", 8):
         run_line(user, bench.replace(":8000", f":{port}"))
 
 

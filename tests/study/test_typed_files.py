@@ -71,5 +71,5 @@ def test_speculation_is_measured_on_natural_text():
 def test_the_example_studies_make_a_plan(rig, path):
     assert define(build_spec({}, path))[0].launch.model
     rig.set_model(max_position_embeddings=131072)
-    rig.env["FAKE_GPUS"] = "2"
+    rig.env["FAKE_GPUS"] = "4"
     assert "max-num-seqs" in rig.call("plan", "model", "--config", path, "--vllm", "vllm").stdout
