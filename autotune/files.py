@@ -1,5 +1,6 @@
 """The files that users type, read the same way everywhere."""
 
+import contextlib
 import difflib
 import io
 import json
@@ -49,7 +50,7 @@ for _tag in ("int", "float", "timestamp"):
 
 def read_text(path: Path, limit: int = TYPED_FILE_LIMIT) -> str:
     """The file's text, without a byte-order mark and with Unix line ends."""
-    try:
+    with _reading(path):
         # A device or a pipe has no size, and may have no end.
         with path.open("rb") as file:
             data = file.read(limit + 1) if path.stat().st_size <= limit else None
@@ -57,30 +58,42 @@ def read_text(path: Path, limit: int = TYPED_FILE_LIMIT) -> str:
             raise InputError(
                 f"{path} is larger than the limit of {limit // 2**20} MiB. Check that it is the right file, or trim it."
             )
-        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Save it with the encoding UTF-8.")
-    return text
+        return _without_nul(io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read())
 
 
 def read_lines(path: Path, limit: int) -> Iterator[str]:
     """The same text a line at a time, for a file that may be large."""
-    try:
+    with _reading(path):
         if path.stat().st_size > limit:
             raise InputError(f"{path} is larger than the limit of {limit // 2**30} GiB. Give a part of it.")
         with path.open(encoding="utf-8-sig") as file:
-            for line in file:
-                if "\0" in line:
-                    raise UnicodeError
-                yield line
+            yield from map(_without_nul, file)
+
+
+def write_new(path: Path, text: str) -> None:
+    """It writes the file that `-o` names, and never replaces one."""
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise InputError(f"-o {path} cannot be written: {error.strerror}. Choose another name.") from None
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it with the encoding UTF-8.") from None
+
+
+def _without_nul(text: str) -> str:
+    """UTF-16 without a byte-order mark passes for UTF-8 that is full of them."""
+    if "\0" in text:
+        raise UnicodeError
+    return text
 
 
 class _LastKeyWins(_AsTyped):

@@ -6,6 +6,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
+from autotune.cli.compare_command import EXIT_CODES
 from autotune.comparison.booting import alternate
 from autotune.comparison.sides import Pair, Side
 from autotune.comparison.verdict import judge
@@ -20,7 +21,6 @@ from benchmarks.simulation.world import World
 
 BOOTS, TOLERANCE = 20, 0.03
 SCENARIO = SCENARIOS["defaults are best"]
-EXITS = {"better": 0, "no_worse": 0, "worse": 1, "failed": 1, "inconclusive": 3}
 
 
 class SlowerWorld(World):
@@ -54,7 +54,7 @@ def one(seed, speed):
     noise = random.Random(f"compare-{seed}").uniform(0.01, 0.08)
     timed = simulate(seed, 0.5, 0, 3600).a.boots[-1].seconds
     pair = simulate(seed, speed, noise, BOOTS * timed)
-    return noise, EXITS[judge(pair).status], len(pair.a.boots) + len(pair.b.boots)
+    return noise, EXIT_CODES[judge(pair).status], len(pair.a.boots) + len(pair.b.boots)
 
 
 def main():

@@ -15,7 +15,7 @@ from autotune.study.view import StudyView
 from autotune.study.watcher import Watcher
 from autotune.units import counted, format_seconds
 
-_EXIT_CODES: dict[Status, int] = {"better": 0, "no_worse": 0, "worse": 1, "failed": 1, "inconclusive": 3}
+EXIT_CODES: dict[Status, int] = {"better": 0, "no_worse": 0, "worse": 1, "failed": 1, "inconclusive": 3}
 
 
 def compare_launches(sources: Sequence[str], options: dict[str, Any], wants_json: bool) -> int:
@@ -29,7 +29,7 @@ def compare_launches(sources: Sequence[str], options: dict[str, Any], wants_json
         print_json(as_json(pair, verdict))
     else:
         print_summary(summarize_comparison(pair, verdict))
-    return _EXIT_CODES[verdict.status]
+    return EXIT_CODES[verdict.status]
 
 
 class _Progress(Watcher):

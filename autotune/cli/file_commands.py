@@ -11,7 +11,7 @@ from autotune.engine.causes import Cause
 from autotune.engine.log import SERVING, read_log
 from autotune.engine.removed import dead_settings
 from autotune.engine.running_server import read_running
-from autotune.errors import InputError
+from autotune.files import write_new
 from autotune.launch.flags import render_flag
 from autotune.launch.launch import Launch
 from autotune.launch.read import parse_variables, read_launch
@@ -28,13 +28,7 @@ def import_running(which: str | None, output: Path | None, as_json: bool) -> Non
     launch, notices = read_running(which)
     launch = withhold_secrets(launch)[0]
     if output:
-        try:
-            with output.open("x", encoding="utf-8") as script:
-                script.write(
-                    as_shell(launch, ["The launch of a running server, as `autotune import --running` read it."])
-                )
-        except OSError as error:
-            raise InputError(f"-o {output} cannot be written: {error.strerror}. Choose another name.") from None
+        write_new(output, as_shell(launch, ["The launch of a running server, as `autotune import --running` read it."]))
         notices.append(f"Stop that server to free its GPUs, and then: autotune run --from {shlex.quote(str(output))}")
     _show_launch(launch, notices, as_json)
 

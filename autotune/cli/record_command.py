@@ -12,6 +12,7 @@ from autotune.cli.server_access import endpoint_of
 from autotune.engine.endpoint import Endpoint, EndpointError
 from autotune.engine.traffic_metrics import Scrape, read_scrape
 from autotune.errors import InputError, StudyError
+from autotune.files import write_new
 from autotune.launch.secrets import redact
 from autotune.measure.recording import Recording
 from autotune.study.setup.spec import reading
@@ -75,11 +76,7 @@ def _watch(endpoint: Endpoint, recording: Recording, seconds: float) -> None:
 
 def _write(recording: Recording, output: Path) -> None:
     rows = recording.rows()
-    try:
-        with output.open("x", encoding="utf-8") as file:
-            file.writelines(f"{json.dumps(row)}\n" for row in [{"concurrency": recording.concurrency}, *rows])
-    except OSError as error:
-        raise InputError(f"-o {output} cannot be written: {error.strerror}. Choose another name.") from None
+    write_new(output, "".join(f"{json.dumps(row)}\n" for row in [{"concurrency": recording.concurrency}, *rows]))
     say(f"{counted(recording.requests, 'request')} in {format_seconds(recording.seconds[-1])}", bold=True)
     print_table(
         [

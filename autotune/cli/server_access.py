@@ -1,6 +1,5 @@
 """Reaching the server that `--url` names."""
 
-import json
 from typing import NamedTuple
 
 from autotune.engine.endpoint import Endpoint, EndpointError
@@ -25,10 +24,9 @@ def endpoint_of(url: str, api_key: str) -> Endpoint:
 def reach_server(url: str, api_key: str) -> Reached:
     endpoint = endpoint_of(url, api_key)
     try:
-        listed = {str(model["id"]): model for model in json.loads(endpoint.get("/v1/models"))["data"]}
-        return Reached(endpoint, int(listed[endpoint.model].get("max_model_len") or 2**30))
-    except (EndpointError, ValueError, LookupError, TypeError, OverflowError) as error:
-        why = f"it has no {error}" if isinstance(error, KeyError) else redact(str(error), {"API_KEY": endpoint.api_key})
+        return Reached(endpoint, endpoint.models[endpoint.model] or 2**30)
+    except EndpointError as error:
+        why = redact(str(error), {"API_KEY": endpoint.api_key})
         raise InputError(
             f"--url {url} is not a server that lists its model ({why}). Check it, and --api-key."
         ) from None

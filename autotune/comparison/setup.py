@@ -17,7 +17,6 @@ from autotune.errors import InputError
 from autotune.measure.sizing import fit_context
 from autotune.measure.workload import Workload
 from autotune.report.result import Result
-from autotune.search.objectives.throughput import Throughput
 from autotune.study.setup.definition import Allowance, Definition, define
 from autotune.study.setup.machine import Machine, find_machine
 from autotune.study.setup.plan import make_problem
@@ -117,7 +116,7 @@ def _read(source: str, options: dict[str, Any]) -> _Named:
     objective, workload = state.problem.objective, state.definition.workload.but(natural=state.workload.natural)
     if objective.compares_layouts and not objective.chooses_load:
         # Both sides get the same requests here, which are those that the winner's GPUs were given.
-        objective, workload = Throughput(slos=objective.slos), workload.times(_load_share(state))
+        objective, workload = objective.at_equal_load(), workload.times(_load_share(state))
     base = state.definition.but(launch=result.launch(result.best), objective=objective, workload=workload, knobs={})
     of_files = {"var": (), "service": None}
     definition, secrets, notices = with_environment(define(build_spec(options | of_files), base))

@@ -12,6 +12,7 @@ from collections import defaultdict
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from autotune.record import Record
 
@@ -48,6 +49,14 @@ _METRICS = {
 }
 
 
+def metric_samples(text: str, prefixes: tuple[str, ...]) -> list[Sample]:
+    """The finite samples whose names begin so. Parsing all of vLLM's metrics would be slow."""
+    families = text_string_to_metric_families(
+        "\n".join(line for line in text.splitlines() if line.startswith(prefixes))
+    )
+    return [sample for family in families for sample in family.samples if math.isfinite(sample.value)]
+
+
 class Endpoint:
     def __init__(self, url: str, api_key: str = "") -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
@@ -58,12 +67,21 @@ class Endpoint:
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     @functools.cached_property
+    def models(self) -> dict[str, int | None]:
+        """The name and the context of the model, and then of its adapters."""
+        try:
+            listed = json.loads(self.get("/v1/models"))["data"]
+            models = {str(model["id"]): int(model.get("max_model_len") or 0) or None for model in listed}
+        except (ValueError, LookupError, TypeError, OverflowError):
+            models = {}
+        if not models:
+            raise EndpointError("/v1/models names no model")
+        return models
+
+    @functools.cached_property
     def model(self) -> str:
         """The name to send in requests."""
-        try:
-            return str(json.loads(self.get("/v1/models"))["data"][0]["id"])
-        except (ValueError, LookupError, TypeError):
-            raise EndpointError("/v1/models names no model") from None
+        return next(iter(self.models))
 
     def get(self, path: str, timeout: float = 30) -> str:
         return self._send(path, None, timeout)
@@ -83,11 +101,9 @@ class Endpoint:
         """Summed over engines; zero where the server has no metrics."""
         totals: dict[str, float] = defaultdict(float)
         with contextlib.suppress(EndpointError, ValueError):
-            lines = [line for line in self.get("/metrics", 2).splitlines() if line.startswith(tuple(_METRICS))]
-            for family in text_string_to_metric_families("\n".join(lines)):
-                for sample in family.samples:
-                    if sample.name in _METRICS and math.isfinite(sample.value):
-                        totals[sample.labels.get("position", _METRICS[sample.name])] += sample.value
+            for sample in metric_samples(self.get("/metrics", 2), tuple(_METRICS)):
+                if sample.name in _METRICS:
+                    totals[sample.labels.get("position", _METRICS[sample.name])] += sample.value
         positions = sorted(filter(str.isdigit, totals), key=int)
         return Counters.model_validate(totals | {"accepted": [totals[position] for position in positions]})
 

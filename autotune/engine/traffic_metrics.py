@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from prometheus_client.parser import text_string_to_metric_families
+from autotune.engine.endpoint import metric_samples
 
 PROMPTS, OUTPUTS = "vllm:request_prompt_tokens", "vllm:request_generation_tokens"
 _STARTED = "process_start_time_seconds"
@@ -46,13 +46,10 @@ def read_scrape(text: str) -> Scrape:
     totals: dict[str, float] = defaultdict(float)
     buckets: dict[str, dict[float, float]] = defaultdict(lambda: defaultdict(float))
     wanted = (PROMPTS, OUTPUTS, "vllm:num_requests_", "vllm:prefix_cache_", _STARTED)
-    for family in text_string_to_metric_families(
-        "\n".join(line for line in text.splitlines() if line.startswith(wanted))
-    ):
-        for sample in (sample for sample in family.samples if math.isfinite(sample.value)):
-            totals[sample.name] += sample.value
-            if "le" in sample.labels:
-                buckets[sample.name][float(sample.labels["le"])] += sample.value
+    for sample in metric_samples(text, wanted):
+        totals[sample.name] += sample.value
+        if "le" in sample.labels:
+            buckets[sample.name][float(sample.labels["le"])] += sample.value
     if f"{PROMPTS}_bucket" not in buckets:
         raise ValueError(f"it has no {PROMPTS}")
     prompts, outputs = (Histogram(buckets[f"{name}_bucket"], totals[f"{name}_sum"]) for name in (PROMPTS, OUTPUTS))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from autotune.launch.launch import Launch
 
-_DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
+DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 
 
 def as_replicas(launch: Launch, groups: Sequence[Sequence[str]], by_cuda: bool) -> list[Launch]:
@@ -15,7 +15,7 @@ def as_replicas(launch: Launch, groups: Sequence[Sequence[str]], by_cuda: bool) 
 
 def _replica(launch: Launch, index: int, gpus: str, by_cuda: bool) -> Launch:
     inside, args = launch.container, dict(launch.args)
-    env = {name: value for name, value in launch.env.items() if name not in _DEVICE_VARIABLES}
+    env = {name: value for name, value in launch.env.items() if name not in DEVICE_VARIABLES}
     if gpus and (by_cuda or not inside):
         env |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": gpus}
     if "uds" in args:

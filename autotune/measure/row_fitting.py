@@ -1,6 +1,5 @@
 """Fitting a file's requests to a server: its context and its models. Whatever that changes is said."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -51,7 +50,7 @@ def count_rows(endpoint: Endpoint, rows: Sequence[Row]) -> Counted:
         has_tokenizer = bool(endpoint.tokenize("Hello"))
     except (RefusedError, LookupError, TypeError):
         has_tokenizer = False  # `bench` may be pointed at a proxy.
-    models = [str(model["id"]) for model in json.loads(endpoint.get("/v1/models"))["data"]]
+    models = list(endpoint.models)
     with ThreadPoolExecutor(_THREADS) as threads:
         return Counted(lengths=tuple(threads.map(count, rows)), models=models)
 

@@ -153,6 +153,14 @@ class Objective(Record):
         """Each layout fills the GPUs with replicas, and is loaded in proportion to them."""
         return False
 
+    def has_option(self, option: str) -> bool:
+        """Whether `--objective OPTION` is this objective, so that what one study found holds for the other."""
+        return option == self.option
+
+    def at_equal_load(self) -> "Objective":
+        """The objective for comparing launches that are sent the same requests, whatever their GPUs."""
+        return self
+
     def added_knobs(self, listed: dict[str, Knob], deployment: Deployment) -> dict[str, Knob]:
         """Where layouts are compared, a built-in space gains vLLM's own data parallelism."""
         tensor, experts = listed.get(knobs.TENSOR_PARALLEL), listed.get(knobs.EXPERT_PARALLEL)

@@ -51,6 +51,7 @@ def test_an_interrupted_comparison_keeps_its_boots_and_alternates(files):
     assert order.startswith("B") and ("A" + order) in "ABBA" * 20 and json.loads(shown)["differences"] == {}
 
 
+@pytest.mark.slow
 def test_a_side_that_does_not_boot_is_explained_and_tried_again(files):
     files.fault("captured/v026_weights_oom", {"enforce-eager": True})
     failed = files.call("compare", "graphs.sh", "eager.sh", *SMALL_LOAD, code=1).stdout
@@ -62,6 +63,7 @@ def test_a_side_that_does_not_boot_is_explained_and_tried_again(files):
     assert "behind A" in mended and "In an earlier run, B failed a boot" in mended
 
 
+@pytest.mark.slow
 def test_wrong_answers_fail_unless_the_checkpoints_differ(files):
     files.fault("garbage", {"max-model-len": 1024})
     shown = compare(files, "eager.sh", "graphs.sh", *SMALL_LOAD, code=1)
@@ -71,6 +73,7 @@ def test_wrong_answers_fail_unless_the_checkpoints_differ(files):
     assert "does not count against B" in files.call("compare", "eager.sh", "tuned.sh", *SMALL_LOAD).stdout
 
 
+@pytest.mark.slow
 def test_a_limit_that_only_b_misses_makes_it_worse(files):
     """B's speed is within the tolerance. A step takes 10 ms with graphs, and 30 ms without."""
     files.env["FAKE_STEP"] = "0.01"

@@ -112,12 +112,6 @@ def test_a_copy_of_a_record_does_not_answer_for_the_original():
     assert deployment.but(launch=Launch(args={"max-model-len": 99})).value({}, "max-model-len") == 99
 
 
-def test_data_parallelism_from_the_space_turns_screening_off():
-    scenario, knobs = SCENARIOS["tight cache"]._replace(cards=2), {"max-num-seqs": [8, 16]}
-    assert pose(scenario, 0, tune=knobs)[1].can_screen
-    assert not pose(scenario, 0, tune=knobs | {"data-parallel-size": [1, 2]})[1].can_screen
-
-
 def test_a_containers_addresses_and_restrictions_are_kept_or_named(saved):
     launch = read_launch(saved(COMPOSE))[0]
     docker = as_docker(launch)

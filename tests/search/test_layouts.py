@@ -79,6 +79,13 @@ def test_vllms_own_data_parallelism_is_exported_where_it_is_as_good(penalty, exp
     assert devices == ([["0"], ["1"]] if expected == "replicas" else [None])
 
 
+def test_a_boot_with_data_parallelism_is_not_screened():
+    tune = {"max-num-seqs": [8, 16], "data-parallel-size": [1, 2]}
+    boots = [boot for boot in study(TWO_CARDS, 3600, tune=tune)[0].history.boots.values() if boot.searches]
+    seen = {("data-parallel-size" in boot.proposal.settings, boot.proposal.live_limits) for boot in boots}
+    assert seen == {(True, False), (False, True)}
+
+
 def test_replicas_in_containers_get_their_own_names_ports_and_gpus():
     inside = Container(image="i", name="llm", ports=("127.0.0.1:8080:8000", "9000:9000/tcp"), gpus="all")
     second = as_replicas(Launch(container=inside, env={"CUDA_VISIBLE_DEVICES": "0"}), [["0", "1"], ["2", "3"]], False)[

@@ -67,6 +67,12 @@ def test_speculation_is_measured_on_natural_text():
     assert define(build_spec({"model": "m", "space": "speculative"}))[0].workload.natural
 
 
+def test_a_drafter_beside_the_study_file_is_found_from_any_folder(tmp_path):
+    (tmp_path / "small").mkdir()
+    (tmp_path / "study.yaml").write_text("draft: [small, org/drafter]")
+    assert build_spec({}, tmp_path / "study.yaml").draft == (str(tmp_path / "small"), "org/drafter")
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("studies/*.yaml")), ids=lambda path: path.name)
 def test_the_example_studies_make_a_plan(rig, path):
     assert define(build_spec({}, path))[0].launch.model

@@ -25,6 +25,9 @@ class Throughput(Objective):
     def compares_layouts(self) -> bool:
         return self.per_gpu
 
+    def at_equal_load(self) -> Objective:
+        return self.but(per_gpu=False)
+
     @classmethod
     def fields_from(cls, options: Mapping[str, Any]) -> dict[str, Any]:
         return {"per_gpu": options["per_gpu"]}

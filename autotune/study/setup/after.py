@@ -58,7 +58,7 @@ def with_earlier(problem: Problem, state: State, notices: list[str]) -> Problem:
         return problem.but(earlier=Earlier(changes=("another model",), winner=winner))
     changes = _changes(problem, state)
     failures_hold = not any(changes._replace(workload=""))
-    results = _results(problem, state) if problem.objective.name == before.objective.name else []
+    results = _results(problem, state) if problem.objective.has_option(before.objective.option) else []
     causes = _OF_SETTINGS if failures_hold else () if changes.device else OUT_OF_MEMORY
     failed = [t for t in history.judged() if t.failure and t.failure.cause in causes and t.boot is not None]
     trials = _moved(problem, before, [*results, *failed[-_MOST_FAILURES:]])

@@ -170,7 +170,7 @@ def slos_of(spec: StudySpec) -> list[Slo]:
 def _with_options_of(earlier: Definition, spec: StudySpec) -> StudySpec:
     options: dict[str, object] = {"objective": earlier.objective.name, "draft": earlier.drafts}
     options |= earlier.model_dump(include={"gpu", "lossless", "text_only", "seed", "boot_each", "sampler"})
-    if "objective" not in spec.model_fields_set or spec.objective == earlier.objective.name:
+    if "objective" not in spec.model_fields_set or earlier.objective.has_option(spec.objective):
         options["slo"] = tuple(map(str, earlier.objective.slos))
     if not (spec.tune or spec.space):
         options["pin"] = earlier.pins
@@ -182,7 +182,7 @@ def _reusable_workload(earlier: Definition | None, spec: StudySpec) -> Workload 
     if earlier is None:
         return None
     whole = earlier.objective.scores_workload and not earlier.objective.chooses_load
-    return earlier.workload if whole or earlier.objective.name == spec.objective else None
+    return earlier.workload if whole or earlier.objective.has_option(spec.objective) else None
 
 
 def _holds_secret(name: str, value: str, secrets: dict[str, str]) -> bool:
@@ -228,7 +228,7 @@ def _objective(spec: StudySpec, earlier: Objective | None) -> Objective:
     objective = kind(
         name=kind.option, slos=slos_of(spec), min_context=min_context, headroom=headroom, **kind.fields_from(dict(spec))
     )
-    if earlier and earlier.name == objective.name:
+    if earlier and earlier.has_option(spec.objective):
         return earlier.but(**{name: getattr(objective, name) for name in objective.model_dump(exclude_defaults=True)})
     return objective
 

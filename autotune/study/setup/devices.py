@@ -9,11 +9,11 @@ from autotune.engine.container import container_of
 from autotune.errors import InputError
 from autotune.hardware.gpus import Gpu, compute_pids, find_gpus
 from autotune.launch.launch import Launch, counted_gpus
+from autotune.launch.replicas import DEVICE_VARIABLES
 from autotune.units import GIB
 
 # A desktop takes up to this much of a card. A repair makes room for that; more means another workload.
 _DESKTOP_SHARE = 0.15
-_DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 
 
 def named_gpus(option: str | None, launch: Launch, present: list[Gpu]) -> tuple[list[Gpu], bool]:
@@ -66,7 +66,7 @@ def with_enough_gpus(launch: Launch, needed: Sequence[Gpu]) -> Launch:
         return named not in ("", "all") and count < len(needed)
 
     numbers = ",".join(str(gpu.index) for gpu in needed)
-    env = {name: value for name, value in launch.env.items() if name in _DEVICE_VARIABLES and too_few(value)}
+    env = {name: value for name, value in launch.env.items() if name in DEVICE_VARIABLES and too_few(value)}
     launch = launch.but(env=launch.env | dict.fromkeys(env, numbers))
     if not launch.container:
         return launch

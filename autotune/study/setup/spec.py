@@ -152,6 +152,11 @@ def _read_study_file(file: Path) -> dict[str, Any]:
             beside = file.parent / os.path.expanduser(value)
             there = os.path.exists(beside) if key in ("model", "after") else os.path.isfile(beside)
             value = str(beside) if key in ("from", "out") or there or value[:1] in ".~" else value
+        elif key == "draft" and isinstance(value, str | list):
+            drafts = value if isinstance(value, list) else [value]
+            value = [
+                str(file.parent / d) if isinstance(d, str) and os.path.isdir(file.parent / d) else d for d in drafts
+            ]
         elif key == "vllm" and isinstance(value, str) and "/" in value and os.path.isfile(file.parent / value):
             value = shlex.quote(os.path.abspath(file.parent / value))
         if value is not None:
