@@ -13,6 +13,8 @@ Status = Literal["better", "no_worse", "worse", "failed", "inconclusive"]
 
 _EARLY_MARGIN = 1.25
 """Every look at the data is a chance to be fooled, so stopping early needs an interval that is so much wider."""
+_FIRST_PAIR_MARGIN = 3
+"""After one boot a side the host's noise is a mere guess, and one of the two ran on cold caches."""
 _STORED_LUCK = 1.5
 """The stored figure may have been so many standard errors too high."""
 _MOST_BOOTS = 40
@@ -52,7 +54,8 @@ def judge(pair: Pair) -> Verdict:
     if missed and status != "worse":
         surely = excess > noise.margin(len(b.boots), 10**6)
         return Verdict("worse" if surely else "inconclusive", gain, allowance, missed, clear=surely)
-    return Verdict(status, gain, allowance, clear=_status(_widened(gain, _EARLY_MARGIN), floor) != "inconclusive")
+    margin = _EARLY_MARGIN if len(b.boots) > 1 else _FIRST_PAIR_MARGIN
+    return Verdict(status, gain, allowance, clear=_status(_widened(gain, margin), floor) != "inconclusive")
 
 
 def next_side(pair: Pair, seconds_left: float, booted: set[str]) -> Side | None:
