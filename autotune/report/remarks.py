@@ -69,7 +69,8 @@ def _earlier_winner(result: Result) -> str:
 
 def contribution_text(result: Result, change: Contribution) -> str:
     longer = abs(change.context - 1) > 0.005
-    parts = [f"{change.context:.2f}x the context"] * longer + [f"{change.speed:.2f}x the speed"]
+    speed = "speed" if longer else result.objective.speed_label
+    parts = [f"{change.context:.2f}x the context"] * longer + [f"{change.speed:.2f}x the {speed}"]
     return " and ".join(parts) + ", and keeps a limit" * change.keeps_limits
 
 
