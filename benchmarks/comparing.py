@@ -52,7 +52,7 @@ def simulate(seed, speed, noise, budget):
 def one(seed, speed):
     """The noise, the exit code and the number of boots."""
     noise = random.Random(f"compare-{seed}").uniform(0.01, 0.08)
-    timed = simulate(seed, 0.5, 0, 3600).a.boots[-1].seconds
+    timed = simulate(seed, 0.5, 0, 3600).a.boots[0].seconds
     pair = simulate(seed, speed, noise, BOOTS * timed)
     return noise, EXIT_CODES[judge(pair).status], len(pair.a.boots) + len(pair.b.boots)
 
