@@ -37,7 +37,10 @@ def test_mixed_trials_share_eight_gpus_on_loopback(rig):
     assert {len(boot["gpus"]) for boot in boots} == {1, 2, 4}
     assert all(len(boot["gpus"]) == boot["args"].get("tensor-parallel-size", 1) for boot in boots)
     assert not any(boot["shared"] or "OMP_NUM_THREADS" in boot["env"] for boot in boots)
-    assert study["best"]["gpus"] == 1 and "Per GPU" in out
+    assert {trial["gpus"] * trial["replicas"] for trial in study["trials"][1:]} == {8}
+    best = study["best"]
+    assert best["score"] == pytest.approx(best["output_tokens_per_second"] / best["gpus"] / best["replicas"], rel=0.02)
+    assert "tok/s per GPU" in out
 
     def overlapping(boot):
         spans = ((other["started"], other["started"] + other["seconds"]) for other in study["boot_details"])
