@@ -80,16 +80,6 @@ def test_a_study_through_ray_and_then_its_best_yaml(real, model):
     assert running.args == best.args | {"host": "127.0.0.1", "port": port} and running.command == (VLLM,)
 
 
-def test_the_output_check_tells_drift_from_corruption(model):
-    def answers(flags):
-        with serving(VLLM, model, f"{CPU_FLAGS} {flags}") as endpoint:
-            return collect_answers(endpoint, Questions(context=512, reused_tokens=300))
-
-    reference = answers("")
-    assert find_corruption(reference, answers("--dtype bfloat16 --max-num-seqs 2 --max-num-batched-tokens 48")) == ""
-    assert "moved" in find_corruption(reference, answers(WRONG_ROPE))
-
-
 PARSE = """
 import json, sys
 from vllm.entrypoints.cli.serve import cmd_init
@@ -130,6 +120,16 @@ def test_vllms_own_parser_reads_each_export_as_intended(tmp_path):
     output = subprocess.check_output([INSTALL / "bin/python", "-c", PARSE, json.dumps(commands)], text=True)
     readings = [json.loads(line[5:]) for line in output.splitlines() if line.startswith("READ")]
     assert readings == [[launch.model, False, False, 32768, *list(args.values())[3:]]] * 3
+
+
+def test_the_output_check_tells_drift_from_corruption(model):
+    def answers(flags):
+        with serving(VLLM, model, f"{CPU_FLAGS} {flags}") as endpoint:
+            return collect_answers(endpoint, Questions(context=512, reused_tokens=300))
+
+    reference = answers("")
+    assert find_corruption(reference, answers("--dtype bfloat16 --max-num-seqs 2 --max-num-batched-tokens 48")) == ""
+    assert "moved" in find_corruption(reference, answers(WRONG_ROPE))
 
 
 @pytest.fixture
