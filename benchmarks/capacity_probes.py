@@ -1,19 +1,28 @@
 """The probes that `bench --capacity` takes, and its error, against queueing models of a server. All is simulated."""
 
+import functools
 import heapq
 import itertools
 import math
 import random
+from concurrent.futures import ProcessPoolExecutor
 from statistics import median
+from typing import NamedTuple
 
+from autotune.measure.arrivals import send_times
 from autotune.measure.capacity import CapacitySearch
 from autotune.measure.measurement import Measurement, Tally
-from autotune.measure.prompts import send_times
 from autotune.measure.slo import Slo
 from autotune.measure.workload import Span, Workload
 
 OUTPUT, SERVERS = 100, 100
 WORKLOAD = Workload(prompt_tokens=Span(100, 100), output_tokens=Span(OUTPUT, OUTPUT), concurrency=1, requests=1)
+
+
+def plain_poisson(workload):
+    """The true capacity is found with arrivals that owe nothing to the product's."""
+    draw = random.Random(1)
+    return itertools.accumulate((draw.expovariate(workload.rate) for _ in itertools.count()), initial=0.0)
 
 
 class QueueingServer:
@@ -30,7 +39,7 @@ class QueueingServer:
         ]
         self.slos, self.noise, self.probes = list(map(Slo.parse, limits)), draw.uniform(0.01, 0.03), 0
 
-    def send(self, workload, noisy=True):
+    def send(self, workload, noisy=True, times=send_times):
         self.probes += bool(workload.ramp and noisy)
         luck, tally, running = self._draw.lognormvariate(0, self.noise * noisy), Tally(), []
         count, scatter = workload.ramp + workload.requests, random.Random(0)
@@ -38,7 +47,7 @@ class QueueingServer:
         users = [
             self._seconds(min(workload.concurrency, self.batch)) * n / self.batch for n in range(workload.concurrency)
         ]
-        arrivals, last_start = send_times(workload), 0
+        arrivals, last_start = workload.rate and times(workload), 0
         for number in range(count):
             sent = next(arrivals) if workload.rate else heapq.heappop(users)
             start = max(sent, last_start)
@@ -60,8 +69,9 @@ class QueueingServer:
 
         def keeps(load):
             workload = search.steady(load, self._seconds(self.batch))
-            long = workload.but(ramp=workload.ramp * 2, requests=max(workload.requests * 4, 5000 * bool(workload.rate)))
-            return search.probe(load, self.send(long, noisy=False)).kept
+            requests = max(20_000, 100 * self.batch) if workload.rate else 4 * workload.requests
+            long = workload.but(ramp=workload.ramp * 2, requests=requests)
+            return search.probe(load, self.send(long, noisy=False, times=plain_poisson)).kept
 
         low, high = (1, 4 * self.batch) if search.kind == "users" else (0.01, 2 * self.batch / self._alone)
         while high / low > 1.005 and (search.kind == "rate" or high - low > 1):
@@ -73,21 +83,34 @@ class QueueingServer:
         return self._alone * (1 + (running - 1) / self._half)
 
 
+class Outcome(NamedTuple):
+    probes: int
+    error: float
+    """It is a share of the true capacity."""
+    close: bool
+    """The error is within 5% or one user."""
+    covered: bool
+    """The stated range holds the true capacity."""
+
+
 def trial(kind, seed):
-    """The probes, the error as a share, and whether that is within 5% or one user."""
     server = QueueingServer(seed)
     search = CapacitySearch(WORKLOAD, server.slos, kind, thorough=True, long_seconds=120)
-    found, truth = search.run(server.send, None).capacity.value, server.capacity(search)
-    return server.probes, found / truth - 1, abs(found - truth) <= max(0.05 * truth, kind == "users")
+    found, truth = search.run(server.send, None).capacity, server.capacity(search)
+    close = abs(found.value - truth) <= max(0.05 * truth, kind == "users")
+    return Outcome(server.probes, found.value / truth - 1, close, found.low <= truth <= (found.high or math.inf))
 
 
 def main():
     print("Simulated.\n")
-    print("| Capacity in | Median probes | Most | Median error | Within 5% or one user |\n|---|---|---|---|---|")
+    print("| Capacity in | Median probes | Median error | Worst | Within 5% or one user | Within the stated range |")
+    print("|---" * 6 + "|")
     for kind in ("users", "rate"):
-        probes, errors, close = zip(*itertools.starmap(trial, ((kind, 1000 + n) for n in range(SERVERS))), strict=True)
-        error = median(map(abs, errors))
-        print(f"| {kind} | {median(probes):g} | {max(probes)} | {error:.1%} | {sum(close)} of {SERVERS} |")
+        with ProcessPoolExecutor() as processes:
+            outcomes = processes.map(functools.partial(trial, kind), range(1000, 1000 + SERVERS))
+            probes, errors, close, covered = zip(*outcomes, strict=True)
+        shares = f"{median(map(abs, errors)):.1%} | {max(errors, key=abs):+.0%}"
+        print(f"| {kind} | {median(probes):g} | {shares} | {sum(close)} of {SERVERS} | {sum(covered)} of {SERVERS} |")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ Send = Callable[[Workload], Measurement]
 _MOST_RATE, _MOST_PROBES = 2000, 16
 _RESOLUTION = 1.05
 _LEAST_STEP, _MOST_STEP = 1.1, 6.0
-_NOISE = 1.03
+_NOISE = 1.05
 """A latency this close to its limit could fall on the other side in another run."""
 _LEAST_SECONDS_AT_A_RATE, _ENOUGH_AT_A_RATE = 10, 2000
 _FIRST_IN_FLIGHT, _LEAST_IN_FLIGHT = 8, 0.1
@@ -134,13 +134,13 @@ class CapacitySearch:
             estimate = _between(kept, missed, 1)
         else:
             estimate = nearest.load * (1 if kept else max(1 / nearest.ratio, 0.7 * (nearest.load > 1)))
-        # Arrivals come in bursts, of which a run sees only so many.
-        chance = 1 + (self.kind == "rate") / math.sqrt(max(nearest.requests, 1))
+        # Arrivals come in bursts, of which a run sees only so many. These are two standard errors of their count.
+        chance = 1 + 2 * (self.kind == "rate") / math.sqrt(max(nearest.requests, 1))
         reason = "client" if missed and seen[missed].client_cpu >= BUSY_CLIENT else None if missed else "load"
         capacity = Capacity(
             value=kept.load if kept else 0,
             estimate=estimate,
-            low=kept.load / _doubt(curve, kept) / chance if kept else 0,
+            low=self._rounded(kept.load / _doubt(curve, kept) / chance, math.floor) if kept else 0,
             high=missed.load * _doubt(curve, missed) * chance if missed else None,
             curve=curve,
             limited_by=limited_by or reason,

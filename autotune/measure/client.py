@@ -13,8 +13,9 @@ from typing import Any
 import httpx2
 import openai
 
+from autotune.measure.arrivals import send_times
 from autotune.measure.measurement import Share, Tally
-from autotune.measure.prompts import request_body, send_times
+from autotune.measure.prompts import request_body
 from autotune.measure.stream import StreamedAnswer
 
 _MOST_CONNECTIONS = 2**20
@@ -30,6 +31,8 @@ class _Run:
         """Requests that the server has yet to answer. Without any, its silence is no stall."""
         self._unanswered: set[int] = set()
         """The numbers of this process's timed requests that are yet to be answered."""
+        # Choosing them takes time, which must not count as latency.
+        self._send_times = send_times(share.workload) if share.workload.rate is not None else None
         self.client = openai.AsyncOpenAI(
             base_url=f"{share.url}/v1",
             api_key=share.api_key or "unused",
@@ -70,11 +73,11 @@ class _Run:
         self._unanswered = set(filter(self._is_mine, range(workload.ramp, workload.ramp + workload.requests)))
         async with asyncio.TaskGroup() as tasks:
             mine = filter(self._is_mine, numbers)
-            if workload.rate is None:
+            if self._send_times is None:
                 for _ in range(share.index, workload.in_flight, share.processes):
                     tasks.create_task(self._lane(mine))
                 return
-            for number, offset in zip(numbers, send_times(workload), strict=False):
+            for number, offset in zip(numbers, self._send_times, strict=False):
                 if self._is_mine(number):
                     await asyncio.sleep(start + offset - time.monotonic())
                     # Timed from the schedule, so that a late send counts as the wait that it is.

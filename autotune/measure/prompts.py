@@ -41,19 +41,6 @@ def request_body(workload: Workload, texts: list[list[int]], seed: int, number: 
     return body | sampling | {"prompt": _random_prompt(row, workload.vocabulary, salt, number)}
 
 
-def send_times(workload: Workload) -> Iterator[float]:
-    """Seconds from the start: the trace's own, or else a Poisson process that is the same for every trial."""
-    if workload.replays:
-        return ((row.at or 0) - (workload.rows[0].at or 0) for row in workload.rows)
-    rate, gaps = workload.rate or 1, random.Random(0)
-    if not workload.ramp:
-        return itertools.accumulate((gaps.expovariate(rate) for _ in itertools.count()), initial=0.0)
-    # By chance a short run would come faster or slower than the rate that it is said to keep.
-    parts = [[gaps.expovariate(1) for _ in range(count)] for count in (workload.ramp, workload.requests)]
-    exact = [gap * scale for part in parts for scale in [len(part) / sum(part) / rate] for gap in part]
-    return itertools.accumulate(itertools.cycle(exact), initial=0.0)
-
-
 def _own_sampling(row: Row) -> dict[str, Any]:
     return {"temperature": row.body["temperature"]} if "temperature" in row.body else {}
 

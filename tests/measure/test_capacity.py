@@ -14,8 +14,17 @@ LOAD = ["--prompt-tokens", "8", "--output-tokens", "30"]
 
 
 def test_the_capacity_in_users_takes_few_probes():
-    probes, _, close = zip(*(trial("users", seed) for seed in range(12)), strict=True)
-    assert median(probes) <= 8 and sum(close) >= 10
+    probes, _, close, covered = zip(*(trial("users", seed) for seed in range(12)), strict=True)
+    assert median(probes) <= 8 and sum(close) >= 10 and sum(covered) >= 11
+
+
+@pytest.mark.slow
+def test_a_low_rate_is_not_overstated_for_want_of_bursts():
+    small = [seed for seed in range(60) if QueueingServer(seed).batch <= 12]
+    _, errors, _, covered = zip(*(trial("rate", seed) for seed in small), strict=True)
+    assert (
+        sum(error > 0.15 for error in errors) <= 1 and abs(median(errors)) < 0.05 and sum(covered) >= 0.85 * len(small)
+    )
 
 
 def test_a_queue_that_grows_misses_though_the_limit_is_still_kept():

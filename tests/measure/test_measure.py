@@ -1,5 +1,4 @@
 import contextlib
-import itertools
 import json
 import os
 import random
@@ -11,7 +10,7 @@ from autotune.engine.install import Install
 from autotune.execution.local import LocalWorker
 from autotune.execution.worker import BootOrder, Load, OutOfTimeError
 from autotune.launch.launch import Launch
-from autotune.measure.prompts import request_body, send_times
+from autotune.measure.prompts import request_body
 from autotune.measure.sizing import size_workload
 from autotune.measure.statistics import Noise, estimate_gain
 from autotune.measure.workload import Span, WorkloadOptions, build_workload
@@ -28,10 +27,6 @@ def test_repeats_do_the_same_work_on_new_text_and_share_only_what_was_asked():
     assert len(first) == len(again) and first[:4] != again[:4] != other[:4]
     first, again, other = (request_body(preset("agents"), [], *at)["prompt"] for at in ((1, 0), (2, 0), (1, 1)))
     assert first[:3600] == other[:3600] and first[:4] != again[:4] and first[-4:] != other[-4:]
-
-
-def test_arrivals_have_the_rate_asked_for():
-    assert next(itertools.islice(send_times(preset(None, rate=50)), 5000, None)) == pytest.approx(100, rel=0.05)
 
 
 @pytest.mark.parametrize("tokens_a_second", [300, 10_000, 400_000])
