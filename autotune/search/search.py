@@ -172,6 +172,9 @@ class Search:
         if len(changed) != 1 or not alike:
             return 0
         (index,) = changed
+        # A leader stays without CUDA graphs only if they lost on their own, and not beside a change that was to blame.
+        if point.shape.decode_graphs and not own.shape.decode_graphs and not posterior.had_graphs_like(point):
+            return priors.SURPRISE
         if (index, point.choices[index]) in posterior.seen_choices:
             return 0
         if posterior.is_new_in_release(point, index):

@@ -16,7 +16,7 @@ from autotune.search.models.memory import MemoryModel
 from benchmarks.false_gains import claims_gain
 from benchmarks.simulation.scenarios import H100, SCENARIOS, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
-from benchmarks.simulation.world import World
+from benchmarks.simulation.world import ContraryWorld, World
 from tests.rig import DATA
 
 CAPTURED = DATA / "captured"
@@ -33,6 +33,13 @@ def test_a_tight_cache_is_widened_within_the_budget():
     speeds = [world.true_speed(launch_with(state.problem.deployment, s).args) for s in (state.best.settings, {})]
     assert speeds[0] > 1.1 * speeds[1] and state.progress.spent <= 1650
     assert state.best.settings["kv-cache-dtype"] == "fp8" and state.best.context == 8192
+
+
+@pytest.mark.slow
+def test_graphs_that_lost_beside_a_harmful_change_are_tried_again_without_it():
+    scenario, seed = SCENARIOS["two 16 GB, TP 2"], 106  # Here a large step, a large batch and an fp8 cache all cost.
+    state = simulate_study(*pose(scenario, seed), SimulatedWorker(ContraryWorld(scenario, seed), seed), 4 * 3600)
+    assert state.best.settings["enforce-eager"] is False and "kv-cache-dtype" not in state.best.settings
 
 
 def test_screened_limits_keep_the_graphs_that_they_ran_under():

@@ -53,6 +53,7 @@ class Posterior:
         usable = self._usable_trials()
         begun = [*map(self.features_of, self.history.judged()), *map(self.features, pending), *self._earlier.points()]
         self.seen_choices = {choice for point in begun for choice in enumerate(point.choices)}
+        self._graphed = [point for point in begun if point.shape.decode_graphs]
         observations = [*self._observations(usable), *self._earlier_observations()]
         self._fit(observations)
         means = self._surrogate.predict([self.features_of(trial) for trial in usable]).mean
@@ -75,6 +76,17 @@ class Posterior:
         """Whether the earlier study could not have this value, and no survey has timed it since."""
         value = self._encoder.choice_knobs[choice], point.choices[choice]
         return value in self.problem.earlier.new_values and point.doubts[choice] == 1
+
+    def had_graphs_like(self, point: Features) -> bool:
+        """Whether a trial had CUDA graphs with the point's choices, kernels aside, and with about its batch limits."""
+
+        def is_like(other: Features) -> bool:
+            limits = (point.sizes.admitted, other.sizes.admitted), (point.sizes.step, other.sizes.step)
+            choices = enumerate(zip(point.choices, other.choices, strict=True))
+            same = all(ours == theirs or self.is_kernel(index) for index, (ours, theirs) in choices)
+            return same and all(max(pair) <= 2 * min(pair) for pair in limits)
+
+        return any(map(is_like, self._graphed))
 
     def is_kernel(self, choice: int) -> bool:
         return bool(knobs.spec_of(self._encoder.choice_knobs[choice]).family)
