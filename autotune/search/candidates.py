@@ -4,13 +4,14 @@ from collections.abc import Iterable
 
 from autotune.engine import knobs
 from autotune.engine.deployment import Settings
-from autotune.search.earlier import WINNER_REASON
+from autotune.search.earlier import REPAIRED_WINNER_REASON, WINNER_REASON
 from autotune.search.history import Trial, settings_key
 from autotune.search.limits import with_screening_limits
 from autotune.search.repairs import repair
 from autotune.search.search import Candidate, Search
 
 _RECENT_TRIALS = 20
+_MOST_WINNER_BOOTS = 3
 
 
 class Admission:
@@ -56,6 +57,20 @@ def earlier_winner(search: Search) -> Candidate | None:
     allowed = next((s for s in offered if search.rules.allow(s, problem.deployment.shape(s))), None)
     fresh = allowed is not None and settings_key(allowed) not in search.tried | search.booted
     return next(iter(search.weigh([allowed], in_order=False)), None) if allowed is not None and fresh else None
+
+
+def repaired_winner(search: Search) -> Candidate | None:
+    """The repair of the earlier study's winner, if that has failed here. One broken kernel leaves its other gains."""
+    history, reasons = search.history, (WINNER_REASON, REPAIRED_WINNER_REASON)
+    proposals = (boot.proposal for boot in history.boots.values())
+    boots = [proposal for proposal in proposals if proposal.reason in reasons and proposal.retry_of is None]
+    if not 0 < len(boots) < _MOST_WINNER_BOOTS:
+        return None
+    failed = next((t for t in history.judged() if t.failure and t.settings == boots[-1].settings), None)
+    repaired = failed and repair_of(search, failed, search.problem.objective.context_floor(history.reference))
+    if not (failed and repaired and is_free_move(search, failed.settings, repaired)):
+        return None
+    return next(iter(Admission(search).admit([repaired])), None)
 
 
 def repair_of(search: Search, trial: Trial, floor: int) -> Settings | None:

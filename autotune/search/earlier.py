@@ -10,6 +10,7 @@ from autotune.record import Record
 from autotune.search.history import Boot, History, Trial
 
 WINNER_REASON = "the earlier study's winner"
+REPAIRED_WINNER_REASON = "the earlier study's winner, repaired"
 
 
 class Earlier(Record):

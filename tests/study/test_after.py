@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from autotune.engine.causes import Cause
-from autotune.search.earlier import WINNER_REASON
+from autotune.search.earlier import REPAIRED_WINNER_REASON, WINNER_REASON
 from autotune.study.setup.after import with_earlier
 from autotune.study.setup.definition import define
 from autotune.study.setup.spec import StudySpec
@@ -36,6 +36,16 @@ def test_the_winner_follows_the_baseline_at_once(tight):
     assert state.history.trials[1].settings == tight.best.settings
     assert state.history.boots[1].proposal.reason == WINNER_REASON
     assert state.problem.earlier.changes == ("another workload",) and state.problem.earlier.trials
+
+
+def test_a_winner_whose_kernel_broke_is_tried_without_it(tight):
+    scenario, others = SCENARIOS["tight cache"], {"kv-cache-dtype": "fp8", "max-num-seqs": 128}
+    definition, problem = pose(scenario, 0, NEWER)
+    earlier = with_earlier(problem, tight, []).earlier.but(winner=others | {"linear-backend": "marlin"})
+    worker = SimulatedWorker(UpgradedWorld(scenario, 0, ("linear", "marlin")), 0)
+    history = simulate_study(definition, problem.but(earlier=earlier), worker, 1500).history
+    assert history.trials[1].failure and history.trials[2].settings == others
+    assert history.boots[2].proposal.reason == REPAIRED_WINNER_REASON
 
 
 def test_what_cannot_be_had_is_named_and_left_out(tight):

@@ -7,8 +7,8 @@ from autotune.engine import knobs
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.deployment import Settings
 from autotune.execution.pool import Availability
-from autotune.search.candidates import earlier_winner, repair_of
-from autotune.search.earlier import WINNER_REASON
+from autotune.search.candidates import earlier_winner, repair_of, repaired_winner
+from autotune.search.earlier import REPAIRED_WINNER_REASON, WINNER_REASON
 from autotune.search.history import Proposal, settings_key
 from autotune.search.samplers.base import Sampler
 from autotune.search.search import Candidate
@@ -94,10 +94,10 @@ def _sample_or_stop(now: Situation, sampler: Sampler, gpus: Availability) -> Enq
     def admits(candidate: Candidate) -> bool:
         return _is_hopeful(now, gpus, held, candidate) and may_boot(search, budget, held, candidate)
 
-    winner = earlier_winner(search)
-    if winner and winner.gpus <= gpus.widest and may_boot(search, budget, held, winner):
-        proposal = Proposal(settings=winner.settings, booted=winner.settings, reason=WINNER_REASON)
-        return Enqueue(with_shortcuts(search, proposal))
+    for winner, reason in (earlier_winner(search), WINNER_REASON), (repaired_winner(search), REPAIRED_WINNER_REASON):
+        if winner and winner.gpus <= gpus.widest and may_boot(search, budget, held, winner):
+            proposal = Proposal(settings=winner.settings, booted=winner.settings, reason=reason)
+            return Enqueue(with_shortcuts(search, proposal))
     next_up = next(filter(admits, sampler.candidates()), None) if sampler.follows_model else None
     if next_up and (survey := next_survey(now, gpus, next_up)):
         return Enqueue(survey)
