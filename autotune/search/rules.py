@@ -131,12 +131,17 @@ class Rules:
         """A rule bars only the values together. Each of them alone becomes less likely to serve."""
         if failure.suspects or failure.cause is Cause.KV_CACHE_TOO_SMALL:
             return
-        new = self._unproven(settings)
-        suspects = [
-            (n, v) for n, v in new if knobs.spec_of(n).may_fail or (n == knobs.SHARE and failure.cause in OUT_OF_MEMORY)
-        ]
+        new, oom = self._unproven(settings), failure.cause in OUT_OF_MEMORY
+        if oom and self._share_is_too_high(settings):
+            new.add((knobs.SHARE, value_text(self._deployment.shape(settings).share)))
+        suspects = [(n, v) for n, v in new if knobs.spec_of(n).may_fail or (n == knobs.SHARE and oom)]
         for value in suspects:
             self._innocence[value] = self._innocence.get(value, 1) * (1 - 1 / len(suspects))
+
+    def _share_is_too_high(self, failed: Settings) -> bool:
+        """Only lower shares have served. The baseline's failure alone proves nothing: its repair lowers limits too."""
+        share = self._deployment.shape(failed).share
+        return bool(failed) and all(shape.share < share for shape in self._working_shapes)
 
     def _learn(self, settings: Settings, failure: Failure, facts: Facts) -> None:
         about_limits = failure.cause is Cause.INVALID_CONFIG and {knobs.SEQS, knobs.TOKENS} & set(failure.suspects)
@@ -202,7 +207,7 @@ class Rules:
             )
         if failure.cause in OUT_OF_MEMORY:
             # Whatever smaller limits free goes to the cache, so a share too high for one setting is suspect for all.
-            raised = knobs.SHARE in settings and all(shape.share < failed.share for shape in self._working_shapes)
+            raised = self._share_is_too_high(settings)
             return lambda _, shape: (
                 shape.share >= failed.share
                 and shape.kv_bytes >= failed.kv_bytes
