@@ -66,6 +66,11 @@ class Rules:
             if found.refused:
                 self._learned[key], self._taught_by[key] = self._rule_for_values(found.kernel), "its slice"
         self._doubted: list[Rule] = []
+        """What these rules match may serve, but is unlikely to."""
+        own = self._deployment.shape({}).share
+        ran_out = any(not t.settings and t.failure and t.failure.cause in OUT_OF_MEMORY for t in history.trials)
+        if ran_out and all(shape.share < own for shape in self._working_shapes):
+            self._doubted.append(lambda _, shape: shape.share >= own)
         if any(trial.failure for trial in problem.earlier.trials):
             self._take_over(Rules(problem.but(earlier=Earlier()), problem.earlier.history, memory))
 
@@ -76,7 +81,7 @@ class Rules:
         if self._problem.earlier.failures_hold:
             self._learned["a trial of the earlier study"] = lambda *trial: any(rule(*trial) for rule in rules)
         else:
-            self._doubted = rules
+            self._doubted += rules
 
     def allow(self, settings: Settings, shape: Shape) -> bool:
         return not self.why_not(settings, shape)
