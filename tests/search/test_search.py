@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from autotune.engine.causes import Failure
+from autotune.engine.causes import OUT_OF_MEMORY, Failure
 from autotune.engine.knobs import UNCOMPILED
 from autotune.engine.log import read_log
 from autotune.engine.spelling import launch_with
@@ -69,6 +69,14 @@ def test_a_baseline_that_fails_is_repaired_within_two_boots(name, flags, cause):
     state, _ = study(name, budget=1500, flags=flags)
     assert state.history.trials[0].failure.cause in (cause, "kv_cache_too_small")
     assert state.history.reference.number <= 2 and state.best.number in state.history.confirmed()
+
+
+@pytest.mark.parametrize("seed", [8, 100])
+def test_the_search_keeps_the_lower_share_that_repaired_the_launch(seed):
+    scenario = SCENARIOS["two 16 GB, TP 2"]
+    state = simulate_study(*pose(scenario, seed), SimulatedWorker(World(scenario, seed), seed), 1500)
+    ran_out = [trial.number for trial in state.history.trials if trial.failure and trial.failure.cause in OUT_OF_MEMORY]
+    assert ran_out == [0] and len(state.history.trials) > 3
 
 
 def test_a_kernel_that_failed_is_not_booted_again():
