@@ -19,6 +19,7 @@ from autotune.report.result import Result
 from autotune.report.tables import as_frame
 from autotune.study import run
 from autotune.study.setup.spec import StudySpec as StudySpec
+from autotune.study.storage.database import reading
 from autotune.study.storage.optuna_trials import with_text_parameters
 from autotune.study.storage.store import Store
 from autotune.study.watcher import Watcher
@@ -83,7 +84,8 @@ class Study:
     @functools.cached_property
     def optuna(self) -> optuna.Study:
         """A copy for reading, with text parameters. Its values are the search's: it knows nothing of confirmation."""
-        return with_text_parameters(self._store.optuna, self._result.problem)
+        with reading(self.folder):
+            return with_text_parameters(self._store.optuna, self._result.problem)
 
 
 def run_study(spec: StudySpec) -> Study:

@@ -40,6 +40,7 @@ def test_a_slower_launch_is_told_apart_in_both_orders(files):
 @pytest.mark.slow
 def test_an_interrupted_comparison_keeps_its_boots_and_alternates(files):
     words = ["compare", "eager.sh", "eager.sh", *SMALL_LOAD, "--tolerance", "0", "--budget", "20s", "--json"]
+    files.fault("hang_boot", boots=[1])
     driver = files.start(*words)
     wait_for(lambda: len(files.boots()) == 2)
     driver.send_signal(signal.SIGINT)

@@ -1,7 +1,9 @@
-"""The SQLite file of a study: its address, and its errors in the user's words."""
+"""The SQLite file of a study. Every access goes through `reading` or `writing`."""
 
 import contextlib
+import signal
 import sqlite3
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,24 +37,45 @@ def as_attribute(record: Record) -> Any:
 @contextlib.contextmanager
 def reading(folder: Path | None) -> Iterator[None]:
     try:
-        yield
+        with _interrupts_deferred():
+            yield
     except (*_ERRORS, RuntimeError, ValueError, LookupError, TypeError) as error:
-        raise InputError(
-            f"{folder}/{DATABASE} cannot be read as a study: {_first_line(error.__cause__ or error)}. "
-            "Restore it from a copy, or start again with another --out."
-        ) from None
+        reason = _reason(error, "Restore it from a copy, or start again with another --out.")
+        raise InputError(f"{folder}/{DATABASE} cannot be read as a study: {reason}") from None
 
 
 @contextlib.contextmanager
 def writing(folder: Path | None) -> Iterator[None]:
     try:
-        yield
+        with _interrupts_deferred():
+            yield
     except _ERRORS as error:
-        raise StudyError(
-            f"Cannot write to {folder}: {_first_line(error.__cause__ or error)}. If the disk is full, free some "
-            "space; the study so far is whole."
-        ) from error
+        reason = _reason(error, "If the disk is full, free some space; the study so far is whole.")
+        raise StudyError(f"Cannot write to {folder}: {reason}") from error
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Ctrl-C and SIGTERM take effect after the block.
+
+    A query that is cut off keeps SQLite's lock for as long as the exception lives, and stopping needs to write.
+    """
+    stops = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: handler for number in stops if callable(handler := signal.getsignal(number))}
+    received: list[signal.Signals] = []
+    try:
+        for number in handlers:
+            signal.signal(number, lambda number, _: received.append(signal.Signals(number)))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if received:
+            handlers[received[0]](received[0], None)
+
+
+def _reason(error: BaseException, advice: str) -> str:
+    cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+    if "database is locked" in cause:
+        return f"another program keeps {DATABASE} locked. Close it and try again; the study so far is whole."
+    return f"{cause}. {advice}"

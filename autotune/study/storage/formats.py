@@ -35,9 +35,9 @@ def with_status(progress: Progress) -> Progress:
 
 def migrate(old: optuna.Study, folder: Path) -> None:
     """Format 1 has text parameters and no durations. Optuna cannot change those, so a copy replaces the database."""
-    attributes, draft = current_attributes(old), folder / f"{DATABASE}-draft"
-    problem = Problem.model_validate(attributes["problem"])
     with writing(folder):
+        attributes, draft = current_attributes(old), folder / f"{DATABASE}-draft"
+        problem = Problem.model_validate(attributes["problem"])
         for left in folder.glob(f"{draft.name}*"):
             left.unlink()
         draft.touch(0o600)

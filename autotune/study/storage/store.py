@@ -95,7 +95,8 @@ class Store:
 
     @property
     def fingerprint(self) -> str:
-        return str(self.optuna.user_attrs["fingerprint"])
+        with reading(self.folder):
+            return str(self.optuna.user_attrs["fingerprint"])
 
     def definition(self) -> Definition:
         with reading(self.folder):
