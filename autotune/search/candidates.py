@@ -67,10 +67,8 @@ def repaired_winner(search: Search) -> Candidate | None:
     if not 0 < len(boots) < _MOST_WINNER_BOOTS:
         return None
     failed = next((t for t in history.judged() if t.failure and t.settings == boots[-1].settings), None)
-    repaired = failed and repair_of(search, failed, search.problem.objective.context_floor(history.reference))
-    if not (failed and repaired and is_free_move(search, failed.settings, repaired)):
-        return None
-    return next(iter(Admission(search).admit([repaired])), None)
+    repaired = _free_repairs(search, [failed], failed.settings) if failed else []
+    return next(iter(Admission(search).admit(filter(None, repaired))), None)
 
 
 def repair_of(search: Search, trial: Trial, floor: int) -> Settings | None:
@@ -79,9 +77,13 @@ def repair_of(search: Search, trial: Trial, floor: int) -> Settings | None:
 
 
 def recent_repairs(search: Search, leader: Settings) -> list[Settings]:
+    return _free_repairs(search, search.history.trials[-_RECENT_TRIALS:], leader)
+
+
+def _free_repairs(search: Search, trials: Iterable[Trial], leader: Settings) -> list[Settings]:
     """Once a launch works, a repair may not leave the space, but for the context that it gives up."""
     floor = search.problem.objective.context_floor(search.history.reference)
-    repaired = (repair_of(search, trial, floor) for trial in search.history.trials[-_RECENT_TRIALS:] if trial.failure)
+    repaired = (repair_of(search, trial, floor) for trial in trials if trial.failure)
     return [settings for settings in repaired if settings is not None and is_free_move(search, leader, settings)]
 
 

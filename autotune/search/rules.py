@@ -69,7 +69,7 @@ class Rules:
         """What these rules match may serve, but is unlikely to."""
         own = self._deployment.shape({}).share
         ran_out = any(not t.settings and t.failure and t.failure.cause in OUT_OF_MEMORY for t in history.trials)
-        if ran_out and all(shape.share < own for shape in self._working_shapes):
+        if ran_out and self._only_lower_served(own):
             self._doubted.append(lambda _, shape: shape.share >= own)
         if any(trial.failure for trial in problem.earlier.trials):
             self._take_over(Rules(problem.but(earlier=Earlier()), problem.earlier.history, memory))
@@ -144,9 +144,11 @@ class Rules:
             self._innocence[value] = self._innocence.get(value, 1) * (1 - 1 / len(suspects))
 
     def _share_is_too_high(self, failed: Settings) -> bool:
-        """Only lower shares have served. The baseline's failure alone proves nothing: its repair lowers limits too."""
-        share = self._deployment.shape(failed).share
-        return bool(failed) and all(shape.share < share for shape in self._working_shapes)
+        """The baseline's failure alone proves nothing, since its repair lowers the batch limits too."""
+        return bool(failed) and self._only_lower_served(self._deployment.shape(failed).share)
+
+    def _only_lower_served(self, share: float) -> bool:
+        return all(shape.share < share for shape in self._working_shapes)
 
     def _learn(self, settings: Settings, failure: Failure, facts: Facts) -> None:
         about_limits = failure.cause is Cause.INVALID_CONFIG and {knobs.SEQS, knobs.TOKENS} & set(failure.suspects)
