@@ -94,6 +94,7 @@ class _Reader:
         self._phase = STARTING
         self._failure: Failure | None = None
         self._unexplained: Failure | None = None
+        self._before_death: Failure | None = None
         self._died = self._stopped = False
         self._chose_kernel = False
         self._tables, self._layer_counts = 0, dict[str, int]()
@@ -172,6 +173,9 @@ class _Reader:
     def on_error(self, match: re.Match[str]) -> None:
         """An error with no known sign: the first one of a boot is the root, the last one of a crash."""
         line = _line(match)
+        if "Worker failed with error" in line and self._is_wrapper():
+            # A worker in a process of its own logs the root before the engine dies of it.
+            self._unexplained = self._before_death or Failure(cause=Cause.UNKNOWN, evidence=_evidence(match))
         if _HARMLESS.search(line) or _WRAPPER.search(line) or "validation error" in line or "CancelledError" in line:
             return
         known = self._unexplained and self._unexplained.evidence
@@ -182,7 +186,7 @@ class _Reader:
 
     def on_death(self, match: re.Match[str]) -> None:
         if not self._died:
-            self._died = True
+            self._died, self._before_death = True, self._unexplained
             if self._unexplained is None or match[0] == _DEATHS[0]:
                 self._unexplained = Failure(cause=Cause.UNKNOWN, evidence=_evidence(match))
 

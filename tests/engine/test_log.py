@@ -58,6 +58,15 @@ def test_an_unknown_error_is_shown_rather_than_its_wrappers():
     assert (failure.cause, failure.evidence) == ("unknown", "ERROR KeyError: 'layers.0.gate'")
 
 
+def test_a_crash_in_a_worker_s_own_process_is_shown_rather_than_the_engine_s_death():
+    log = (DATA / "captured/v032_cpu_worker_crash.log").read_text()
+    assert read_log(log).failure.evidence == "TypeError: 'function' object is not subscriptable"
+    engine_only = "\n".join(line for line in log.split("\n") if not line.startswith("(Worker"))
+    assert "object is not subscriptable" in read_log(engine_only).failure.evidence
+    # vLLM serves on after a worker's error in a call that was no step.
+    assert cause(log[: log.index("EngineCore encountered a fatal")]) == "none"
+
+
 def test_memory_does_not_grow_with_the_log():
     stream = io.StringIO("x" * 12_000_000 + "\n" + FAILED)
     tracemalloc.start()
