@@ -10,6 +10,8 @@ from statistics import geometric_mean
 
 from autotune.cli.watch import watch
 from autotune.engine import knobs, speculation
+from autotune.engine.causes import Failure
+from autotune.report.result import Result
 from autotune.search.space_file import read_space
 from autotune.study.run import run_study
 from autotune.study.setup.spec import StudySpec
@@ -22,7 +24,9 @@ REPEATS = 3
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--flags", required=True, help="with a fixed cache, since the sweep shares the card")
+    parser.add_argument(
+        "--flags", required=True, help="with a fixed cache and a small share: the sweep shares the card"
+    )
     parser.add_argument("--rates", default="0.7,0.4,0.2,0.08,0.03", help="the drafts accepted at each position")
     parser.add_argument("--budget", default="6m")
     parser.add_argument("--out", required=True)
@@ -44,15 +48,34 @@ def main():
     watch(lambda watcher: run_study(spec, watcher))
     state = Store.open(Path(options.out)).load()
     problem = state.problem.but(workload=state.workload)
-    sweep = [{knobs.SPECULATION: value} for value in (None, *speculation.at_each_depth(config))]
-    speeds = {depth: [] for depth in range(len(sweep))}
-    with contextlib.closing(SharedCard(problem, len(sweep))) as card, card.serving(sweep) as workers:
+    chosen = problem.deployment.shape(state.best.settings).draft_depth
+    searched = sum(boot.searches for boot in state.history.boots.values())
+    print(f"The study chose depth {chosen}. Its search took {searched} boots, with the baseline's.", flush=True)
+    speeds = sweep(problem, [None, *speculation.at_each_depth(config)])
+    means = {depth: geometric_mean(seen) for depth, seen in speeds.items()}
+    for depth, seen in speeds.items():
+        print(f"Depth {depth}: {means[depth]:.0f} tok/s ({min(seen):.0f} to {max(seen):.0f}), synthetic")
+    print(f"Chosen / best of the sweep = {means.get(chosen, 0) / max(means.values()):.3f}")
+    result = Result(state)
+    for trial in state.history.trials:
+        if boots := result.proofs(trial):
+            scores = ", ".join(f"{problem.objective.score(boot, boot.gpus):.0f}" for boot in boots)
+            print(f"Confirming boots at depth {problem.deployment.shape(trial.settings).draft_depth}: {scores} tok/s")
+
+
+def sweep(problem, configs):
+    """The speeds at each depth that boots."""
+    candidates = [{knobs.SPECULATION: config} for config in configs]
+    with contextlib.closing(SharedCard(problem, len(configs))) as card, card.serving(candidates) as workers:
+        speeds = {}
+        for depth, worker in enumerate(workers):
+            if isinstance(worker, Failure):
+                print(f"Depth {depth} failed ({worker.cause}): {worker.evidence}")
+            else:
+                speeds[depth] = []
         for _, depth in itertools.product(range(REPEATS), speeds):
             speeds[depth].append(card.speed(workers[depth]))
-    for depth, seen in speeds.items():
-        print(f"Depth {depth}: {geometric_mean(seen):.0f} tok/s ({min(seen):.0f} to {max(seen):.0f}), synthetic")
-    searched = sum(boot.searches for boot in state.history.boots.values())
-    print(f"The study chose depth {problem.deployment.shape(state.best.settings).draft_depth} in {searched} boots.")
+    return speeds
 
 
 if __name__ == "__main__":

@@ -16,9 +16,10 @@ CPU_FLAGS = "--enforce-eager --dtype float32 --max-model-len 2048 --kv-cache-mem
 
 
 @contextlib.contextmanager
-def serving(vllm, model, flags):
+def serving(vllm, model, flags, env=None):
     """Yields the endpoint of a server on the first GPU, or else on the CPU."""
-    launch = Launch(model=model, args=parse_flags([model, *shlex.split(flags)])[1], command=shlex.split(vllm))
+    args = parse_flags([model, *shlex.split(flags)])[1]
+    launch = Launch(model=model, args=args, env=env or {}, command=shlex.split(vllm))
     gpus = list_gpus()[:1]
     server = Server(launch, gpus, {}, Hooks(live_limits=False, profile=False), image="")
     with contextlib.closing(Launcher(server_env(launch, gpus, {}))) as launcher:

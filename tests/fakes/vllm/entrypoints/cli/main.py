@@ -3,6 +3,7 @@ import fcntl
 import importlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -34,7 +35,7 @@ def parse(words):
         if word.startswith("--"):
             args[flag := word[2:]] = True
         else:
-            args[flag] = json.loads(word) if word[0] in "{-0123456789" and word.count(".") < 2 else word
+            args[flag] = json.loads(word) if re.fullmatch(r"\{.*|-?\d+(\.\d+)?", word, re.DOTALL) else word
     return args
 
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from autotune.search.space_file import read_space
+from benchmarks.capacity_agreement import latencies_ms
 
 
 @pytest.mark.slow
@@ -32,3 +33,21 @@ def test_tpe_starts_from_the_launch_and_is_billed_for_what_served(rig):
     assert not any(boot["shared"] for boot in rig.boots()[:ours])
     assert len(rig.boots()) == ours + 4 + 1 + 2
     assert [boot["shared"] for boot in rig.boots()[ours:] if boot["fault"]][-1] is False
+
+
+@pytest.mark.slow
+def test_the_chosen_depth_is_set_against_a_sweep(rig):
+    rig.set_model(num_nextn_predict_layers=1, fake_weights_gib=2)
+    rig.env |= {"FAKE_ACCEPTED": "0.9", "FAKE_GPU_GIB": "80", "FAKE_STEP": "0.001"}
+    command = [sys.executable, "-m", "benchmarks.draft_depth", "model", "--rates", "0.9,0.5", "--budget", "30s"]
+    command += ["--flags", "--load-format dummy --max-model-len 1024 --kv-cache-memory-bytes 2000000000", "--out", "s"]
+    done = subprocess.run(command, cwd=rig.folder, env=rig.env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.findall(r"Depth (\d): \d+ tok/s .* synthetic", done.stdout) == ["0", "1", "2"], done.stdout
+    assert 0 < float(re.search(r"best of the sweep = ([\d.]+)", done.stdout)[1]) <= 1
+
+
+def test_the_ramp_of_vllm_bench_serve_is_left_out():
+    report = {"start_times": [1, 0, 3, 2], "ttfts": [0.1, 9, 9, 0.2], "itls": [[0.01, 0.03]] * 4}
+    timed = latencies_ms(report | {"output_lens": [3] * 4, "errors": [""] * 4}, left_out=1)
+    assert [*timed["ttft"], *timed["tpot"], *timed["e2e"]] == pytest.approx([100, 200, 20, 20, 140, 240])
