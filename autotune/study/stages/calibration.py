@@ -37,6 +37,7 @@ def calibrate_workload(server: RunningServer, state: State, recorder: Recorder) 
         usual = max(round(pilots[-1].output_tokens / max(pilots[-1].completed_requests, 1)), 1)
         sized = sized.but(output_tokens=Span(usual, usual))
     recorder.calibrate(workload=sized, shortened=sizing.shortened, seconds=sizing.seconds)
-    recorder.say(f"Each measurement is {sizing.workload}.")
+    if not objective.chooses_load:
+        recorder.say(f"Each measurement is {sizing.workload}.")
     if state.pace.load / 2 > server.time_left(Step.MEASURING):
         raise OutOfTimeError
