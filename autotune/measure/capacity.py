@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Literal
 
 from autotune.measure.load import BUSY_CLIENT
@@ -16,6 +17,7 @@ Send = Callable[[Workload], Measurement]
 _MOST_RATE, _MOST_PROBES = 2000, 16
 _RESOLUTION = 1.05
 _LEAST_STEP, _MOST_STEP = 1.1, 6.0
+_NEAR_THE_LIMIT = 0.8
 _NOISE = 1.05
 """A latency this close to its limit could fall on the other side in another run."""
 _LEAST_SECONDS_AT_A_RATE, _ENOUGH_AT_A_RATE = 10, 2000
@@ -70,10 +72,21 @@ class CapacitySearch:
         alone = self.workload.but(rate=None, replays=False, concurrency=1, requests=2)
         return max(send(alone).e2e_ms.mean / 1000, 1e-3) if self.kind == "rate" else 0
 
-    def run(self, send: Send, start: float | None, must_keep_start: bool = False) -> Measurement:
+    def seconds_of(self, load: float, seconds_each: float) -> float:
+        """How long a probe takes, if a request takes `seconds_each`."""
+        workload = self.steady(self._rounded(load), seconds_each)
+        if workload.rate:
+            return (workload.ramp + workload.requests) / workload.rate + seconds_each
+        turns = 1 + fmean([len(row.later_turns) for row in workload.rows] or [0])
+        return (workload.ramp + workload.requests) / workload.concurrency * turns * seconds_each
+
+    def run(
+        self, send: Send, start: float | None, must_keep_start: bool = False, spare_seconds: float = math.inf
+    ) -> Measurement:
         """The measurement at the capacity. `send` gives an abandoned one when the time is up.
 
         With `must_keep_start`, a server that misses at `start` costs no second probe, and comes back as abandoned.
+        Once a load is kept, no probe is begun that would end after `spare_seconds`.
         """
         seconds_each = self.seconds_alone(send)
         least = 1 if self.kind == "users" else _LEAST_IN_FLIGHT / seconds_each
@@ -96,6 +109,11 @@ class CapacitySearch:
             again = next((end.load for end in _bracket(list(seen)) if end in short and end), None)
             if not (load := self._next_load(list(seen), least) or again):
                 break
+            # A first probe that lies far within the limits shows nothing of a gain, so another must follow.
+            if (kept := _bracket(list(seen))[0]) and (count or kept.ratio > _NEAR_THE_LIMIT):
+                next_seconds = self.seconds_of(load, kept.seconds_each * max(load / kept.load, 1))
+                if seconds + next_seconds > spare_seconds:
+                    return self._result(seen, seconds, "time")
         return self._result(seen, seconds)
 
     def _next_load(self, curve: list[Probe], least: float) -> float | None:

@@ -93,6 +93,10 @@ class Probe(Record):
     def kept(self) -> bool:
         return self.ratio <= 1
 
+    @property
+    def seconds_each(self) -> float:
+        return self.e2e_ms.mean / 1000
+
 
 class Capacity(Record):
     value: float

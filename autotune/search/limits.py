@@ -55,7 +55,9 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
             options.append((settings, point))
     if not options:
         return []
-    load, context = Seconds.about(posterior.ranked[0].measurements[0].seconds, 1.5), boot.facts.max_model_len or 0
+    leading = posterior.ranked[0].measurements[0]
+    seconds = problem.objective.seconds_to_measure(problem.workload, leading, confirms=False) or leading.seconds
+    load, context = Seconds.about(seconds, 1.5), boot.facts.max_model_len or 0
     screened = [
         Candidate(settings, posterior.identity(point), gain + search.bonus(settings) + credit, load, boot.gpus, context)
         for (settings, point), gain in zip(

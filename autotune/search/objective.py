@@ -80,6 +80,8 @@ class Task:
     """The search's trial must beat this. A confirming boot has its own trial's."""
     confirms: bool = False
     give_up_after: float | None = None
+    spare_seconds: float = math.inf
+    """A result that is refined over several loads must do with this, or its launch could not be confirmed in time."""
 
 
 @dataclass(frozen=True)
@@ -188,6 +190,10 @@ class Objective(Record):
 
     def measure(self, send: Send, task: Task) -> Measurement:
         return send(task.workload, task.give_up_after)
+
+    def seconds_to_measure(self, workload: Workload, like: Measurement, confirms: bool) -> float | None:
+        """How long it takes to measure a launch like the one that gave this measurement. None if that does not tell."""
+        return like.seconds
 
     def finish_trial(self, server: TrialServer, settings: Settings, measurements: Sequence[Measurement]) -> Measured:
         """The trial, once its workload is measured. A length of `auto` is written out, unless it is the user's own."""

@@ -110,9 +110,11 @@ class SimulatedWorker:
         )
         ttft, tpot = (ms * self._luck * self._noise.lognormvariate(0, self._repeat_noise) for ms in times)
         e2e = ttft + tpot * output
-        self._spend(seconds := e2e / 1000 * (1 + requests / users), load.time_left)
+        seconds = e2e / 1000 * (1 + requests / users)
+        self._spend(spent := min(seconds, load.give_up_after or 1e9), load.time_left)
         return Measurement(
-            seconds=seconds,
+            seconds=spent,
+            abandoned=spent < seconds,
             output_tokens_per_second=1000 * users * output / e2e,
             ttft_ms=_latency(ttft),
             tpot_ms=_latency(tpot),

@@ -195,9 +195,13 @@ class Costs:
     def __init__(self, problem: Problem, history: History, pace: Pace) -> None:
         self._problem, self._history, self._pace = problem, history, pace
         self.boots = BootTimes(problem.deployment, history)
-        loads = [m.seconds for trial in history.trials[-_RECENT:] for m in trial.measurements[:1]]
+        firsts = [m for trial in history.trials[-_RECENT:] for m in trial.measurements[:1]]
+        loads, confirming = (
+            list(filter(None, (self._load(m, confirms) for m in firsts))) for confirms in (False, True)
+        )
         self.load = median(loads or [pace.load])
         self._quickest_load = min(loads or [pace.load / 2])
+        self._quickest_confirming = min(confirming or [pace.load / 2]) * pace.slowdown
         boots = list(history.boots.values())[-_RECENT:]
         around = [
             sum(boot.steps.get(step, 0) for step in (Step.CHECKING, Step.WARMING_UP, Step.STOPPING))
@@ -216,23 +220,27 @@ class Costs:
     def trial(self, settings: Settings, context: int = 0) -> Seconds:
         """A boot of the search. `context` is the prompt that the trial has to serve, if any."""
         boot = self.boots.of(settings, plain=not self._problem.can_import_ahead)
-        return boot + self._around + self._measuring(None, 1) + self.long_prompt(context)
+        return boot + self._around + self._unmeasured(self._quickest_load) + self.long_prompt(context)
 
     def plain_boot(self, of: Trial | Settings, stress_context: int = 0, after_trial: bool = False) -> Seconds:
         """A confirming boot. With `stress_context` it is stressed too, and serves a prompt of that length."""
         trial, settings = (of, of.settings) if isinstance(of, Trial) else (None, of)
         earlier = self._history.proofs(trial) if trial else []
-        load: float | None
-        if earlier:
-            load, slowdown = earlier[-1].measurements[0].seconds, 1.0
+        slowdown = 1 if earlier else self._pace.slowdown
+        if load := trial and self._load([trial, *earlier][-1].measurements[0], confirms=True):
+            measuring = Seconds.about(self._repeated(load * slowdown), 1.1 if slowdown == 1 else 1.5)
         else:
-            load, slowdown = (trial.measurements[0].seconds if trial else None), self._pace.slowdown
+            measuring = self._unmeasured(self._quickest_confirming)
         plain = bool(stress_context) or not earlier or not self._problem.can_import_ahead
-        seconds = self.boots.of(settings, plain, after_trial) + self._around + self._measuring(load, slowdown)
+        seconds = self.boots.of(settings, plain, after_trial) + self._around + measuring
         if not stress_context:
             return seconds
         own = trial and trial.proof
         return seconds + self._stress + (Seconds.about(own.seconds, 1.1) if own else self.long_prompt(stress_context))
+
+    def after_measuring(self, context: int) -> Seconds:
+        """What is left of a first plain boot once it has measured."""
+        return self._stress + self.long_prompt(context) + self._around
 
     def long_prompt(self, context: int) -> Seconds:
         """From the longest prompt that has been timed. The further that is from this one, the wider the estimate."""
@@ -259,15 +267,15 @@ class Costs:
         per_token = reading / max(seen.prompt_tokens, 1) / (1 + length / crossover)
         return Seconds.about(per_token * context * self._problem.objective.streams * (1 + context / crossover), factor)
 
-    def _measuring(self, load: float | None, slowdown: float) -> Seconds:
-        def repeated(seconds: float) -> float:
-            return seconds * min(math.ceil(self._pace.repeat_seconds / seconds), _MOST_REPEATS)
+    def _load(self, like: Measurement, confirms: bool) -> float | None:
+        return self._problem.objective.seconds_to_measure(self._problem.workload, like, confirms)
 
-        if load is None:
-            # A setting is worth a second boot only if it is as quick as the leader, and perhaps much quicker.
-            quickest = self._quickest_load * slowdown
-            return Seconds(quickest / 2, repeated(quickest), 1.5 * repeated(quickest))
-        return Seconds.about(repeated(load * slowdown), 1.1 if slowdown == 1 else 1.5)
+    def _repeated(self, seconds: float) -> float:
+        return seconds * min(math.ceil(self._pace.repeat_seconds / seconds), _MOST_REPEATS)
+
+    def _unmeasured(self, quickest: float) -> Seconds:
+        """A setting is worth a second boot only if it is as quick as the leader, and perhaps much quicker."""
+        return Seconds(quickest / 2, self._repeated(quickest), 1.5 * self._repeated(quickest))
 
 
 def _attention_build(quantized: bool) -> tuple[str, str]:

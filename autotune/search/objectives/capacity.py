@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from autotune.engine.deployment import Shape
 from autotune.errors import InputError
 from autotune.measure.capacity import CapacitySearch, Kind
-from autotune.measure.measurement import Measurement
+from autotune.measure.measurement import Measurement, Probe
 from autotune.measure.workload import MOST_CONCURRENCY, Workload
 from autotune.search.history import Outcome, Trial
 from autotune.search.objective import Objective, Send, Task
@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 _FIRST_USERS = 8
 _ROOM_TO_GROW = 2.5
 """The search plans for so many times the requests that the best trial had in flight."""
+_USUAL_PROBES = 3
+"""A search that starts near the capacity takes so many."""
+_SLACK, _SLOWEST = 1.5, 4
+"""A first probe is given up at `_SLACK` times what the limits allow, or at `_SLOWEST` times the leader's."""
 
 
 class Capacity(Objective):
@@ -85,8 +89,35 @@ class Capacity(Objective):
         known = task.leader and task.leader.capacity
         first = task.workload.concurrency if self.kind == "users" else None
         start = max(known.value, known.estimate * (not known.value)) / task.stands_for if known else first
-        found = search.run(send, start, must_keep_start=bool(known and known.value) and not task.confirms)
-        return found.but(capacity=found.capacity and found.capacity.times(task.stands_for))
+        to_beat = None if task.confirms or not task.leader else _highest_kept(task.leader)
+        # Only the first probe is given up, which counts as a miss. The later ones' latencies steer the search.
+        give_up_times = iter(
+            [search.seconds_of(start, self._losing_seconds(to_beat, task.workload))] if to_beat and start else []
+        )
+
+        def probe(workload: Workload) -> Measurement:
+            seen = send(workload, next(give_up_times, None) if workload.ramp else None)
+            return seen.but(abandoned=False, stalled=True) if seen.abandoned else seen
+
+        found = search.run(probe, start, must_keep_start=bool(to_beat), spare_seconds=task.spare_seconds)
+        capacity = found.capacity
+        if capacity and to_beat and found.abandoned:
+            capacity = capacity.but(estimate=min(capacity.estimate, _most_of_loser(capacity.curve[0], to_beat)))
+        return found.but(capacity=capacity and capacity.times(task.stands_for))
+
+    def seconds_to_measure(self, workload: Workload, like: Measurement, confirms: bool) -> float | None:
+        """A measurement's own time says more of how far from its start the capacity lay."""
+        if kept := _highest_kept(like):
+            search = CapacitySearch(workload, self.slos, self.kind, confirms, self.least_timed)
+            return _USUAL_PROBES * search.seconds_of(kept.load, kept.seconds_each)
+        return None if like.abandoned else like.seconds
+
+    def _losing_seconds(self, leader: Probe, workload: Workload) -> float:
+        """A launch whose average request takes so long has lost."""
+        limits = {slo.metric: slo.limit_ms / 1000 for slo in self.slos}
+        by_parts = limits.get("ttft", math.inf) + limits.get("tpot", math.inf) * workload.mean_output
+        allowed = min(limits.get("e2e", math.inf), by_parts)
+        return _SLOWEST * leader.seconds_each if allowed == math.inf else _SLACK * max(allowed, leader.seconds_each)
 
     def speed(self, measurement: Measurement) -> float:
         return max(measurement.capacity.estimate if measurement.capacity else 0, 1e-6)
@@ -103,3 +134,14 @@ class Capacity(Objective):
         ratios = super().limit_ratios(outcome, reference)
         grows = any(measurement.queue_growth for measurement in outcome.measurements)
         return ratios | ({"a steady queue": 1.1} if grows else {})
+
+
+def _highest_kept(measurement: Measurement) -> Probe | None:
+    curve = measurement.capacity.curve if measurement.capacity else ()
+    return max((probe for probe in curve if probe.kept), key=lambda probe: probe.load, default=None)
+
+
+def _most_of_loser(missed: Probe, leader: Probe) -> float:
+    """A latency leaps once a queue forms, so the tokens served tell better whether a launch lost by far."""
+    served = missed.output_tokens_per_second * leader.load / max(leader.output_tokens_per_second, 1e-9)
+    return max(served, missed.load / missed.ratio)

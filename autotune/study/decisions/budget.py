@@ -7,6 +7,7 @@ and a deadline ends what turns out longer.
 import math
 from dataclasses import dataclass
 
+from autotune.engine.deployment import Settings
 from autotune.measure.statistics import SMALLEST_GAIN, boots_to_settle
 from autotune.search.history import Trial
 from autotune.search.models.costs import Seconds
@@ -108,6 +109,18 @@ def search_deadline(search: Search, budget: Budget, booting: bool) -> float:
     """After so many seconds, a step of the search would put the leader's plain boot at risk."""
     safe = reserve(search, budget).safe
     return budget.deadline - (safe.high if booting else safe.low)
+
+
+def spare_in_search(search: Search, budget: Budget, settings: Settings, context: int) -> float:
+    """The seconds for measuring a trial that still leave time for its plain boot. The baseline is never cut short."""
+    if not search.history.reference:
+        return math.inf
+    return budget.deadline - search.costs.plain_boot(settings, context).high
+
+
+def spare_in_plain_boot(search: Search, budget: Budget, context: int) -> float:
+    """The seconds for measuring that still leave time for the checks after it."""
+    return budget.deadline - search.costs.after_measuring(context).high
 
 
 def worth_trying(budget: Budget, candidate: Candidate) -> bool:

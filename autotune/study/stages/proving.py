@@ -1,5 +1,7 @@
 """One plain boot of a finalist, exactly as it would be exported."""
 
+import math
+
 from autotune.engine.causes import Failure
 from autotune.execution.pool import Lease
 from autotune.measure.measurement import Measurement
@@ -8,6 +10,7 @@ from autotune.measure.workload import Workload
 from autotune.search.history import Boot, Outcome, Step, Trial
 from autotune.search.models.costs import STRESS_SECONDS
 from autotune.search.objective import Task
+from autotune.study.decisions.budget import spare_in_plain_boot
 from autotune.study.decisions.next_trial import concurrencies_to_time
 from autotune.study.decisions.retries import plain_retry
 from autotune.study.recorder import Recorder
@@ -75,8 +78,11 @@ class Proving:
             own = self._server.boot.confirms
             trial = now.search.posterior.ranked[0] if own is None else now.history.trials[own]
             earlier = [trial, *now.history.proofs(trial)][-1].measurements
+            # Without this boot nothing is exported. A later one that is cut short would only distort the gain.
+            spare = spare_in_plain_boot(now.search, now.budget, self._server.context) if self._stress else math.inf
+        task = Task(workload, leader=earlier[0], confirms=True, spare_seconds=spare)
         while self._state.pace.repeats(measurements):
-            measurements.append(self._server.measure(Task(workload, leader=earlier[0], confirms=True)))
+            measurements.append(self._server.measure(task))
         return measurements
 
     def _add_own_trial(self, measurements: list[Measurement]) -> None:

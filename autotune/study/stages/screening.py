@@ -10,7 +10,7 @@ from autotune.search.history import Boot, Outcome, Step
 from autotune.search.objective import Task
 from autotune.search.samplers.base import Sampler
 from autotune.study.decisions import next_trial
-from autotune.study.decisions.budget import search_deadline
+from autotune.study.decisions.budget import search_deadline, spare_in_search
 from autotune.study.decisions.retries import fallen_back, is_machine_fault, search_retry
 from autotune.study.decisions.shortcuts import LIMITS_HOOK
 from autotune.study.recorder import Recorder
@@ -67,12 +67,11 @@ class Screening:
     def _measure(self, settings: Settings) -> list[Measurement]:
         server, state, limits = self._server, self._view.state, self._limits(settings)
         with self._view.now() as now:
-            bar = next_trial.pruning(now)
+            bar, spare = next_trial.pruning(now), spare_in_search(now.search, now.budget, settings, server.context)
+        task = Task(state.search_workload, leader=bar.leader, give_up_after=bar.give_up_after, spare_seconds=spare)
         measurements: list[Measurement] = []
         while True:
-            measurements.append(
-                server.measure(Task(state.search_workload, leader=bar.leader, give_up_after=bar.give_up_after), limits)
-            )
+            measurements.append(server.measure(task, limits))
             speed = state.problem.objective.mean_speed(measurements, server.boot.gpus)
             if not next_trial.repeats(measurements, speed, state.pace, bar):
                 return measurements
