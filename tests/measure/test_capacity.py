@@ -43,6 +43,24 @@ def test_a_loser_costs_one_probe():
     assert found.abandoned and server.probes == 1
 
 
+def test_a_search_that_is_short_of_time_keeps_what_it_has_found():
+    server = QueueingServer(3)
+    search = CapacitySearch(WORKLOAD, server.slos, "users", thorough=False)
+    true = server.capacity(search)
+    found = search.run(server.send, start=true / 4, must_keep_start=True, spare_seconds=0)
+    assert server.probes <= 2 and not found.abandoned and found.capacity.limited_by == "time"
+    assert round(true / 4) <= found.capacity.value <= true
+
+
+@pytest.mark.parametrize("kind", ["users", "rate"])
+def test_a_probe_s_time_is_foreseen(kind):
+    server = QueueingServer(3)
+    search = CapacitySearch(WORKLOAD, server.slos, kind, thorough=True)
+    load = search.run(server.send, None).capacity.value
+    each = server.send(search.steady(load, 1)).e2e_ms.mean / 1000
+    assert search.seconds_of(load, each) == pytest.approx(server.send(search.steady(load, each)).seconds, rel=0.3)
+
+
 def test_the_load_and_the_time_are_bounded():
     server = QueueingServer(3)
     easy = server.send(WORKLOAD)

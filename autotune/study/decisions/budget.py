@@ -119,7 +119,12 @@ def spare_in_search(search: Search, budget: Budget, settings: Settings, context:
 
 
 def spare_in_plain_boot(search: Search, budget: Budget, context: int) -> float:
-    """The seconds for measuring that still leave time for the checks after it."""
+    """The seconds for measuring that still leave time for the checks after it.
+
+    Once there is a launch to export, a measurement that is cut short would only distort the comparison.
+    """
+    if search.history.confirmed():
+        return math.inf
     return budget.deadline - search.costs.after_measuring(context).high
 
 

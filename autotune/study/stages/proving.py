@@ -1,7 +1,5 @@
 """One plain boot of a finalist, exactly as it would be exported."""
 
-import math
-
 from autotune.engine.causes import Failure
 from autotune.execution.pool import Lease
 from autotune.measure.measurement import Measurement
@@ -78,8 +76,7 @@ class Proving:
             own = self._server.boot.confirms
             trial = now.search.posterior.ranked[0] if own is None else now.history.trials[own]
             earlier = [trial, *now.history.proofs(trial)][-1].measurements
-            # Without this boot nothing is exported. A later one that is cut short would only distort the gain.
-            spare = spare_in_plain_boot(now.search, now.budget, self._server.context) if self._stress else math.inf
+            spare = spare_in_plain_boot(now.search, now.budget, self._server.context)
         task = Task(workload, leader=earlier[0], confirms=True, spare_seconds=spare)
         while self._state.pace.repeats(measurements):
             measurements.append(self._server.measure(task))
