@@ -74,6 +74,8 @@ class ChaosStudy:
         assert [number for number, _ in trials] == list(range(len(trials)))
         # Where nothing has served, each run tries the launch again.
         again = {boot.number for boot in state.history.boots.values() if boot.proposal.reason.endswith("again")}
+        # A trial that a plain boot ruled out bears that boot's number from then on.
+        again |= {number for number, before in state.history.overruled.items() if before.boot in again}
         judged = [json.dumps(trial.settings) for trial in state.history.judged() if trial.boot not in again]
         assert len(set(judged)) == len(judged), "a trial was doubled"
         winner = state.progress.verdict and state.progress.verdict.winner
