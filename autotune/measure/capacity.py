@@ -106,18 +106,19 @@ class CapacitySearch:
             if must_keep_start and not count and not probe.kept:
                 return self._result(seen, seconds).but(abandoned=True)
             seconds_each = max(seconds_each, probe.kept * measurement.e2e_ms.mean / 1000)
-            again = next((end.load for end in _bracket(list(seen)) if end in short and end), None)
+            kept, missed = bracket(list(seen))
+            again = next((end.load for end in (kept, missed) if end in short and end), None)
             if not (load := self._next_load(list(seen), least) or again):
                 break
             # A first probe that lies far within the limits shows nothing of a gain, so another must follow.
-            if (kept := _bracket(list(seen))[0]) and (count or kept.ratio > _NEAR_THE_LIMIT):
+            if kept and (count or kept.ratio > _NEAR_THE_LIMIT):
                 next_seconds = self.seconds_of(load, kept.seconds_each * max(load / kept.load, 1))
                 if seconds + next_seconds > spare_seconds:
                     return self._result(seen, seconds, "time")
         return self._result(seen, seconds)
 
     def _next_load(self, curve: list[Probe], least: float) -> float | None:
-        kept, missed = _bracket(curve)
+        kept, missed = bracket(curve)
         if missed is None:
             assert kept
             most = MOST_CONCURRENCY if self.kind == "users" else _MOST_RATE
@@ -145,7 +146,7 @@ class CapacitySearch:
     def _result(
         self, seen: dict[Probe, Measurement], seconds: float, limited_by: Literal["time"] | None = None
     ) -> Measurement:
-        (kept, missed), curve = _bracket(list(seen)), sorted(seen, key=lambda probe: probe.load)
+        (kept, missed), curve = bracket(list(seen)), sorted(seen, key=lambda probe: probe.load)
         nearest = kept or missed
         assert nearest
         if kept and missed:
@@ -166,7 +167,7 @@ class CapacitySearch:
         return seen[nearest].but(capacity=capacity, seconds=seconds)
 
 
-def _bracket(curve: Sequence[Probe]) -> tuple[Probe | None, Probe | None]:
+def bracket(curve: Sequence[Probe]) -> tuple[Probe | None, Probe | None]:
     """The lowest load that missed, and the highest below it that did not."""
     missed = min((probe for probe in curve if not probe.kept), key=lambda probe: probe.load, default=None)
     return max((probe for probe in curve if probe.kept), key=lambda probe: probe.load, default=None), missed

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from autotune.engine.deployment import Shape
 from autotune.errors import InputError
-from autotune.measure.capacity import CapacitySearch, Kind
+from autotune.measure.capacity import CapacitySearch, Kind, bracket
 from autotune.measure.measurement import Measurement, Probe
 from autotune.measure.workload import MOST_CONCURRENCY, Workload
 from autotune.search.history import Outcome, Trial
@@ -137,8 +137,7 @@ class Capacity(Objective):
 
 
 def _highest_kept(measurement: Measurement) -> Probe | None:
-    curve = measurement.capacity.curve if measurement.capacity else ()
-    return max((probe for probe in curve if probe.kept), key=lambda probe: probe.load, default=None)
+    return bracket(measurement.capacity.curve)[0] if measurement.capacity else None
 
 
 def _most_of_loser(missed: Probe, leader: Probe) -> float:
