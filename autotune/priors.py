@@ -73,6 +73,8 @@ COPIED_DRAFT_ACCEPTED = Prior(0.1, "tokens a step", _JUDGEMENT)
 """These two are for a draft's first token."""
 NEXT_DRAFT_ACCEPTED = Prior(0.7, "share of the position before", _JUDGEMENT)
 DRAFT_STEP_COST = Prior(0.12, "share of a step, for each token drafted", _JUDGEMENT)
+DRAFTER_COST = Prior(0.2, "share of a step, at any depth", _SIMULATION)
+"""It can be several steps, where drafting keeps the host busy. So only a boot without the drafter settles it."""
 BUSY_HOST_REQUESTS = Prior(128, "requests at once", _JUDGEMENT)
 LONG_PROMPT = Prior(2048, "tokens", _JUDGEMENT)
 
@@ -95,7 +97,7 @@ RUNNING_SPREAD = Prior(0.06, _LOG, _SIMULATION)
 ADMITTED_SPREAD = Prior(0.02, _LOG, _SIMULATION)
 STEP_SPREAD = Prior(0.04, _LOG, _SIMULATION)
 GRAPH_SIZE_SPREAD = Prior(0.008, _LOG, _SIMULATION)
-DEPTH_SPREAD = Prior(0.05, _LOG, _SIMULATION)
+DEPTH_SPREAD = Prior(0.02, _LOG, _SIMULATION)
 BATCH_LENGTH_SCALE = Prior(1.5, "doublings", _SIMULATION)
 """The speed stays alike over this change of the batch."""
 STEP_LENGTH_SCALE = Prior(2, "doublings", _SIMULATION)

@@ -77,9 +77,7 @@ class Search:
             self._tried_values |= self._asked_values(trial.settings)
         self._counted = len(history.trials)
         begun = [*(trial.settings for trial in history.judged()), *(proposal.settings for proposal in pending)]
-        speculates = knobs.SPECULATION in problem.space.knobs
-        self._drafters = {"", *(problem.deployment.shape(s).drafter for s in (begun if speculates else [{}]))}
-        self._drafters |= problem.earlier.accepted_drafts.keys()
+        self._drafters = self._known_drafters(begun) if knobs.SPECULATION in problem.space.knobs else None
         self._degrees = (
             {problem.deployment.shape(s).tensor_parallel for s in begun} if problem.objective.compares_layouts else None
         )
@@ -152,12 +150,11 @@ class Search:
         """
         untried = self._asked_values(settings) - self._tried_values - self._pending_values
         waits = (len(self.history.boots) / len(self.problem.space.knobs[name].values) for name, _ in untried)
-        # No model can tell what a drafter makes of the user's text, or how fast the link between the cards is.
+        # No model can tell what a drafter costs or makes of the user's text, or how fast the link between the cards is.
         shape = self.problem.deployment.shape(settings)
         new_degree = self._degrees is not None and shape.tensor_parallel not in self._degrees
-        unknown = shape.drafter not in self._drafters or (
-            new_degree and shape.tensor_parallel <= 2 * max(self._degrees or [1])
-        )
+        new_drafter = self._drafters is not None and shape.drafter not in self._drafters
+        unknown = new_drafter or (new_degree and shape.tensor_parallel <= 2 * max(self._degrees or [1]))
         return _ASKED_BONUS * max((max(wait, 1) for wait in waits), default=unknown)
 
     def _surprise(self, point: Features) -> float:
@@ -187,17 +184,25 @@ class Search:
         repeats = screened or self.posterior.identity(point) in self.posterior.tried
         return not repeats or self._may_keep_limit(settings)
 
+    def _known_drafters(self, begun: list[Settings]) -> set[str]:
+        """Those that have run on this text. Running without one counts as the empty name."""
+        earlier = self.problem.earlier
+        before = [trial.settings for trial in earlier.trials] if earlier.accepted_drafts else []
+        return {*earlier.accepted_drafts, *(self.problem.deployment.shape(s).drafter for s in [*begun, *before])}
+
     def _is_due(self, shape: Shape) -> bool:
-        """A drafter first runs at its deepest, which shows all depths' acceptance. If that fails, its shallowest."""
+        """A depth whose acceptance is unknown waits for the deepest run, or if that fails, for the shallowest."""
         knob, deployment = self.problem.space.knobs.get(knobs.SPECULATION), self.problem.deployment
         if not shape.drafter or knob is None or knob.asked or shape.drafter in self.problem.earlier.accepted_drafts:
             return True
         runs = [trial for trial in self.history.judged() if deployment.shape(trial.settings).drafter == shape.drafter]
-        if any(trial.measurements for trial in runs):
+        seen = max((deployment.shape(trial.settings).draft_depth for trial in runs if trial.measurements), default=0)
+        failed = not all(trial.measurements for trial in runs)
+        if shape.draft_depth <= seen or (seen and failed):
             return True
         offered = (deployment.shape({knobs.SPECULATION: value}) for value in knob.values)
         depths = [other.draft_depth for other in offered if other.drafter == shape.drafter]
-        return shape.draft_depth == (min if runs else max)(depths, default=shape.draft_depth)
+        return shape.draft_depth == (min if failed else max)(depths, default=shape.draft_depth)
 
     def _may_keep_limit(self, settings: Settings) -> bool:
         """While no trial keeps the context or the headroom, a setting that may is worth a boot at any speed."""

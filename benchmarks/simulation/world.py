@@ -235,7 +235,12 @@ class World:
         draw = self._draw("drafting", config.drafter)
         fixed, each = draw.uniform(0.02, 0.2), draw.uniform(0.04, 0.25) * (config.drafter != "ngram")
         plain, verifying = (math.hypot(costs.weights, costs.token * batch * n) for n in (1, 1 + config.depth))
-        return (verifying / plain + fixed + each * config.depth) / (1 + sum(self.accepted_drafts(config)))
+        step = verifying / plain + fixed + each * config.depth
+        if config.drafter != "ngram":
+            # Some drafters keep the host busy. On an H100, a step with MTP took 6.7 ms at depth 1 and 10.1 at 5.
+            host_ms = draw.choice([0, draw.uniform(0.5, 1.5)]) * (5.9 + 0.85 * config.depth)
+            step = max(step, host_ms / plain) * self._draw("depth", config.depth).lognormvariate(0, 0.015)
+        return step / (1 + sum(self.accepted_drafts(config)))
 
     def for_prompts(self, capacity, load):
         """In a hybrid model each request also holds its recurrent state."""

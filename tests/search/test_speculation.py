@@ -9,6 +9,7 @@ from autotune.report.export import export
 from autotune.report.result import Result
 from autotune.search.history import Boot, Proposal
 from autotune.search.models.memory import MemoryModel
+from benchmarks.simulated_depths import pose_depths
 from benchmarks.simulation.scenarios import DENSE_8B, H100, Scenario, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
@@ -47,6 +48,40 @@ def test_one_deep_run_leads_to_the_best_depth(seed):
     depths = [t.settings[KNOB]["num_speculative_tokens"] for t in state.history.trials if "mtp" in str(t.settings)]
     assert depths[0] == 5 and len(depths) <= 3
     assert speed(state.best.settings.get(KNOB)) > 0.96 * max(map(speed, problem.space.knobs[KNOB].values))
+
+
+class CostlyDrafts(World):
+    """Its steps take as long as those of a small hybrid with MTP did on an H100, whatever is accepted."""
+
+    STEP_MS = (3.09, 6.75, 7.87, 8.75, 9.4, 10.1)
+    rates = ()
+
+    def accepted_drafts(self, config):
+        return self.rates[: config.depth]
+
+    def _drafted_time(self, config, costs, batch):
+        return self.STEP_MS[config.depth] / self.STEP_MS[0] / (1 + sum(self.accepted_drafts(config)))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("own_depth", "rates", "best"),
+    [
+        (5, (0.7, 0.4, 0.2, 0.08, 0.03), {0}),
+        (2, (0.7, 0.4, 0.2, 0.08, 0.03), {0}),
+        (5, (0.95, 0.85, 0.6, 0.15, 0.02), {3, 4}),
+        (2, (0.93, 0.8, 0.66, 0.58, 0.44), {5}),
+    ],
+)
+def test_a_launchs_own_drafter_is_turned_off_or_given_its_best_depth_in_three_boots(own_depth, rates, best, seed):
+    own = json.dumps({"method": "mtp", "num_speculative_tokens": own_depth})
+    scenario = ALONE._replace(flags=f"{ALONE.flags} --{KNOB} '{own}'", load=(1, 256, 256, 1))
+    world = CostlyDrafts(scenario, seed)
+    world.rates = rates
+    state = simulate_study(*pose_depths(scenario, seed), SimulatedWorker(world, seed), budget=1800)
+    searched = [boot.proposal.settings for boot in state.history.boots.values() if boot.searches]
+    depths = [state.problem.deployment.shape(settings).draft_depth for settings in [state.best.settings, *searched]]
+    assert depths[0] in best and 0 in depths and len(searched) <= 3
 
 
 def test_a_drafters_memory_is_counted_before_its_boot():

@@ -2,23 +2,30 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from autotune import priors
 from autotune.engine.speculation import copies_text
 
 
-def draft_guesses(
-    drafter: str, depth: int, accepted: Sequence[float] | None, batch: float, half_batch: float
-) -> tuple[float, float]:
-    """The logarithms of the tokens that a step gives, and of its speed. `accepted` is by position, for each step."""
-    copies = copies_text(drafter)
-    if not accepted:
-        first = priors.COPIED_DRAFT_ACCEPTED if copies else priors.MODEL_DRAFT_ACCEPTED
-        accepted = [first]
+class DraftTerms(NamedTuple):
+    """The logarithm of the speed that drafts bring, in parts that are each uncertain on their own."""
+
+    measured_tokens: float = 0
+    """A step gives so many tokens, at the positions whose acceptance has been seen."""
+    guessed_tokens: float = 0
+    """This is for the other positions."""
+    longer_step: float = 0
+
+
+def draft_terms(drafter: str, depth: int, accepted: Sequence[float], batch: float, half_batch: float) -> DraftTerms:
+    """`accepted` is by position, for each step, and empty before the drafter's first run."""
+    copies, measured = copies_text(drafter), 1 + sum(accepted[:depth])
+    accepted = accepted or [priors.COPIED_DRAFT_ACCEPTED if copies else priors.MODEL_DRAFT_ACCEPTED]
     further = (accepted[-1] * priors.NEXT_DRAFT_ACCEPTED**step for step in range(1, depth - len(accepted) + 1))
     tokens = 1 + sum(accepted[:depth]) + sum(further)
     # A drafter that copies proposes in some steps only.
-    proposed = depth * (min(accepted[0] / priors.NEXT_DRAFT_ACCEPTED * 2, 1) if copies else 1)
-    verifying = batch * proposed / (half_batch + batch)
-    drafting = 0 if copies else priors.DRAFT_STEP_COST * depth
-    return math.log(tokens), -math.log1p(verifying + drafting)
+    proposing = min(accepted[0] / priors.NEXT_DRAFT_ACCEPTED * 2, 1) if copies else 1
+    each = batch * proposing / (half_batch + batch) + (0 if copies else priors.DRAFT_STEP_COST)
+    fixed = 0 if copies else priors.DRAFTER_COST
+    return DraftTerms(math.log(measured), math.log(tokens / measured), -math.log1p(fixed + each * depth))

@@ -14,7 +14,7 @@ from autotune.engine.deployment import Settings, Shape
 from autotune.engine.kernels import KERNEL_KNOBS, attention_accepts, attention_for, is_kernel
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, History, Trial
-from autotune.search.models.drafts import draft_guesses
+from autotune.search.models.drafts import DraftTerms, draft_terms
 from autotune.search.models.host_limit import profiles, prompt_share, waiting_share
 from autotune.search.models.kernel_times import KernelTimes
 from autotune.search.models.memory import block_size
@@ -66,8 +66,8 @@ class Features:
     """The survey predicts this logarithm of the speed for its kernels."""
     doubts: tuple[float, ...] = ()
     """For each choice, the share of its knob's spread that the survey and the host's limit have left."""
-    layout_gain: float = 0
-    """This logarithm of the speed is mere arithmetic."""
+    known_gain: float = 0
+    """This logarithm of the speed is mere arithmetic: more engines, or more tokens a step."""
     correlation: float = 1
     """It is below 1 for a trial of an earlier study."""
 
@@ -169,16 +169,8 @@ class Encoder:
         known = self._kernels.of(chosen, batch, graphed=bool(shape.decode_graphs))
         guessed = {name: value for name, value in chosen.items() if name not in known.knobs}
         guesses = self.guesses(shape, sizes, guessed, known.host_bound)
-        return Features(
-            shape,
-            sizes,
-            key.choices,
-            guesses,
-            key,
-            known.gain,
-            known.doubts,
-            self._problem.objective.layout_gain(shape),
-        )
+        arithmetic = self._problem.objective.layout_gain(shape) + self._draft_terms(shape, sizes).measured_tokens
+        return Features(shape, sizes, key.choices, guesses, key, known.gain, known.doubts, arithmetic)
 
     def guesses(self, shape: Shape, sizes: Sizes, chosen: dict[str, str], host_bound: bool) -> tuple[float, ...]:
         charged = self._problem.objective.gpus_charged(shape.gpus)
@@ -189,17 +181,17 @@ class Encoder:
                 value = chosen[name] if name in chosen else value_text(spec.default)
                 most = 0 if host_bound and spec.family else math.inf
                 of_knobs[guess] = of_knobs.get(guess, 0) + min(guess(value, conditions), most)
-        return *self._guesses_of_sizes(shape, sizes), *self._guesses_of_drafts(shape, sizes), *of_knobs.values()
+        _, *of_drafts = self._draft_terms(shape, sizes)
+        return *self._guesses_of_sizes(shape, sizes), *of_drafts, *of_knobs.values()
 
-    def _guesses_of_drafts(self, shape: Shape, sizes: Sizes) -> tuple[float, ...]:
+    def _draft_terms(self, shape: Shape, sizes: Sizes) -> DraftTerms:
         if not shape.drafter:
-            return 0, 0
-        terms = draft_guesses(
-            shape.drafter, shape.draft_depth, self._accepted.get(shape.drafter), sizes.running, self._half_batch
-        )
+            return DraftTerms()
+        accepted = self._accepted.get(shape.drafter, ())
+        terms = draft_terms(shape.drafter, shape.draft_depth, accepted, sizes.running, self._half_batch)
         # Drafts do nothing for reading a prompt, which takes the more of the time the larger the batch is.
         reading = self._prompt_share * sizes.running / (sizes.running + self._half_batch)
-        return tuple(term * (1 - reading) for term in terms)
+        return DraftTerms(*(term * (1 - reading) for term in terms))
 
     def _cache_per_request(self, shape: Shape) -> float:
         """In a hybrid model each group of recurrent layers takes a block too."""

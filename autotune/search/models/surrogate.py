@@ -176,7 +176,7 @@ class Surrogate:
         graphed = np.array([point.sizes.decode_graphs >= point.sizes.running for point in points], dtype=float)
         guesses, doubts = np.array([p.guesses for p in points]), np.array([p.doubts for p in points])
         surveyed = np.array([point.surveyed for point in points])
-        known = surveyed + np.array([point.layout_gain for point in points])
+        known = surveyed + np.array([point.known_gain for point in points])
         correlation = np.array([point.correlation for point in points], dtype=float)
         return _Encoded(np.array(codes, dtype=float), sizes, guesses, graphed, surveyed, doubts, known, correlation)
 
