@@ -70,6 +70,7 @@ _BY_EVIDENCE = {
     "--gpu-memory-utilization, and set MAX_JOBS=2 if kernels were compiling.",
 }
 """Advice that the deciding line calls for, by a pattern in it."""
+_MISSING_MODULE = re.compile(r"No module named '([\w.]+)'")
 
 
 def advise(failure: Failure | None, facts: Facts) -> str:
@@ -97,6 +98,11 @@ def _specific(failure: Failure, facts: Facts) -> str:
             return f"Raise --max-num-batched-tokens to {facts.min_max_num_batched_tokens} or more."
         case Cause.INVALID_CONFIG | Cause.UNSUPPORTED_BACKEND if failure.suspects:
             return f"{usual} Look at {' and '.join('--' + flag for flag in failure.suspects)}."
+        case Cause.UNSUPPORTED_BACKEND | Cause.UNKNOWN if missing := _MISSING_MODULE.search(failure.evidence):
+            return (
+                f"The Python module {missing[1]} is not installed where vLLM runs. Install it there, or drop the "
+                "setting that needs it."
+            )
         case Cause.TOOLCHAIN if facts.min_cuda_toolkit:
             return f"The CUDA toolkit is too old for this GPU. Point CUDA_HOME at {facts.min_cuda_toolkit} or later."
         case Cause.BROKEN_INSTALL if "no kernel image" in failure.evidence:

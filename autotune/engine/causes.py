@@ -41,6 +41,10 @@ INCURABLE = frozenset(
 """No setting helps with these."""
 
 
+MISSING_KERNELS = r"No module named '(?:humming|flashinfer|flash_attn|deep_gemm|deep_ep|b12x|conch|cutlass|hpc)"
+"""These packages are optional, so this is the cause only where it is the error that ended the boot."""
+
+
 class Failure(Record):
     cause: Cause
     evidence: str = ""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TextIO
 
-from autotune.engine.causes import SIGNS, Cause, Failure, Sign
+from autotune.engine.causes import MISSING_KERNELS, SIGNS, Cause, Failure, Sign
 from autotune.engine.facts import FACT_PATTERNS, KERNEL_TABLE_HEAD, KERNEL_TABLE_ROW, Facts
 from autotune.record import Record
 
@@ -181,7 +181,8 @@ class _Reader:
         known = self._unexplained and self._unexplained.evidence
         if not known or (self._phase == SERVING and not self._died) or self._is_wrapper():
             invalid = match[0].startswith(("Value error", "Assertion failed"))
-            cause = Cause.INVALID_CONFIG if invalid else Cause.UNKNOWN
+            other = Cause.UNSUPPORTED_BACKEND if re.search(MISSING_KERNELS, line) else Cause.UNKNOWN
+            cause = Cause.INVALID_CONFIG if invalid else other
             self._unexplained = Failure(cause=cause, evidence=_evidence(match))
 
     def on_death(self, match: re.Match[str]) -> None:

@@ -108,7 +108,7 @@ class CapacitySearch:
             seconds_each = max(seconds_each, probe.kept * measurement.e2e_ms.mean / 1000)
             kept, missed = bracket(list(seen))
             again = next((end.load for end in (kept, missed) if end in short and end), None)
-            if not (load := self._next_load(list(seen), least) or again):
+            if not (load := self._next_load(seen, least) or again):
                 break
             # A first probe that lies far within the limits shows nothing of a gain, so another must follow.
             if kept and (count or kept.ratio > _NEAR_THE_LIMIT):
@@ -117,13 +117,14 @@ class CapacitySearch:
                     return self._result(seen, seconds, "time")
         return self._result(seen, seconds)
 
-    def _next_load(self, curve: list[Probe], least: float) -> float | None:
-        kept, missed = bracket(curve)
+    def _next_load(self, seen: dict[Probe, Measurement], least: float) -> float | None:
+        kept, missed = bracket(curve := list(seen))
         if missed is None:
             assert kept
             most = MOST_CONCURRENCY if self.kind == "users" else _MOST_RATE
             # Each further step is longer, for a latency that hardly rises until the cache is full.
-            step = min(max(kept.ratio**-1.2, _LEAST_STEP ** (2 ** (len(curve) - 1))), _MOST_STEP)
+            hoped = min(kept.ratio**-1.2, self._room_in_cache(seen[kept]))
+            step = min(max(hoped, _LEAST_STEP ** (2 ** (len(curve) - 1))), _MOST_STEP)
             return min(max(self._rounded(kept.load * step), self._after(kept.load)), most) if kept.load < most else None
         if kept is None:
             step = min(max(missed.ratio**0.5, _LEAST_STEP ** (2 ** (len(curve) - 1))), _MOST_STEP)
@@ -136,6 +137,11 @@ class CapacitySearch:
         # Just below the expected crossing, so that the next probe can close the bracket from above.
         aim = self._rounded(_crossing(curve, kept, missed) / _RESOLUTION**0.4)
         return min(max(aim, lowest), max(highest, lowest))
+
+    def _room_in_cache(self, kept: Measurement) -> float:
+        """The factor of the load at which the cache is full, and the queue behind it as long as the limits allow."""
+        wait_ms = min((slo.limit_ms for slo in self.slos if slo.metric != "tpot"), default=math.inf)
+        return (1 + wait_ms / kept.e2e_ms.mean) / kept.peak_cache_use if kept.peak_cache_use else math.inf
 
     def _after(self, load: float) -> float:
         return max(math.floor(load * _RESOLUTION), load + 1) if self.kind == "users" else load * _RESOLUTION * 1.0001

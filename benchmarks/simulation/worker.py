@@ -112,7 +112,10 @@ class SimulatedWorker:
         e2e = ttft + tpot * output
         seconds = e2e / 1000 * (1 + requests / users)
         self._spend(spent := min(seconds, load.give_up_after or 1e9), load.time_left)
+        fitting = self.world.for_prompts(self._facts.kv_cache_tokens, (1, prompt)) / (prompt + 0.7 * output)
+        admitted = min((load.limits or self._config).seqs, users / self._replicas / self._config.ranks)
         return Measurement(
+            peak_cache_use=min(admitted / fitting, 1),
             seconds=spent,
             abandoned=spent < seconds,
             output_tokens_per_second=1000 * users * output / e2e,

@@ -67,6 +67,18 @@ def test_a_crash_in_a_worker_s_own_process_is_shown_rather_than_the_engine_s_dea
     assert cause(log[: log.index("EngineCore encountered a fatal")]) == "none"
 
 
+@pytest.mark.parametrize(
+    ("module", "expected"),
+    [("humming", "unsupported_backend"), ("flashinfer.gemm", "unsupported_backend"), ("timm", "unknown")],
+)
+def test_a_missing_package_is_named(module, expected):
+    error = f"(EngineCore pid=7) ERROR 12-29 15:10:28 [core.py:1330] ModuleNotFoundError: No module named '{module}'\n"
+    reading = read_log(error + "RuntimeError: Engine core initialization failed. See root cause above.\n")
+    assert reading.failure.cause == expected and f"{module} is not installed" in advise(reading.failure, reading.facts)
+    # vLLM also reports imports that it can do without.
+    assert cause(FAILED.replace("(EngineCore", error + "(EngineCore", 1)) == "kv_cache_too_small"
+
+
 def test_memory_does_not_grow_with_the_log():
     stream = io.StringIO("x" * 12_000_000 + "\n" + FAILED)
     tracemalloc.start()

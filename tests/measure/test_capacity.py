@@ -52,6 +52,20 @@ def test_a_search_that_is_short_of_time_keeps_what_it_has_found():
     assert round(true / 4) <= found.capacity.value <= true
 
 
+def test_no_probe_goes_far_beyond_what_the_cache_holds():
+    """The first token stays quick until the cache is full, so its latency alone would suggest a far higher load."""
+    server, loads = QueueingServer(3), []
+    turn = server.send(WORKLOAD.but(concurrency=server.batch, requests=server.batch)).e2e_ms.mean
+    search = CapacitySearch(WORKLOAD, [Slo.parse(f"ttft_p95<={0.4 * turn:.0f}ms")], "users", thorough=False)
+
+    def send(load):
+        loads.append(load.concurrency)
+        return server.send(load).but(peak_cache_use=min(load.concurrency / server.batch, 1))
+
+    found = search.run(send, start=0.9 * server.batch).capacity
+    assert found.value == pytest.approx(server.capacity(search), rel=0.06) and max(loads) < 1.3 * found.value
+
+
 @pytest.mark.parametrize("kind", ["users", "rate"])
 def test_a_probe_s_time_is_foreseen(kind):
     server = QueueingServer(3)

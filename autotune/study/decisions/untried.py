@@ -44,11 +44,14 @@ def _reason(search: Search, budget: Budget, knob: Knob, settings: Settings, valu
     promising = candidate and worth_a_boot(
         search, Budget(budget.total, budget.left), reserve(search, budget), candidate
     )
-    if candidate and promising:
+    point, leader = search.posterior.features(settings), search.posterior.ranked[0]
+    ahead = float(search.posterior.ahead([point], of=leader).mean[0])
+    # The search would also look at a likely loser, in case its guess is wrong. That is no gain to hold out to the user.
+    loses = ahead < _SLOWER and search.problem.objective.scores_workload and not leader.miss
+    if candidate and promising and (search.bonus(settings) or not loses):
         return _why_unaffordable(search, budget, candidate)
     if knobs.spec_of(knob.name).is_size and not knob.asked:
         return ""
-    point = search.posterior.features(settings)
     if search.problem.deployment.value(settings, knob.name) != value and value is not None:
         return f"does not apply beside the leader's {' and '.join(knob.when)}"
     if candidate is None:
@@ -56,7 +59,6 @@ def _reason(search: Search, budget: Budget, knob: Knob, settings: Settings, valu
         return search.rules.why_not(settings, point.shape) or same
     if not SAMPLERS[search.problem.sampler].follows_model:
         return f"--sampler {search.problem.sampler} did not reach it"
-    ahead = float(search.posterior.ahead([point], of=search.posterior.ranked[0]).mean[0])
     return f"expected to be slower, about {math.exp(ahead):.1f}x" if ahead < _SLOWER else "promises too little"
 
 
