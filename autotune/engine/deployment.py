@@ -47,6 +47,7 @@ class Shape(NamedTuple):
     drafter: str = ""
     draft_depth: int = 0
     drafter_bytes: float = 0
+    drafter_cache: float = 0
     others: frozenset[tuple[str, str]] = frozenset()
     """The settings that no size stands for, such as a kernel or a drafter. Each may take or free memory."""
 
@@ -132,7 +133,7 @@ class Deployment(Record):
         shards = value(knobs.TENSOR_PARALLEL) * value(knobs.PIPELINE_PARALLEL)
         drafting = self.drafting(settings)
         drafter = speculation.drafter_of(drafting)
-        # A drafter takes about the same memory at every depth.
+        # A drafter has the same weights and kernels at every depth.
         texts = {name: drafter if name == knobs.SPECULATION else str(chosen) for name, chosen in settings.items()}
         return Shape(
             seqs=seqs,
@@ -153,6 +154,7 @@ class Deployment(Record):
             drafter=drafter,
             draft_depth=speculation.depth_of(drafting),
             drafter_bytes=speculation.drafter_bytes(drafting, self.checkpoint, self.drafts),
+            drafter_cache=speculation.drafter_cache(drafting, self.checkpoint, self.drafts),
             others=frozenset((name, text) for name, text in texts.items() if not knobs.spec_of(name).in_shape),
         )
 

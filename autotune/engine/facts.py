@@ -73,7 +73,7 @@ class Facts(Record):
 _N = r"[\d,]*\d"
 _X = r"-?\d+(?:\.\d+)?"
 
-# A group fills the field of its name, and the last line wins. Each pattern starts with literal text,
+# A group fills the field of its name, and as a rule the last line wins. Each pattern starts with literal text,
 # which is what lets a regular expression skip through a gigabyte.
 FACT_PATTERNS = [
     r"Initializing a V1 LLM engine \(v(?P<version>[^)]+)\)",

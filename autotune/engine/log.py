@@ -130,9 +130,12 @@ class _Reader:
         self._stopped = self._stopped or not failed
 
     def on_fact(self, match: re.Match[str]) -> None:
+        """A drafter logs its own context, kernels and compilation, each after the model's."""
         for name, text in match.groupdict().items():
             if name in ("attention", "linear", "moe"):
-                self._values["kernels"][name] = text
+                self._values["kernels"].setdefault(name, text)
+            elif match[0].startswith(("Using max model len", "torch.compile")):
+                self._values.setdefault(name, _fact_value(name, text))
             else:
                 self._values[name] = _fact_value(name, text)
 

@@ -61,6 +61,16 @@ def without_synthetic_acceptance(launch: Launch) -> Launch:
     return launch.but(args=launch.args | {"speculative-config": real})
 
 
+def drafter_cache(config: Config, target: Checkpoint, drafts: dict[str, Checkpoint]) -> float:
+    """The KV cache that a drafter keeps for a token, as a share of the model's. An unknown one is taken as a layer."""
+    if not config or copies_text(drafter_of(config)):
+        return 0
+    known, layers = drafts.get(str(config.get("model"))), max(target.full_layers, 1)
+    own = known.full_layers * known.kv_heads * known.head_size if known else 0
+    width = target.kv_heads * target.head_size
+    return own / (layers * width) if own and width and target.attention != "mla" else 1 / layers
+
+
 def drafter_bytes(config: Config, target: Checkpoint, drafts: dict[str, Checkpoint]) -> float:
     """The weights that a drafter loads, until a boot has shown them."""
     if not config or copies_text(drafter_of(config)):

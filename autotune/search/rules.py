@@ -230,4 +230,5 @@ def _as_hungry(shape: Shape, failed: Shape) -> bool:
         and shape.seqs >= failed.seqs
         and shape.decode_graphs >= failed.decode_graphs
         and shape.prefill_graphs >= failed.prefill_graphs
+        and shape.draft_depth >= failed.draft_depth
     )

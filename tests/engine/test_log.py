@@ -39,6 +39,13 @@ def test_kernels_that_took_effect_are_named():
     assert facts.kernels == {"linear": "MarlinNvFp4LinearKernel", "attention": "FLASH_ATTN", "moe": "MARLIN"}
 
 
+def test_a_drafter_s_lines_do_not_replace_the_model_s():
+    log = (DATA / "captured/v026_hybrid_mtp.log").read_text()
+    own_kernel = "Loading drafter model...\nINFO Using FLASHINFER Unquantized MoE backend out of potential backends\n"
+    facts = read_log(log[: log.index("GPU KV cache size")].replace("Loading drafter model...\n", own_kernel)).facts
+    assert (facts.max_model_len, facts.compile_seconds, facts.kernels["moe"]) == (8192, 30.02, "TRITON")
+
+
 def test_the_last_finished_run_of_a_restart_loop_counts():
     assert cause(FAILED + HEALTHY) == "none"
     assert cause(HEALTHY + FAILED) == "kv_cache_too_small"

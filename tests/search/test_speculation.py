@@ -10,7 +10,7 @@ from autotune.report.result import Result
 from autotune.search.history import Boot, Proposal
 from autotune.search.models.memory import MemoryModel
 from benchmarks.simulated_depths import pose_depths
-from benchmarks.simulation.scenarios import DENSE_8B, H100, Scenario, pose
+from benchmarks.simulation.scenarios import DENSE_8B, H100, HYBRID_30B, Scenario, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
 from tests.engine.test_todays_vllm import INSTALL, MIXED, plan
@@ -86,11 +86,40 @@ def test_a_launchs_own_drafter_is_turned_off_or_given_its_best_depth_in_three_bo
 
 def test_a_drafters_memory_is_counted_before_its_boot():
     deployment = pose(ALONE, 0)[1].deployment
-    deployment = deployment.but(drafts={"small": DENSE_8B.checkpoint.but(weight_bytes=2**31)})
+    deployment = deployment.but(drafts={"small": DENSE_8B.checkpoint.but(weight_bytes=2**31, full_layers=9)})
     facts = {"kv_cache_tokens": 400_000, "kv_available_gib": 55, "weights_gib": 9}
     memory = MemoryModel(deployment, [Boot(number=0, proposal=Proposal(settings={}, booted={}), facts=facts)])
     drafted = deployment.shape({KNOB: {"model": "small", "num_speculative_tokens": 2}})
-    assert memory.capacity(drafted) == pytest.approx(400_000 * 53 / 55, rel=0.01)
+    assert memory.capacity(drafted) == pytest.approx(400_000 * 53 / 55 / (1 + 9 / 36), rel=0.01)
+
+
+def test_a_hybrid_s_cache_is_predicted_at_each_depth_from_a_boot_at_any_other():
+    """The figures are those of five boots on an H100."""
+    tokens, blocks = {0: 96_579, 1: 71_493, 2: 63_488, 3: 56_433, 5: 44_931}, {0: 544, 1: 544, 2: 560, 3: 560, 5: 576}
+    checkpoint = HYBRID_30B.checkpoint.but(layers=24, full_layers=6, mtp=True)
+    flags = "--max-model-len 8192 --kv-cache-memory-bytes 1500000000"
+    deployment = pose(ALONE._replace(model=HYBRID_30B._replace(checkpoint=checkpoint), flags=flags), 0)[1].deployment
+    settings = {depth: {KNOB: {"method": "mtp", "num_speculative_tokens": depth}} if depth else {} for depth in tokens}
+    for seen, booted in settings.items():
+        facts = {"kv_cache_tokens": tokens[seen], "block_size": blocks[seen]}
+        memory = MemoryModel(
+            deployment, [Boot(number=0, proposal=Proposal(settings=booted, booted=booted), facts=facts)]
+        )
+        predicted = {depth: memory.capacity(deployment.shape(other)) for depth, other in settings.items()}
+        assert predicted == pytest.approx(tokens, rel=0.05)
+
+
+class DeepDraftsDoNotFit(World):
+    def boot(self, config):
+        return super().boot(config._replace(cache_bytes=10**7) if config.depth > 2 else config)
+
+
+def test_a_shallow_draft_is_tried_where_the_deepest_leaves_too_little_cache():
+    checkpoint = HYBRID_30B.checkpoint.but(mtp=True)
+    scenario = ALONE._replace(model=HYBRID_30B._replace(checkpoint=checkpoint))
+    state = simulate_study(*pose_depths(scenario, 1), SimulatedWorker(DeepDraftsDoNotFit(scenario, 1), 1), budget=3600)
+    assert state.history.trials[1].failure.cause == "kv_cache_too_small"
+    assert state.problem.deployment.shape(state.best.settings).draft_depth in (1, 2)
 
 
 def test_synthetic_acceptance_is_searched_by_depth_and_never_exported():

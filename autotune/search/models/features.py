@@ -17,7 +17,7 @@ from autotune.search.history import Boot, History, Trial
 from autotune.search.models.drafts import DraftTerms, draft_terms
 from autotune.search.models.host_limit import profiles, prompt_share, waiting_share
 from autotune.search.models.kernel_times import KernelTimes
-from autotune.search.models.memory import block_size
+from autotune.search.models.memory import block_size, recurrent_groups
 from autotune.search.problem import Problem
 from autotune.search.space import value_text
 from autotune.search.survey import findings, kernels_in
@@ -194,13 +194,12 @@ class Encoder:
         return DraftTerms(*(term * (1 - reading) for term in terms))
 
     def _cache_per_request(self, shape: Shape) -> float:
-        """In a hybrid model each group of recurrent layers takes a block too."""
+        """In a hybrid model each group of recurrent layers takes a block too, and one more for each token drafted."""
         checkpoint = self._deployment.checkpoint
         if not self._blocks or not checkpoint.full_layers:
             return self._request_tokens
-        return self._request_tokens + block_size(self._blocks, shape) * (
-            checkpoint.layers / checkpoint.full_layers - 0.5
-        )
+        blocks = recurrent_groups(checkpoint) * (1 + shape.draft_depth) + 0.5
+        return self._request_tokens + block_size(self._blocks, shape) * blocks
 
     def _in_effect(self, name: str, settings: Settings, shape: Shape) -> str:
         if name == knobs.SPECULATION:

@@ -14,6 +14,7 @@ from autotune.engine import knobs
 from autotune.engine.deployment import Deployment, Shape
 from autotune.engine.facts import Facts
 from autotune.engine.kernels import is_quantized_kv, kv_dtype_bytes
+from autotune.hardware.checkpoint import Checkpoint
 from autotune.search.history import Boot
 from autotune.units import GIB
 
@@ -85,7 +86,9 @@ class MemoryModel:
         if not self.trusted or moved or not (self._total or shape.kv_bytes):
             return math.inf
         weights = priors.LOADED_WEIGHTS * self._checkpoint.weight_bytes / shape.model_shards
-        return (shape.kv_bytes or shape.share * self._total - weights) / self.token_bytes_of(shape)
+        # Some drafters keep no cache of their own.
+        each = self.token_bytes_of(shape._replace(drafter_cache=0))
+        return (shape.kv_bytes or shape.share * self._total - weights) / each
 
     def _anchor(self, shape: Shape, facts: Facts) -> _Anchor | None:
         cache_bytes = shape.kv_bytes or (facts.kv_available_gib or 0) * GIB
@@ -109,16 +112,25 @@ class MemoryModel:
     def _predict(self, shape: Shape) -> float:
         anchor = self._nearest(shape)
         token_bytes = anchor.token_bytes * self.token_bytes_of(shape) / self.token_bytes_of(anchor.shape)
+        token_bytes *= self._with_draft_states(shape, anchor) / self._with_draft_states(anchor.shape, anchor)
         if shape.kv_bytes or not self._total:
             return (shape.kv_bytes or anchor.cache_bytes) / token_bytes
         budget = (shape.share - anchor.shape.share) * self._total
         spent = self._spent(shape, anchor) - self._spent(anchor.shape, anchor)
         return max(anchor.cache_bytes + budget - spent, 0) / token_bytes
 
+    def _with_draft_states(self, shape: Shape, anchor: _Anchor) -> float:
+        """A hybrid model keeps a recurrent state for each token drafted. A request takes so many times its cache."""
+        checkpoint, block = self._checkpoint, anchor.facts.block_size
+        if not (block and shape.draft_depth and checkpoint.attention == "hybrid"):
+            return 1
+        state = block_size({anchor.shape.kv_dtype: block}, shape) * recurrent_groups(checkpoint)
+        return 1 + state * shape.draft_depth / (state + (shape.length or checkpoint.max_length) or 1)
+
     def token_bytes_of(self, shape: Shape) -> float:
         checkpoint = self._checkpoint
         numbers = 2 * max(checkpoint.kv_heads / shape.tensor_parallel, 1) * max(checkpoint.head_size, 1)
-        layers = max(checkpoint.full_layers, 1) * shape.tensor_parallel / shape.model_shards
+        layers = max(checkpoint.full_layers, 1) * (1 + shape.drafter_cache) * shape.tensor_parallel / shape.model_shards
         wide = self._deployment.given("dtype") in ("float32", "float")
         size = kv_dtype_bytes(shape.kv_dtype) if is_quantized_kv(shape.kv_dtype) else 4 if wide else 2
         return layers * size * (checkpoint.latent_size if checkpoint.attention == "mla" else numbers)
@@ -182,6 +194,11 @@ def block_size(seen: dict[str, int], shape: Shape) -> int:
     return seen.get(shape.kv_dtype) or int(size * width(dtype) / width(shape.kv_dtype))
 
 
+def recurrent_groups(checkpoint: Checkpoint) -> float:
+    """A hybrid model's recurrent layers form so many groups, and a state of each takes a block."""
+    return max(checkpoint.layers / max(checkpoint.full_layers, 1) - 1, 0)
+
+
 def _knob_bytes(shape: Shape) -> float:
     of_knobs = sum(knobs.spec_of(name).memory(value) for name, value in shape.others)
     return of_knobs + shape.drafter_bytes / shape.tensor_parallel
@@ -205,6 +222,7 @@ def _distance(one: Shape, other: Shape) -> float:
         + 5 * (bool(one.kv_bytes) != bool(other.kv_bytes))
         + 3 * (bool(one.decode_graphs) != bool(other.decode_graphs))
         + 0.2 * (one.kv_dtype != other.kv_dtype)
+        + 0.1 * abs(one.draft_depth - other.draft_depth)
         + 0.3 * abs(math.log2(one.tokens / other.tokens))
         + 0.2 * abs(math.log2(one.seqs / other.seqs))
         + abs(one.prefill_graphs - other.prefill_graphs) / 1000
