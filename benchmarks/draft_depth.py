@@ -28,7 +28,7 @@ def main():
         "--flags", required=True, help="with a fixed cache and a small share: the sweep shares the card"
     )
     parser.add_argument("--rates", default="0.7,0.4,0.2,0.08,0.03", help="the drafts accepted at each position")
-    parser.add_argument("--budget", default="6m")
+    parser.add_argument("--budget", default="11m")
     parser.add_argument("--out", required=True)
     options = parser.parse_args()
     rates = list(map(float, options.rates.split(",")))

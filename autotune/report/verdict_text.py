@@ -74,7 +74,7 @@ def sureness(result: Result) -> str:
 
 
 def _launch_stays(result: Result, verdict: Verdict, reference: Trial, score: str) -> str:
-    whose = "The repaired launch" if reference.settings else "Your launch"
+    whose = _whose(reference)
     if len(result.history.trials) == reference.number + 1:
         standing = "is the only one tried"
     elif result.failed_finalists():
@@ -107,4 +107,15 @@ def _nothing_exported(result: Result) -> str:
         return "No launch could be proved."
     if result.reference is None:
         return f"The budget ran out before {'a repaired launch' if trials else 'the baseline'} was measured."
-    return f"The budget ran out before a launch could be checked for export.{_rival(result, verdict)}"
+    own, rival = _own_score(result, result.reference), _rival(result, verdict)
+    return f"The budget ran out before a launch could be checked for export.{own}{rival}"
+
+
+def _own_score(result: Result, reference: Trial) -> str:
+    if reference.status != "complete":
+        return ""
+    return f" {_whose(reference)} gave {score_text(result.objective, result.figures(reference).score)}."
+
+
+def _whose(reference: Trial) -> str:
+    return "The repaired launch" if reference.settings else "Your launch"

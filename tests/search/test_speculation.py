@@ -10,7 +10,7 @@ from autotune.report.result import Result
 from autotune.search.history import Boot, Proposal
 from autotune.search.models.memory import MemoryModel
 from benchmarks.simulated_depths import pose_depths
-from benchmarks.simulation.scenarios import DENSE_8B, H100, HYBRID_30B, Scenario, pose
+from benchmarks.simulation.scenarios import DENSE_8B, DENSE_14B, H100, HYBRID_30B, RTX_4090, Scenario, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
 from tests.engine.test_todays_vllm import INSTALL, MIXED, plan
@@ -120,6 +120,22 @@ def test_a_shallow_draft_is_tried_where_the_deepest_leaves_too_little_cache():
     state = simulate_study(*pose_depths(scenario, 1), SimulatedWorker(DeepDraftsDoNotFit(scenario, 1), 1), budget=3600)
     assert state.history.trials[1].failure.cause == "kv_cache_too_small"
     assert state.problem.deployment.shape(state.best.settings).draft_depth in (1, 2)
+
+
+class DraftersTakeCache(World):
+    def boot(self, config):
+        return super().boot(config._replace(cache_bytes_each=config.cache_bytes_each * (1.2 if config.drafter else 1)))
+
+
+@pytest.mark.parametrize(("min_speed", "keeps"), [(0.3, False), (0.95, True)])
+def test_a_drafter_gives_way_to_context_unless_its_speed_must_be_kept(min_speed, keeps):
+    own = json.dumps({"method": "mtp", "num_speculative_tokens": 3})
+    model = DENSE_14B._replace(checkpoint=DENSE_14B.checkpoint.but(mtp=True))
+    scenario = Scenario(RTX_4090, 1, model, f"--max-model-len 4096 --{KNOB} '{own}'", ())
+    posed = pose(scenario, 0, objective="context", min_speed=min_speed)
+    state = simulate_study(*posed, SimulatedWorker(DraftersTakeCache(scenario, 0), 0), budget=1800)
+    drafters = [state.problem.deployment.shape(trial.settings).drafter for trial in [state.best, *state.history.trials]]
+    assert bool(drafters[0]) == keeps and len(set(drafters)) == 2
 
 
 def test_synthetic_acceptance_is_searched_by_depth_and_never_exported():

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -9,6 +10,9 @@ from autotune.report.export import export
 from autotune.report.page import render_page
 from autotune.report.result import Result
 from autotune.report.summary import summarize
+from autotune.search.search import Search
+from autotune.study.decisions import untried
+from autotune.study.decisions.budget import Budget
 from benchmarks.false_gains import FlatWorld
 from benchmarks.simulation.scenarios import SCENARIOS, pose
 from benchmarks.simulation.worker import SimulatedWorker, resume_simulated, simulate_study
@@ -94,6 +98,19 @@ def test_each_untried_value_has_its_own_reason():
     assert "attention-backend=FLASH_ATTN: is what vLLM chooses by itself" in text_of(state)
     assert re.search(r"attention-backend=FLASHINFER: no time was left.*first build", text_of(state))
     assert not any("FLASHINFER" in str(boot.proposal.booted) for boot in state.history.boots.values())
+
+
+def test_a_likely_loser_is_not_held_out_as_wanting_time():
+    state = simulate_study(*pose(SCENARIO, 0), SimulatedWorker(World(SCENARIO, 0), 0), budget=3600, trials=1)
+    search = Search(state.problem, state.history).update(state.search_workload, state.pace)
+    with patch.object(untried, "worth_a_boot", return_value=True):
+        reasons = {left.knob: left.reason for left in untried.untried_values(search, Budget(3600, 0))}
+    assert "expected to be slower" in reasons["enforce-eager"] and "no time was left" in reasons["kv-cache-dtype"]
+
+
+def test_a_study_that_exports_nothing_still_says_what_the_launch_gave():
+    state, _ = study(1, 260)
+    assert state.best is None and re.search(r"checked for export\. Your launch gave [\d,.]+ ", text_of(state))
 
 
 def test_the_summary_has_one_column_and_one_figure_where_the_launch_stays():

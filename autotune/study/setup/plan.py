@@ -84,7 +84,11 @@ def _drafters(definition: Definition, deployment: Deployment) -> dict[str, Knob]
     if listed := definition.knobs.get(knobs.SPECULATION):
         added = [config | {speculation.DEPTH: depth} for config in configs for depth in (1, 3)]
         return {knobs.SPECULATION: listed.but(values=(*listed.values, *added))}
-    if any(not knob.asked for knob in definition.knobs.values()):
+    built_in = any(not knob.asked for knob in definition.knobs.values())
+    if own and not definition.objective.scores_workload:
+        # A drafter takes memory from the context, so all that is to be asked is whether to keep it.
+        return {knobs.SPECULATION: Knob(name=knobs.SPECULATION, values=(None,))} if built_in else {}
+    if built_in:
         # Its own may be tuned in ways that the plain ones are not, and synthetic acceptance has no fair rival.
         offered = [{"method": "mtp"}] * deployment.checkpoint.mtp + [speculation.NGRAM]
         offered += [{"method": "suffix"}] * deployment.install.suffix_decoding
@@ -99,7 +103,7 @@ def _drafters(definition: Definition, deployment: Deployment) -> dict[str, Knob]
 def _traffic(definition: Definition, deployment: Deployment) -> knobs.Traffic:
     workload, objective = definition.workload, definition.objective
     if not objective.scores_workload:
-        return knobs.Traffic()
+        return knobs.Traffic(has_drafter=bool(deployment.drafting({})))
     return knobs.Traffic(
         in_flight=MOST_CONCURRENCY if objective.chooses_load else workload.in_flight,
         longest_prompt=max((row.length for row in workload.rows), default=workload.prompt_tokens.high),
