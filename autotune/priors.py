@@ -74,7 +74,8 @@ COPIED_DRAFT_ACCEPTED = Prior(0.1, "tokens a step", _JUDGEMENT)
 NEXT_DRAFT_ACCEPTED = Prior(0.7, "share of the position before", _JUDGEMENT)
 DRAFT_STEP_COST = Prior(0.12, "share of a step, for each token drafted", _JUDGEMENT)
 DRAFTER_COST = Prior(0.2, "share of a step, at any depth", _SIMULATION)
-"""It can be several steps, where drafting keeps the host busy. So only a boot without the drafter settles it."""
+WITHOUT_OWN_DRAFTER = Prior(0.08, _LOG, _SIMULATION)
+"""This gain is expected of turning a launch's drafter off: where it keeps the host busy, it costs several steps."""
 BUSY_HOST_REQUESTS = Prior(128, "requests at once", _JUDGEMENT)
 LONG_PROMPT = Prior(2048, "tokens", _JUDGEMENT)
 

@@ -97,6 +97,7 @@ class _Reader:
         self._before_death: Failure | None = None
         self._died = self._stopped = False
         self._chose_kernel = False
+        self._settled = set[re.Pattern[str]]()
         self._tables, self._layer_counts = 0, dict[str, int]()
 
     def feed(self, chunk: str) -> None:
@@ -134,10 +135,10 @@ class _Reader:
         for name, text in match.groupdict().items():
             if name in ("attention", "linear", "moe"):
                 self._values["kernels"].setdefault(name, text)
-            elif match[0].startswith(("Using max model len", "torch.compile")):
-                self._values.setdefault(name, _fact_value(name, text))
-            else:
+            elif match.re not in self._settled:
                 self._values[name] = _fact_value(name, text)
+        if match[0].startswith(("Using max model len", "torch.compile")):
+            self._settled.add(match.re)
 
     def on_table(self, _: re.Match[str]) -> None:
         self._tables += 1

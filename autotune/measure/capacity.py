@@ -140,8 +140,11 @@ class CapacitySearch:
 
     def _room_in_cache(self, kept: Measurement) -> float:
         """The factor of the load at which the cache is full, and the queue behind it as long as the limits allow."""
+        # A shared prefix takes the same room at any load.
+        if not kept.peak_cache_use or self.workload.may_reuse:
+            return math.inf
         wait_ms = min((slo.limit_ms for slo in self.slos if slo.metric != "tpot"), default=math.inf)
-        return (1 + wait_ms / kept.e2e_ms.mean) / kept.peak_cache_use if kept.peak_cache_use else math.inf
+        return (1 + wait_ms / kept.e2e_ms.mean) / kept.peak_cache_use
 
     def _after(self, load: float) -> float:
         return max(math.floor(load * _RESOLUTION), load + 1) if self.kind == "users" else load * _RESOLUTION * 1.0001

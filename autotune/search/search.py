@@ -104,7 +104,7 @@ class Search:
         posterior, objective = self.posterior, self.problem.objective
         points = ((settings, posterior.features(settings)) for settings in offered)
         new = ((settings, point) for settings, point in points if self._is_new(settings, point))
-        due = ((settings, point) for settings, point in new if not in_order or self._is_due(point.shape))
+        due = ((settings, point) for settings, point in new if not in_order or self._is_due(settings, point.shape))
         kept = [(s, point) for s, point in due if self.rules.allow(s, point.shape)]
         if not kept:
             return []
@@ -153,9 +153,10 @@ class Search:
         # No model can tell what a drafter costs or makes of the user's text, or how fast the link between the cards is.
         shape = self.problem.deployment.shape(settings)
         new_degree = self._degrees is not None and shape.tensor_parallel not in self._degrees
-        new_drafter = self._drafters is not None and shape.drafter not in self._drafters
+        new_drafter = self._drafters is not None and shape.drafter not in self._drafters and self._tells_drafter(shape)
         unknown = new_drafter or (new_degree and shape.tensor_parallel <= 2 * max(self._degrees or [1]))
-        return _ASKED_BONUS * max((max(wait, 1) for wait in waits), default=unknown)
+        turned_off = priors.WITHOUT_OWN_DRAFTER * (new_drafter and not shape.drafter)
+        return max(_ASKED_BONUS * max((max(wait, 1) for wait in waits), default=unknown), turned_off)
 
     def _surprise(self, point: Features) -> float:
         """A guess may be wrong by more than a Gaussian allows. So a value that none has had earns one look, alone."""
@@ -188,9 +189,17 @@ class Search:
         """Those that have run on this text. Running without one counts as the empty name."""
         earlier = self.problem.earlier
         before = [trial.settings for trial in earlier.trials] if earlier.accepted_drafts else []
-        return {*earlier.accepted_drafts, *(self.problem.deployment.shape(s).drafter for s in [*begun, *before])}
+        shapes = map(self.problem.deployment.shape, [*begun, *before])
+        return {*earlier.accepted_drafts, *(shape.drafter for shape in shapes if self._tells_drafter(shape))}
 
-    def _is_due(self, shape: Shape) -> bool:
+    def _tells_drafter(self, shape: Shape) -> bool:
+        """An eager boot is quick and shows a drafter's acceptance, but not how fast the launch is without one."""
+        own = self.problem.deployment.shape(self.history.reference.settings if self.history.reference else {})
+        return bool(shape.drafter) or (
+            shape.compiled >= own.compiled and bool(shape.decode_graphs or not own.decode_graphs)
+        )
+
+    def _is_due(self, settings: Settings, shape: Shape) -> bool:
         """A depth whose acceptance is unknown waits for the deepest run, or if that fails, for the shallowest."""
         knob, deployment = self.problem.space.knobs.get(knobs.SPECULATION), self.problem.deployment
         if not shape.drafter or knob is None or knob.asked or shape.drafter in self.problem.earlier.accepted_drafts:
@@ -200,8 +209,8 @@ class Search:
         failed = not all(trial.measurements for trial in runs)
         if shape.draft_depth <= seen or (seen and failed):
             return True
-        offered = (deployment.shape({knobs.SPECULATION: value}) for value in knob.values)
-        depths = [other.draft_depth for other in offered if other.drafter == shape.drafter]
+        offered = ((s := settings | {knobs.SPECULATION: value}, deployment.shape(s)) for value in knob.values)
+        depths = [it.draft_depth for s, it in offered if it.drafter == shape.drafter and self.rules.allow(s, it)]
         return shape.draft_depth == (min if failed else max)(depths, default=shape.draft_depth)
 
     def _may_keep_limit(self, settings: Settings) -> bool:

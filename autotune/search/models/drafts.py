@@ -22,7 +22,9 @@ def draft_terms(drafter: str, depth: int, accepted: Sequence[float], batch: floa
     """`accepted` is by position, for each step, and empty before the drafter's first run."""
     copies, measured = copies_text(drafter), 1 + sum(accepted[:depth])
     accepted = accepted or [priors.COPIED_DRAFT_ACCEPTED if copies else priors.MODEL_DRAFT_ACCEPTED]
-    further = (accepted[-1] * priors.NEXT_DRAFT_ACCEPTED**step for step in range(1, depth - len(accepted) + 1))
+    declines = len(accepted) > 1 and 0 < accepted[0] >= accepted[-1]
+    decay = (accepted[-1] / accepted[0]) ** (1 / (len(accepted) - 1)) if declines else priors.NEXT_DRAFT_ACCEPTED
+    further = (accepted[-1] * decay**step for step in range(1, depth - len(accepted) + 1))
     tokens = 1 + sum(accepted[:depth]) + sum(further)
     # A drafter that copies proposes in some steps only.
     proposing = min(accepted[0] / priors.NEXT_DRAFT_ACCEPTED * 2, 1) if copies else 1

@@ -61,9 +61,14 @@ class MemoryModel:
 
         None if nothing is known, as when every boot so far had a setting that this shape lacks.
         """
-        if (capacity := self.capacity(shape)) is None or shape.kv_bytes or not self._total:
-            return capacity
+        if (capacity := self.capacity(shape)) is None:
+            return None
         anchor = self._nearest(shape)
+        # What a drafter took from the cache may be only a guess.
+        if anchor.shape.drafter not in ("", shape.drafter):
+            return None
+        if shape.kv_bytes or not self._total:
+            return capacity
         if not anchor.shape.others <= shape.others:
             return None
         if not shape.compiled or self._compiles_for_free(shape, anchor):

@@ -1,11 +1,12 @@
 """`--after`: what an earlier study's winner, results and failures come to on the present launch and machine."""
 
 import math
+import re
 from typing import Any, NamedTuple
 
 from autotune import priors
 from autotune.engine import knobs
-from autotune.engine.causes import OUT_OF_MEMORY, Cause
+from autotune.engine.causes import MISSING_KERNELS, OUT_OF_MEMORY, Cause
 from autotune.engine.deployment import Deployment, Settings
 from autotune.engine.removed import REMOVED_FLAGS
 from autotune.engine.spelling import can_spell
@@ -61,6 +62,8 @@ def with_earlier(problem: Problem, state: State, notices: list[str]) -> Problem:
     results = _results(problem, state) if problem.objective.has_option(before.objective.option) else []
     causes = _OF_SETTINGS if failures_hold else () if changes.device else OUT_OF_MEMORY
     failed = [t for t in history.judged() if t.failure and t.failure.cause in causes and t.boot is not None]
+    # Installing a package cures a failure, and shows as no change.
+    failed = [t for t in failed if t.failure and not re.search(MISSING_KERNELS, t.failure.evidence)]
     trials = _moved(problem, before, [*results, *failed[-_MOST_FAILURES:]])
     same_text = not (changes.workload or changes.weights)
     earlier = Earlier(

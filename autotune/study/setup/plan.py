@@ -40,6 +40,8 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
         notices.append(
             "This checkpoint is multimodal. If you send only text, --text-only can free its encoder's memory."
         )
+    if definition.drafts and not objective.scores_workload:
+        notices.append(f"--draft is not tried under --objective {objective.option}, since a drafter only takes memory.")
     if any(gpu.unified for gpu in deployment.gpus):
         notices.append(
             f"This GPU shares the host's memory. The search leaves {deployment.gpus[0].kept_for_host / GIB:.0f} GiB "
@@ -86,8 +88,9 @@ def _drafters(definition: Definition, deployment: Deployment) -> dict[str, Knob]
         return {knobs.SPECULATION: listed.but(values=(*listed.values, *added))}
     built_in = any(not knob.asked for knob in definition.knobs.values())
     if own and not definition.objective.scores_workload:
-        # A drafter takes memory from the context, so all that is to be asked is whether to keep it.
-        return {knobs.SPECULATION: Knob(name=knobs.SPECULATION, values=(None,))} if built_in else {}
+        # A drafter's weights and cache come out of the context, so the only question is whether to keep it.
+        has_weights = not speculation.copies_text(speculation.drafter_of(own))
+        return {knobs.SPECULATION: Knob(name=knobs.SPECULATION, values=(None,))} if built_in and has_weights else {}
     if built_in:
         # Its own may be tuned in ways that the plain ones are not, and synthetic acceptance has no fair rival.
         offered = [{"method": "mtp"}] * deployment.checkpoint.mtp + [speculation.NGRAM]
