@@ -9,6 +9,7 @@ from autotune.report.export import export
 from autotune.report.result import Result
 from autotune.search.history import Boot, Proposal
 from autotune.search.models.memory import MemoryModel
+from autotune.study.setup.after import with_earlier
 from benchmarks.simulated_depths import pose_depths
 from benchmarks.simulation.scenarios import DENSE_8B, DENSE_14B, H100, HYBRID_30B, RTX_4090, Scenario, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
@@ -17,8 +18,17 @@ from tests.engine.test_todays_vllm import INSTALL, MIXED, plan
 from tests.rig import CONFIG
 
 KNOB = "speculative-config"
-WITH_MTP = DENSE_8B._replace(checkpoint=DENSE_8B.checkpoint.but(mtp=True))
-ALONE = Scenario(H100, 1, WITH_MTP, "--max-model-len 8192", (2, 256, 256, 2))
+
+
+def with_mtp(model, **sizes):
+    return model._replace(checkpoint=model.checkpoint.but(mtp=True, **sizes))
+
+
+def own_mtp(depth):
+    return f"--{KNOB} '{json.dumps({'method': 'mtp', 'num_speculative_tokens': depth})}'"
+
+
+ALONE = Scenario(H100, 1, with_mtp(DENSE_8B), "--max-model-len 8192", (2, 256, 256, 2))
 
 
 def methods(problem):
@@ -74,14 +84,23 @@ class CostlyDrafts(World):
     ],
 )
 def test_a_launchs_own_drafter_is_turned_off_or_given_its_best_depth_in_three_boots(own_depth, rates, best, seed):
-    own = json.dumps({"method": "mtp", "num_speculative_tokens": own_depth})
-    scenario = ALONE._replace(flags=f"{ALONE.flags} --{KNOB} '{own}'", load=(1, 256, 256, 1))
+    scenario = ALONE._replace(flags=f"{ALONE.flags} {own_mtp(own_depth)}", load=(1, 256, 256, 1))
     world = CostlyDrafts(scenario, seed)
     world.rates = rates
     state = simulate_study(*pose_depths(scenario, seed), SimulatedWorker(world, seed), budget=1800)
     searched = [boot.proposal.settings for boot in state.history.boots.values() if boot.searches]
     depths = [state.problem.deployment.shape(settings).draft_depth for settings in [state.best.settings, *searched]]
     assert depths[0] in best and 0 in depths and len(searched) <= 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_a_costly_drafter_is_turned_off_among_all_the_other_knobs(seed):
+    scenario = Scenario(RTX_4090, 1, with_mtp(DENSE_14B), f"--max-model-len 8192 {own_mtp(3)}", (4, 256, 256, 4))
+    world = CostlyDrafts(scenario, seed)
+    world.rates = (0.7, 0.4, 0.2, 0.08, 0.03)
+    state = simulate_study(*pose(scenario, seed), SimulatedWorker(world, seed), budget=1200)
+    assert state.best.settings[KNOB] is None
 
 
 def test_a_drafters_memory_is_counted_before_its_boot():
@@ -96,9 +115,9 @@ def test_a_drafters_memory_is_counted_before_its_boot():
 def test_a_hybrid_s_cache_is_predicted_at_each_depth_from_a_boot_at_any_other():
     """The figures are those of five boots on an H100."""
     tokens, blocks = {0: 96_579, 1: 71_493, 2: 63_488, 3: 56_433, 5: 44_931}, {0: 544, 1: 544, 2: 560, 3: 560, 5: 576}
-    checkpoint = HYBRID_30B.checkpoint.but(layers=24, full_layers=6, mtp=True)
+    model = with_mtp(HYBRID_30B, layers=24, full_layers=6)
     flags = "--max-model-len 8192 --kv-cache-memory-bytes 1500000000"
-    deployment = pose(ALONE._replace(model=HYBRID_30B._replace(checkpoint=checkpoint), flags=flags), 0)[1].deployment
+    deployment = pose(ALONE._replace(model=model, flags=flags), 0)[1].deployment
     settings = {depth: {KNOB: {"method": "mtp", "num_speculative_tokens": depth}} if depth else {} for depth in tokens}
     for seen, booted in settings.items():
         facts = {"kv_cache_tokens": tokens[seen], "block_size": blocks[seen]}
@@ -110,16 +129,43 @@ def test_a_hybrid_s_cache_is_predicted_at_each_depth_from_a_boot_at_any_other():
 
 
 class DeepDraftsDoNotFit(World):
+    deepest = 2
+
     def boot(self, config):
-        return super().boot(config._replace(cache_bytes=10**7) if config.depth > 2 else config)
+        return super().boot(config._replace(cache_bytes=10**7) if config.depth > self.deepest else config)
+
+
+class DeepestDoesNotFit(DeepDraftsDoNotFit):
+    deepest = 4
 
 
 def test_a_shallow_draft_is_tried_where_the_deepest_leaves_too_little_cache():
-    checkpoint = HYBRID_30B.checkpoint.but(mtp=True)
-    scenario = ALONE._replace(model=HYBRID_30B._replace(checkpoint=checkpoint))
+    scenario = ALONE._replace(model=with_mtp(HYBRID_30B))
     state = simulate_study(*pose_depths(scenario, 1), SimulatedWorker(DeepDraftsDoNotFit(scenario, 1), 1), budget=3600)
     assert state.history.trials[1].failure.cause == "kv_cache_too_small"
     assert state.problem.deployment.shape(state.best.settings).draft_depth in (1, 2)
+
+
+def test_no_depth_waits_for_one_that_failed_in_an_earlier_study():
+    scenario = ALONE._replace(model=with_mtp(HYBRID_30B), flags=f"{ALONE.flags} {own_mtp(1)}")
+    definition, problem = pose_depths(scenario, 0)
+    deepest = problem.space.knobs[KNOB].but(values=problem.space.knobs[KNOB].values[1::4])
+    narrow = problem.but(space=problem.space.but(knobs={KNOB: deepest}))
+    earlier = simulate_study(definition, narrow, SimulatedWorker(DeepestDoesNotFit(scenario, 0), 0), budget=3600)
+    assert earlier.history.trials[1].failure
+    definition, problem = pose_depths(scenario._replace(load=(4, 512, 256, 4)), 0)
+    worker = SimulatedWorker(DeepestDoesNotFit(scenario, 0), 0)
+    state = simulate_study(definition, with_earlier(problem, earlier, []), worker, budget=3600)
+    depths = {problem.deployment.shape(trial.settings).draft_depth for trial in state.history.trials}
+    assert 4 in depths and 5 not in depths
+
+
+def test_the_guess_at_a_launchs_own_drafter_does_not_bar_a_boot_without_it():
+    own = json.dumps({"model": "unknown", "num_speculative_tokens": 3})
+    deployment = pose(ALONE._replace(flags=f"{ALONE.flags} --{KNOB} '{own}'"), 0)[1].deployment
+    facts = {"kv_cache_tokens": 9000, "kv_available_gib": 1.3, "weights_gib": 12}
+    memory = MemoryModel(deployment, [Boot(number=0, proposal=Proposal(settings={}, booted={}), facts=facts)])
+    assert memory.capacity_at_best(deployment.shape({})) and not memory.capacity_at_best(deployment.shape({KNOB: None}))
 
 
 class DraftersTakeCache(World):
@@ -129,9 +175,7 @@ class DraftersTakeCache(World):
 
 @pytest.mark.parametrize(("min_speed", "keeps"), [(0.3, False), (0.95, True)])
 def test_a_drafter_gives_way_to_context_unless_its_speed_must_be_kept(min_speed, keeps):
-    own = json.dumps({"method": "mtp", "num_speculative_tokens": 3})
-    model = DENSE_14B._replace(checkpoint=DENSE_14B.checkpoint.but(mtp=True))
-    scenario = Scenario(RTX_4090, 1, model, f"--max-model-len 4096 --{KNOB} '{own}'", ())
+    scenario = Scenario(RTX_4090, 1, with_mtp(DENSE_14B), f"--max-model-len 4096 {own_mtp(3)}", ())
     posed = pose(scenario, 0, objective="context", min_speed=min_speed)
     state = simulate_study(*posed, SimulatedWorker(DraftersTakeCache(scenario, 0), 0), budget=1800)
     drafters = [state.problem.deployment.shape(trial.settings).drafter for trial in [state.best, *state.history.trials]]

@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from autotune.engine.causes import Cause
+from autotune.engine.log import read_log
 from autotune.search.earlier import REPAIRED_WINNER_REASON, WINNER_REASON
 from autotune.study.setup.after import with_earlier
 from autotune.study.setup.definition import define
@@ -74,6 +75,21 @@ def test_a_failure_is_tried_again_only_where_the_change_could_have_cured_it():
     assert marlin(first) == [Cause.UNSUPPORTED_BACKEND]
     assert marlin(study(MOE._replace(load=(8, 256, 64, 8)), broken, first, **options)) == []
     assert marlin(study(MOE, World(MOE, 0), first, NEWER, **options))[:1] == [None]
+
+
+def test_a_kernel_whose_package_was_missing_is_tried_again():
+    class Lacking(World):
+        def refusal(self, config):
+            missing = read_log("ModuleNotFoundError: No module named 'humming'\n").failure
+            return missing if config.linear == "marlin" else None
+
+        def boot(self, config):
+            return self._boot(config)
+
+    scenario, tune = SCENARIOS["defaults are best"], {"linear-backend": ["auto", "marlin"]}
+    earlier = study(scenario, Lacking(scenario, 0), tune=tune)
+    assert earlier.history.trials[1].failure.cause is Cause.UNSUPPORTED_BACKEND
+    assert not study(scenario, World(scenario, 0), earlier, tune=tune).history.trials[1].failure
 
 
 def test_a_flag_that_is_new_in_the_release_comes_early():
