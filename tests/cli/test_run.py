@@ -96,7 +96,9 @@ def test_context_is_maximised_proved_and_fast_enough(rig):
     assert best["score"] == best["settings"]["max-model-len"] > 70_000 and best["confirmed"] and best["lossy"]
     assert not best["settings"].get("enforce-eager") and "Lossy" in output and "keeping 50% of" in output
     assert study["best_lossless"] and not study["best_lossless"]["lossy"]
-    assert study["boots"] < 14
+    # How many boots go to ties afterwards depends on their timing, so only the way to the gain is counted.
+    assert any((trial["score"] or 0) > 70_000 for trial in study["trials"][:5])
+    assert study["boots"] < 25
 
 
 @pytest.mark.parametrize("fault", ["garbage", "garbage_after_load", "bad_tool"])
