@@ -9,6 +9,7 @@ from typing import Any
 from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.deployment import Settings, Shape
+from autotune.engine.kernels import attention_accepts
 from autotune.measure.workload import Workload
 from autotune.search.history import History, Proposal, settings_key
 from autotune.search.models.costs import Costs, Pace, Seconds
@@ -141,7 +142,13 @@ class Search:
         problem, knob = self.problem, self.problem.space.knobs[name]
         value = problem.deployment.value
         unmet = {k: wanted[0] for k, wanted in knob.when.items() if wanted and value(settings, k) not in wanted}
-        return problem.objective.to_boot(self, problem.snap(settings | (unmet if knob.asked else {}) | {name: chosen}))
+        changed = settings | (unmet if knob.asked else {}) | {name: chosen}
+        if name == knobs.KV_DTYPE and knobs.AUTO in problem.choices(knobs.ATTENTION, changed):
+            # An attention backend that was chosen for one type of cache must not put the others out of reach.
+            attention, kv_dtype = str(value(changed, knobs.ATTENTION)).lower(), str(value(changed, name))
+            if not attention_accepts(attention, kv_dtype, problem.deployment.sm):
+                changed[knobs.ATTENTION] = knobs.AUTO
+        return problem.objective.to_boot(self, problem.snap(changed))
 
     def bonus(self, settings: Settings) -> float:
         """The credit for values that the user listed and no trial had, and for a drafter or a layout that none had.

@@ -93,7 +93,7 @@ def test_context_is_maximised_proved_and_fast_enough(rig):
     ).stdout
     study = rig.show()
     best = study["best"]
-    assert best["score"] == best["settings"]["max-model-len"] > 70_000 and best["confirmed"] and best["lossy"]
+    assert best["score"] == best["settings"]["max-model-len"] > 100_000 and best["confirmed"] and best["lossy"]
     assert not best["settings"].get("enforce-eager") and "Lossy" in output and "keeping 50% of" in output
     assert study["best_lossless"] and not study["best_lossless"]["lossy"]
     # How many boots go to ties afterwards depends on their timing, so only the way to the gain is counted.

@@ -10,6 +10,7 @@ from autotune.report.export import export
 from autotune.report.page import render_page
 from autotune.report.result import Result
 from autotune.report.summary import summarize
+from autotune.search.history import History
 from autotune.search.search import Search
 from autotune.study.decisions import untried
 from autotune.study.decisions.budget import Budget
@@ -106,6 +107,14 @@ def test_a_likely_loser_is_not_held_out_as_wanting_time():
     with patch.object(untried, "worth_a_boot", return_value=True):
         reasons = {left.knob: left.reason for left in untried.untried_values(search, Budget(3600, 0))}
     assert "expected to be slower" in reasons["enforce-eager"] and "no time was left" in reasons["kv-cache-dtype"]
+
+
+def test_a_cache_type_is_one_change_away_whatever_the_leader_s_attention():
+    posed = pose(SCENARIOS["cannot boot"]._replace(flags="--max-model-len 2048", load=()), 0, objective="context")
+    search = Search(posed[1], History())
+    leader = {"attention-backend": "TRITON_ATTN", "kv-cache-dtype": "fp8"}
+    assert "attention-backend" not in search.one_change(leader, "kv-cache-dtype", "turboquant_4bit_nc")
+    assert search.one_change(leader, "kv-cache-dtype", "auto")["attention-backend"] == "TRITON_ATTN"
 
 
 def test_a_study_that_exports_nothing_still_says_what_the_launch_gave():
