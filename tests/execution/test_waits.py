@@ -3,9 +3,18 @@
 import signal
 import socket
 
+import psutil
 import pytest
 
 from tests.rig import SMALL_LOAD, wait_for
+
+
+def name_of(process):
+    """It is empty for a process that has ended since it was listed."""
+    try:
+        return process.name()
+    except psutil.NoSuchProcess:
+        return ""
 
 
 @pytest.mark.slow
@@ -30,7 +39,7 @@ def test_the_output_check_hears_a_signal(rig):
 def test_a_signal_while_ray_starts_is_an_interruption(rig):
     rig.env["FAKE_GPUS"] = "2"
     with rig.start(*rig.run_words()) as driver:
-        wait_for(lambda: any("gcs_server" in process.name() for process in rig.survivors()))
+        wait_for(lambda: any("gcs_server" in name_of(process) for process in rig.survivors()))
         driver.send_signal(signal.SIGTERM)
         assert "Traceback" not in driver.communicate(timeout=120)[1] and driver.returncode == 130
 
