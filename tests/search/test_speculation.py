@@ -61,7 +61,7 @@ def test_one_deep_run_leads_to_the_best_depth(seed):
 
 
 class CostlyDrafts(World):
-    """Its steps take as long as those of a small hybrid with MTP did on an H100, whatever is accepted."""
+    """Its steps take as long as those of a small hybrid with MTP did on an H100. Depth 4 is interpolated."""
 
     STEP_MS = (3.09, 6.75, 7.87, 8.75, 9.4, 10.1)
     rates = ()
