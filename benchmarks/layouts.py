@@ -9,6 +9,7 @@ from autotune.engine import knobs
 from autotune.engine.spelling import launch_with
 from autotune.search.space_file import read_space
 from benchmarks.simulation.scenarios import DENSE_8B, DENSE_14B, FAST_LINK, RTX_4090, SLOW_LINK, Scenario, pose
+from benchmarks.simulation.seeds import parse_with_seeds
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
 
@@ -63,11 +64,7 @@ def study(objective, kind, cards, link, seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--first-seed", type=int, default=130, help="the search was developed on seeds below this")
-    options = parser.parse_args()
-    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    _, seeds = parse_with_seeds(argparse.ArgumentParser(description=__doc__), 5)
     cases = list(itertools.product(OBJECTIVES, WORLDS, (2, 4, 8), LINKS, seeds))
     with ProcessPoolExecutor() as processes:
         results = list(processes.map(study, *zip(*cases, strict=True)))

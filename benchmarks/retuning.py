@@ -12,6 +12,7 @@ from autotune.engine.kernels import KERNEL_KNOBS
 from autotune.study.setup.after import with_earlier
 from benchmarks.simulated_search import BUDGET, GUIDED, Contest
 from benchmarks.simulation.scenarios import INSTALL, SCENARIOS, pose
+from benchmarks.simulation.seeds import parse_with_seeds
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import UpgradedWorld, World
 
@@ -60,11 +61,7 @@ def arrivals(name, seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--first-seed", type=int, default=130, help="the search was developed on seeds below this")
-    options = parser.parse_args()
-    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    _, seeds = parse_with_seeds(argparse.ArgumentParser(description=__doc__), 10)
     with ProcessPoolExecutor() as processes:
         jobs = {name: [processes.submit(arrivals, name, seed) for seed in seeds] for name in NAMES}
         results = {name: [job.result() for job in runs] for name, runs in jobs.items()}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from autotune.engine import knobs, speculation
 from autotune.engine.spelling import launch_with
 from benchmarks.simulation.scenarios import DENSE_8B, DENSE_14B, H100, MOE_35B, RTX_4090, RTX_5090, Scenario, pose
+from benchmarks.simulation.seeds import parse_with_seeds
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
 
@@ -29,6 +30,15 @@ class Outcome(NamedTuple):
     best_depth: int
 
 
+def with_mtp(model, **sizes):
+    return model._replace(checkpoint=model.checkpoint.but(mtp=True, **sizes))
+
+
+def own_mtp(depth):
+    """The flag of a launch that drafts so many tokens."""
+    return f"--{knobs.SPECULATION} '{json.dumps({'method': 'mtp', speculation.DEPTH: depth})}'"
+
+
 def pose_depths(scenario, seed):
     """The definition, and a problem whose only knob is the depth of MTP."""
     definition, problem = pose(scenario, seed)
@@ -41,9 +51,8 @@ def study(own_depth, budget, machine, load, seed):
     card, model = machine
     # The seed and the flags decide the drafter, and each machine and load is to have its own.
     seed = 100 * seed + 10 * MACHINES.index(machine) + LOADS.index(load)
-    own = json.dumps({"method": "mtp", speculation.DEPTH: own_depth})
-    flags = "--max-model-len 8192" + f" --{knobs.SPECULATION} '{own}'" * bool(own_depth)
-    scenario = Scenario(card, 1, model._replace(checkpoint=model.checkpoint.but(mtp=True)), flags, load)
+    flags = "--max-model-len 8192" + f" {own_mtp(own_depth)}" * bool(own_depth)
+    scenario = Scenario(card, 1, with_mtp(model), flags, load)
     definition, problem = pose_depths(scenario, seed)
     knob, world = problem.space.knobs[knobs.SPECULATION], World(scenario, seed)
     state = simulate_study(definition, problem, SimulatedWorker(world, seed), budget)
@@ -58,11 +67,7 @@ def study(own_depth, budget, machine, load, seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--first-seed", type=int, default=130, help="the search was developed on seeds below this")
-    options = parser.parse_args()
-    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    _, seeds = parse_with_seeds(argparse.ArgumentParser(description=__doc__), 10)
     cases = list(itertools.product(OWN_DEPTHS, BUDGETS, MACHINES, LOADS, seeds))
     groups = defaultdict(list)
     with ProcessPoolExecutor() as processes:

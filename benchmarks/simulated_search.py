@@ -15,6 +15,7 @@ from autotune.engine.spelling import launch_with
 from autotune.study.watcher import Watcher
 from benchmarks.rivals import run_plain_tpe
 from benchmarks.simulation.scenarios import SCENARIOS, pose
+from benchmarks.simulation.seeds import parse_with_seeds
 from benchmarks.simulation.variants import ABLATIONS, WRONG_GUESSES
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import ContraryWorld, World
@@ -149,10 +150,8 @@ def print_table(results, tuners, budget):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=RIVALS, nargs="?", default="rivals")
-    parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--first-seed", type=int, default=130, help="the search was developed on seeds below this")
-    options = parser.parse_args()
-    tuners, seeds = [GUIDED, *RIVALS[options.table]], range(options.first_seed, options.first_seed + options.seeds)
+    options, seeds = parse_with_seeds(parser, 10)
+    tuners = [GUIDED, *RIVALS[options.table]]
     names = [name for name in SCENARIOS if options.table == "rivals" or not SCENARIOS[name].defaults_win]
     with ProcessPoolExecutor() as processes:
         submit = functools.partial(processes.submit, arrivals, table=options.table, tuners=tuners)

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from autotune.engine import knobs, speculation
 from autotune.engine.install import Install
+from autotune.engine.kernels import attention_accepts
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
 from autotune.launch.flags import get_nested
@@ -161,6 +162,10 @@ class Deployment(Record):
     def has_room_for(self, settings: Settings) -> bool:
         """Whether a trial can have the GPUs that these settings need. On the CPU, vLLM's ranks are mere processes."""
         return not self.gpus or self.shape(settings).all_gpus <= self.widest
+
+    def attention_accepts_cache(self, settings: Settings) -> bool:
+        backend = str(self.value(settings, knobs.ATTENTION)).lower()
+        return attention_accepts(backend, self.shape(settings).kv_dtype, self.sm)
 
     def corrected(self, booted: Settings, seqs: int | None, tokens: int | None) -> "Deployment":
         """The deployment with the batch limits that a server chose for itself under these settings."""

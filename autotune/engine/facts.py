@@ -73,9 +73,15 @@ class Facts(Record):
 _N = r"[\d,]*\d"
 _X = r"-?\d+(?:\.\d+)?"
 
+_MAX_MODEL_LEN = rf"Using max model len (?P<max_model_len>{_N})"
+_COMPILE_SECONDS = rf"torch\.compile (?:took|takes) (?P<compile_seconds>{_X}) s in total"
+FIRST_LINE_WINS = (_MAX_MODEL_LEN, _COMPILE_SECONDS)
+"""A drafter logs these too, after the model has."""
+
 # A group fills the field of its name, and as a rule the last line wins. Each pattern starts with literal text,
 # which is what lets a regular expression skip through a gigabyte.
 FACT_PATTERNS = [
+    *FIRST_LINE_WINS,
     r"Initializing a V1 LLM engine \(v(?P<version>[^)]+)\)",
     rf"'port': (?P<port>{_N})",
     rf"'max_model_len': (?P<max_model_len>{_N})",
@@ -85,11 +91,9 @@ FACT_PATTERNS = [
     rf"'tensor_parallel_size': (?P<tensor_parallel_size>{_N})",
     rf"'num_speculative_tokens': (?P<num_speculative_tokens>{_N})",
     r"'kv_cache_dtype': '(?P<kv_cache_dtype>\w+)'",
-    rf"Using max model len (?P<max_model_len>{_N})",
     rf"Chunked prefill is enabled with max_num_batched_tokens=(?P<max_num_batched_tokens>{_N})",
     rf"Setting attention block size to (?P<block_size>{_N})",
     rf"Model loading took (?P<weights_gib>{_X}) ?Gi?B",
-    rf"torch\.compile (?:took|takes) (?P<compile_seconds>{_X}) s in total",
     r"Directly load (?P<compile_cache_hit>AOT|the compiled)",
     rf"Estimated CUDA graph memory: (?P<graph_reserved_gib>{_X}) GiB",
     rf"GiB \(actual\), (?P<graph_reserved_gib>{_X}) GiB \(estimated\)",

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TextIO
 
 from autotune.engine.causes import MISSING_KERNELS, SIGNS, Cause, Failure, Sign
-from autotune.engine.facts import FACT_PATTERNS, KERNEL_TABLE_HEAD, KERNEL_TABLE_ROW, Facts
+from autotune.engine.facts import FACT_PATTERNS, FIRST_LINE_WINS, KERNEL_TABLE_HEAD, KERNEL_TABLE_ROW, Facts
 from autotune.record import Record
 
 _CHUNK = 2**20
@@ -137,7 +137,7 @@ class _Reader:
                 self._values["kernels"].setdefault(name, text)
             elif match.re not in self._settled:
                 self._values[name] = _fact_value(name, text)
-        if match[0].startswith(("Using max model len", "torch.compile")):
+        if match.re.pattern in FIRST_LINE_WINS:
             self._settled.add(match.re)
 
     def on_table(self, _: re.Match[str]) -> None:

@@ -39,6 +39,10 @@ def copies_text(drafter: str) -> bool:
     return any(f'"method": "{method}' in drafter for method in ("ngram", "suffix"))
 
 
+def has_weights(config: Config) -> bool:
+    return bool(config) and not copies_text(drafter_of(config))
+
+
 def at_each_depth(config: Config) -> list[Config]:
     rates = config.get(_RATES)
     if isinstance(rates, list):
@@ -63,7 +67,7 @@ def without_synthetic_acceptance(launch: Launch) -> Launch:
 
 def drafter_cache(config: Config, target: Checkpoint, drafts: dict[str, Checkpoint]) -> float:
     """The KV cache that a drafter keeps for a token, as a share of the model's. An unknown one is taken as a layer."""
-    if not config or copies_text(drafter_of(config)):
+    if not has_weights(config):
         return 0
     known, layers = drafts.get(str(config.get("model"))), max(target.full_layers, 1)
     own = known.full_layers * known.kv_heads * known.head_size if known else 0
@@ -73,7 +77,7 @@ def drafter_cache(config: Config, target: Checkpoint, drafts: dict[str, Checkpoi
 
 def drafter_bytes(config: Config, target: Checkpoint, drafts: dict[str, Checkpoint]) -> float:
     """The weights that a drafter loads, until a boot has shown them."""
-    if not config or copies_text(drafter_of(config)):
+    if not has_weights(config):
         return 0
     if known := drafts.get(str(config.get("model"))):
         shaped = (

@@ -8,7 +8,6 @@ from autotune.engine import knobs
 from autotune.engine.causes import OUT_OF_MEMORY, Cause, Failure
 from autotune.engine.deployment import Settings, Shape
 from autotune.engine.facts import Facts
-from autotune.engine.kernels import attention_accepts
 from autotune.search.earlier import Earlier
 from autotune.search.history import History, settings_key
 from autotune.search.models.memory import MemoryModel, block_size
@@ -108,10 +107,9 @@ class Rules:
         must_leave_room = self._problem.must_leave_room and knobs.SHARE in self._problem.space.knobs
         if (knobs.SHARE in settings or must_leave_room) and shape.share > self._highest_share:
             return False
-        attention = str(deployment.value(settings, knobs.ATTENTION)).lower()
         if knobs.EXPERT_PARALLEL in settings and shape.gpus // shape.model_shards * shape.tensor_parallel == 1:
             return False
-        return shape.all_gpus <= deployment.widest and attention_accepts(attention, shape.kv_dtype, deployment.sm)
+        return shape.all_gpus <= deployment.widest and deployment.attention_accepts_cache(settings)
 
     def fits(self, shape: Shape) -> bool:
         """It tells whether the context fits the memory, and is False only when that is sure."""

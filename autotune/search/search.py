@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,8 @@ from typing import Any
 from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.deployment import Settings, Shape
-from autotune.engine.kernels import attention_accepts
 from autotune.measure.workload import Workload
-from autotune.search.history import History, Proposal, settings_key
+from autotune.search.history import History, Proposal, Trial, settings_key
 from autotune.search.models.costs import Costs, Pace, Seconds
 from autotune.search.models.features import Features
 from autotune.search.models.memory import MemoryModel
@@ -77,6 +77,10 @@ class Search:
             self.tried.add(settings_key(trial.settings))
             self._tried_values |= self._asked_values(trial.settings)
         self._counted = len(history.trials)
+        self._reference_shape = problem.deployment.shape(history.reference.settings if history.reference else {})
+        self._by_drafter = defaultdict[str, list[Trial]](list)
+        for trial in history.judged():
+            self._by_drafter[problem.deployment.shape(trial.settings).drafter].append(trial)
         begun = [*(trial.settings for trial in history.judged()), *(proposal.settings for proposal in pending)]
         self._drafters = self._known_drafters(begun) if knobs.SPECULATION in problem.space.knobs else None
         self._degrees = (
@@ -143,11 +147,10 @@ class Search:
         value = problem.deployment.value
         unmet = {k: wanted[0] for k, wanted in knob.when.items() if wanted and value(settings, k) not in wanted}
         changed = settings | (unmet if knob.asked else {}) | {name: chosen}
-        if name == knobs.KV_DTYPE and knobs.AUTO in problem.choices(knobs.ATTENTION, changed):
-            # An attention backend that was chosen for one type of cache must not put the others out of reach.
-            attention, kv_dtype = str(value(changed, knobs.ATTENTION)).lower(), str(value(changed, name))
-            if not attention_accepts(attention, kv_dtype, problem.deployment.sm):
-                changed[knobs.ATTENTION] = knobs.AUTO
+        # An attention backend that was chosen for one type of cache must not put the others out of reach.
+        refused = name == knobs.KV_DTYPE and not problem.deployment.attention_accepts_cache(changed)
+        if refused and knobs.AUTO in problem.choices(knobs.ATTENTION, changed):
+            changed[knobs.ATTENTION] = knobs.AUTO
         return problem.objective.to_boot(self, problem.snap(changed))
 
     def bonus(self, settings: Settings) -> float:
@@ -201,7 +204,7 @@ class Search:
 
     def _tells_drafter(self, shape: Shape) -> bool:
         """An eager boot is quick and shows a drafter's acceptance, but not how fast the launch is without one."""
-        own = self.problem.deployment.shape(self.history.reference.settings if self.history.reference else {})
+        own = self._reference_shape
         return bool(shape.drafter) or (
             shape.compiled >= own.compiled and bool(shape.decode_graphs or not own.decode_graphs)
         )
@@ -211,7 +214,7 @@ class Search:
         knob, deployment = self.problem.space.knobs.get(knobs.SPECULATION), self.problem.deployment
         if not shape.drafter or knob is None or knob.asked or shape.drafter in self.problem.earlier.accepted_drafts:
             return True
-        runs = [trial for trial in self.history.judged() if deployment.shape(trial.settings).drafter == shape.drafter]
+        runs = self._by_drafter[shape.drafter]
         seen = max((deployment.shape(trial.settings).draft_depth for trial in runs if trial.measurements), default=0)
         failed = not all(trial.measurements for trial in runs)
         if shape.draft_depth <= seen or (seen and failed):

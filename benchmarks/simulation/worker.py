@@ -85,7 +85,7 @@ class SimulatedWorker:
         seconds *= self._luck * self._noise.lognormvariate(0, self._repeat_noise)
         self._spend(spent := min(seconds, load.give_up_after or 1e9), load.time_left)
         request_ms = seconds * 1000 * workload.in_flight / workload.requests
-        fitting = self.world.for_prompts(self._facts.kv_cache_tokens, shape) / (shape[1] + 0.7 * shape[2])
+        fitting = self._requests_in_cache(*shape[:3])
         admitted = min((load.limits or self._config).seqs, workload.in_flight)
         return Measurement(
             peak_running=int(min(admitted, fitting)),
@@ -103,6 +103,9 @@ class SimulatedWorker:
             servers=self._replicas,
         )
 
+    def _requests_in_cache(self, requests, prompt, output):
+        return self.world.for_prompts(self._facts.kv_cache_tokens, (requests, prompt)) / (prompt + 0.7 * output)
+
     def _measure_steady(self, load):
         requests, prompt, output, users = load_shape(load.workload)
         times = self.world.steady_ms(
@@ -112,7 +115,7 @@ class SimulatedWorker:
         e2e = ttft + tpot * output
         seconds = e2e / 1000 * (1 + requests / users)
         self._spend(spent := min(seconds, load.give_up_after or 1e9), load.time_left)
-        fitting = self.world.for_prompts(self._facts.kv_cache_tokens, (1, prompt)) / (prompt + 0.7 * output)
+        fitting = self._requests_in_cache(1, prompt, output)
         admitted = min((load.limits or self._config).seqs, users / self._replicas / self._config.ranks)
         return Measurement(
             peak_cache_use=min(admitted / fitting, 1),

@@ -10,7 +10,7 @@ from autotune.report.result import Result
 from autotune.search.history import Boot, Proposal
 from autotune.search.models.memory import MemoryModel
 from autotune.study.setup.after import with_earlier
-from benchmarks.simulated_depths import pose_depths
+from benchmarks.simulated_depths import own_mtp, pose_depths, with_mtp
 from benchmarks.simulation.scenarios import DENSE_8B, DENSE_14B, H100, HYBRID_30B, RTX_4090, Scenario, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
@@ -18,16 +18,6 @@ from tests.engine.test_todays_vllm import INSTALL, MIXED, plan
 from tests.rig import CONFIG
 
 KNOB = "speculative-config"
-
-
-def with_mtp(model, **sizes):
-    return model._replace(checkpoint=model.checkpoint.but(mtp=True, **sizes))
-
-
-def own_mtp(depth):
-    return f"--{KNOB} '{json.dumps({'method': 'mtp', 'num_speculative_tokens': depth})}'"
-
-
 ALONE = Scenario(H100, 1, with_mtp(DENSE_8B), "--max-model-len 8192", (2, 256, 256, 2))
 
 

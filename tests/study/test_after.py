@@ -84,7 +84,7 @@ def test_a_kernel_whose_package_was_missing_is_tried_again():
             return missing if config.linear == "marlin" else None
 
         def boot(self, config):
-            return self._boot(config)
+            return self._boot(config)  # It keeps the log's own line, which names the package.
 
     scenario, tune = SCENARIOS["defaults are best"], {"linear-backend": ["auto", "marlin"]}
     earlier = study(scenario, Lacking(scenario, 0), tune=tune)

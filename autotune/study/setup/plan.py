@@ -89,8 +89,8 @@ def _drafters(definition: Definition, deployment: Deployment) -> dict[str, Knob]
     built_in = any(not knob.asked for knob in definition.knobs.values())
     if own and not definition.objective.scores_workload:
         # A drafter's weights and cache come out of the context, so the only question is whether to keep it.
-        has_weights = not speculation.copies_text(speculation.drafter_of(own))
-        return {knobs.SPECULATION: Knob(name=knobs.SPECULATION, values=(None,))} if built_in and has_weights else {}
+        may_drop = built_in and speculation.has_weights(own)
+        return {knobs.SPECULATION: Knob(name=knobs.SPECULATION, values=(None,))} if may_drop else {}
     if built_in:
         # Its own may be tuned in ways that the plain ones are not, and synthetic acceptance has no fair rival.
         offered = [{"method": "mtp"}] * deployment.checkpoint.mtp + [speculation.NGRAM]
