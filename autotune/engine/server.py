@@ -49,6 +49,7 @@ class Server:
         self._launch, self._gpus, self._secrets, self._image = launch, gpus, secrets, image
         self._folder = Path(tempfile.mkdtemp(prefix="autotune-"))
         (self._folder / "log").touch()
+        (self._folder / "builds").touch()
         self._port = _free_port()
         self._group: ProcessGroup | None = None
         self._cleanup = container.removal_command(launch.container, self._folder.name) if launch.container else []
@@ -105,6 +106,12 @@ class Server:
         with contextlib.suppress(FileNotFoundError):
             return redact((self._folder / "log").read_text(errors="replace"), {**os.environ, **self._secrets})
         return ""
+
+    def kernels_built(self) -> int:
+        """So often has Triton found a kernel in no cache. Only a server that was forked tells."""
+        with contextlib.suppress(FileNotFoundError):
+            return (self._folder / "builds").stat().st_size
+        return 0
 
     def reading(self) -> LogReading:
         return read_log(self.log())

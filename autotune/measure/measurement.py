@@ -132,6 +132,8 @@ class Measurement(Record):
     error: str = ""
     abandoned: bool = False
     stalled: bool = False
+    built_kernels: bool = Field(default=False, exclude=True)
+    """The server stopped to build a Triton kernel during this load."""
 
     queue_growth: float = 0
     """The seconds by which the latency rose for each second of a load with a ramp, where that was beyond chance."""

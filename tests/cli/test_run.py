@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from autotune.launch.read import read_launch
+from autotune.study.storage.store import Store
 from tests.rig import SMALL_LOAD
 
 EAGER = ["--tune", "enforce-eager=true,false", "--", "--enforce-eager"]
@@ -56,15 +57,20 @@ def test_a_shortcut_that_does_not_work_is_dropped_without_blame(rig, variable, n
     assert study["best"]["settings"]["max-num-seqs"] == 4
 
 
-@pytest.mark.parametrize(
-    ("own", "searching", "confirming"),
-    [({}, "the common cache", "/one-compilation"), ({"TRITON_CACHE_DIR": "/mine"}, "/mine", "/mine")],
-)
-def test_search_boots_share_triton_kernels_unless_the_user_chose_their_place(rig, own, searching, confirming):
-    rig.env |= own
-    rig.run("--trials", "1")
-    for number, place in enumerate([searching, confirming]):
-        assert f"Triton kernels are in {place}" in (rig.folder / f"study/logs/boot-{number}.log").read_text()
+@pytest.mark.parametrize("knob", ["linear-backend=auto,marlin", "enforce-eager=false,true"])
+def test_a_triton_kernel_is_built_once_for_all_compilations_and_their_plain_boots(rig, knob):
+    rig.run("--tune", knob)
+    logs = [path.read_text() for path in sorted((rig.folder / "study/logs").iterdir())]
+    assert len(logs) > 2 and not any(boot["cause"] for boot in rig.show()["boot_details"])
+    assert ["Triton builds" in log for log in logs] == [True] + [False] * (len(logs) - 1)
+
+
+def test_a_load_in_which_a_kernel_was_built_is_measured_again(rig):
+    rig.fault("late_kernel", when={"linear-backend": "marlin"})
+    rig.run("--tune", "linear-backend=auto,marlin", "--output-tokens", "32")
+    assert "Triton builds packed_decode" in (rig.folder / "study/logs/boot-1.log").read_text()
+    trial = Store.open(rig.folder / "study").load().history.trials[1]
+    assert trial.status == "complete" and all(load.seconds < 2 for load in trial.measurements)
 
 
 @pytest.mark.slow

@@ -38,7 +38,6 @@ _HOOKED = {
     ],
     ("v1/core/sched/async_scheduler.py", "AsyncScheduler"): [r"\(Scheduler\)"],
     ("config/scheduler.py", "SchedulerConfig"): ["async_scheduling:", "scheduler_cls:"],
-    ("v1/worker/gpu_worker.py", "Worker"): [r"def compile_or_warm_up_model\("],
 }
 
 
@@ -133,6 +132,9 @@ def _internals(source):
         "VLLM_SERVER_DEV_MODE is no part of the compile key",
         '        "VLLM_SERVER_DEV_MODE",' in source.read("envs.py"),
     )
+    compiling = source.read("compilation/*.py")
+    folders = ("torch_compile_cache", "torch_aot_compile", "inductor_cache", "triton_cache")
+    yield "folders of a compilation's Triton cache", all(f'"{folder}"' in compiling for folder in folders)
     config = source.read("config/vllm.py")
     yield "models that are never compiled", all(f'"{name}' in config for name in _NEVER_COMPILED)
 

@@ -38,13 +38,9 @@ def take_orders(lifeline: int, answers: int, import_ahead: bool) -> dict[str, An
     """Returns an order only in the process that is to become its server."""
     os.set_inheritable(answers, False)
     if import_ahead:
-        users_triton_cache = os.environ.get("TRITON_CACHE_DIR")
         for module in SLOW_IMPORTS:
             with contextlib.suppress(ImportError):
                 importlib.import_module(module)
-        if not users_triton_cache:
-            with contextlib.suppress(ImportError, AttributeError):
-                share_triton_kernels()
     while line := sys.stdin.readline():
         # Keepers are reaped only now. Until then their ids, which the tuner signals, cannot be given out again.
         with contextlib.suppress(ChildProcessError):
@@ -58,22 +54,6 @@ def take_orders(lifeline: int, answers: int, import_ahead: bool) -> dict[str, An
             keep_server(order, lifeline)
             return order
     return None
-
-
-def share_triton_kernels() -> None:
-    """Compiling a model points Triton at a cache of that compilation's own, so vLLM builds its kernels again.
-
-    They go to Triton's usual cache instead, as they do on a boot that compiles nothing. Setting the variable
-    from the start would move the model's kernels too, out of the folder in which a plain boot looks for them.
-    """
-    worker = importlib.import_module("vllm.v1.worker.gpu_worker").Worker
-    warm_up = worker.compile_or_warm_up_model
-
-    def warm_up_from_common_cache(*args: Any, **kwargs: Any) -> Any:
-        os.environ.pop("TRITON_CACHE_DIR", None)
-        return warm_up(*args, **kwargs)
-
-    worker.compile_or_warm_up_model = warm_up_from_common_cache
 
 
 def keep_server(order: dict[str, Any], lifeline: int) -> None:
@@ -126,6 +106,8 @@ def become_server(order: dict[str, Any], import_ahead: bool) -> None:
         # Python ignores it, and that would be inherited.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execvp(order["argv"][0], order["argv"])
+    with contextlib.suppress(ImportError, AttributeError, OSError):
+        importlib.import_module("autotune_triton").share_kernels(Path(order["folder"], "builds"))
     sys.argv = order["argv"]
     importlib.import_module("vllm.entrypoints.cli.main").main()
 

@@ -110,7 +110,10 @@ class RunningServer:
         workload = task.workload.times(self.problem.load_share(self.shape) / stands_for)
 
         def send(workload: Workload, give_up_after: float | None = None) -> Measurement:
-            return self.run(Step.MEASURING, workload, limits, give_up_after)
+            first = self.run(Step.MEASURING, workload, limits, give_up_after)
+            # A shape that the warm-up did not reach stalls the server for seconds, and only once.
+            again = first.built_kernels and self.time_left(Step.MEASURING) > 2 * first.seconds
+            return self.run(Step.MEASURING, workload, limits, give_up_after) if again else first
 
         return self.problem.objective.measure(send, replace(task, workload=workload, stands_for=stands_for))
 

@@ -7,7 +7,7 @@ import time
 import zlib
 from pathlib import Path
 
-from vllm import faults
+from vllm import faults, triton_kernels
 
 
 class FakeServer:
@@ -131,6 +131,8 @@ class FakeServer:
             print(faults.log_of("logs/runtime_oom_long_prompt"), flush=True)
             os._exit(1)
         await asyncio.sleep(3600 * (self.fault == "hang_request"))
+        if self.fault == "late_kernel" and body["max_tokens"] > 24:  # A warm-up asks for no more.
+            triton_kernels.load_kernel("packed_decode", build_seconds=2)
         while self.fault == "keep_alive":
             writer.write(b": ping\n\n")
             await writer.drain()

@@ -11,10 +11,9 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from vllm import faults
+from vllm import faults, triton_kernels
 from vllm.fake_server import FakeServer
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.worker.gpu_worker import Worker
 
 GIB = 2**30
 CACHE_BYTES = {"fp8": 1, "int8_per_token_head": 1.03, "turboquant_k8v4": 0.85, "turboquant_4bit_nc": 0.64}
@@ -131,8 +130,8 @@ def main():
     log("Using FLASH_ATTN attention backend out of potential backends: ['FLASH_ATTN', 'FLASHINFER', 'TRITON_ATTN'].")
     model = json.loads(Path(args["model"], "config.json").read_text()) | args.get("hf-overrides", {})
     length = size_cache(args, model, seqs, tokens)
-    Worker().determine_available_memory()
-    log(f"Triton kernels are in {Worker().compile_or_warm_up_model()}")
+    triton_kernels.use_cache_of_compilation(args)
+    triton_kernels.load_kernel("chunk_gated_delta_rule")
     module, _, name = args.get("scheduler-cls", "").rpartition(".")
     config = SimpleNamespace(max_num_seqs=seqs, max_num_batched_tokens=tokens, async_scheduling=True)
     scheduler_class = getattr(importlib.import_module(module), name) if module else AsyncScheduler

@@ -1,0 +1,24 @@
+"""Kernels that are built on first use, into the Triton cache of the launch's own compilation."""
+
+import os
+import time
+
+from triton.runtime.cache import FileCacheManager
+
+from vllm.envs import VLLM_CACHE_ROOT
+
+
+def use_cache_of_compilation(args):
+    if not args.get("enforce-eager"):
+        folder = f"{VLLM_CACHE_ROOT}/torch_compile_cache/torch_aot_compile/{args.get('linear-backend', 'auto')}"
+        os.environ.setdefault("TRITON_CACHE_DIR", f"{folder}/inductor_cache/triton/0")
+
+
+def load_kernel(name, build_seconds=0):
+    cache = FileCacheManager(name)
+    if group := cache.get_group(f"{name}.json"):
+        assert all(path.startswith(cache.cache_dir) and os.path.exists(path) for path in group.values())
+        return
+    print(f"Triton builds {name}", flush=True)
+    time.sleep(build_seconds)
+    cache.put_group(f"{name}.json", {f"{name}.cubin": cache.put(b"code", f"{name}.cubin")})
