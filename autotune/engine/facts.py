@@ -39,6 +39,8 @@ class Facts(Record):
     kernels: dict[str, str] = Field(default_factory=dict)
     """It names the kernel of each kind of layer: `attention`, `linear` and `moe`."""
     compile_seconds: float | None = None
+    first_run_seconds: float | None = None
+    """The first run after compiling builds the kernels that are not cached."""
     capture_seconds: int | None = None
     compile_cache_hit: bool | None = None
 
@@ -75,7 +77,8 @@ _X = r"-?\d+(?:\.\d+)?"
 
 _MAX_MODEL_LEN = rf"Using max model len (?P<max_model_len>{_N})"
 _COMPILE_SECONDS = rf"torch\.compile (?:took|takes) (?P<compile_seconds>{_X}) s in total"
-FIRST_LINE_WINS = (_MAX_MODEL_LEN, _COMPILE_SECONDS)
+_FIRST_RUN = rf"Initial profiling/warmup run took (?P<first_run_seconds>{_X}) s"
+FIRST_LINE_WINS = (_MAX_MODEL_LEN, _COMPILE_SECONDS, _FIRST_RUN)
 """A drafter logs these too, after the model has."""
 
 # A group fills the field of its name, and as a rule the last line wins. Each pattern starts with literal text,

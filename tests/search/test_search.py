@@ -163,6 +163,23 @@ def test_a_context_that_only_rounding_promises_is_worth_no_boot():
     assert len(rounded.history.boots) <= len(exact.history.boots)
 
 
+def test_the_kernels_of_a_first_run_are_priced_only_for_boots_that_build_them_again():
+    problem, history = pose(SCENARIOS["tight cache"], 0)[1], History()
+    cold = read_log((CAPTURED / "v026_hybrid_mtp.log").read_text()).facts
+    assert cold.first_run_seconds == 88.31
+
+    def after_a_boot(settings):
+        proposal = Proposal(settings=settings, booted=settings, import_ahead=True)
+        history.put_boot(Boot(number=len(history.boots), proposal=proposal, facts=cold, served=True, boot_seconds=180))
+        return BootTimes(problem.deployment, history).of
+
+    seconds, new = after_a_boot({}), {"kv-cache-dtype": "fp8"}
+    assert seconds({}, plain=True).likely < 60 and seconds(new, plain=False).likely < 70
+    assert seconds(new, plain=True).high > seconds(new, plain=False).likely + 88
+    # Here a forked boot has built them again after all.
+    assert after_a_boot({"linear-backend": "marlin"})(new, plain=False).likely > 130
+
+
 def test_a_cached_compilation_tells_what_a_new_one_costs():
     problem, history = pose(SCENARIOS["tight cache"], 0)[1], History()
     warm = read_log((CAPTURED / "v026_default_warm_plain.log").read_text()).facts

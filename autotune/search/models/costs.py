@@ -78,7 +78,7 @@ class Pace:
 
 
 class BootTimes:
-    """A Bayesian linear regression of a boot's time on its parts. The log itself gives the time of compiling."""
+    """A Bayesian linear regression of a boot's time on its parts. The log gives the times of compiling."""
 
     def __init__(self, deployment: Deployment, history: History) -> None:
         self._deployment = deployment
@@ -101,9 +101,8 @@ class BootTimes:
                     rows.append(np.array(_Parts(0, 0, 0, 0, len(builds), 0), dtype=float))
                     seconds.append(boot.seconds)
             if boot.served:
-                fresh = bool(boot.facts.compile_seconds and not boot.facts.compile_cache_hit)
-                rows.append(self._parts(settings, imports, fresh, first=not served))
-                seconds.append(max(boot.boot_seconds - (boot.facts.compile_seconds or 0), 0.01))
+                rows.append(self._parts(settings, imports, _compiled_anew(boot), first=not served))
+                seconds.append(max(boot.boot_seconds - (boot.facts.compile_seconds or 0) - _first_run(boot), 0.01))
                 served.append(boot)
                 self._built |= self._flashinfer(settings)
                 if "flashinfer" in boot.facts.kernels.get("attention", "").lower():
@@ -111,6 +110,7 @@ class BootTimes:
                 self.compiled.add(deployment.compile_key(settings))
         self._fit(np.array(rows), np.array(seconds))
         self._compile, self._load_compiled = self._compile_times(served)
+        self._first_runs = {plain: _first_run_time(served, plain) for plain in (False, True)}
 
     def of(self, settings: Settings, plain: bool, after_trial: bool = False) -> Seconds:
         """`after_trial` prices it as if a boot of the search had just compiled and built what it needs."""
@@ -121,7 +121,7 @@ class BootTimes:
         likely = max(float(parts @ self._mean), 0.01)
         spread = math.hypot(math.sqrt(max(parts @ self._covariance @ parts, 0)), priors.BOOT_SCATTER * likely)
         booting = Seconds(max(likely - 1.5 * spread, likely / 4), likely, likely + spread)
-        return booting + (self._compile if fresh else self._load_compiled) * bool(key)
+        return booting + (self._compile + self._first_runs[plain] if fresh else self._load_compiled) * bool(key)
 
     def of_slice(self, plain: bool) -> float:
         return self._scale * priors.SLICE_BOOT + plain * float(self._mean[_IMPORTS])
@@ -276,6 +276,23 @@ class Costs:
     def _unmeasured(self, quickest: float) -> Seconds:
         """A setting is worth a second boot only if it is as quick as the leader, and perhaps much quicker."""
         return Seconds(quickest / 2, self._repeated(quickest), 1.5 * self._repeated(quickest))
+
+
+def _compiled_anew(boot: Boot) -> bool:
+    return bool(boot.facts.compile_seconds and not boot.facts.compile_cache_hit)
+
+
+def _first_run(boot: Boot) -> float:
+    return (boot.facts.first_run_seconds or 0) * _compiled_anew(boot)
+
+
+def _first_run_time(served: list[Boot], plain: bool) -> Seconds:
+    """What the run after a new compilation takes. A forked boot copies the kernels that earlier ones have built."""
+    alike = (boot for boot in served[1:][-_RECENT:] if _compiled_anew(boot) and boot.proposal.import_ahead != plain)
+    if later := list(map(_first_run, alike)):
+        return Seconds.about(median(later), 1.15)
+    # Some models' kernels are built once for the machine, and others once for each compilation.
+    return Seconds(0, 0.5 * plain, 1) * _first_run(served[0]) if served else Seconds()
 
 
 def _attention_build(quantized: bool) -> tuple[str, str]:
