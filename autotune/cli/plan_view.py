@@ -4,7 +4,7 @@ from autotune.cli.screen import print_table, say
 from autotune.report.setup import setup_rows
 from autotune.search.history import History
 from autotune.search.search import Search
-from autotune.search.space import shown_value
+from autotune.search.space import shown_values
 from autotune.study.decisions.budget import least_study, rounded_up
 from autotune.study.state import State
 from autotune.units import counted, format_budget
@@ -15,12 +15,12 @@ def print_plan(state: State) -> None:
     print_table([*setup_rows(state), ("Estimate", _estimate(state))])
     say()
     say("Searched" if space.knobs else "No knob is left to search: the launch would only be proved.", bold=True)
-    print_table((name, ", ".join(map(shown_value, knob.values))) for name, knob in space.knobs.items())
+    print_table((name, shown_values(knob.values, name)) for name, knob in space.knobs.items())
     if space.left_out:
         say()
         say("Left out", bold=True)
         print_table(
-            (cut.knob, f"{', '.join(map(shown_value, cut.values)) or 'all'}: {cut.reason}") for cut in space.left_out
+            (cut.knob, f"{shown_values(cut.values, cut.knob) or 'all'}: {cut.reason}") for cut in space.left_out
         )
     for note in state.progress.notes:
         say()

@@ -53,6 +53,11 @@ class Shape(NamedTuple):
     """The settings that no size stands for, such as a kernel or a drafter. Each may take or free memory."""
 
     @property
+    def decode_batch(self) -> int:
+        """The most requests that decode under a CUDA graph. Each brings its drafts to the step."""
+        return self.decode_graphs // (1 + self.draft_depth)
+
+    @property
     def all_gpus(self) -> int:
         return self.gpus * self.replicas
 

@@ -102,8 +102,10 @@ def host_limit_remark(result: Result) -> str:
     taken = profiles(result.history)
     if not taken or not is_host_bound(profile := taken[-1]):
         return ""
-    graphed = result.deployment.shape(result.history.trials[profile.trial].settings).decode_graphs
-    cure = "A faster CPU, more requests at once or speculation would" if graphed else "CUDA graphs would"
+    shape = result.deployment.shape(result.history.trials[profile.trial].settings)
+    # Drafting is itself work for the host.
+    more = " or more requests at once" if shape.drafter else ", more requests at once or speculation"
+    cure = f"A faster CPU{more} would" if shape.decode_graphs else "CUDA graphs would"
     waited = f"in trial {profile.trial} the GPU waited for {1 - busy_share(profile):.0%} of the time"
     return f"The host is the limit: {waited}, so no kernel helps much. {cure}."
 

@@ -14,7 +14,7 @@ from autotune.report.verdict_text import missed_text, score_text
 from autotune.search.changes import Contribution, contributions
 from autotune.search.earlier import WINNER_REASON
 from autotune.search.history import Trial
-from autotune.search.space import describe_settings, shown_value
+from autotune.search.space import describe_settings, shown_values
 from autotune.study.storage.folder import log_path
 
 _MOST_VALUES_SHOWN, _MOST_LINES = 8, 16
@@ -113,7 +113,7 @@ def untried_lines(result: Result) -> list[str]:
     for left in untried[:_MOST_LINES]:
         shown, more = left.values[:_MOST_VALUES_SHOWN], len(left.values) - _MOST_VALUES_SHOWN
         lines.append(
-            f"{left.knob}={','.join(map(shown_value, shown))}{f' and {more} more' * (more > 0)}: {left.reason}"
+            f"{left.knob}={shown_values(shown, left.knob, ',')}{f' and {more} more' * (more > 0)}: {left.reason}"
         )
     return lines + ["and more, which `autotune show --json` lists"] * (len(untried) > _MOST_LINES)
 

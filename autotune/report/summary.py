@@ -76,7 +76,8 @@ def _table(result: Result, reference: Trial, other: Trial, title: str) -> list[R
     heading = ("", "repaired" if reference.settings else "baseline", title)[: len(sides) + 1]
 
     def value(trial: Trial, name: str) -> str:
-        return shown_value(trial.settings.get(name, 1 if name == knobs.REPLICAS else result.deployment.given(name)))
+        own = 1 if name == knobs.REPLICAS else result.deployment.given(name)
+        return shown_value(trial.settings.get(name, own), name)
 
     changes = [(name, *(value(trial, name) for trial in sides)) for name in reference.settings | other.settings]
     limits = [

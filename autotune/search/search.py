@@ -10,6 +10,7 @@ from typing import Any
 from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.deployment import Settings, Shape
+from autotune.measure.statistics import SMALLEST_GAIN
 from autotune.measure.workload import Workload
 from autotune.search.history import History, Proposal, Trial, settings_key
 from autotune.search.models.costs import Costs, Pace, Seconds
@@ -218,10 +219,17 @@ class Search:
         seen = max((deployment.shape(trial.settings).draft_depth for trial in runs if trial.measurements), default=0)
         failed = not all(trial.measurements for trial in runs)
         if shape.draft_depth <= seen or (seen and failed):
-            return True
+            return not self._drafts_in_vain(shape, runs)
         offered = ((s := settings | {knobs.SPECULATION: value}, deployment.shape(s)) for value in knob.values)
         depths = [it.draft_depth for s, it in offered if it.drafter == shape.drafter and self.rules.allow(s, it)]
         return shape.draft_depth == (min if failed else max)(depths, default=shape.draft_depth)
+
+    def _drafts_in_vain(self, shape: Shape, runs: list[Trial]) -> bool:
+        """However cheap drafts are, they gain no more than the tokens accepted. The leader's may stay as they are."""
+        accepted = max((m.accepted_drafts for trial in runs for m in trial.measurements), key=len)
+        leading = self.problem.deployment.shape(self.posterior.ranked[0].settings)
+        stays = (shape.drafter, shape.draft_depth) == (leading.drafter, leading.draft_depth)
+        return bool(accepted) and sum(accepted[: shape.draft_depth]) < SMALLEST_GAIN and not stays
 
     def _may_keep_limit(self, settings: Settings) -> bool:
         """While no trial keeps the context or the headroom, a setting that may is worth a boot at any speed."""

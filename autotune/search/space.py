@@ -1,10 +1,12 @@
 """The candidates of a study: knobs and their values."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import Field
 
+from autotune.engine.knobs import SPECULATION
 from autotune.record import Record
 
 
@@ -41,10 +43,15 @@ def value_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 
-def shown_value(value: Any) -> str:
-    return "default" if value is None else value_text(value)
+def shown_value(value: Any, knob: str = "") -> str:
+    unset = "off" if knob == SPECULATION else "default"
+    return unset if value is None else value_text(value)
+
+
+def shown_values(values: Iterable[Any], knob: str, separator: str = ", ") -> str:
+    return separator.join(shown_value(value, knob) for value in values)
 
 
 def describe_settings(settings: dict[str, Any]) -> str:
-    shown = (f"{knob}={shown_value(value)}" for knob, value in settings.items())
+    shown = (f"{knob}={shown_value(value, knob)}" for knob, value in settings.items())
     return " ".join(shown) or "the launch as given"

@@ -77,6 +77,7 @@ class World:
         tokens = args.get("max-num-batched-tokens", tokens)
         seqs, graphed = args.get("max-num-seqs", min(seqs, tokens)), not args.get("enforce-eager")
         fp8_cache, compilation = args.get("kv-cache-dtype") == "fp8", args.get("compilation-config", {})
+        depth = (args.get("speculative-config") or {}).get("num_speculative_tokens", 0)
         native = "flashinfer_cutlass" if self.card.sm >= 100 else "marlin"
         return Config(
             linear=args.get("linear-backend", "cutlass" if self.checkpoint.format == "fp8" else native),
@@ -85,7 +86,7 @@ class World:
             fp8_cache=fp8_cache,
             compiled=graphed and compilation.get("mode") != 0,
             mode=compilation.get("cudagraph_mode", "FULL_AND_PIECEWISE") if graphed else "NONE",
-            graphs=min(args.get("max-cudagraph-capture-size", min(2 * seqs, 512)), tokens) * graphed,
+            graphs=min(args.get("max-cudagraph-capture-size", min(2 * seqs * (1 + depth), 512)), tokens) * graphed,
             seqs=seqs,
             tokens=tokens,
             length=args.get("max-model-len", self.checkpoint.max_length),
@@ -95,7 +96,7 @@ class World:
             stages=args.get("pipeline-parallel-size", 1),
             cache_bytes_each=_CACHE_BYTES.get(args.get("kv-cache-dtype"), 2),
             drafter=(args.get("speculative-config") or {}).get("method", ""),
-            depth=(args.get("speculative-config") or {}).get("num_speculative_tokens", 0),
+            depth=depth,
             ranks=args.get("data-parallel-size", 1),
             prefix_caching=bool(args.get("enable-prefix-caching")),
         )
@@ -184,7 +185,7 @@ class World:
         setup = Setup(
             seqs,
             tokens,
-            config.graphs,
+            config.graphs // (1 + config.depth),
             config.graphs * (config.mode != "FULL_DECODE_ONLY"),
             config.compiled,
             capacity,
@@ -199,7 +200,8 @@ class World:
         seconds = load_seconds(costs, setup, *load)
         if config.drafter:
             reading = load_seconds(costs, setup, load[0], load[1], 2, load[3])
-            seconds = reading + max(seconds - reading, 0) * self._drafted_time(config, costs, min(seqs, load[3]))
+            drafted = self._drafted_time(config, costs, min(seqs, load[3]), with_host=not host)
+            seconds = reading + max(seconds - reading, 0) * drafted
         return seconds
 
     def layout_seconds(self, config, capacity, load, limits=None, replicas=1):
@@ -230,7 +232,7 @@ class World:
         decay = draw.uniform(0.55, 0.9)
         return [first * decay**position for position in range(config.depth) if not self.scenario.defaults_win]
 
-    def _drafted_time(self, config, costs, batch):
+    def _drafted_time(self, config, costs, batch, with_host):
         """The time of a token, against that without speculation."""
         draw = self._draw("drafting", config.drafter)
         fixed, each = draw.uniform(0.02, 0.2), draw.uniform(0.04, 0.25) * (config.drafter != "ngram")
@@ -239,7 +241,7 @@ class World:
         if config.drafter != "ngram":
             # Some drafters keep the host busy. On an H100, a step with MTP took 6.7 ms at depth 1 and 10.1 at 5.
             host_ms = draw.choice([0, draw.uniform(0.5, 1.5)]) * (5.9 + 0.85 * config.depth)
-            step = max(step, host_ms / plain) * self._draw("depth", config.depth).lognormvariate(0, 0.015)
+            step = max(step, host_ms / plain * with_host) * self._draw("depth", config.depth).lognormvariate(0, 0.015)
         return step / (1 + sum(self.accepted_drafts(config)))
 
     def for_prompts(self, capacity, load):

@@ -9,6 +9,7 @@ from autotune.report.export import export
 from autotune.report.result import Result
 from autotune.search.history import Boot, Proposal
 from autotune.search.models.memory import MemoryModel
+from autotune.search.search import Search
 from autotune.study.setup.after import with_earlier
 from benchmarks.simulated_depths import own_mtp, pose_depths, with_mtp
 from benchmarks.simulation.scenarios import DENSE_8B, DENSE_14B, H100, HYBRID_30B, RTX_4090, Scenario, pose
@@ -54,13 +55,16 @@ class CostlyDrafts(World):
     """Its steps take as long as those of a small hybrid with MTP did on an H100. Depth 4 is interpolated."""
 
     STEP_MS = (3.09, 6.75, 7.87, 8.75, 9.4, 10.1)
+    BUSY = 0.44
+    """The share of such a step that the GPU worked."""
     rates = ()
 
     def accepted_drafts(self, config):
         return self.rates[: config.depth]
 
-    def _drafted_time(self, config, costs, batch):
-        return self.STEP_MS[config.depth] / self.STEP_MS[0] / (1 + sum(self.accepted_drafts(config)))
+    def _drafted_time(self, config, costs, batch, with_host):
+        step = self.STEP_MS[config.depth] / self.STEP_MS[0] * (1 if with_host else self.BUSY)
+        return step / (1 + sum(self.accepted_drafts(config)))
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -81,6 +85,39 @@ def test_a_launchs_own_drafter_is_turned_off_or_given_its_best_depth_in_three_bo
     searched = [boot.proposal.settings for boot in state.history.boots.values() if boot.searches]
     depths = [state.problem.deployment.shape(settings).draft_depth for settings in [state.best.settings, *searched]]
     assert depths[0] in best and 0 in depths and len(searched) <= 3
+
+
+def searched_depths(world, budget=1800):
+    state = simulate_study(*pose_depths(world.scenario, 0), SimulatedWorker(world, 0), budget)
+    searched = (boot.proposal.settings for boot in state.history.boots.values() if boot.searches)
+    return [state.problem.deployment.shape(settings).draft_depth for settings in searched]
+
+
+@pytest.mark.parametrize("own_depth", [2, 5])
+def test_a_drafter_that_keeps_the_gpu_waiting_is_turned_off_before_any_other_depth(own_depth):
+    world = CostlyDrafts(ALONE._replace(flags=f"{ALONE.flags} {own_mtp(own_depth)}", load=(1, 256, 256, 1)), 0)
+    world.rates = (0.7, 0.4, 0.2, 0.08, 0.03)
+    assert searched_depths(world)[:2] == [own_depth, 0]
+
+
+def test_drafts_that_are_never_accepted_get_one_boot_however_cheap_they_are():
+    class FreeDrafts(World):
+        def accepted_drafts(self, config):
+            return [0.0] * config.depth
+
+        def _drafted_time(self, *_, with_host):
+            return 1
+
+    assert searched_depths(FreeDrafts(ALONE, 0), budget=7200) == [0, 5]
+
+
+def test_a_graph_must_hold_the_drafts_of_a_batch_too():
+    scenario = ALONE._replace(flags=f"{ALONE.flags} {own_mtp(2)}", load=(16, 256, 256, 16))
+    state = simulate_study(*pose_depths(scenario, 0), SimulatedWorker(World(scenario, 0), 0), budget=300)
+    posterior = Search(state.problem, state.history).update(state.search_workload, state.pace).posterior
+    points = [posterior.features({"max-cudagraph-capture-size": size}) for size in (24, 48)]
+    short, enough = posterior.ahead(points, of=state.history.reference).mean
+    assert short < enough - 0.5
 
 
 @pytest.mark.slow

@@ -18,8 +18,13 @@ class DraftTerms(NamedTuple):
     longer_step: float = 0
 
 
-def draft_terms(drafter: str, depth: int, accepted: Sequence[float], batch: float, half_batch: float) -> DraftTerms:
-    """`accepted` is by position, for each step, and empty before the drafter's first run."""
+def draft_terms(
+    drafter: str, depth: int, accepted: Sequence[float], batch: float, half_batch: float, host_factor: float
+) -> DraftTerms:
+    """`accepted` is by position, for each step, and empty before the drafter's first run.
+
+    `host_factor` is how many times longer a step was seen to take because the GPU waited for the drafter's host work.
+    """
     copies, measured = copies_text(drafter), 1 + sum(accepted[:depth])
     accepted = accepted or [priors.COPIED_DRAFT_ACCEPTED if copies else priors.MODEL_DRAFT_ACCEPTED]
     declines = len(accepted) > 1 and 0 < accepted[0] >= accepted[-1]
@@ -30,4 +35,5 @@ def draft_terms(drafter: str, depth: int, accepted: Sequence[float], batch: floa
     proposing = min(accepted[0] / priors.NEXT_DRAFT_ACCEPTED * 2, 1) if copies else 1
     each = batch * proposing / (half_batch + batch) + (0 if copies else priors.DRAFT_STEP_COST)
     fixed = 0 if copies else priors.DRAFTER_COST
-    return DraftTerms(math.log(measured), math.log(tokens / measured), -math.log1p(fixed + each * depth))
+    step = max(1 + fixed + each * depth, (1 + each * depth) * host_factor)
+    return DraftTerms(math.log(measured), math.log(tokens / measured), -math.log(step))

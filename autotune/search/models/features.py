@@ -60,7 +60,7 @@ class Features:
     choices: tuple[str, ...]
     """The value in effect of each knob in `Encoder.choice_knobs`."""
     guesses: tuple[float, ...]
-    """The terms of the prior mean of the logarithm of the speed."""
+    """The terms of the prior mean of the logarithm of the speed. The first two are a drafter's."""
     key: Key
     surveyed: float = 0
     """The survey predicts this logarithm of the speed for its kernels."""
@@ -93,6 +93,8 @@ class Encoder:
         self._accepted = dict(problem.earlier.accepted_drafts)
         self._kernels = KernelTimes(self.choice_knobs)
         self._waiting: _Waiting | None = None
+        self._working: dict[str, float] = {}
+        """For each drafter, the share of the time that the GPU did not wait for the host, under CUDA graphs."""
         self._crowding = 1.0
         """How much more of the cache a request was seen to take than `_cache_per_request` reckons."""
         load = reference.measurements[0]
@@ -131,8 +133,12 @@ class Encoder:
     def learn_kernels(self, history: History) -> bool:
         """Take in the surveys and the profiles. True if that changes the picture."""
         kernels, deployment = KernelTimes(self.choice_knobs), self._deployment
+        working: dict[str, float] = {}
         for profile in profiles(history):
-            sizes = self.of(history.trials[profile.trial].settings, None).sizes
+            point = self.of(history.trials[profile.trial].settings, None)
+            sizes = point.sizes
+            if sizes.decode_graphs >= sizes.running:
+                working.setdefault(point.shape.drafter, min(1 - waiting_share(profile) + profile.ungraphed_share, 1))
             kernels.profiles[bool(sizes.decode_graphs)] = profile
             if sizes.decode_graphs and sizes.prefill_graphs < sizes.step:
                 self._waiting = _Waiting(sizes.step, sizes.prefill_graphs, waiting_share(profile))
@@ -143,7 +149,8 @@ class Encoder:
                 kernels.add(family, self.chosen(around), 1)
                 kernels.add(family, self.chosen(around | found.kernel), found.gpu_time)
                 kernels.batch = history.boots[found.boot].proposal.slice_batch
-        news, self._kernels = kernels != self._kernels, kernels
+        news = (kernels, working) != (self._kernels, self._working)
+        self._kernels, self._working = kernels, working
         return news
 
     def chosen(self, settings: Settings) -> dict[str, str]:
@@ -156,7 +163,7 @@ class Encoder:
         admitted = min(shape.seqs, self._problem.offered(self._workload, shape), shape.tokens)
         batch = max(min(admitted, (capacity or math.inf) / self._cache_per_request(shape) / self._crowding), 1)
         step = min(shape.tokens, self._workload.largest_step(admitted))
-        graphs = min(shape.prefill_graphs, step), min(shape.decode_graphs, admitted)
+        graphs = min(shape.prefill_graphs, step), min(shape.decode_batch, admitted)
         sizes = Sizes(batch, admitted, step, *graphs, shape.draft_depth)
         chosen = self.chosen(settings)
         outside = (name for name in settings if name not in chosen and not knobs.spec_of(name).is_size)
@@ -182,13 +189,14 @@ class Encoder:
                 most = 0 if host_bound and spec.family else math.inf
                 of_knobs[guess] = of_knobs.get(guess, 0) + min(guess(value, conditions), most)
         _, *of_drafts = self._draft_terms(shape, sizes)
-        return *self._guesses_of_sizes(shape, sizes), *of_drafts, *of_knobs.values()
+        return *of_drafts, *self._guesses_of_sizes(shape, sizes), *of_knobs.values()
 
     def _draft_terms(self, shape: Shape, sizes: Sizes) -> DraftTerms:
         if not shape.drafter:
             return DraftTerms()
         accepted = self._accepted.get(shape.drafter, ())
-        terms = draft_terms(shape.drafter, shape.draft_depth, accepted, sizes.running, self._half_batch)
+        host_factor = self._working.get("", 1) / self._working.get(shape.drafter, 1)
+        terms = draft_terms(shape.drafter, shape.draft_depth, accepted, sizes.running, self._half_batch, host_factor)
         # Drafts do nothing for reading a prompt, which takes the more of the time the larger the batch is.
         reading = self._prompt_share * sizes.running / (sizes.running + self._half_batch)
         return DraftTerms(*(term * (1 - reading) for term in terms))
@@ -233,7 +241,7 @@ class Encoder:
         return (
             -math.log1p(half_batch / batch),
             -math.log1p(half_step * self._prompt_share / step),
-            -math.log1p(eager_decode) * (on_gpu and shape.decode_graphs < batch),
+            -math.log1p(eager_decode) * (on_gpu and shape.decode_batch < batch),
             -math.log1p(eager_prefill) * (on_gpu and shape.prefill_graphs < step),
             priors.PREEMPTION * (batch < sizes.admitted),
             doublings,

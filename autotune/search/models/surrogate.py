@@ -29,6 +29,8 @@ _HOPELESS = -0.5
 _BOOTS_ON_TRUST = 3
 """A short study has no boot to spend on doubting the guesses."""
 _LEAST_ODDS = 0.005
+_OF_DRAFTS = 2
+"""So many of the guesses are a drafter's. Its cost stays whatever the others are worth, and says nothing of them."""
 
 _erf = np.vectorize(math.erf, otypes=[float])
 
@@ -64,6 +66,11 @@ class _Encoded(NamedTuple):
     known: Array
     """This part of the mean holds under every hypothesis."""
     correlation: Array
+
+    @property
+    def guessed(self) -> Array:
+        """The sum of the guesses that hold or fail together."""
+        return np.asarray(self.guesses[:, _OF_DRAFTS:].sum(axis=1))
 
     def last(self) -> "_Encoded":
         return _Encoded(*(array[-1:] for array in self))
@@ -151,7 +158,7 @@ class Surrogate:
 
     def _predict(self, fit: _Fit, encoded: _Encoded, beside_last: bool) -> Prediction:
         prior, count = fit.hypothesis, len(encoded.sizes) - beside_last
-        cross, guessed = _covariance(prior, encoded, self._seen), encoded.guesses.sum(axis=1)
+        cross, guessed = _covariance(prior, encoded, self._seen), encoded.guessed
         mean = fit.level + prior.weight * guessed + encoded.known + cross @ fit.weights
         fixed = _LEVEL_SPREAD**2 + priors.INTERACTION_SPREAD**2 + prior.graphs_variance + prior.local_variance
         of_guesses = prior.each_spread**2 * (encoded.guesses**2).sum(axis=1) + (prior.shared_spread * guessed) ** 2
@@ -164,7 +171,7 @@ class Surrogate:
         return Prediction(mean[:count], np.sqrt(np.maximum(variance, 1e-10))[:count])
 
     def _fitted(self, hypothesis: _Hypothesis, values: Array, noise: Array) -> _Fit:
-        residuals = values - hypothesis.weight * self._seen.guesses.sum(axis=1) - self._seen.known
+        residuals = values - hypothesis.weight * self._seen.guessed - self._seen.known
         level, covariance = residuals[0], _covariance(hypothesis, self._seen, self._seen) + noise
         weights = (inverse := np.linalg.inv(covariance)) @ (residuals - level)
         misfit = (residuals - level) @ weights + np.linalg.slogdet(covariance).logabsdet
@@ -176,7 +183,7 @@ class Surrogate:
         graphed = np.array([point.sizes.decode_graphs >= point.sizes.running for point in points], dtype=float)
         guesses, doubts = np.array([p.guesses for p in points]), np.array([p.doubts for p in points])
         surveyed = np.array([point.surveyed for point in points])
-        known = surveyed + np.array([point.known_gain for point in points])
+        known = surveyed + np.array([point.known_gain for point in points]) + guesses[:, :_OF_DRAFTS].sum(axis=1)
         correlation = np.array([point.correlation for point in points], dtype=float)
         return _Encoded(np.array(codes, dtype=float), sizes, guesses, graphed, surveyed, doubts, known, correlation)
 
@@ -207,7 +214,7 @@ def _covariance(prior: _Hypothesis, ours: _Encoded, theirs: _Encoded) -> Array:
         apart = (~same) @ prior.choice_variance / priors.CHOICE_LENGTH_SCALE**2
         interaction += prior.local_variance * same_mode * near.prod(axis=2) * np.exp(-apart)
     each = prior.each_spread**2 * ours.guesses @ theirs.guesses.T
-    shared = prior.shared_spread**2 * np.outer(ours.guesses.sum(axis=1), theirs.guesses.sum(axis=1))
+    shared = prior.shared_spread**2 * np.outer(ours.guessed, theirs.guessed)
     # An earlier study has a level of its own, and the rest of what it saw holds only in part.
     same_study = ours.correlation[:, None] == theirs.correlation
     holds = np.where(same_study, 1, np.outer(ours.correlation, theirs.correlation))
