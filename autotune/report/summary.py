@@ -63,7 +63,12 @@ def _resume_commands(result: Result, folder: Path) -> list[tuple[str, str]]:
     more_trials = f" --trials {2 * max(len(result.history.trials), 3)}" * (verdict.ended == "trials")
     if verdict.unsure and verdict.finalist is not None:
         budget = f" --budget {format_budget(verdict.settling_budget)}" if verdict.settling_budget else ""
-        return [("To settle it, with confirming boots only", resume + budget)]
+        steps = [("To settle it, with confirming boots only", resume + budget)]
+        if verdict.settling_budget and verdict.ended == "budget":
+            # What the budget left untried may gain more than the finalist does.
+            larger = format_budget(rounded_up(verdict.settling_budget + result.state.budget))
+            steps.append(("To search on as well", f"{resume} --budget {larger}"))
+        return steps
     if verdict.settling_budget:
         return [("To settle it", f"{resume} --budget {format_budget(verdict.settling_budget)}{more_trials}")]
     if verdict.ended == "budget":

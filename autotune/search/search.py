@@ -213,23 +213,27 @@ class Search:
     def _is_due(self, settings: Settings, shape: Shape) -> bool:
         """A depth whose acceptance is unknown waits for the deepest run, or if that fails, for the shallowest."""
         knob, deployment = self.problem.space.knobs.get(knobs.SPECULATION), self.problem.deployment
-        if not shape.drafter or knob is None or knob.asked or shape.drafter in self.problem.earlier.accepted_drafts:
+        if not shape.drafter or knob is None or knob.asked:
             return True
+        if self._drafts_in_vain(shape):
+            return False
         runs = self._by_drafter[shape.drafter]
         seen = max((deployment.shape(trial.settings).draft_depth for trial in runs if trial.measurements), default=0)
         failed = not all(trial.measurements for trial in runs)
-        if shape.draft_depth <= seen or (seen and failed):
-            return not self._drafts_in_vain(shape, runs)
+        if shape.draft_depth <= seen or (seen and failed) or shape.drafter in self.problem.earlier.accepted_drafts:
+            return True
         offered = ((s := settings | {knobs.SPECULATION: value}, deployment.shape(s)) for value in knob.values)
         depths = [it.draft_depth for s, it in offered if it.drafter == shape.drafter and self.rules.allow(s, it)]
         return shape.draft_depth == (min if failed else max)(depths, default=shape.draft_depth)
 
-    def _drafts_in_vain(self, shape: Shape, runs: list[Trial]) -> bool:
+    def _drafts_in_vain(self, shape: Shape) -> bool:
         """However cheap drafts are, they gain no more than the tokens accepted. The leader's may stay as they are."""
-        accepted = max((m.accepted_drafts for trial in runs for m in trial.measurements), key=len)
-        leading = self.problem.deployment.shape(self.posterior.ranked[0].settings)
+        accepted = self.posterior.accepted_drafts(shape.drafter)
+        # No position is accepted more often than the one before it.
+        most = sum([*accepted, *accepted[-1:] * shape.draft_depth][: shape.draft_depth])
+        leading = self.posterior.features_of(self.posterior.ranked[0]).shape
         stays = (shape.drafter, shape.draft_depth) == (leading.drafter, leading.draft_depth)
-        return bool(accepted) and sum(accepted[: shape.draft_depth]) < SMALLEST_GAIN and not stays
+        return bool(accepted) and most < SMALLEST_GAIN and not stays
 
     def _may_keep_limit(self, settings: Settings) -> bool:
         """While no trial keeps the context or the headroom, a setting that may is worth a boot at any speed."""

@@ -82,13 +82,11 @@ def test_a_launchs_own_drafter_is_turned_off_or_given_its_best_depth_in_three_bo
     world = CostlyDrafts(scenario, seed)
     world.rates = rates
     state = simulate_study(*pose_depths(scenario, seed), SimulatedWorker(world, seed), budget=1800)
-    searched = [boot.proposal.settings for boot in state.history.boots.values() if boot.searches]
-    depths = [state.problem.deployment.shape(settings).draft_depth for settings in [state.best.settings, *searched]]
-    assert depths[0] in best and 0 in depths and len(searched) <= 3
+    chosen, searched = state.problem.deployment.shape(state.best.settings).draft_depth, searched_depths(state)
+    assert chosen in best and 0 in searched and len(searched) <= 3
 
 
-def searched_depths(world, budget=1800):
-    state = simulate_study(*pose_depths(world.scenario, 0), SimulatedWorker(world, 0), budget)
+def searched_depths(state):
     searched = (boot.proposal.settings for boot in state.history.boots.values() if boot.searches)
     return [state.problem.deployment.shape(settings).draft_depth for settings in searched]
 
@@ -97,7 +95,8 @@ def searched_depths(world, budget=1800):
 def test_a_drafter_that_keeps_the_gpu_waiting_is_turned_off_before_any_other_depth(own_depth):
     world = CostlyDrafts(ALONE._replace(flags=f"{ALONE.flags} {own_mtp(own_depth)}", load=(1, 256, 256, 1)), 0)
     world.rates = (0.7, 0.4, 0.2, 0.08, 0.03)
-    assert searched_depths(world)[:2] == [own_depth, 0]
+    state = simulate_study(*pose_depths(world.scenario, 0), SimulatedWorker(world, 0), budget=1800)
+    assert searched_depths(state)[:2] == [own_depth, 0]
 
 
 def test_drafts_that_are_never_accepted_get_one_boot_however_cheap_they_are():
@@ -108,7 +107,10 @@ def test_drafts_that_are_never_accepted_get_one_boot_however_cheap_they_are():
         def _drafted_time(self, *_, with_host):
             return 1
 
-    assert searched_depths(FreeDrafts(ALONE, 0), budget=7200) == [0, 5]
+    world, (definition, problem) = FreeDrafts(ALONE, 0), pose_depths(ALONE, 0)
+    first = simulate_study(definition, problem, SimulatedWorker(world, 0), budget=7200)
+    second = simulate_study(definition, with_earlier(problem, first, []), SimulatedWorker(world, 1), budget=7200)
+    assert (searched_depths(first), searched_depths(second)) == ([0, 5], [0])
 
 
 def test_a_graph_must_hold_the_drafts_of_a_batch_too():

@@ -90,7 +90,7 @@ class Encoder:
         self._half_batch = priors.HALF_BATCH_GPU if self._deployment.gpus else priors.HALF_BATCH_CPU
         self._automatic: dict[tuple[str, str], str] = {}
         self._blocks: dict[str, int] = {}
-        self._accepted = dict(problem.earlier.accepted_drafts)
+        self.accepted = dict(problem.earlier.accepted_drafts)
         self._kernels = KernelTimes(self.choice_knobs)
         self._waiting: _Waiting | None = None
         self._working: dict[str, float] = {}
@@ -126,8 +126,8 @@ class Encoder:
         """A drafter's deepest run stands for all its depths. True if this was one."""
         drafter = self._deployment.shape(trial.settings).drafter
         accepted = trial.measurements[0].accepted_drafts if trial.measurements else ()
-        if news := len(accepted) > len(self._accepted.get(drafter, ())):
-            self._accepted[drafter] = accepted
+        if news := len(accepted) > len(self.accepted.get(drafter, ())):
+            self.accepted[drafter] = accepted
         return news
 
     def learn_kernels(self, history: History) -> bool:
@@ -194,7 +194,7 @@ class Encoder:
     def _draft_terms(self, shape: Shape, sizes: Sizes) -> DraftTerms:
         if not shape.drafter:
             return DraftTerms()
-        accepted = self._accepted.get(shape.drafter, ())
+        accepted = self.accepted.get(shape.drafter, ())
         host_factor = self._working.get("", 1) / self._working.get(shape.drafter, 1)
         terms = draft_terms(shape.drafter, shape.draft_depth, accepted, sizes.running, self._half_batch, host_factor)
         # Drafts do nothing for reading a prompt, which takes the more of the time the larger the batch is.

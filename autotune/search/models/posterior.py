@@ -72,6 +72,10 @@ class Posterior:
     def features_of(self, trial: Trial) -> Features:
         return self._of_trial[trial.number]
 
+    def accepted_drafts(self, drafter: str) -> tuple[float, ...]:
+        """By position, in the drafter's deepest run on this text. It is empty before the first."""
+        return self._encoder.accepted.get(drafter, ())
+
     def is_new_in_release(self, point: Features, choice: int) -> bool:
         """Whether the earlier study could not have this value, and no survey has timed it since."""
         value = self._encoder.choice_knobs[choice], point.choices[choice]
