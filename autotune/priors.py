@@ -178,6 +178,8 @@ BOOT_IMPORTS = Prior(35, "seconds", _H100_BOOTS)
 BOOT_GRAPHS = Prior(10, "seconds for graphs up to 512 tokens", _H100_BOOTS)
 BOOT_COMPILE = Prior(80, "seconds", _H100_BOOTS)
 BOOT_NEW_KERNELS = Prior(10, "seconds", _H100_BOOTS)
+BOOT_GATED_DELTA_NET = Prior(90, "seconds", _H100_BOOTS)
+"""Triton builds and tunes the kernels of such layers for each new compilation."""
 BOOT_FLASHINFER_BUILD = Prior(300, "seconds", _H100_BOOTS)
 BOOT_PART_SPREAD = Prior(0.7, "share of each of those", _JUDGEMENT)
 FLASHINFER_BUILD_SPREAD = Prior(0.25, "share of a build", _JUDGEMENT)

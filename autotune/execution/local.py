@@ -95,8 +95,8 @@ class LocalWorker:
                 raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence=evidence))
             self._await(lambda: self._client.prepare_for(server.endpoint, load.workload))
             patience = self._patience * (1 + load.workload.longest // _TOKENS_PER_PATIENCE)
-            endpoints = [worker._server.endpoint for worker in (self, *self._replicas) if worker._server]
-            built = server.kernels_built()
+            servers = [worker._server for worker in (self, *self._replicas) if worker._server]
+            endpoints, built = [each.endpoint for each in servers], sum(map(Server.kernels_built, servers))
             measurement = self._client.measure(
                 endpoints, load.workload, load.seed, self._gpus, load.give_up_after, patience, self._tick, once
             )
@@ -104,7 +104,7 @@ class LocalWorker:
                 raise self._stall(patience)
             if measurement.failed_requests:
                 raise EndpointError(f"{measurement.failed_requests} requests failed. {measurement.error}")
-            return measurement.but(built_kernels=server.kernels_built() > built)
+            return measurement.but(built_kernels=sum(map(Server.kernels_built, servers)) > built)
 
     def profile(self, load: Load) -> GpuSeconds:
         assert self._server

@@ -94,9 +94,12 @@ def result_doubts(result: Result) -> list[str]:
         )
     tight = (proofs[0].facts.capacity or 0) < _TIGHT_CACHE * (proofs[0].context or 0)
     fixed = result.deployment.given(knobs.KV_BYTES) or not result.deployment.shape(best.settings).length
-    if tight and not fixed and all(boot.facts.compile_cache_hit for boot in proofs):
+    # Tuning Gated DeltaNet's Triton kernels takes memory too, even where nothing is compiled.
+    tuned = result.deployment.gpus and result.deployment.checkpoint.gated_delta_net
+    warm = all(boot.facts.compile_cache_hit or (tuned and not boot.facts.compile_seconds) for boot in proofs)
+    if tight and not fixed and warm:
         doubts.append(
-            "The context barely fits, and was confirmed with a warm compile cache. A cold compile can leave less "
-            "room, so in a fresh container keep ~/.cache/vllm mounted."
+            "The context barely fits, and was confirmed with warm caches. A cold compile can leave less "
+            "room, so in a fresh container keep ~/.cache/vllm and ~/.triton mounted."
         )
     return doubts

@@ -180,6 +180,21 @@ def test_the_kernels_of_a_first_run_are_priced_only_for_boots_that_build_them_ag
     assert after_a_boot({"linear-backend": "marlin"})(new, plain=False).likely > 130
 
 
+def test_a_plain_boot_of_a_new_compilation_pays_for_gated_delta_net_though_the_baseline_was_cached():
+    dense, history = pose(SCENARIOS["tight cache"], 0)[1].deployment, History()
+    hybrid = dense.but(checkpoint=dense.checkpoint.but(gated_delta_net=True))
+    warm = read_log((CAPTURED / "v026_default_warm_plain.log").read_text()).facts
+    history.put_boot(
+        Boot(number=0, proposal=Proposal(settings={}, booted={}), facts=warm, served=True, boot_seconds=94)
+    )
+
+    def extra(settings, plain):
+        return BootTimes(hybrid, history).of(settings, plain).low - BootTimes(dense, history).of(settings, plain).low
+
+    new = {"max-num-batched-tokens": 2048}
+    assert extra(new, plain=True) > 60 and extra(new, plain=False) == extra({}, plain=True) == 0
+
+
 def test_a_cached_compilation_tells_what_a_new_one_costs():
     problem, history = pose(SCENARIOS["tight cache"], 0)[1], History()
     warm = read_log((CAPTURED / "v026_default_warm_plain.log").read_text()).facts

@@ -14,6 +14,7 @@ from autotune.search.history import History
 from autotune.search.search import Search
 from autotune.study.decisions import untried
 from autotune.study.decisions.budget import Budget
+from autotune.units import parse_seconds
 from benchmarks.false_gains import FlatWorld
 from benchmarks.simulation.scenarios import SCENARIOS, pose
 from benchmarks.simulation.worker import SimulatedWorker, resume_simulated, simulate_study
@@ -64,6 +65,27 @@ def test_the_printed_budget_settles_an_unsure_verdict_with_confirming_boots_alon
     resume_simulated(state, worker, verdict.settling_budget)
     assert state.progress.verdict.status == "proved" and len(state.history.trials) == trials
     assert {boot.confirms for boot in list(state.history.boots.values())[boots:]} == {0, 1}
+
+
+def test_an_unsure_study_that_ran_out_of_time_also_prints_a_budget_that_searches_on():
+    luck = {"marlin": [1, 0.7, 1.2], "cutlass": [1, 1.25, 0.9]}
+    state, worker = study(1.3, 600, luck, tune=MARLIN | {"kv-cache-dtype": ["auto", "fp8"]})
+    trials = len(state.history.trials)
+    command = dict(summarize(Result(state), Path("study")).commands)["To search on as well"]
+    assert len(resume_simulated(state, worker, parse_seconds(command.split()[-1])).history.trials) > trials
+
+
+@pytest.mark.parametrize(
+    ("flags", "recurrent", "warns"),
+    [("", False, True), ("--enforce-eager", False, False), ("--enforce-eager", True, True)],
+)
+def test_a_context_that_barely_fits_on_warm_caches_draws_a_warning(flags, recurrent, warns):
+    scenario = SCENARIOS["cannot boot"]
+    model = scenario.model._replace(checkpoint=scenario.model.checkpoint.but(gated_delta_net=recurrent))
+    scenario = scenario._replace(model=model, flags=f"--max-model-len 4096 {flags}", load=())
+    posed = pose(scenario, 0, objective="context", tune={"max-num-seqs": [1]})
+    state = simulate_study(*posed, SimulatedWorker(World(scenario, 0), 0), 3600)
+    assert state.best.context > 4096 and ("barely fits" in text_of(state)) == warns
 
 
 def test_already_the_best_is_said_only_when_the_boots_show_it():

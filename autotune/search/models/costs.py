@@ -110,7 +110,7 @@ class BootTimes:
                 self.compiled.add(deployment.compile_key(settings))
         self._fit(np.array(rows), np.array(seconds))
         self._compile, self._load_compiled = self._compile_times(served)
-        self._first_runs = {plain: _first_run_time(served, plain) for plain in (False, True)}
+        self._first_runs = {plain: self._first_run_time(served, plain) for plain in (False, True)}
 
     def of(self, settings: Settings, plain: bool, after_trial: bool = False) -> Seconds:
         """`after_trial` prices it as if a boot of the search had just compiled and built what it needs."""
@@ -174,6 +174,17 @@ class BootTimes:
             cached * (1 / priors.CACHED_COMPILE) if cached else Seconds.about(priors.BOOT_COMPILE * self._scale, 1.7)
         )
         return fresh, cached or fresh * priors.CACHED_COMPILE
+
+    def _first_run_time(self, served: list[Boot], plain: bool) -> Seconds:
+        """What the run after a new compilation takes. A forked boot copies the kernels that earlier ones have built."""
+        alike = (boot for boot in served[1:][-_RECENT:] if _compiled_anew(boot) and boot.proposal.import_ahead != plain)
+        if later := list(map(_first_run, alike)):
+            return Seconds.about(median(later), 1.15)
+        first = _first_run(served[0]) if served else 0
+        if plain and self._deployment.gpus and self._deployment.checkpoint.gated_delta_net:
+            return Seconds.about(max(first, priors.BOOT_GATED_DELTA_NET), 1.3)
+        # What other models build may be kept for the whole machine, or for that compilation alone.
+        return Seconds(0, 0.5 * plain, 1) * first
 
     def _flashinfer(self, settings: Settings) -> set[tuple[str, str]]:
         """The kernels that FlashInfer builds on first use. vLLM also turns to it for a cache that others refuse."""
@@ -284,15 +295,6 @@ def _compiled_anew(boot: Boot) -> bool:
 
 def _first_run(boot: Boot) -> float:
     return (boot.facts.first_run_seconds or 0) * _compiled_anew(boot)
-
-
-def _first_run_time(served: list[Boot], plain: bool) -> Seconds:
-    """What the run after a new compilation takes. A forked boot copies the kernels that earlier ones have built."""
-    alike = (boot for boot in served[1:][-_RECENT:] if _compiled_anew(boot) and boot.proposal.import_ahead != plain)
-    if later := list(map(_first_run, alike)):
-        return Seconds.about(median(later), 1.15)
-    # Some models' kernels are built once for the machine, and others once for each compilation.
-    return Seconds(0, 0.5 * plain, 1) * _first_run(served[0]) if served else Seconds()
 
 
 def _attention_build(quantized: bool) -> tuple[str, str]:

@@ -27,6 +27,11 @@ class EarlierResults:
         if self.trials and self._encoder.learn(boot):
             self._points = []
 
+    def learn_working(self, working: dict[str, float]) -> None:
+        """Its results already hold what a drafter costs the host. A guess only for today's would count that twice."""
+        if self.trials and working != self._encoder.working:
+            self._encoder.working, self._points = working, []
+
     def points(self) -> list[Features]:
         self._points = self._points or list(map(self._point, self.trials))
         return self._points

@@ -93,7 +93,7 @@ class Encoder:
         self.accepted = dict(problem.earlier.accepted_drafts)
         self._kernels = KernelTimes(self.choice_knobs)
         self._waiting: _Waiting | None = None
-        self._working: dict[str, float] = {}
+        self.working: dict[str, float] = {}
         """For each drafter, the share of the time that the GPU did not wait for the host, under CUDA graphs."""
         self._crowding = 1.0
         """How much more of the cache a request was seen to take than `_cache_per_request` reckons."""
@@ -149,8 +149,8 @@ class Encoder:
                 kernels.add(family, self.chosen(around), 1)
                 kernels.add(family, self.chosen(around | found.kernel), found.gpu_time)
                 kernels.batch = history.boots[found.boot].proposal.slice_batch
-        news = (kernels, working) != (self._kernels, self._working)
-        self._kernels, self._working = kernels, working
+        news = (kernels, working) != (self._kernels, self.working)
+        self._kernels, self.working = kernels, working
         return news
 
     def chosen(self, settings: Settings) -> dict[str, str]:
@@ -195,7 +195,7 @@ class Encoder:
         if not shape.drafter:
             return DraftTerms()
         accepted = self.accepted.get(shape.drafter, ())
-        host_factor = self._working.get("", 1) / self._working.get(shape.drafter, 1)
+        host_factor = self.working.get("", 1) / self.working.get(shape.drafter, 1)
         terms = draft_terms(shape.drafter, shape.draft_depth, accepted, sizes.running, self._half_batch, host_factor)
         # Drafts do nothing for reading a prompt, which takes the more of the time the larger the batch is.
         reading = self._prompt_share * sizes.running / (sizes.running + self._half_batch)

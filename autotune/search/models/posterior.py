@@ -186,6 +186,7 @@ class Posterior:
                 self._of_trial, self.tried = [], set()
         self._trials_learned_from = len(self.history.trials)
         if self._encoder.learn_kernels(self.history):
+            self._earlier.learn_working(self._encoder.working)
             self._of_trial, self.tried = [], set()
         for trial in self.history.trials[len(self._of_trial) :]:
             self._of_trial.append(point := self.features(trial.settings, self.history.facts(trial).capacity))

@@ -102,7 +102,12 @@ class RunningServer:
         self, step: Step, workload: Workload, limits: Limits | None = None, give_up_after: float | None = None
     ) -> Measurement:
         with self._doing(step):
-            return self._lease.worker.measure(self._load(step, workload, limits).but(give_up_after=give_up_after))
+            load = self._load(step, workload, limits).but(give_up_after=give_up_after)
+            first = self._lease.worker.measure(load)
+            # A shape that the warm-up did not reach stalls the server for seconds, and only once.
+            if first.built_kernels and load.scored and (left := self.time_left(step)) > 2 * first.seconds:
+                return self._lease.worker.measure(load.but(seed=hash((load.seed,)) % 2**32, time_left=left))
+            return first
 
     def measure(self, task: Task, limits: Limits | None = None) -> Measurement:
         """The search runs one replica of a layout, on its share of the load."""
@@ -110,10 +115,7 @@ class RunningServer:
         workload = task.workload.times(self.problem.load_share(self.shape) / stands_for)
 
         def send(workload: Workload, give_up_after: float | None = None) -> Measurement:
-            first = self.run(Step.MEASURING, workload, limits, give_up_after)
-            # A shape that the warm-up did not reach stalls the server for seconds, and only once.
-            again = first.built_kernels and self.time_left(Step.MEASURING) > 2 * first.seconds
-            return self.run(Step.MEASURING, workload, limits, give_up_after) if again else first
+            return self.run(Step.MEASURING, workload, limits, give_up_after)
 
         return self.problem.objective.measure(send, replace(task, workload=workload, stands_for=stands_for))
 
