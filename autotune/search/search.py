@@ -10,7 +10,7 @@ from typing import Any
 from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.deployment import Settings, Shape
-from autotune.measure.statistics import SMALLEST_GAIN
+from autotune.measure.statistics import NEGLIGIBLE_GAIN
 from autotune.measure.workload import Workload
 from autotune.search.history import History, Proposal, Trial, settings_key
 from autotune.search.models.costs import Costs, Pace, Seconds
@@ -233,7 +233,7 @@ class Search:
         most = sum([*accepted, *accepted[-1:] * shape.draft_depth][: shape.draft_depth])
         leading = self.posterior.features_of(self.posterior.ranked[0]).shape
         stays = (shape.drafter, shape.draft_depth) == (leading.drafter, leading.draft_depth)
-        return bool(accepted) and most < SMALLEST_GAIN and not stays
+        return bool(accepted) and most < NEGLIGIBLE_GAIN and not stays
 
     def _may_keep_limit(self, settings: Settings) -> bool:
         """While no trial keeps the context or the headroom, a setting that may is worth a boot at any speed."""

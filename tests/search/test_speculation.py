@@ -99,15 +99,16 @@ def test_a_drafter_that_keeps_the_gpu_waiting_is_turned_off_before_any_other_dep
     assert searched_depths(state)[:2] == [own_depth, 0]
 
 
-def test_drafts_that_are_never_accepted_get_one_boot_however_cheap_they_are():
-    class FreeDrafts(World):
+@pytest.mark.parametrize("accepted", [0, 0.02])
+def test_drafts_that_are_hardly_accepted_get_one_boot(accepted):
+    class CheapDrafts(World):
         def accepted_drafts(self, config):
-            return [0.0] * config.depth
+            return [accepted * 0.1**position for position in range(config.depth)]
 
         def _drafted_time(self, *_, with_host):
-            return 1
+            return 1.02
 
-    world, (definition, problem) = FreeDrafts(ALONE, 0), pose_depths(ALONE, 0)
+    world, (definition, problem) = CheapDrafts(ALONE, 0), pose_depths(ALONE, 0)
     first = simulate_study(definition, problem, SimulatedWorker(world, 0), budget=7200)
     second = simulate_study(definition, with_earlier(problem, first, []), SimulatedWorker(world, 1), budget=7200)
     assert (searched_depths(first), searched_depths(second)) == ([0, 5], [0])

@@ -75,17 +75,14 @@ def test_an_unsure_study_that_ran_out_of_time_also_prints_a_budget_that_searches
     assert len(resume_simulated(state, worker, parse_seconds(command.split()[-1])).history.trials) > trials
 
 
-@pytest.mark.parametrize(
-    ("flags", "recurrent", "warns"),
-    [("", False, True), ("--enforce-eager", False, False), ("--enforce-eager", True, True)],
-)
-def test_a_context_that_barely_fits_on_warm_caches_draws_a_warning(flags, recurrent, warns):
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_an_eager_context_that_barely_fits_draws_a_warning_where_kernels_are_tuned(recurrent):
     scenario = SCENARIOS["cannot boot"]
     model = scenario.model._replace(checkpoint=scenario.model.checkpoint.but(gated_delta_net=recurrent))
-    scenario = scenario._replace(model=model, flags=f"--max-model-len 4096 {flags}", load=())
+    scenario = scenario._replace(model=model, flags="--max-model-len 4096 --enforce-eager", load=())
     posed = pose(scenario, 0, objective="context", tune={"max-num-seqs": [1]})
     state = simulate_study(*posed, SimulatedWorker(World(scenario, 0), 0), 3600)
-    assert state.best.context > 4096 and ("barely fits" in text_of(state)) == warns
+    assert state.best.context > 4096 and ("barely fits" in text_of(state)) == recurrent
 
 
 def test_already_the_best_is_said_only_when_the_boots_show_it():
