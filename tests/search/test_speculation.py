@@ -5,9 +5,11 @@ import json
 import pytest
 
 from autotune.engine.spelling import launch_with
+from autotune.measure.measurement import Measurement
 from autotune.report.export import export
 from autotune.report.result import Result
-from autotune.search.history import Boot, Proposal
+from autotune.search.history import Boot, Proposal, Trial
+from autotune.search.models.features import Encoder
 from autotune.search.models.memory import MemoryModel
 from autotune.search.search import Search
 from autotune.study.setup.after import with_earlier
@@ -112,6 +114,18 @@ def test_drafts_that_are_hardly_accepted_get_one_boot(accepted):
     first = simulate_study(definition, problem, SimulatedWorker(world, 0), budget=7200)
     second = simulate_study(definition, with_earlier(problem, first, []), SimulatedWorker(world, 1), budget=7200)
     assert (searched_depths(first), searched_depths(second)) == ([0, 5], [0])
+
+
+def test_a_lucky_first_load_is_corrected_by_the_acceptance_of_later_ones():
+    problem = pose_depths(ALONE, 0)[1]
+
+    def trial(*accepted):
+        load = Measurement(seconds=1, output_tokens_per_second=1, accepted_drafts=accepted)
+        return Trial(number=0, boot=0, settings={KNOB: {"method": "mtp"}}, measurements=[load])
+
+    encoder = Encoder(problem, problem.workload, trial())
+    assert encoder.learn_acceptance(trial(0.06, 0.01)) and encoder.learn_acceptance(trial(0))
+    assert list(encoder.accepted.values()) == [(0.03, 0.01)]
 
 
 def test_a_graph_must_hold_the_drafts_of_a_batch_too():

@@ -6,6 +6,7 @@ size of each as unknown, and measurements overrule them.
 
 import math
 from dataclasses import dataclass
+from statistics import mean
 from typing import NamedTuple
 
 from autotune import priors
@@ -91,6 +92,7 @@ class Encoder:
         self._automatic: dict[tuple[str, str], str] = {}
         self._blocks: dict[str, int] = {}
         self.accepted = dict(problem.earlier.accepted_drafts)
+        self._draft_runs = {drafter: [accepted] for drafter, accepted in self.accepted.items()}
         self._kernels = KernelTimes(self.choice_knobs)
         self._waiting: _Waiting | None = None
         self.working: dict[str, float] = {}
@@ -123,11 +125,13 @@ class Encoder:
         return news
 
     def learn_acceptance(self, trial: Trial) -> bool:
-        """A drafter's deepest run stands for all its depths. True if this was one."""
+        """A drafter's runs at all depths are pooled by position, since one short load is rough. True if that moves."""
         drafter = self._deployment.shape(trial.settings).drafter
-        accepted = trial.measurements[0].accepted_drafts if trial.measurements else ()
-        if news := len(accepted) > len(self.accepted.get(drafter, ())):
-            self.accepted[drafter] = accepted
+        runs = self._draft_runs.setdefault(drafter, [])
+        runs += (load.accepted_drafts for load in trial.measurements)
+        positions = range(max(map(len, runs), default=0))
+        pooled = tuple(mean(run[position] for run in runs if position < len(run)) for position in positions)
+        news, self.accepted[drafter] = pooled != self.accepted.get(drafter, ()), pooled
         return news
 
     def learn_kernels(self, history: History) -> bool:

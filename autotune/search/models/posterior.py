@@ -73,7 +73,7 @@ class Posterior:
         return self._of_trial[trial.number]
 
     def accepted_drafts(self, drafter: str) -> tuple[float, ...]:
-        """By position, in the drafter's deepest run on this text. It is empty before the first."""
+        """By position, over the drafter's runs on this text. It is empty before the first."""
         return self._encoder.accepted.get(drafter, ())
 
     def is_new_in_release(self, point: Features, choice: int) -> bool:
