@@ -30,8 +30,7 @@ _FIGURES = (
 def summarize_comparison(pair: Pair, verdict: Verdict) -> Summary:
     a, b = pair.a, pair.b
     heading = ("", *(("stored", "today") if a.stored else ("A", "B")))
-    rows = [(name, shown_value(a, name), shown_value(b, name)) for name, (a, b) in differences(pair).items()]
-    table = [heading, *rows]
+    table = [heading, *((name, *map(shown_value, values)) for name, values in differences(pair).items())]
     if len(table) == 1:
         table.append(("Nothing differs in the launches", "", ""))
     summary = Summary(_sentence(pair, verdict), _basis(pair, verdict), [*table, *_measured_rows(pair)])

@@ -108,7 +108,7 @@ class Server:
         return ""
 
     def kernels_built(self) -> int:
-        """So often has Triton found a kernel in no cache. Only a server that was forked tells."""
+        """How many kernels Triton has found in no cache. Only a server that was forked counts them."""
         with contextlib.suppress(FileNotFoundError):
             return (self._folder / "builds").stat().st_size
         return 0
