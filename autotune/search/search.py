@@ -79,10 +79,10 @@ class Search:
             self._tried_values |= self._asked_values(trial.settings)
         self._counted = len(history.trials)
         self._reference_shape = problem.deployment.shape(history.reference.settings if history.reference else {})
-        self._by_drafter = defaultdict[str, list[Trial]](list)
-        for trial in history.judged():
+        judged, self._by_drafter = list(history.judged()), defaultdict[str, list[Trial]](list)
+        for trial in judged:
             self._by_drafter[problem.deployment.shape(trial.settings).drafter].append(trial)
-        begun = [*(trial.settings for trial in history.judged()), *(proposal.settings for proposal in pending)]
+        begun = [*(trial.settings for trial in judged), *(proposal.settings for proposal in pending)]
         self._drafters = self._known_drafters(begun) if knobs.SPECULATION in problem.space.knobs else None
         self._degrees = (
             {problem.deployment.shape(s).tensor_parallel for s in begun} if problem.objective.compares_layouts else None
