@@ -128,6 +128,17 @@ def test_a_lucky_first_load_is_corrected_by_the_acceptance_of_later_ones():
     assert list(encoder.accepted.values()) == [(0.03, 0.01)]
 
 
+def test_an_unlucky_load_of_the_earlier_study_does_not_bar_its_drafter():
+    definition, problem = pose_depths(ALONE, 0)
+    first = simulate_study(definition, problem, SimulatedWorker(World(ALONE, 0), 0), budget=900)
+    trials = first.history.trials
+    deepest = next(trial for trial in trials if problem.deployment.shape(trial.settings).draft_depth == 5)
+    load = deepest.measurements[0]
+    trials[deepest.number] = deepest.but(measurements=(load.but(accepted_drafts=(0,) * 5), load))
+    (accepted,) = with_earlier(problem, first, []).earlier.accepted_drafts.values()
+    assert accepted[0] >= load.accepted_drafts[0] / 2 and accepted[4] == load.accepted_drafts[4] / 2
+
+
 def test_a_graph_must_hold_the_drafts_of_a_batch_too():
     scenario = ALONE._replace(flags=f"{ALONE.flags} {own_mtp(2)}", load=(16, 256, 256, 16))
     state = simulate_study(*pose_depths(scenario, 0), SimulatedWorker(World(scenario, 0), 0), budget=300)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import mean
 from typing import NamedTuple
 
 from autotune import priors
@@ -16,6 +17,12 @@ class DraftTerms(NamedTuple):
     guessed_tokens: float = 0
     """This is for the other positions."""
     longer_step: float = 0
+
+
+def pooled_acceptance(loads: Sequence[Sequence[float]]) -> tuple[float, ...]:
+    """The mean acceptance at each position, over a drafter's loads at all depths. One short load is rough."""
+    positions = range(max(map(len, loads), default=0))
+    return tuple(mean(load[position] for load in loads if position < len(load)) for position in positions)
 
 
 def draft_terms(

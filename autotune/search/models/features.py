@@ -6,7 +6,6 @@ size of each as unknown, and measurements overrule them.
 
 import math
 from dataclasses import dataclass
-from statistics import mean
 from typing import NamedTuple
 
 from autotune import priors
@@ -15,7 +14,7 @@ from autotune.engine.deployment import Settings, Shape
 from autotune.engine.kernels import KERNEL_KNOBS, attention_accepts, attention_for, is_kernel
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, History, Trial
-from autotune.search.models.drafts import DraftTerms, draft_terms
+from autotune.search.models.drafts import DraftTerms, draft_terms, pooled_acceptance
 from autotune.search.models.host_limit import profiles, prompt_share, waiting_share
 from autotune.search.models.kernel_times import KernelTimes
 from autotune.search.models.memory import block_size, recurrent_groups
@@ -92,7 +91,7 @@ class Encoder:
         self._automatic: dict[tuple[str, str], str] = {}
         self._blocks: dict[str, int] = {}
         self.accepted = dict(problem.earlier.accepted_drafts)
-        self._draft_runs = {drafter: [accepted] for drafter, accepted in self.accepted.items()}
+        self._draft_loads = {drafter: [accepted] for drafter, accepted in self.accepted.items()}
         self._kernels = KernelTimes(self.choice_knobs)
         self._waiting: _Waiting | None = None
         self.working: dict[str, float] = {}
@@ -125,12 +124,11 @@ class Encoder:
         return news
 
     def learn_acceptance(self, trial: Trial) -> bool:
-        """A drafter's runs at all depths are pooled by position, since one short load is rough. True if that moves."""
+        """Take in the drafts that the trial's loads accepted. True if that changes the picture."""
         drafter = self._deployment.shape(trial.settings).drafter
-        runs = self._draft_runs.setdefault(drafter, [])
-        runs += (load.accepted_drafts for load in trial.measurements)
-        positions = range(max(map(len, runs), default=0))
-        pooled = tuple(mean(run[position] for run in runs if position < len(run)) for position in positions)
+        loads = self._draft_loads.setdefault(drafter, [])
+        loads += (load.accepted_drafts for load in trial.measurements)
+        pooled = pooled_acceptance(loads)
         news, self.accepted[drafter] = pooled != self.accepted.get(drafter, ()), pooled
         return news
 

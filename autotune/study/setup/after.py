@@ -14,6 +14,7 @@ from autotune.measure.workload import Span, Workload
 from autotune.search.cut import is_lossy
 from autotune.search.earlier import Earlier
 from autotune.search.history import Boot, Proposal, Trial
+from autotune.search.models.drafts import pooled_acceptance
 from autotune.search.problem import Problem
 from autotune.search.space import describe_settings, value_text
 from autotune.study.state import State
@@ -161,10 +162,11 @@ def _shape_of(workload: Workload) -> Workload:
 
 
 def _accepted_drafts(state: State) -> dict[str, tuple[float, ...]]:
-    """For each drafter, that of its deepest run."""
-    drafted = (t for t in state.history.trials if t.measurements and t.measurements[0].accepted_drafts)
-    by_depth = sorted(drafted, key=lambda trial: len(trial.measurements[0].accepted_drafts))
-    return {state.problem.deployment.shape(t.settings).drafter: t.measurements[0].accepted_drafts for t in by_depth}
+    loads: dict[str, list[tuple[float, ...]]] = {}
+    for trial in state.history.trials:
+        if accepted := [load.accepted_drafts for load in trial.measurements if load.accepted_drafts]:
+            loads.setdefault(state.problem.deployment.shape(trial.settings).drafter, []).extend(accepted)
+    return {drafter: pooled_acceptance(accepted) for drafter, accepted in loads.items()}
 
 
 def _new_values(problem: Problem, before: Problem) -> list[tuple[str, str]]:
