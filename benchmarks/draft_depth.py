@@ -48,7 +48,8 @@ def main():
     watch(lambda watcher: run_study(spec, watcher))
     state = Store.open(Path(options.out)).load()
     problem = state.problem.but(workload=state.workload)
-    chosen = problem.deployment.shape(state.best.settings).draft_depth
+    # A study that exports nothing leaves the user with the launch as it was.
+    chosen = problem.deployment.shape(state.best.settings if state.best else {}).draft_depth
     searched = sum(boot.searches for boot in state.history.boots.values())
     print(f"The study chose depth {chosen}. Its search took {searched} boots, with the baseline's.", flush=True)
     speeds = sweep(problem, [None, *speculation.at_each_depth(config)])

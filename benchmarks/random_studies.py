@@ -157,6 +157,7 @@ def report(rows, flat_rows):
     share("export a true gain of 10% that measured so", "95%", [row for row in found if row["showed"]], exports_gain)
     share("export a true gain of 10%, however it measured", "95%", found, exports_gain)
     share("export a launch that is 3% slower", "under 2%", rows, lambda row: (row["exported"] or 1) <= 0.97)
+    share("export any launch", "", rows, lambda row: row["exported"] is not None)
     share("prove a gain, of 20% or more, in 20 boots", "80%", ample, lambda row: row["verdict"] == "proved")
     share("prove a gain where none exists", "under 5%", flat_rows, lambda row: row["verdict"] == "proved")
     share("export a change where no gain exists", "", flat_rows, lambda row: row["changed"])

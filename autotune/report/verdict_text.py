@@ -108,7 +108,8 @@ def _nothing_exported(result: Result) -> str:
     if result.reference is None:
         return f"The budget ran out before {'a repaired launch' if trials else 'the baseline'} was measured."
     own, rival = _own_score(result, result.reference), _rival(result, verdict)
-    return f"The budget ran out before a launch could be checked for export.{own}{rival}"
+    unchecked = _whose(result.reference).lower() if verdict.gain else "a launch"
+    return f"The budget ran out before {unchecked} could be checked for export.{own}{rival}"
 
 
 def _own_score(result: Result, reference: Trial) -> str:

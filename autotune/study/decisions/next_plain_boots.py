@@ -85,8 +85,8 @@ def _finalist(now: Situation, settles: int | None, may_add_trial: bool) -> Trial
 def _next_pair(now: Situation, comparison: Comparison) -> list[PlainBoot]:
     """The order is ABBA, so that a steady drift weighs on both sides alike."""
     ours, theirs = len(comparison.ours), len(comparison.theirs)
-    # The baseline is stressed only if it may be what is exported.
-    stress = _is_unsafe(now, comparison.reference) and not comparison.finalist_wins
+    # The baseline is stressed only if it may be what is exported. A lead within the noise may be gone after this boot.
+    stress = _is_unsafe(now, comparison.reference) and not (comparison.finalist_wins and comparison.gain.low > 1)
     ahead = imports_ahead(now.search) and min(ours, theirs) > 0
     finalist = [PlainBoot(comparison.finalist, stress=False, import_ahead=ahead)] * (ours <= theirs)
     reference = [PlainBoot(comparison.reference, stress, import_ahead=ahead and not stress)] * (theirs <= ours)
