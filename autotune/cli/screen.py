@@ -13,6 +13,8 @@ import click
 if TYPE_CHECKING:
     from autotune.report.summary import Summary
 
+_LONGEST_AMONG_NUMBERS = 32
+
 
 def inert(text: str) -> str:
     """The text is returned without the control characters that would steer a terminal."""
@@ -32,12 +34,20 @@ def print_json(data: Any) -> None:
 
 
 def print_table(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> None:
-    """Columns in `right` are aligned as numbers."""
-    rows = list(rows)
+    """Columns in `right` are aligned as numbers. A long value there, such as JSON, becomes a note below the table."""
+    notes: dict[str, str] = {}
+
+    def fitted(column: int, cell: str) -> str:
+        too_long = column in right and len(cell) > _LONGEST_AMONG_NUMBERS
+        return notes.setdefault(cell, f"[{len(notes) + 1}]") if too_long else cell
+
+    rows = [[fitted(column, cell) for column, cell in enumerate(row)] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row))
         say("  " + "  ".join(cells).rstrip())
+    for cell, mark in notes.items():
+        say(f"  {mark} {cell}")
 
 
 def print_summary(summary: "Summary") -> None:

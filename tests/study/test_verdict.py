@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
+from autotune.cli.screen import print_table
 from autotune.report.export import export
 from autotune.report.page import render_page
 from autotune.report.result import Result
@@ -134,6 +135,22 @@ def test_a_cache_type_is_one_change_away_whatever_the_leader_s_attention():
     leader = {"attention-backend": "TRITON_ATTN", "kv-cache-dtype": "fp8"}
     assert "attention-backend" not in search.one_change(leader, "kv-cache-dtype", "turboquant_4bit_nc")
     assert search.one_change(leader, "kv-cache-dtype", "auto")["attention-backend"] == "TRITON_ATTN"
+
+
+@pytest.mark.parametrize("budget", [600, 650, 700])
+def test_a_lead_that_fades_in_the_last_boot_leaves_the_baseline_to_export(budget):
+    state, _ = study(1, budget, {"marlin": [1.14, 1.08], "cutlass": [1, 1.08]})
+    assert state.best is state.history.reference and state.progress.verdict.finalist == 1
+
+
+def test_a_long_value_does_not_stretch_the_summarys_columns(capsys):
+    drafts = '{"method":"ngram","num_speculative_tokens":5,"prompt_lookup_max":4}'
+    print_table([("", "baseline", "best"), ("speculative-config", "off", drafts), ("tok/s", "96", "271")], right=(1, 2))
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        "  speculative-config       off   [1]",
+        "  tok/s                     96   271",
+        f"  [1] {drafts}",
+    ]
 
 
 def test_a_study_that_exports_nothing_still_says_what_the_launch_gave():

@@ -59,7 +59,10 @@ def _reason(search: Search, budget: Budget, knob: Knob, settings: Settings, valu
         return search.rules.why_not(settings, point.shape) or same
     if not SAMPLERS[search.problem.sampler].follows_model:
         return f"--sampler {search.problem.sampler} did not reach it"
-    return f"expected to be slower, about {math.exp(ahead):.1f}x" if ahead < _SLOWER else "promises too little"
+    if ahead >= _SLOWER:
+        return "promises too little"
+    ratio = math.exp(ahead)
+    return "expected to be slower, " + (f"about {ratio:.1f}x" if ratio >= 0.1 else "under 0.1x")
 
 
 def _why_unaffordable(search: Search, budget: Budget, candidate: Candidate) -> str:
