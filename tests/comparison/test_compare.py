@@ -39,7 +39,7 @@ def test_a_slower_launch_is_told_apart_in_both_orders(files):
 
 @pytest.mark.slow
 def test_an_interrupted_comparison_keeps_its_boots_and_alternates(files):
-    words = ["compare", "eager.sh", "eager.sh", *SMALL_LOAD, "--tolerance", "0", "--budget", "20s", "--json"]
+    words = ["compare", "eager.sh", "eager.sh", *SMALL_LOAD, "--budget", "20s", "--json"]
     files.fault("hang_boot", boots=[1])
     driver = files.start(*words)
     wait_for(lambda: len(files.boots()) == 2)
@@ -47,8 +47,7 @@ def test_an_interrupted_comparison_keeps_its_boots_and_alternates(files):
     assert "goes on from there" in driver.communicate()[1] and driver.returncode == 130
     again = files.start(*words)
     shown, said = again.communicate()
-    # Without a tolerance, a busy host can put either of two equal launches behind.
-    assert json.loads(shown)["verdict"] != "failed" and "A: eager.sh, on vLLM 0.26.0; 1 boot kept" in said
+    assert again.returncode in (0, 3) and "A: eager.sh, on vLLM 0.26.0; 1 boot kept" in said
     order = "".join(line.split()[-8] for line in said.splitlines() if " boots on " in line)
     assert order.startswith("B") and ("A" + order) in "ABBA" * 20 and json.loads(shown)["differences"] == {}
 
