@@ -67,7 +67,7 @@ class ChaosStudy:
             self.counts["resumes of a finished study"] += 1
 
     def check(self):
-        wait_for(lambda: not self.rig.survivors(), seconds=30)
+        self.rig.assert_nothing_is_left()
         state = Store.open(self.rig.folder / "study").load()
         trials = [(trial.number, json.dumps(trial.settings)) for trial in state.history.trials]
         assert trials[: len(self.kept)] == self.kept, "a stored trial was lost"

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rig import Rig, wait_for
+from tests.rig import Rig
 
 
 @pytest.fixture
@@ -8,7 +8,7 @@ def rig(tmp_path):
     rig = Rig(tmp_path)
     yield rig
     try:
-        wait_for(lambda: not rig.survivors(), seconds=30)
+        rig.assert_nothing_is_left()
     finally:
         for process in rig.survivors():
             process.kill()

@@ -110,11 +110,17 @@ class Rig:
     def survivors(self):
         """Every process that still has this rig's environment."""
         found = []
-        for process in psutil.process_iter(["environ", "status"]):
+        for process in psutil.process_iter(["environ", "status", "cmdline"]):
             ours = (process.info["environ"] or {}).get("FAKE_STATE") == self.env["FAKE_STATE"]
             if ours and process.info["status"] != "zombie":
                 found.append(process)
         return found
+
+    def assert_nothing_is_left(self, seconds=30):
+        deadline = time.monotonic() + seconds
+        while left := self.survivors():
+            assert time.monotonic() < deadline, [" ".join(process.info["cmdline"] or []).strip() for process in left]
+            time.sleep(0.05)
 
 
 def wait_for(condition, seconds=120):

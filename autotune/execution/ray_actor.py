@@ -1,6 +1,8 @@
 """The Ray actor: a local worker on whichever node Ray puts it."""
 
 import os
+import threading
+import time
 from typing import Any, NamedTuple
 
 import psutil
@@ -22,8 +24,10 @@ class Whereabouts(NamedTuple):
 
 class WorkerActor:
     def __init__(self) -> None:
+        raylet = os.getppid()
+        threading.Thread(target=_exit_with_parent, args=[raylet], daemon=True).start()
         # Ray caps thread pools at the actor's CPU count. vLLM must get what the node itself was started with.
-        node_env = psutil.Process(os.getppid()).environ()
+        node_env = psutil.Process(raylet).environ()
         for name in [name for name in os.environ if name.endswith("_THREADS") and name not in node_env]:
             del os.environ[name]
         self._worker: LocalWorker | None = None
@@ -45,3 +49,13 @@ class WorkerActor:
             return (probe_host if method == "probe" else getattr(self._worker, method))(*arguments)
         except (TrialFailedError, OutOfTimeError, InputError) as error:
             return error
+
+
+def _exit_with_parent(parent: int) -> None:
+    """End this process, and with it its servers, once its parent has ended.
+
+    Ray's own check takes a dead raylet for alive until it is reaped, which in a container without an init is never.
+    """
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)

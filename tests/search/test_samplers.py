@@ -73,7 +73,7 @@ def test_a_trial_runs_in_optuna_while_it_boots_and_a_killed_one_is_closed(rig):
         wait_for(lambda: len(rig.boots()) == 2)
         driver.kill()
     assert [trial.state for trial in stored(rig).trials] == [TrialState.COMPLETE, TrialState.RUNNING]
-    wait_for(lambda: not rig.survivors())
+    rig.assert_nothing_is_left()
     rig.call(*words)
     assert [trial.state.name for trial in stored(rig).trials] == ["COMPLETE", "FAIL", "COMPLETE"]
     assert [trial.number for trial in autotune.open_study(rig.folder / "study").optuna.trials] == [0, 1]

@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from tests.processes import orphans_unreaped
 from tests.rig import wait_for
 
 TUNE = ["--tune", "linear-backend=auto,marlin,cutlass"]
@@ -30,7 +31,7 @@ def test_a_stopped_study_leaves_nothing_and_resumes(rig, number, gpus):
     errors = driver.communicate()[1]
     if number != signal.SIGKILL:
         assert driver.returncode == 130 and "autotune resume study" in errors
-    wait_for(lambda: not rig.survivors(), seconds=30)
+    rig.assert_nothing_is_left()
     before = rig.show()
     assert before["trials"][0]["score"] and not before["finished"]
 
@@ -39,6 +40,17 @@ def test_a_stopped_study_leaves_nothing_and_resumes(rig, number, gpus):
     assert [trial["number"] for trial in after["trials"]] == [0, 1, 2] and after["best"]["confirmed"]
     assert {trial["settings"].get("linear-backend") for trial in after["trials"]} == {None, "marlin", "cutlass"}
     assert after["seconds"] > before["seconds"]
+
+
+@pytest.mark.parametrize("gpus", ["1", "2"], ids=["local", "ray"])
+@pytest.mark.slow
+def test_a_killed_study_leaves_nothing_in_a_container_without_an_init(rig, gpus):
+    rig.env["FAKE_GPUS"] = gpus
+    with orphans_unreaped():
+        driver = start_and_hang(rig)
+        driver.kill()
+        driver.communicate()
+        rig.assert_nothing_is_left()
 
 
 @pytest.mark.slow
