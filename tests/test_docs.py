@@ -15,6 +15,7 @@ from tests.rig import CONFIG, FAKES, ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODEL = "Qwen/Qwen3-8B-FP8"
+QUICK_STEP, STEP_BEFORE_UPGRADE = "0.0005", "0.02"
 USERS_FILES = {
     # It keeps every study short, and leaves the commands as they are.
     "autotune.yaml": "trials: 1\nrequests: 4\noutput-tokens: 32",
@@ -32,7 +33,8 @@ def blocks(page, language):
 def commands(page):
     """Building and running the tuner's own image is left to the tests with podman."""
     lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines())
-    return [line for line in lines if re.search(r"(^|\| )autotune ", line)]
+    # The command after `||` is run too, although the one before it succeeds.
+    return [part for line in lines for part in line.split(" || ") if re.search(r"(^|\| )autotune ", part)]
 
 
 @pytest.fixture
@@ -48,7 +50,7 @@ def user(rig):
     for name, target in (("autotune", "-m autotune"), ("docker", FAKES / "fake_docker.py")):
         (rig.folder / "bin" / name).write_text(f'#!/bin/sh\nexec {sys.executable} {target} "$@"\n')
         (rig.folder / "bin" / name).chmod(0o755)
-    rig.env |= {"FAKE_GPU_GIB": "80", "FAKE_STEP": "0.0005"}
+    rig.env |= {"FAKE_GPU_GIB": "80", "FAKE_STEP": QUICK_STEP}
     return rig
 
 
@@ -64,7 +66,11 @@ def needs_a_service(line):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 @pytest.mark.slow
 def test_the_commands_of_a_page_run(user, page):
+    compared = re.findall(r"^autotune compare (\S+)$", "\n".join(commands(page)), re.MULTILINE)
     for line in commands(page):
+        # The exit code of `compare` follows the speed, so the upgrade gains more than a busy host can take away.
+        before_upgrade = any(f"--out {study}" in line for study in compared)
+        user.env["FAKE_STEP"] = STEP_BEFORE_UPGRADE if before_upgrade else QUICK_STEP
         if "studies/NAME" in line:
             latest = max(user.folder.glob("studies/*/study.db"), key=lambda path: path.stat().st_mtime)
             line = line.replace("studies/NAME", str(latest.parent))
