@@ -46,6 +46,8 @@ class Rig:
             "HOME": str(folder / "home"),
             "FAKE_STATE": str(folder / "state"),
             "HF_HUB_OFFLINE": "1",
+            # Or Ray's agents overwrite their environment with their title, and `survivors` misses them.
+            "SPT_NOENV": "1",
         }
 
     def set_model(self, **changes):

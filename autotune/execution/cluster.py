@@ -37,12 +37,10 @@ class _ClusterPool(Pool):
         return {slot.node for slot in self.slots} - {node["NodeID"] for node in ray.nodes() if node["Alive"]}
 
     def close(self) -> None:
-        import ray
-
         try:
             super().close()
         finally:
-            ray.shutdown()
+            ray_start.shutdown()
 
 
 class Cluster:
@@ -57,7 +55,7 @@ class Cluster:
         try:
             places = ray.get([actor.whereabouts.remote() for actor in actors], timeout=_START_SECONDS)
         except ray.exceptions.RayError as error:
-            ray.shutdown()
+            ray_start.shutdown()
             reason = str(error).strip().splitlines()[-1]
             raise InputError(
                 f"Ray's workers did not start ({reason}). Every node needs this version of autotune."

@@ -1,9 +1,11 @@
-"""Starting or joining Ray without its defaults, which reach for the network."""
+"""Starting, joining and leaving Ray, without its defaults, which reach for the network."""
 
 import contextlib
+import functools
 import logging
 import os
 import signal
+import subprocess
 import threading
 from collections.abc import Iterator, Sequence
 from unittest import mock
@@ -21,21 +23,24 @@ _ALWAYS = {
 # Despite its name this works on Linux. Without it Ray finds its address by connecting to a public one,
 # and listens on every interface. It is read when Ray is imported.
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_until_shutdown = contextlib.ExitStack()
 
 
 def start_local(gpus: Sequence[Gpu]) -> None:
     os.environ.update(_ALWAYS | _LOOPBACK_ONLY)
     import ray
-    from ray._private import node, ray_constants
+    from ray._private import node, ray_constants, services
 
     if ray.is_initialized() or ray_constants.ENABLE_RAY_CLUSTER:
         raise InputError(
             "Ray was already imported in this process, so it cannot be kept to loopback. "
             "Run the study before importing Ray, or name your cluster with --ray-address."
         )
+    in_group = functools.partial(services.ConsolePopen, process_group=_start_keeper())
     # Even with the dashboard and usage reports off, the API server asks cloud metadata addresses where it is.
     with (
         mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
+        mock.patch.object(services, "ConsolePopen", in_group),
         mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=",".join(str(gpu.index) for gpu in gpus)),
         _own_signals(),
     ):
@@ -61,6 +66,23 @@ def join(address: str) -> None:
         raise InputError(
             f"--ray-address {address}: cannot join it ({error}). Check `ray status` and the token."
         ) from None
+
+
+def shutdown() -> None:
+    import ray
+
+    with _until_shutdown:
+        ray.shutdown()
+
+
+def _start_keeper() -> int:
+    """The id of a new process group, which is killed at `shutdown` or when this process ends in any way.
+
+    Left to themselves, Ray's agents spend a minute trying to report the death of a cluster to that cluster.
+    """
+    keeper = subprocess.Popen(["/bin/sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0)
+    _until_shutdown.callback(keeper.communicate, b"\n")
+    return keeper.pid
 
 
 @contextlib.contextmanager
