@@ -7,18 +7,14 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from ruamel.yaml import YAML
-from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import ScalarNode
+import yaml
 
 from autotune.errors import InputError
 
 TYPED_FILE_LIMIT = 2**20
-# A few aliases can stand for billions of values.
-_MOST_VALUES = 100_000
+_MOST_VALUES, _MOST_DEPTH = 100_000, 64
 
 
 class _Decimal(float):
@@ -30,22 +26,48 @@ class _Decimal(float):
         return self.typed
 
 
-class _AsTyped(SafeConstructor):
-    """Hashes, versions and dates look like numbers to YAML, and must not change for that."""
+class _LastKeyWins(yaml.CSafeLoader):
+    """Only true and false are switches, as in YAML 1.2. Hashes, versions and dates stay as they were typed."""
 
-    def number(self, node: ScalarNode) -> object:
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+    def number(self, node: yaml.ScalarNode) -> object:
         text = str(node.value)
         if re.fullmatch(r"-?(0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)", text):
             return int(text)
-        if not re.fullmatch(r"-?(0|[1-9]\d*)?(\.\d+|\.\d+e[-+]\d\d?|e-\d\d?)", text):
+        if not re.fullmatch(r"-?(0|[1-9]\d*)?(\.\d+|\.\d+e[-+]\d\d?|(?<=\d)e-\d\d?)", text):
             return text
         number = _Decimal(text)
         number.typed = text
         return number
 
 
+for _tag, _pattern in {
+    "bool": "true|True|TRUE|false|False|FALSE",
+    "null": "~|null|Null|NULL|",
+    "merge": "<<",
+    "int": r"[-.\d][-+.\de_]*",
+}.items():
+    _LastKeyWins.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"(?:{_pattern})\Z"), None)
 for _tag in ("int", "float", "timestamp"):
-    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_tag}", _AsTyped.number)
+    _LastKeyWins.add_constructor(f"tag:yaml.org,2002:{_tag}", _LastKeyWins.number)
+
+
+class _KeysOnce(_LastKeyWins):
+    def construct_document(self, node: yaml.Node) -> Any:
+        """The keys are checked first, since merging one mapping into another repeats them by design."""
+        nodes = [node]
+        while nodes:
+            if isinstance(inner := nodes.pop(), yaml.MappingNode):
+                seen = set[str]()
+                for key, value in inner.value:
+                    if key.value != "<<" and str(key.value) in seen:
+                        raise yaml.MarkedYAMLError(None, None, f"found duplicate key {key.value}", key.start_mark)
+                    seen.add(str(key.value))
+                    nodes.append(value)
+            elif isinstance(inner, yaml.SequenceNode):
+                nodes += inner.value
+        return super().construct_document(node)
 
 
 def read_text(path: Path, limit: int = TYPED_FILE_LIMIT) -> str:
@@ -61,22 +83,19 @@ def read_text(path: Path, limit: int = TYPED_FILE_LIMIT) -> str:
         return _without_nul(io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read())
 
 
-def read_lines(path: Path, limit: int) -> Iterator[str]:
+def read_lines(path: Path, limit: int, longest_line: int) -> Iterator[str]:
     """The same text a line at a time, for a file that may be large."""
     with _reading(path):
         if path.stat().st_size > limit:
             raise InputError(f"{path} is larger than the limit of {limit // 2**30} GiB. Give a part of it.")
         with path.open(encoding="utf-8-sig") as file:
-            yield from map(_without_nul, file)
-
-
-def write_new(path: Path, text: str) -> None:
-    """It writes the file that `-o` names, and never replaces one."""
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise InputError(f"-o {path} cannot be written: {error.strerror}. Choose another name.") from None
+            while line := file.readline(longest_line + 1):
+                if len(line) > longest_line:
+                    raise InputError(
+                        f"{path} has a line of more than {longest_line // 2**20} MiB. Check that it is the right file, "
+                        "or give each entry a line."
+                    )
+                yield _without_nul(line)
 
 
 @contextlib.contextmanager
@@ -96,30 +115,35 @@ def _without_nul(text: str) -> str:
     return text
 
 
-class _LastKeyWins(_AsTyped):
-    def check_mapping_key(self, *_: Any) -> bool:
-        return True
-
-
 def parse_yaml(text: str, name: object, last_key_wins: bool = False) -> list[Any]:
     """Every document in the text that is not empty, as plain data."""
     try:
-        yaml = YAML(typ="safe", pure=True)
-        yaml.Constructor = _LastKeyWins if last_key_wins else _AsTyped
-        documents = [item for item in yaml.load_all(text) if item is not None]
-    except MarkedYAMLError as error:
+        _check_size(text, name)
+        return [item for item in yaml.load_all(text, _LastKeyWins if last_key_wins else _KeysOnce) if item is not None]
+    except yaml.MarkedYAMLError as error:
         raise InputError(_yaml_problem(error, text, name)) from None
-    except (YAMLError, ValueError, TypeError, AssertionError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AssertionError, RecursionError) as error:
         raise InputError(f"{name} is not valid YAML: {str(error).splitlines()[0]}.") from None
-    values, seen = list(documents), 0
-    while values:
-        value, seen = values.pop(), seen + 1
-        if seen > _MOST_VALUES:
-            raise InputError(
-                f"{name} holds more than the limit of {_MOST_VALUES:,} values. Trim its lists and aliases."
-            )
-        values.extend(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
-    return documents
+
+
+def _check_size(text: str, name: object) -> None:
+    """Count the values before any is built, since a few aliases can stand for billions of them."""
+    count, sizes, opened = 0, dict[str | None, int](), list[tuple[str | None, int]]()
+    for event in yaml.parse(text, yaml.CSafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+            sizes[event.anchor], count = _MOST_VALUES, count + 1  # An alias inside its own anchor has no end.
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = count - before
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value) // 64
+            count += sizes[event.anchor]
+        elif isinstance(event, yaml.AliasEvent):
+            count += sizes.get(event.anchor, 0)
+        if count > _MOST_VALUES or len(opened) > _MOST_DEPTH:
+            limit = f"{_MOST_VALUES:,} values" if count > _MOST_VALUES else f"{_MOST_DEPTH} levels"
+            raise InputError(f"{name} holds more than the limit of {limit}. Trim its lists and aliases.")
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
@@ -146,15 +170,15 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Choose from: {', '.join(names)}." if 0 < len(names) <= 12 else ""
 
 
-def _yaml_problem(error: MarkedYAMLError, text: str, name: object) -> str:
+def _yaml_problem(error: yaml.MarkedYAMLError, text: str, name: object) -> str:
     number = error.problem_mark.line if error.problem_mark else 0
     line = "".join(text.split("\n")[number : number + 1])
     problem = str(error.problem)
-    if "escape" in problem and "\\" in line:
+    if "Unicode" in problem and re.search(r"\\u[dD]", line):
+        fix = "It is a broken character, such as half an emoji. Remove or retype it."
+    elif ("escape" in problem or "hexdecimal" in problem) and "\\" in line:
         fix = "A Windows path in double quotes is read as escapes: use single quotes."
     elif "duplicate key" in problem:
-        # The parser's own message quotes both values, which may be secrets.
-        problem = problem.split(" with value")[0]
         fix = "Keep one of the two, or restore the indentation if it was lost in copying."
     elif "\xa0" in text:
         fix = "The file holds a no-break space, as text copied from a web page does. Retype it as a plain one."

@@ -52,26 +52,61 @@ def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool)
             warn(notice)
         kind = spec.capacity or ("rate" if workload.rate else "users")
         search = CapacitySearch(workload, slos, kind, True, spec.requests or 0, budget * _LONG_PROBE_SHARE)
+        stopped = None
         if spec.capacity:
-            measurement = _find_capacity(search, send, spec)
+            measurement, stopped = _find_capacity(search, send, spec)
         else:
             workload = _sized(search, send)
             measurement = send(workload)
     measurement = measurement.but(error=redact(measurement.error, {"API_KEY": endpoint.api_key}))
     met = search.probe(0, measurement).kept if slos else None
     print_bench(measurement, workload, search, met, as_json)
+    if stopped:
+        raise stopped
     return not (measurement.failed_requests or measurement.stalled or met is False)
 
 
-def _find_capacity(search: CapacitySearch, send: Callable[[Workload], Measurement], spec: StudySpec) -> Measurement:
+def _find_capacity(
+    search: CapacitySearch, send: Callable[[Workload], Measurement], spec: StudySpec
+) -> tuple[Measurement, BaseException | None]:
+    """The result of the finished probes, and the signal or the server's death that cut the search short, if any."""
+    stopped: BaseException | None = None
+    sent: list[Measurement] = []
+
     def told(load: Workload) -> Measurement:
+        nonlocal stopped
         if load.ramp:
             warn(f"Trying {f'{load.rate:g} requests a second' if load.rate else f'{load.concurrency} at once'}.")
-        return send(load)
+        try:
+            sent.append(measurement := send(load))
+            # A server may turn requests away under load, which is a miss. One that serves nothing at all has died.
+            if measurement.failed_requests or measurement.stalled:
+                _check_serves(send(load.but(rate=None, replays=False, concurrency=1, ramp=0, requests=1)))
+        except (KeyboardInterrupt, StudyError) as error:
+            if not sent:
+                raise
+            stopped = error
+            return sent[-1].but(abandoned=True)
+        return measurement
 
     if (found := search.run(told, spec.concurrency if search.kind == "users" else spec.rate)).capacity is None:
-        raise StudyError("The time ran out before one load was measured. Give a larger --budget, or shorter requests.")
-    return found
+        raise stopped or StudyError(
+            "The time ran out before one load was measured. Give a larger --budget, or shorter requests."
+        )
+    if stopped:
+        cause = "server" if isinstance(stopped, StudyError) else "signal"
+        failures = {name: getattr(sent[-1], name) for name in ("error", "stalled") if cause == "server"}
+        found = found.but(capacity=found.capacity.but(limited_by=cause), **failures)
+        found = found.but(failed_requests=sum(each.failed_requests for each in sent))
+    return found, stopped
+
+
+def _check_serves(single: Measurement) -> None:
+    if single.failed_requests or single.stalled:
+        raise StudyError(
+            "The server stopped serving during the search, so its capacity is not known. Its log says why: "
+            "give that to `autotune explain`."
+        )
 
 
 def _sized(search: CapacitySearch, send: Callable[[Workload], Measurement]) -> Workload:

@@ -42,6 +42,8 @@ def print_bench(
 
 def _capacity_text(capacity: Capacity, measurement: Measurement, search: CapacitySearch) -> str:
     users = search.kind == "users"
+    if capacity.limited_by in ("server", "signal"):
+        return "The search was cut short. These probes had finished."
     if not capacity.value:
         lightest = capacity.curve[0].load
         load = f"{lightest:g} user{'s' * (lightest > 1)}" if users else f"{lightest:.3g} requests a second"

@@ -11,13 +11,13 @@ from autotune.engine.causes import Cause
 from autotune.engine.log import SERVING, read_log
 from autotune.engine.removed import dead_settings
 from autotune.engine.running_server import read_running
-from autotune.files import write_new
 from autotune.launch.flags import render_flag
 from autotune.launch.launch import Launch
 from autotune.launch.read import parse_variables, read_launch
 from autotune.launch.secret_signs import HIDDEN
 from autotune.launch.secrets import redact, withhold_secrets
 from autotune.launch.write import as_shell
+from autotune.writing import check_output, write_output
 
 
 def import_file(file: Path, service: str | None, variables: Iterable[str], as_json: bool) -> None:
@@ -25,10 +25,15 @@ def import_file(file: Path, service: str | None, variables: Iterable[str], as_js
 
 
 def import_running(which: str | None, output: Path | None, as_json: bool) -> None:
+    if output:
+        check_output(output, new=True)
     launch, notices = read_running(which)
     launch = withhold_secrets(launch)[0]
     if output:
-        write_new(output, as_shell(launch, ["The launch of a running server, as `autotune import --running` read it."]))
+        header = ["The launch of a running server, as `autotune import --running` read it.", *notices]
+        write_output(output, as_shell(launch, header), 0o777)
+        if launch.withheld:
+            notices.append(f"The script takes these from your environment: {', '.join(launch.withheld)}.")
         notices.append(f"Stop that server to free its GPUs, and then: autotune run --from {shlex.quote(str(output))}")
     _show_launch(launch, notices, as_json)
 

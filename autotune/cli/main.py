@@ -134,7 +134,7 @@ def bench(url: str, api_key: str, as_json: bool, **given: Any) -> int:
 @click.option("--for", "duration", default="10m", metavar="TIME", help="How long to watch. Default: 10m.")
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The workload file to write.")
 def record(url: str, api_key: str, duration: str, output: Path) -> None:
-    """Write the shape of a server's traffic as a workload. Reads only /metrics."""
+    """Write the shape of a server's traffic as a workload. Sends it no prompt."""
     from autotune.cli.record_command import record_traffic
 
     record_traffic(url, api_key, duration, output)

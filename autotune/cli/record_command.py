@@ -12,11 +12,11 @@ from autotune.cli.server_access import endpoint_of
 from autotune.engine.endpoint import Endpoint, EndpointError
 from autotune.engine.traffic_metrics import Scrape, read_scrape
 from autotune.errors import InputError, StudyError
-from autotune.files import write_new
 from autotune.launch.secrets import redact
 from autotune.measure.recording import Recording
 from autotune.study.setup.spec import reading
 from autotune.units import counted, format_seconds, parse_seconds
+from autotune.writing import check_output, write_output
 
 _MOST_SCRAPES, _LEAST_GAP = 3600, 0.25
 _MOST_SILENT_SECONDS = 30
@@ -26,8 +26,7 @@ _FEW_REQUESTS = 30
 def record_traffic(url: str, api_key: str, duration: str, output: Path) -> None:
     with reading("for"):
         seconds = parse_seconds(duration)
-    if output.exists() or not output.parent.is_dir():
-        raise InputError(f"-o {output} {'exists' if output.exists() else 'is in no folder'}. Choose another name.")
+    check_output(output, new=True)
     endpoint = endpoint_of(url, api_key)
     try:
         first = _scrape(endpoint)
@@ -37,7 +36,7 @@ def record_traffic(url: str, api_key: str, duration: str, output: Path) -> None:
             f"--url {url} gives no metrics of vLLM ({why}). It must run without --disable-log-stats."
         ) from None
     say(f"Watching {endpoint.url}/metrics for {format_seconds(seconds)}. Ctrl-C ends that early.")
-    recording = Recording(first, first)
+    recording = Recording(first, first, _context(endpoint))
     with contextlib.suppress(KeyboardInterrupt):
         _watch(endpoint, recording, seconds)
     if not recording.requests:
@@ -51,6 +50,13 @@ def record_traffic(url: str, api_key: str, duration: str, output: Path) -> None:
 
 def _scrape(endpoint: Endpoint) -> Scrape:
     return read_scrape(endpoint.get("/metrics", timeout=10))
+
+
+def _context(endpoint: Endpoint) -> int | None:
+    """The metrics' last bucket has no upper end, and the context is that. Asking for it may need a key."""
+    with contextlib.suppress(EndpointError):
+        return endpoint.models[endpoint.model]
+    return None
 
 
 def _watch(endpoint: Endpoint, recording: Recording, seconds: float) -> None:
@@ -76,7 +82,7 @@ def _watch(endpoint: Endpoint, recording: Recording, seconds: float) -> None:
 
 def _write(recording: Recording, output: Path) -> None:
     rows = recording.rows()
-    write_new(output, "".join(f"{json.dumps(row)}\n" for row in [{"concurrency": recording.concurrency}, *rows]))
+    write_output(output, "".join(f"{json.dumps(row)}\n" for row in [{"concurrency": recording.concurrency}, *rows]))
     say(f"{counted(recording.requests, 'request')} in {format_seconds(recording.seconds[-1])}", bold=True)
     print_table(
         [

@@ -42,10 +42,6 @@ def image_id(container: Container) -> str:
     return answer.stdout.strip()
 
 
-def on_host_network(container: Container) -> bool:
-    return any(option in (("--network", "host"), ("--net", "host")) for option in container.options)
-
-
 def with_shared_memory(container: Container) -> Container:
     """vLLM's workers talk through it, and a runtime's default of 64 MB is too little."""
     if any(option[0] in ("--ipc", "--shm-size") for option in container.options):
@@ -80,7 +76,7 @@ def run_command(
 
 def trial_options(container: Container, name: str, port: int, control: Path) -> list[str]:
     options = ["--name", name, "--volume", f"{HOOKS}:{HOOKS_INSIDE}:ro,z", "--volume", f"{control}:{CONTROL_INSIDE}:z"]
-    return options if on_host_network(container) else [*options, "--publish", f"127.0.0.1:{port}:{port}"]
+    return options if container.on_host_network else [*options, "--publish", f"127.0.0.1:{port}:{port}"]
 
 
 def removal_command(container: Container, name: str) -> list[str]:

@@ -1,7 +1,7 @@
 """The user's vLLM: where it is, and which flags it has."""
 
+import contextlib
 import hashlib
-import os
 import re
 import shutil
 import subprocess
@@ -16,6 +16,7 @@ from autotune.hardware.gpus import Gpu
 from autotune.launch.launch import Launch
 from autotune.launch.secrets import redact, with_secrets
 from autotune.record import Record
+from autotune.writing import write_file
 
 _PROBE_SECONDS = 600
 _JSON_FLAGS = ("compilation-config", "kernel-config")
@@ -108,10 +109,9 @@ def probe_install(launch: Launch, gpus: list[Gpu], secrets: dict[str, str]) -> I
     install = Install(version=named[0] if named else "unknown", flags=flags, python=python, image_id=image_id)
     install = install.but(suffix_decoding=identity.strip().endswith("True"))
     if identity:
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        draft = cached.with_suffix(f".{os.getpid()}")
-        draft.write_text(install.model_dump_json())
-        draft.replace(cached)
+        with contextlib.suppress(OSError):  # Without the cache, vLLM is only asked again.
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            write_file(cached, install.model_dump_json())
     return install
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autotune.engine.endpoint import Endpoint
+from autotune.writing import write_file
 
 SCHEDULER_CLASS = "autotune_limits.LiveLimits"
 
@@ -33,9 +34,7 @@ class LiveLimits:
         """The scheduler looks at the file when a request finds it idle, so send some until one does."""
         if self.applied() == limits:
             return True
-        draft = self.folder / "draft.json"
-        draft.write_text(json.dumps(limits))
-        draft.replace(self.folder / "wanted.json")
+        write_file(self.folder / "wanted.json", json.dumps(limits))
         for attempt in range(8):
             self._endpoint.post("/v1/completions", {"prompt": [300], "max_tokens": 1})
             if self.applied() == limits:

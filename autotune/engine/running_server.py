@@ -5,7 +5,9 @@ import json
 import os
 import re
 import shutil
+import time
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +16,11 @@ import psutil
 from autotune.engine.container import LABEL, container_of, run_runtime
 from autotune.errors import InputError
 from autotune.launch.launch import Launch
-from autotune.launch.read import expand_config
+from autotune.launch.read import config_path, expand_config, new_reading
 from autotune.launch.read_command import read_command, served_by
-from autotune.launch.read_shell import script_runner
-from autotune.launch.reading import Reading, Scope
+from autotune.launch.reading import Scope
+from autotune.launch.variables import bears_on_vllm
 
-_FOR_VLLM = re.compile(
-    r"(VLLM|NCCL|CUDA|NVIDIA|PYTORCH|TORCH\w*|TRITON|FLASHINFER|DG|HF|HUGGING\w*|TRANSFORMERS|TOKENIZERS|SAFETENSORS"
-    r"|TIKTOKEN|LMCACHE|OMP|MKL|KMP|GLOO|UCX|OTEL|LD)_.*|MAX_JOBS|PYTHONPATH|XDG_CACHE_HOME|CC|CXX|CPATH|LIBRARY_PATH"
-)
-"""A process has its whole login's variables, of which these bear on vLLM."""
 _DEFAULT_SHM_BYTES = 64 * 2**20
 """A runtime's default is no choice of the user's, and too little for many settings."""
 _HOST_OPTIONS = {
@@ -90,13 +87,13 @@ def _of_process(given: psutil.Process) -> tuple[Launch, list[str]]:
         raise InputError(f"--running {given.pid}: this process is no vLLM server. Leave the number out to find one.")
     try:
         words, everything, directory = _command(process), process.environ(), process.cwd()
+        # The kernel counts from its boot. psutil adds the time of that in whole seconds, which is too rough here.
+        started = process.create_time() - psutil.boot_time() + time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     except psutil.Error:
         raise InputError(
             f"Process {process.pid} belongs to another user, or has ended. Run this as its owner."
         ) from None
-    scope = Scope(
-        line=1, env={name: v for name, v in everything.items() if _FOR_VLLM.fullmatch(name)}, directory=directory
-    )
+    scope = Scope(line=1, env={name: v for name, v in everything.items() if bears_on_vllm(name)}, directory=directory)
     if image := everything.get("APPTAINER_CONTAINER"):
         binds = ["--bind", everything["APPTAINER_BIND"]] if everything.get("APPTAINER_BIND") else []
         words = ["apptainer", "exec", "--nv", *binds, image, *words]
@@ -106,7 +103,7 @@ def _of_process(given: psutil.Process) -> tuple[Launch, list[str]]:
         scope = replace(scope, activate=str(activate) * (activate.parents[1] / "pyvenv.cfg").is_file())
     others = sorted(name for name in everything.keys() - scope.env.keys() if name not in os.environ)
     left_out = [f"These variables of the process do not seem to bear on vLLM, and are left out: {', '.join(others)}."]
-    return _read(words, scope, f"process {process.pid}", left_out * bool(others))
+    return _read(words, scope, f"process {process.pid}", started, left_out * bool(others))
 
 
 def _of_container(runtime: str, name: str, details: dict[str, Any]) -> tuple[Launch, list[str]]:
@@ -129,7 +126,9 @@ def _of_container(runtime: str, name: str, details: dict[str, Any]) -> tuple[Lau
     ]
 
     def read(command: list[str], notices: list[str]) -> tuple[Launch, list[str]]:
-        return _read([*run, "--entrypoint", command[0], config["Image"], *command[1:]], Scope(line=1), name, notices)
+        words = [*run, "--entrypoint", command[0], config["Image"], *command[1:]]
+        started = datetime.fromisoformat(details["State"].get("StartedAt") or "9999-01-01").timestamp()
+        return _read(words, Scope(line=1), name, started, notices)
 
     try:
         return read([details["Path"], *details["Args"]], [])
@@ -179,9 +178,16 @@ def _inspect(runtime: str, kind: str, name: str) -> dict[str, Any]:
     return {} if answer.returncode else dict(json.loads(answer.stdout)[0])
 
 
-def _read(words: list[str], scope: Scope, name: str, notices: list[str]) -> tuple[Launch, list[str]]:
-    reading = Reading(Path(name))
-    read_command(words, scope, reading, script_runner(reading))
+def _read(words: list[str], scope: Scope, name: str, started: float, notices: list[str]) -> tuple[Launch, list[str]]:
+    """`started` is when the server began, in seconds since the epoch."""
+    reading = new_reading(Path(name))
+    read_command(words, scope, reading)
     if not reading.found:
         raise InputError(f"{name} does not run `vllm serve`. Leave the name out to have the servers listed.")
-    return expand_config(reading.found[0].launch, Path.cwd(), notices), [*reading.notices, *notices]
+    launch = expand_config(typed := reading.found[0].launch, Path.cwd(), notices)
+    if (config := config_path(typed, Path.cwd())) and os.stat(config).st_ctime > started:
+        notices.append(
+            f"{config} has been changed since the server started. These are its present values, which may differ "
+            "from those that the server runs with."
+        )
+    return launch, [*reading.notices, *notices]

@@ -134,7 +134,7 @@ class Server:
         launch, inside = self._launch, self._launch.container
         args = {name: value for name, value in launch.args.items() if not name.startswith(_NOT_FOR_TRIALS)}
         # Inside its own network a container must listen widely; only a loopback port leads to it.
-        args["host"] = "0.0.0.0" if inside and not container.on_host_network(inside) else "127.0.0.1"
+        args["host"] = "0.0.0.0" if inside and not inside.on_host_network else "127.0.0.1"
         args["port"] = self._port
         env = {name: launch.env[name] for name in READ_AFTER_IMPORTING if name in launch.env}
         if self._hooks.live_limits:

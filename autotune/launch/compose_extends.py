@@ -1,4 +1,4 @@
-"""Compose's `extends`: a service on top of another, from the same file or a second one."""
+"""Compose's merging: a service on top of another by `extends`, or a file on top of another."""
 
 import os
 from pathlib import Path
@@ -26,7 +26,7 @@ def with_bases(service: Service, document: dict[str, Any], line: int, reading: R
             document = parse_yaml(reading.include(path), path)[0]
         if (base := document["services"].get(named["service"])) is None:
             reading.refuse(line, f"this service extends {named['service']}, which {path} does not have.")
-        service = _merged(_anchored(base, path.parent), service)
+        service = merged(_anchored(base, path.parent), service)
     reading.refuse(line, "the services extend each other without end. Break the circle.")
 
 
@@ -43,12 +43,13 @@ def _anchored(service: Service, folder: Path) -> Service:
     return service | {key: [anchored(item, key == "env_file") for item in items] for key, items in lists.items()}
 
 
-def _merged(base: Any, own: Any, key: str = "") -> Any:
+def merged(base: Any, own: Any, key: str = "") -> Any:
+    """`own` on top of `base`, by compose's rules for what stands under `key`."""
     if key in _MAY_BE_LISTS:
         return _as_mapping(base) | _as_mapping(own)
     if isinstance(base, dict) and isinstance(own, dict):
-        return base | {name: _merged(base[name], value, name) if name in base else value for name, value in own.items()}
-    if key == "volumes":
+        return base | {name: merged(base[name], value, name) if name in base else value for name, value in own.items()}
+    if key == "volumes" and isinstance(base, list):
         return list({_target(volume): volume for volume in [*base, *own]}.values())
     if isinstance(base, list) and key not in _REPLACED_LISTS:
         return base + [item for item in (own if isinstance(own, list) else [own]) if item not in base]

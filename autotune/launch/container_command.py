@@ -3,11 +3,11 @@
 import re
 import shlex
 from collections.abc import Iterator
-
-from tree_sitter import Node
+from dataclasses import is_dataclass
 
 from autotune.launch.launch import Container, Launch
-from autotune.launch.shell_words import parse, text_of
+from autotune.launch.shell import tree
+from autotune.launch.shell.parser import parse
 
 
 def entry_words(launch: Launch, explicit: bool = False) -> list[str]:
@@ -28,9 +28,9 @@ def overwrites_variable(container: Container, name: str) -> bool:
     return any(own_value.match(assignment) for assignment in _lasting_assignments(parse(container.prelude)))
 
 
-def _lasting_assignments(node: Node) -> Iterator[str]:
-    if node.type == "variable_assignment":
-        yield text_of(node)
-    elif node.type not in ("command", "subshell"):
-        for child in node.children:
+def _lasting_assignments(node: object) -> Iterator[str]:
+    if isinstance(node, tree.Command):
+        yield from (part.source for part in node.words or node.assignments if isinstance(part, tree.Assignment))
+    elif isinstance(node, tuple) or (is_dataclass(node) and not isinstance(node, tree.Subshell | tree.Word)):
+        for child in node if isinstance(node, tuple) else vars(node).values():
             yield from _lasting_assignments(child)

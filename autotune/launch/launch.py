@@ -33,6 +33,10 @@ class Container(Record):
     gpus: str = ""
     """`all`, `count=N`, or a list of cards."""
 
+    @property
+    def on_host_network(self) -> bool:
+        return ("--network", "host") in self.options
+
     def host_path(self, path: str) -> str | None:
         """Where a path inside the container is on the host, if it is in a mount."""
         mounts = [mount.split(":") for mount in self.mounts if mount.startswith("/") and ":" in mount]

@@ -2,21 +2,20 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from autotune.errors import InputError
 from autotune.files import check_characters, parse_yaml, read_text
-from autotune.launch.flags import parse_flags
 from autotune.launch.launch import Launch
-from autotune.launch.read_compose import read_compose
-from autotune.launch.read_config import config_words
+from autotune.launch.read_compose import read_compose, read_compose_command
+from autotune.launch.read_config import check_is_config, config_launch
 from autotune.launch.read_kubernetes import read_kubernetes
-from autotune.launch.read_shell import Script
+from autotune.launch.read_markdown import is_markdown, launch_blocks
 from autotune.launch.read_systemd import read_systemd
 from autotune.launch.read_templates import template_reader
-from autotune.launch.reading import Found, Reading, Scope, line_of
+from autotune.launch.reading import Found, Reading, Scope, laid_out, line_of
+from autotune.launch.shell.script import read_script
 
 _LOST_INDENTATION = "the YAML seems to have lost its indentation, as happens in copying from a web page. Restore it."
 _WAY_OUT = "If the server is up, `autotune import --running -o serve.sh` reads its launch however it was started."
@@ -24,12 +23,20 @@ _NESTED_KEYS = ("services", "image", "containers", "metadata", "spec", "command"
 
 
 def read_launch(
-    path: Path, service: str | None = None, text: str | None = None, variables: Mapping[str, str] | None = None
+    path: Path,
+    service: str | None = None,
+    text: str | None = None,
+    variables: Mapping[str, str] | None = None,
+    withheld: tuple[str, ...] = (),
 ) -> tuple[Launch, list[str]]:
-    """The launch and notices. `service` chooses among several, by name or line. `text` stands in for the file's."""
-    reading = Reading(path, dict(variables or {}), texts=[read_text(path) if text is None else text])
+    """The launch and notices. `service` chooses among several, by name or line. `text` stands in for the file's.
+
+    `variables` are those of `--var`. The launch's `withheld` variables need no value.
+    """
+    reading = new_reading(path, variables, withheld)
+    reading.texts.append(read_text(path) if text is None else text)
     try:
-        _read(reading.texts[0], reading)
+        _read(reading.texts[0], kind_of(path, reading.texts[0]), reading)
         if not reading.found:
             absent = f"{path} does not start vLLM: it has no `vllm serve`, and no container that runs it."
             raise InputError(" ".join([absent, *reading.notices]))
@@ -37,12 +44,19 @@ def read_launch(
         raise InputError(f"{path} is nested too deeply to follow. Keep just the launch. {_WAY_OUT}") from None
     except InputError as error:
         raise InputError(f"{error} {_WAY_OUT}") from None
-    launch = expand_config(_choose(reading, service).launch, path.absolute().parent, reading.notices)
+    launch = _choose(reading, service).launch
+    if (config := config_path(launch, path.absolute().parent)) in reading.written:
+        raise InputError(f"{path} writes {config} as it runs, and the file is never run. {_WAY_OUT}")
+    launch = expand_config(launch, path.absolute().parent, reading.notices)
     check_characters(launch.model_dump(), path)
     if not launch.model:
         raise InputError(f"{path} starts vLLM without naming a model. Add one. {_WAY_OUT}")
     unused = (name for name in reading.variables if not name.isdecimal() and name not in "".join(reading.texts))
     return launch, [*reading.notices, *(f"--var {name} does nothing: {path} has no such variable." for name in unused)]
+
+
+def new_reading(path: Path, variables: Mapping[str, str] | None = None, withheld: tuple[str, ...] = ()) -> Reading:
+    return Reading(path, _read_inner_script, read_compose_command, dict(variables or {}), withheld)
 
 
 def parse_variables(options: Iterable[str]) -> dict[str, str]:
@@ -56,46 +70,65 @@ def parse_variables(options: Iterable[str]) -> dict[str, str]:
 
 
 def kind_of(path: Path, text: str) -> str:
+    if is_markdown(path, text):
+        return "markdown"
     first = next((line for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")), "")
-    if re.search(r"^\s*\[(Service|Container)\]\s*$", text, re.MULTILINE) and first.lstrip().startswith("["):
+    # A script may write a unit, in a here-document.
+    is_unit = first.lstrip().startswith("[") or path.suffix in (".service", ".container") or "<<" not in text
+    if is_unit and re.search(r"^[ \t]*\[(Service|Container)\][ \t]*$", text, re.MULTILINE):
         return "systemd"
     looks_like_yaml = re.match(r"""\s*(---|\{\s*("|$)|["']?[\w.-]+["']?:(\s|$))""", first) and not text.startswith("#!")
     return "yaml" if path.suffix.lower() in (".yaml", ".yml") or looks_like_yaml else "shell"
 
 
-def expand_config(launch: Launch, folder: Path, notices: list[str]) -> Launch:
-    """Put the flags of a `--config` file in its place. As in vLLM, the command line wins."""
+def config_path(launch: Launch, folder: Path) -> str | None:
+    """Where the file of the launch's `--config` is on this host; None without that flag."""
     if (name := launch.args.get("config")) is None:
-        return launch
-    path = (
-        launch.container.host_path(str(name)) if launch.container else os.path.join(folder, launch.directory, str(name))
-    )
-    if path is None:
+        return None
+    if launch.container is None:
+        return os.path.normpath(os.path.join(folder, launch.directory, str(name)))
+    if (path := launch.container.host_path(str(name))) is None:
         raise InputError(
             f"--config {name} is inside the container, in no mounted folder, so it cannot be read. Mount it."
         )
-    stored = _config_launch(parse_yaml(read_text(Path(path)), path), Path(path), notices)
+    return path
+
+
+def expand_config(launch: Launch, folder: Path, notices: list[str]) -> Launch:
+    """Put the flags of a `--config` file in its place. As in vLLM, the command line wins."""
+    if (path := config_path(launch, folder)) is None:
+        return launch
+    stored = config_launch(parse_yaml(read_text(Path(path)), path), Path(path), notices)
     args = {flag: value for flag, value in (stored.args | launch.args).items() if flag != "config"}
     return launch.but(model=launch.model or stored.model, args=args)
 
 
-def _read(text: str, reading: Reading) -> None:
-    kind = kind_of(reading.path, text)
-    if kind == "systemd":
+def _read(text: str, kind: str, reading: Reading) -> None:
+    if kind == "markdown":
+        for block in launch_blocks(text, reading):
+            _read(block, kind_of(Path(), block), reading)
+    elif kind == "systemd":
         read_systemd(text, reading)
     elif kind == "yaml":
         _read_yaml(text, reading)
-    elif windows := re.search(r"^(\$[\w:]+ *=|@echo |.* [`^] *$)", text, re.MULTILINE | re.IGNORECASE):
+    elif windows := re.search(r"^(\$[\w:]+ *=|@echo |[^#\n]* [`^] *$)", text, re.MULTILINE | re.IGNORECASE):
         line = text.count("\n", 0, windows.start()) + 1
         reading.refuse(
             line, "this is PowerShell or a batch file. autotune runs in WSL2: give it the same command in bash."
         )
     else:
-        script, given = Script(reading, Scope(line=1)), reading.variables
+        given = reading.variables
         positions = range(1, max((int(name) for name in given if name.isdecimal()), default=0) + 1)
-        script.words.parameters = [given[n] if n in given else reading.unset(1, n) for n in map(str, positions)]
+        parameters = [given[n] if n in given else reading.unset(1, n) for n in map(str, positions)]
         # A command copied from a terminal keeps its prompt.
-        script.read(re.sub(r"\A\s*\$ ", "", text))
+        script = re.sub(r"\A(\s*)\$ ", r"\1", text)
+        read_script(script, parameters, Scope(line=1), reading, str(reading.path.absolute()), line=0)
+
+
+def _read_inner_script(text: str, parameters: Sequence[str], scope: Scope, reading: Reading, path: str) -> None:
+    """Shell text that a command holds, as in `bash -c`, or a script that it runs."""
+    script = reading.known(text) if "vllm" in text else text.replace("\0", "")
+    read_script(script, parameters, scope, reading, path, scope.line)
 
 
 def _read_yaml(text: str, reading: Reading) -> None:
@@ -109,8 +142,8 @@ def _read_yaml(text: str, reading: Reading) -> None:
     # kubectl takes a key that is given twice, and compose does not.
     documents = parse_yaml(text, reading.path, last_key_wins=bool(re.search("^apiVersion:", text, re.MULTILINE)))
     first = documents[0] if documents and isinstance(documents[0], dict) else {}
-    try:
-        if isinstance(first.get("services"), dict):
+    with laid_out(reading):
+        if isinstance(first.get("services"), dict) or isinstance(first.get("include"), list):
             read_compose(first, text, reading)
         elif "apiVersion" in first and not first.keys() & {"containers", "image"}:
             read_kubernetes(documents, text, reading)
@@ -119,34 +152,20 @@ def _read_yaml(text: str, reading: Reading) -> None:
         elif misplaced := [key for key in _NESTED_KEYS if key in first]:
             reading.refuse(line_of(text, misplaced[-1] + ":"), _LOST_INDENTATION)
         else:
-            reading.found.append(Found(_config_launch(documents, reading.path, reading.notices), line=1))
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise InputError(
-            f"{reading.path} has a part that is not laid out as its format asks. Check its indentation."
-        ) from None
-
-
-def _config_launch(documents: list[Any], path: Path, notices: list[str]) -> Launch:
-    if len(documents) != 1 or not isinstance(documents[0], dict):
-        raise InputError(f"{path} is not a vLLM configuration, a compose file or a Kubernetes manifest.")
-    try:
-        model, args = parse_flags(config_words(documents[0]))
-    except TypeError:
-        raise InputError(f"{path} has a value that vLLM cannot take as a flag. Put it in quotes.") from None
-    notices += [
-        f"vLLM ignores `{key}: false` in a config file. It is taken as meant, and exported as `no-{key}: true`."
-        for key, value in documents[0].items()
-        if value is False and re.match("enable|async", str(key))
-    ]
-    return Launch(model=model, args=args)
+            check_is_config(first, text, reading)
+            reading.found.append(Found(config_launch(documents, reading.path, reading.notices), line=1))
 
 
 def _choose(reading: Reading, service: str | None) -> Found:
     # The same command twice, as in a retry, is one server.
-    found = list({item.launch.model_dump_json(): item for item in reversed(reading.found)}.values())[::-1]
-    chosen = [item for item in reading.found if service in (item.name, str(item.line))] if service else found
-    if len(chosen) == 1:
+    found = list({(item.name, item.launch.model_dump_json()): item for item in reversed(reading.found)}.values())[::-1]
+    if not service and reading.default_service in [item.name for item in found]:
+        service = reading.default_service
+    chosen = [item for item in reading.found if not service or service in (item.name, str(item.line))]
+    if len({item.launch.model_dump_json() for item in chosen}) == 1:
         return chosen[0]
+    if len({(item.name, item.line) for item in chosen}) == 1:
+        reading.refuse(chosen[0].line, f"a loop sets other values each time, or a function does. Keep one. {_WAY_OUT}")
     listing = "; ".join(f"--service {item.name or item.line} (line {item.line}, {item.launch.model})" for item in found)
     problem = f"has no single server {service!r}" if service else f"starts {len(found)} servers"
     raise InputError(f"{reading.path} {problem}. Choose one: {listing}.")

@@ -1,234 +1,117 @@
-"""Compose files."""
+"""Compose projects: which files make one up, and which of their services start."""
 
+import functools
+import itertools
 import os
-import re
-import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autotune.launch.compose_extends import with_bases
-from autotune.launch.launch import Container
-from autotune.launch.read_command import read_container
-from autotune.launch.read_docker import mount_text
-from autotune.launch.read_shell import script_runner
-from autotune.launch.reading import Reading, Scope, line_of, read_env_file
+from autotune.errors import InputError
+from autotune.files import parse_yaml
+from autotune.launch.compose_extends import Service, merged
+from autotune.launch.compose_service import interpolate, listed, project_name, read_service
+from autotune.launch.reading import Reading, Scope, laid_out, line_of, read_env_file
 
-COMPOSE_OPTIONS: dict[str, tuple[str, type]] = {
-    "ipc": ("--ipc", str),
-    "shm_size": ("--shm-size", str),
-    "runtime": ("--runtime", str),
-    "network_mode": ("--network", str),
-    "user": ("--user", str),
-    "userns_mode": ("--userns", str),
-    "working_dir": ("--workdir", str),
-    "cpuset": ("--cpuset-cpus", str),
-    "mem_limit": ("--memory", str),
-    "privileged": ("--privileged", bool),
-    "init": ("--init", bool),
-    "devices": ("--device", list),
-    "cap_add": ("--cap-add", list),
-    "group_add": ("--group-add", list),
-    "security_opt": ("--security-opt", list),
-    "extra_hosts": ("--add-host", list),
-    "tmpfs": ("--tmpfs", list),
-    "read_only": ("--read-only", bool),
-    "cap_drop": ("--cap-drop", list),
-    "cpus": ("--cpus", str),
-    "cpu_shares": ("--cpu-shares", str),
-    "pids_limit": ("--pids-limit", str),
-    "memswap_limit": ("--memory-swap", str),
-    "mem_reservation": ("--memory-reservation", str),
-    "dns": ("--dns", list),
-    "dns_search": ("--dns-search", list),
-    "dns_opt": ("--dns-option", list),
-    "sysctls": ("--sysctl", list),
-    "pid": ("--pid", str),
-    "platform": ("--platform", str),
-}
-"""Keys of a service, with the option of `run` that means the same."""
-_LIMITS = {"cpus": "cpus", "memory": "mem_limit", "pids": "pids_limit"}
-"""It maps each key under `deploy.resources.limits` to the key of a service that means the same."""
-_ALSO_READ = "image container_name restart ports volumes environment env_file entrypoint command gpus ulimits networks"
-
-_VARIABLE = re.compile(r"\$\$|\$([A-Za-z_]\w*)|\$\{(\w+)(?:(:?[-?+])((?:[^{}]|\{[^{}]*\})*))?\}")
+_DEFAULT_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
+_IDLE_OPTIONS = ("--ansi", "--progress", "--compatibility", "--parallel")
+_UP_OPTIONS_WITH_VALUES = ("--pull", "-t", "--timeout", "--wait-timeout", "--exit-code-from", "--scale", "--attach")
 
 
 def read_compose(document: dict[str, Any], text: str, reading: Reading) -> None:
-    dotenv = reading.path.with_name(".env")
-    variables = {"HOME": str(Path.home()), "PWD": str(reading.path.absolute().parent)}
-    variables |= read_env_file(dotenv) if dotenv.is_file() else {}
-    variables |= reading.variables
+    """A file by one of the default names has its override on top, as `docker compose up` would have it."""
     override = reading.path.with_suffix(f".override{reading.path.suffix}")
-    if override.is_file():
+    if override.is_file() and reading.path.name in _DEFAULT_NAMES:
+        document = merged(document, _document(override, reading))
+    elif override.is_file():
         reading.notices.append(f"{override} was not read. To include it, give the output of `docker compose config`.")
-    for name, raw in document["services"].items():
+    _read_project(document, text, _variables([], {}, reading), reading)
+
+
+def read_compose_command(words: Sequence[str], scope: Scope, reading: Reading) -> None:
+    """`docker compose up` in a script or a unit. `words` follow `compose`."""
+    if "up" not in words:
+        return
+    options, chosen = _command_options([reading.known(word) for word in words])
+    if unread := options.keys() - {"-f", "--file", "--env-file", "--profile", "-p", "--project-name", *_IDLE_OPTIONS}:
+        reading.refuse(scope.line, f"{min(unread)} of `compose` is not followed. Give the compose file itself.")
+    folder = Path(reading.known(scope.host_path(reading, ".")))
+    files = [folder / name for name in options.get("-f", []) + options.get("--file", [])]
+    files = files or [folder / name for name in scope.env.get("COMPOSE_FILE", "").split(":") if name]
+    if not files:
+        files = [folder / name for name in _DEFAULT_NAMES if (folder / name).is_file()][:1]
+        files += [path for own in files if (path := own.with_suffix(f".override{own.suffix}")).is_file()]
+    if not files or not all(map(os.path.isfile, files)):
+        return reading.notice(scope.line, f"the compose file that this runs is not in {folder}, and so was not read.")
+    document = functools.reduce(merged, (_document(path, reading) for path in files))
+    text, servers = reading.texts[-len(files)], len(reading.found)
+    profiles = {*options.get("--profile", []), *scope.env.get("COMPOSE_PROFILES", "").split(",")}
+    document["name"] = [document.get("name"), *options.get("-p", []), *options.get("--project-name", [])][-1]
+    with reading.nested(scope.line, files[0]), laid_out(reading):
+        variables = _variables([folder / name for name in options.get("--env-file", [])], scope.env, reading)
+        _read_project(document, text, variables, reading, lambda name, own: _is_started(name, own, chosen, profiles))
+    for index, found in enumerate(reading.found[servers:], servers):
+        lacking = (*scope.not_carried, *found.launch.not_carried)
+        reading.found[index] = replace(found, line=scope.line, launch=found.launch.but(not_carried=lacking))
+    return None
+
+
+def _command_options(words: list[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """The options before `up`, and the services after it."""
+    options: dict[str, list[str]] = {}
+    before, after = words[: words.index("up")], words[words.index("up") :]
+    while before:
+        name, equals, value = before.pop(0).partition("=")
+        takes_next = not equals and before and not before[0].startswith("-")
+        options.setdefault(name, []).append(before.pop(0) if takes_next else value)
+    pairs = itertools.pairwise(after)
+    return options, [word for last, word in pairs if word[:1] != "-" and last not in _UP_OPTIONS_WITH_VALUES]
+
+
+def _is_started(name: str, service: Service, chosen: list[str], profiles: set[str]) -> bool:
+    own = service.get("profiles")
+    return name in chosen if chosen else not own or bool({*own, "*"} & profiles)
+
+
+def _document(path: Path, reading: Reading) -> dict[str, Any]:
+    documents = parse_yaml(reading.include(path), path) or [{}]
+    if not isinstance(documents[0], dict):
+        raise InputError(f"{path} is no compose file. Check its indentation.")
+    return documents[0]
+
+
+def _variables(files: list[Path], env: dict[str, str], reading: Reading) -> dict[str, str]:
+    """What `${NAME}` stands for in the file being read. The environment overrides `files`, by default `.env`."""
+    variables = {"HOME": str(Path.home()), "PWD": str(reading.path.absolute().parent)}
+    for path in files or filter(os.path.isfile, [reading.path.with_name(".env")]):
+        variables |= read_env_file(path, reading)
+    return variables | reading.variables | env
+
+
+def _read_project(
+    document: dict[str, Any],
+    text: str,
+    variables: dict[str, str],
+    reading: Reading,
+    is_started: Callable[[str, Service], bool] = lambda name, service: True,
+) -> None:
+    for entry in interpolate(listed(document.get("include")), variables, text, reading):
+        line, folder = line_of(text, "include:"), reading.path.absolute().parent
+        details = entry if isinstance(entry, dict) else {"path": entry}
+        files, env_files = ([folder / reading.known(n) for n in listed(details.get(k))] for k in ("path", "env_file"))
+        # Its relative paths and its `.env` are those of its own folder.
+        place = folder / details.get("project_directory", files[0].parent) / files[0].name
+        included = functools.reduce(merged, (_document(path, reading) for path in files))
+        included["name"], own_text = project_name(document, reading), reading.texts[-len(files)]
+        with reading.nested(line, place):
+            _read_project(included, own_text, _variables(env_files, variables, reading), reading, is_started)
+    for name, raw in (document.get("services") or {}).items():
+        reading.spend(1, 20 + len(text) / 500)
         if not isinstance(raw, dict):
             reading.refuse(
                 line_of(text, f"{name}:"),
                 f"the service {name} is empty. If the file lost its indentation in copying, restore it.",
             )
-        scope = Scope(line=line_of(text, "services:", f"{name}:"), name=str(name))
-        service = _interpolate(with_bases(raw, document, scope.line, reading), variables, text, reading)
-        container = _container(service, document, scope, reading)
-        env = _environment(service, variables, scope, reading)
-        scope = replace(scope, env=env, container=container, not_carried=tuple(_not_carried(service)))
-        entry, command = (_words(service.get(key), scope, reading) for key in ("entrypoint", "command"))
-        servers = len(reading.found)
-        read_container(entry, command or [], scope, reading, script_runner(reading))
-        if len(reading.found) > servers and not container.image:
-            reading.refuse(scope.line, f"the service {name} has no `image:`. Build it, and name the image there.")
-
-
-def scalar_text(value: Any) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _interpolate(value: Any, variables: dict[str, str], text: str, reading: Reading) -> Any:
-    def replacement(match: re.Match[str]) -> str:
-        if match[0] == "$$":
-            return "$"
-        name, sign = match[1] or match[2], match[3] or ""
-        is_set = name in variables and (":" not in sign or bool(variables[name]))
-        if ("-" in sign and not is_set) or ("+" in sign and is_set):
-            return _VARIABLE.sub(replacement, match[4])
-        return "" if "+" in sign else variables[name] if is_set else reading.unset(line_of(text, match[0]), name)
-
-    if isinstance(value, dict):
-        return {key: _interpolate(item, variables, text, reading) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_interpolate(item, variables, text, reading) for item in value]
-    return _VARIABLE.sub(replacement, value) if isinstance(value, str) else value
-
-
-def _words(value: Any, scope: Scope, reading: Reading) -> list[str] | None:
-    if value is None:
-        return None
-    if isinstance(value, list):
-        if any(isinstance(item, dict | list) for item in value):
-            reading.refuse(scope.line, "an item of the command is read as YAML, not text. Put JSON in single quotes.")
-        return [scalar_text(item) for item in value]
-    try:
-        return shlex.split(str(value).replace("\\\n", " "))
-    except ValueError as error:
-        reading.refuse(scope.line, f"the command of this service cannot be split into words: {error}.")
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _environment(service: dict[str, Any], variables: dict[str, str], scope: Scope, reading: Reading) -> dict[str, str]:
-    env: dict[str, str] = {}
-    for entry in _listed(service.get("env_file")):
-        details = entry if isinstance(entry, dict) else {"path": entry}
-        path = Path(scope.host_path(reading, reading.known(details["path"])))
-        env |= read_env_file(path) if details.get("required", True) or path.exists() else {}
-    given = service.get("environment") or {}
-    if isinstance(given, list):
-        given = {name: value if equals else None for name, equals, value in (str(i).partition("=") for i in given)}
-    for name, value in given.items():
-        env[str(name)] = variables.get(name, reading.unset(scope.line, name)) if value is None else scalar_text(value)
-    return env
-
-
-def _container(service: dict[str, Any], document: dict[str, Any], scope: Scope, reading: Reading) -> Container:
-    limits = _resources(service).get("limits") or {}
-    service = {key: limits[limit] for limit, key in _LIMITS.items() if limit in limits} | service
-    options: list[tuple[str, ...]] = []
-    cards = [
-        str(device).partition("=")[2] for device in _listed(service.get("devices")) if "nvidia.com/gpu=" in str(device)
-    ]
-    for key, (flag, kind) in COMPOSE_OPTIONS.items():
-        values = (
-            [f"{k}{'=' if key == 'sysctls' else ':'}{v}" for k, v in service[key].items()]
-            if isinstance(service.get(key), dict)
-            else _listed(service.get(key))
-        )
-        options += [
-            (flag,) if kind is bool else (flag, str(v))
-            for v in values
-            if v not in (False, "false", "") and "nvidia.com/gpu=" not in str(v)
-        ]
-    for name, limit in (service.get("ulimits") or {}).items():
-        options.append(
-            ("--ulimit", f"{name}={limit['soft']}:{limit['hard']}" if isinstance(limit, dict) else f"{name}={limit}")
-        )
-    for volume in _listed(service.get("volumes")):
-        if isinstance(volume, dict) and volume.get("type") == "tmpfs":
-            size = (volume.get("tmpfs") or {}).get("size")
-            options.append(("--tmpfs", f"{volume['target']}{f':size={size}' if size else ''}"))
-    return Container(
-        image=str(service.get("image") or ""),
-        mounts=[
-            mount for volume in _listed(service.get("volumes")) if (mount := _mount(volume, document, scope, reading))
-        ],
-        options=options,
-        name=str(service.get("container_name") or ""),
-        ports=[_port(port) for port in _listed(service.get("ports"))],
-        networks=_networks(service, document, reading),
-        restart=str(service.get("restart") or ""),
-        gpus=",".join(cards) or _gpus(service),
-    )
-
-
-def _mount(volume: Any, document: dict[str, Any], scope: Scope, reading: Reading) -> str:
-    if isinstance(volume, dict):
-        volume = (
-            f"{volume['source']}:{volume['target']}{':ro' * bool(volume.get('read_only'))}"
-            if "source" in volume
-            else ""
-        )
-    source, colon, rest = str(volume).partition(":")
-    if source in (document.get("volumes") or {}):
-        source = _full_name(source, document["volumes"][source] or {}, document, reading)
-    return mount_text(source, rest, scope, reading) if colon else source
-
-
-def _full_name(key: str, details: dict[str, Any], document: dict[str, Any], reading: Reading) -> str:
-    """Compose puts the project's name before that of a volume or network that it creates."""
-    folder = re.sub(r"[^a-z0-9_-]", "", os.path.basename(reading.path.absolute().parent).lower())
-    return str(details.get("name") or (key if details.get("external") else f"{document.get('name') or folder}_{key}"))
-
-
-def _port(port: Any) -> str:
-    if not isinstance(port, dict):
-        return str(port)
-    address = str(port.get("host_ip", "")).strip("[]")
-    text = f"{f'[{address}]' if ':' in address else address}:{port.get('published', '')}:{port['target']}".lstrip(":")
-    return text if port.get("protocol", "tcp") == "tcp" else f"{text}/{port['protocol']}"
-
-
-def _networks(service: dict[str, Any], document: dict[str, Any], reading: Reading) -> dict[str, dict[str, Any]]:
-    defined = document.get("networks") or {}
-    used = service.get("networks") or ["default"] * ("default" in defined and "network_mode" not in service)
-    details = {key: defined.get(key) or {} for key in used}
-    return {
-        _full_name(key, own, document, reading): {name: value for name, value in own.items() if name != "name"}
-        for key, own in details.items()
-    }
-
-
-def _resources(service: dict[str, Any]) -> dict[str, Any]:
-    return (service.get("deploy") or {}).get("resources") or {}
-
-
-def _not_carried(service: dict[str, Any]) -> Iterator[str]:
-    read = (*COMPOSE_OPTIONS, *_ALSO_READ.split(), "deploy")
-    yield from (str(key) for key in service if key not in read and not str(key).startswith("x-"))
-    yield from (f"deploy.{key}" for key in service.get("deploy") or {} if key != "resources")
-    reserved = _resources(service).get("reservations") or {}
-    yield from (f"deploy.resources.reservations.{key}" for key in reserved if key != "devices")
-    if isinstance(networks := service.get("networks"), dict):
-        yield from (f"networks.{name}.{key}" for name, details in networks.items() for key in details or {})
-
-
-def _gpus(service: dict[str, Any]) -> str:
-    reserved = _resources(service).get("reservations") or {}
-    for device in [*_listed(reserved.get("devices")), *_listed(service.get("gpus"))]:
-        if isinstance(device, dict) and device.get("device_ids"):
-            return ",".join(str(name).removeprefix("nvidia.com/gpu=") for name in device["device_ids"])
-        count = str(device.get("count", "all")) if isinstance(device, dict) else "all"
-        return f"count={count}" if count.isdecimal() else "all"
-    return ""
+        if is_started(str(name), raw):
+            read_service(name, raw, document, text, variables, reading)

@@ -3,7 +3,6 @@
 import csv
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from autotune.launch.launch import Container
@@ -60,7 +59,7 @@ def read_run(words: list[str], runtime: str, scope: Scope, reading: Reading) -> 
             variable, equals, given = value.partition("=")
             env[variable] = given if equals else scope.env.get(variable, reading.unset(scope.line, variable))
         elif name == "env-file":
-            env = read_env_file(Path(scope.host_path(reading, reading.known(value)))) | env
+            env = read_env_file(reading.known(scope.host_path(reading, value)), reading) | env
         elif name == "entrypoint":
             entry = re.findall(r'"([^"]*)"', value) if value.startswith("[") else [value] if value else []
         else:

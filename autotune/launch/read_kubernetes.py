@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from autotune.launch.compose_service import scalar_text
 from autotune.launch.launch import Container
 from autotune.launch.read_command import read_container
-from autotune.launch.read_compose import scalar_text
-from autotune.launch.read_shell import script_runner
 from autotune.launch.reading import Reading, Scope, line_of
 
 _READ = ("containers", "volumes", "name", "image", "command", "args", "env", "envFrom", "resources", "volumeMounts")
@@ -41,7 +40,7 @@ def read_kubernetes(documents: list[Any], text: str, reading: Reading) -> None:
             )
             scope = Scope(line=line, env=env, container=container, name=str(spec.get("name", "")))
             scope = replace(scope, not_carried=tuple(str(key) for key in unread if key != "limits.nvidia.com/gpu"))
-            read_container(entry or None, command, scope, reading, script_runner(reading))
+            read_container(entry or None, command, scope, reading)
 
 
 def _pods(value: Any) -> Iterator[dict[str, Any]]:
@@ -65,7 +64,10 @@ def _environment(spec: dict[str, Any], maps: dict[str, Any], line: int, reading:
         reference = entry.get("valueFrom", {}).get("configMapKeyRef", {})
         mapped = maps.get(reference.get("name"), {}).get(reference.get("key"))
         value = mapped if "valueFrom" in entry else "" if entry.get("value") is None else entry["value"]
-        env[entry["name"]] = reading.unset(line, entry["name"]) if value is None else _expand(scalar_text(value), env)
+        optional = any(source.get("optional") for source in entry.get("valueFrom", {}).values())
+        unset = reading.unset(line, entry["name"], demanded=not optional)
+        env[entry["name"]] = unset if value is None else _expand(scalar_text(value), env)
+        reading.spend(line, 1 + len(env[entry["name"]]) / 100)
     return env
 
 

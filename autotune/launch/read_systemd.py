@@ -1,12 +1,13 @@
 """systemd units, and podman's Quadlet files, which are units too."""
 
+import os
 import re
 import shlex
+from collections import ChainMap
 from collections.abc import Iterator
 from pathlib import Path
 
 from autotune.launch.read_command import read_command
-from autotune.launch.read_shell import script_runner
 from autotune.launch.reading import Reading, Scope, read_env_file
 
 _QUADLET_OPTIONS = {
@@ -38,8 +39,8 @@ def read_systemd(text: str, reading: Reading) -> None:
     for line, key, value in _settings(text, reading):
         if key == "Environment":
             env |= {name: item for name, _, item in (word.partition("=") for word in _split(value, line, reading))}
-        elif key == "EnvironmentFile" and (Path(value.lstrip("-")).is_file() or not value.startswith("-")):
-            from_files |= read_env_file(Path(value.lstrip("-")))
+        elif key == "EnvironmentFile" and (os.path.isfile(value.lstrip("-")) or not value.startswith("-")):
+            from_files |= read_env_file(reading.path.absolute().parent / value.lstrip("-"), reading)
         elif key == "WorkingDirectory":
             directory = value.lstrip("-")
         elif key == "ExecStart":
@@ -59,16 +60,23 @@ def read_systemd(text: str, reading: Reading) -> None:
     for line, words in starts:
         expanded = [part for word in words for part in _expand(word, env, line, reading)]
         scope = Scope(line=line, env=env, directory=directory, not_carried=tuple(filter(str.isalnum, unread)))
-        read_command(expanded, scope, reading, script_runner(reading))
+        read_command(expanded, scope, reading)
 
 
 def _settings(text: str, reading: Reading) -> Iterator[tuple[int, str, str]]:
     """A comment may stand inside a continued line."""
     start, pending, path = 0, "", reading.path.absolute()
-    filled = {"%": "%", "h": str(Path.home()), "Y": str(path.parent), "y": str(path)} | reading.variables
+    filled = {"%": "%", "h": str(Path.home()), "Y": str(path.parent), "y": str(path)}
+    if not path.stem.endswith("@"):  # A template's name is complete only with its instance.
+        prefix, _, instance = path.stem.partition("@")
+        filled |= {"N": path.stem, "n": f"{path.stem}.service", "p": prefix, "i": instance}
+    filled |= reading.variables
+    in_section = False
     for number, line in enumerate([*text.split("\n"), ""], 1):
-        if line.lstrip().startswith(("#", ";")):
+        # systemd ignores what stands before the first section.
+        if line.lstrip().startswith(("#", ";")) or not (in_section := in_section or line.lstrip().startswith("[")):
             continue
+        reading.spend(number, 0.5 + len(line) / 10)
         start, pending = start or number, pending + line.strip()
         if pending.endswith("\\"):
             pending = pending[:-1] + " "
@@ -93,7 +101,9 @@ def _expand(word: str, env: dict[str, str], line: int, reading: Reading) -> list
     """`$NAME` alone becomes several words, and `${NAME}` never does."""
 
     def value(name: str) -> str:
-        return given[name] if name in (given := reading.variables | env) else reading.unset(line, name)
+        text = given[name] if name in (given := ChainMap(env, reading.variables)) else reading.unset(line, name)
+        reading.spend(line, 1 + len(text) / 10)
+        return text
 
     if re.fullmatch(r"\$\w+", word):
         return _split(value(word[1:]), line, reading)

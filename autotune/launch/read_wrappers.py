@@ -34,9 +34,9 @@ class Unwrapped(NamedTuple):
 def unwrap(words: list[str], scope: Scope, reading: Reading) -> Unwrapped:
     kept: list[str] = []
     while words and (program := os.path.basename(words[0])) in _WRAPPERS:
-        start = next(
-            (i for i in range(1, len(words)) if starts_program(words, i) and not _is_subcommand(words, i)), len(words)
-        )
+        reading.spend(scope.line, len(words) / 4)
+        starts = (i for i in range(1, len(words)) if _starts_command(words, i) and not _is_subcommand(words, i))
+        start = next(starts, len(words))
         own, words = words[:start], words[start:]
         if program in APPTAINER:
             own, scope = _apptainer(own, scope, reading, runs_vllm="vllm" in " ".join([*own, *words]), command=words)
@@ -47,7 +47,7 @@ def unwrap(words: list[str], scope: Scope, reading: Reading) -> Unwrapped:
         elif program in _PLACING:
             scope = replace(scope, not_carried=(*scope.not_carried, program))
         else:
-            scope = replace(scope, env=scope.env | _assignments(own))
+            scope = _environment_after(program, own, scope, reading)
     return Unwrapped(kept, words, scope)
 
 
@@ -56,6 +56,27 @@ def starts_program(words: list[str], index: int) -> bool:
     # An environment or a package is often called vllm too.
     is_value = words[index - 1] in _TAKE_A_NAME and words[index + 1 : index + 2] != ["serve"]
     return bool(_PROGRAM.fullmatch(name) or name in _WRAPPERS) and "=" not in words[index] and not is_value
+
+
+def _starts_command(words: list[str], index: int) -> bool:
+    """The plain wrappers take only options, their values, numbers and assignments before their command."""
+    is_own = re.match(r"[-+\d\0]|\w+=", words[index]) or re.fullmatch(r"-[ugCUcnpoesk]|--[a-z]+", words[index - 1])
+    return starts_program(words, index) or (os.path.basename(words[0]) in _DROPPED and not is_own)
+
+
+def _environment_after(program: str, own: list[str], scope: Scope, reading: Reading) -> Scope:
+    """`env` can remove variables, and `sudo` removes all unless it is told to keep them."""
+    env, options = scope.env, {word.partition("=")[0] for word in own if word.startswith("-")}
+    reading.known("".join(word for word in own if program in ("env", "sudo") and not re.match(r"\w+=", word)))
+    if program == "env":
+        if options - {"-i", "-", "--", "--ignore-environment", "-u", "--unset"}:
+            reading.refuse(scope.line, "of the options of `env`, only -i and -u are followed. Remove the others.")
+        removed = env if options & {"-i", "-", "--ignore-environment"} else _option_values(own, "-u", "--unset")
+        env = {name: value for name, value in env.items() if name not in removed}
+    elif program in ("sudo", "doas") and not any(re.fullmatch(r"-\w*E\w*|--preserve-env", word) for word in own):
+        listed = ",".join(word.partition("=")[2] for word in own if word.startswith("--preserve-env=")).split(",")
+        env = {name: value for name, value in env.items() if name in listed}
+    return replace(scope, env=env | _assignments(own))
 
 
 def _is_subcommand(words: list[str], index: int) -> bool:

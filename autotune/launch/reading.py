@@ -1,7 +1,9 @@
 """What the readers of launch files share: the state a command runs in, and values that cannot be known."""
 
+import contextlib
 import os
 import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
@@ -10,6 +12,7 @@ from autotune.errors import InputError
 from autotune.files import read_text
 from autotune.launch.launch import Container, Launch
 
+_MOST_STEPS, _MOST_DEPTH = 40_000, 16
 # An unknown value travels inside strings as a marker, and is refused only if it reaches vLLM.
 # Launch files hold no NUL, so a marker cannot be forged.
 _MARKER = re.compile("\0(\\d+)\0")
@@ -21,6 +24,8 @@ class Unknown:
     why: str
     variable: str = ""
     """Set where the value is just a variable that the file leaves to the environment."""
+    demanded: bool = False
+    """The launch does not start without that variable, as with `${NAME:?}`."""
 
 
 @dataclass(frozen=True)
@@ -33,32 +38,74 @@ class Found:
 @dataclass
 class Reading:
     path: Path
+    read_script: Callable[[str, Sequence[str], "Scope", "Reading", str], None]
+    """It reads shell text, given its arguments and its `$0`."""
+    read_compose: Callable[[Sequence[str], "Scope", "Reading"], None]
+    """It reads the files of `docker compose`, given the words after that. Files of any kind may lead to these two."""
     variables: dict[str, str] = field(default_factory=dict)
     """The values of `--var`. They stand for the environment and the arguments that the file is run with."""
+    withheld: tuple[str, ...] = ()
+    """These variables are known to be withheld, so their values may stay unknown."""
     texts: list[str] = field(default_factory=list)
     """The contents of the file and of those that it brings in."""
     found: list[Found] = field(default_factory=list)
+    default_service: str | None = None
+    """The name of the server that is meant unless `--service` says otherwise."""
     notices: list[str] = field(default_factory=list)
+    written: set[str] = field(default_factory=set)
+    """The files that a script writes as it runs."""
     _unknowns: list[Unknown] = field(default_factory=list)
+    _markers: dict[Unknown, str] = field(default_factory=dict)
+    _steps: float = 0
+    _depth: int = 0
 
     def refuse(self, line: int, why: str) -> NoReturn:
         raise InputError(f"{self.path}, line {line}: {why}")
 
     def notice(self, line: int, text: str) -> None:
+        self.spend(line, len(self.notices) / 100)
         if (notice := f"Line {line}: {text}") not in self.notices:
             self.notices.append(notice)
 
+    def spend(self, line: int, steps: float) -> None:
+        """Count the work done, so that no file can keep a reader busy for long."""
+        self._steps += steps
+        if self._steps > _MOST_STEPS:
+            self.refuse(line, "the file takes too long to follow. Keep just the launch.")
+
+    @contextlib.contextmanager
+    def nested(self, line: int, path: Path | None = None) -> Iterator[None]:
+        """One call, shell or file deeper. With `path`, that is the file being read until the block ends."""
+        if self._depth > _MOST_DEPTH:
+            self.refuse(line, "calls or files are nested too deeply here. Start vLLM directly.")
+        outer, self.path, self._depth = self.path, path or self.path, self._depth + 1
+        yield
+        self.path, self._depth = outer, self._depth - 1
+
     def include(self, path: str | Path) -> str:
+        """The text of a further file."""
+        if os.path.normpath(path) in self.written:
+            raise InputError(f"{self.path} writes {path} as it runs, and the file is never run. Write the values out.")
         self.texts.append(read_text(Path(path)))
+        self.spend(1, 10 + len(self.texts[-1]) / 20)
         return self.texts[-1]
 
     def unknown(self, line: int, why: str) -> str:
-        self._unknowns.append(Unknown(line, why))
-        return f"\0{len(self._unknowns) - 1}\0"
+        return self._marker(Unknown(line, why))
 
-    def unset(self, line: int, variable: str) -> str:
-        self._unknowns.append(Unknown(line, f"${variable} is not set in the file", variable))
-        return f"\0{len(self._unknowns) - 1}\0"
+    def unset(self, line: int, variable: str, demanded: bool = False) -> str:
+        return self._marker(Unknown(line, f"${variable} is not set in the file", variable, demanded))
+
+    def opaque(self, text: str) -> str:
+        """An unknown value for the same reason as this one, which no empty environment decides."""
+        first, *_ = self.unknowns_in(text) or [Unknown(1, "a value cannot be worked out")]
+        return self.unknown(first.line, first.why)
+
+    def _marker(self, unknown: Unknown) -> str:
+        if unknown not in self._markers:
+            self._markers[unknown] = f"\0{len(self._unknowns)}\0"
+            self._unknowns.append(unknown)
+        return self._markers[unknown]
 
     def unknowns_in(self, text: str) -> list[Unknown]:
         return [self._unknowns[int(number)] for number in _MARKER.findall(text)]
@@ -99,21 +146,21 @@ class Scope:
 
     def file_on_host(self, reading: Reading, path: str) -> str | None:
         """Where a file that the command names is on this host. None if it is not there, or not known."""
-        if reading.unknowns_in(path + self.directory):
-            return None
         found = self.container.host_path(path) if self.container else self.host_path(reading, path)
         return found if found and os.path.isfile(found) else None
 
     def host_path(self, reading: Reading, path: str) -> str:
         """Relative paths start where the file has changed to, or else beside it."""
+        if "\0" in path or ("\0" in self.directory and not path.startswith(("/", "~"))):
+            return self.directory + path
         return os.path.normpath(os.path.join(reading.path.absolute().parent, self.directory, os.path.expanduser(path)))
 
 
-def read_env_file(path: Path) -> dict[str, str]:
+def read_env_file(path: str | Path, reading: Reading) -> dict[str, str]:
     """`NAME=value` lines, as docker, compose and systemd take them."""
-    lines = re.findall(r"^\s*(?:export\s+)?([A-Za-z_]\w*)[ \t]*=[ \t]*(.*?)\s*$", read_text(path), re.MULTILINE)
+    lines = re.findall(r"^[ \t]*+(?:export +)?([A-Za-z_]\w*)[ \t]*=[ \t]*(.*\S)?", reading.include(path), re.MULTILINE)
     quoted = {name: re.fullmatch(r"""(["'])(.*)\1(\s+#.*)?""", value) for name, value in lines}
-    return {name: match[2] if (match := quoted[name]) else re.sub(r"\s+#.*", "", value) for name, value in lines}
+    return {name: match[2] if (match := quoted[name]) else re.split(r"\s#", value)[0].rstrip() for name, value in lines}
 
 
 def line_of(text: str, *needles: object) -> int:
@@ -123,3 +170,14 @@ def line_of(text: str, *needles: object) -> int:
         hits = (n for n in range(start, len(lines)) if needle in lines[n] and not lines[n].lstrip().startswith("#"))
         start = next(hits, start)
     return start + 1
+
+
+@contextlib.contextmanager
+def laid_out(reading: Reading) -> Iterator[None]:
+    """Refuse a YAML file if a part of it has another type than its format gives it, which readers rely on."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError, StopIteration):
+        raise InputError(
+            f"{reading.path} has a part that is not laid out as its format asks. Check its indentation."
+        ) from None

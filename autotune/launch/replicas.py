@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 
 from autotune.launch.launch import Launch
-
-DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
+from autotune.launch.variables import DEVICE_VARIABLES
 
 
 def as_replicas(launch: Launch, groups: Sequence[Sequence[str]], by_cuda: bool) -> list[Launch]:
@@ -20,12 +19,13 @@ def _replica(launch: Launch, index: int, gpus: str, by_cuda: bool) -> Launch:
         env |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": gpus}
     if "uds" in args:
         args["uds"] = f"{args['uds']}.{index}"
-    elif not (inside and inside.ports):
+    elif not (inside and inside.ports) or inside.on_host_network:
         args["port"] = (port if type(port := args.get("port")) is int else 8000) + index
     if inside:
         inside = inside.but(
             name=inside.name and f"{inside.name}-{index}",
-            ports=tuple(_shifted(port, index) for port in inside.ports),
+            # The host's network publishes nothing.
+            ports=() if inside.on_host_network else tuple(_shifted(port, index) for port in inside.ports),
             gpus="all" if by_cuda else gpus,
         )
     return launch.but(args=args, env=env, container=inside)

@@ -1,8 +1,11 @@
-"""What marks a value as a secret: its name, or its own form."""
+"""What marks a value as a secret, and what shows a variable's value to be harmless."""
 
 import functools
 import itertools
+import os
 import re
+
+from autotune.launch.variables import bears_on_vllm
 
 HIDDEN = "<secret>"
 
@@ -13,12 +16,21 @@ _PLACES = ("path", "file", "dir")
 _SWITCHES = ("", "0", "1", "true", "false", "yes", "no", "on", "off", "none", "null")
 _DIGESTS = re.compile(r"(?i)revision|commit|sha|hash|digest|version|model|tokenizer|devices")
 
-_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^\s/]+(?=@)|(://)[\w.~%-]{16,}(?=@)")
+# With or without a scheme. An image's `name:tag@sha256:...` has the same form.
+_URL_PASSWORD = re.compile(
+    r"((?:://|(?<![\w.%/:-]))[\w.%-]{0,64}:)(?!//)[^\s\"']{1,256}(?=@(?!sha256:)[\w\[])|(://)[\w.~%-]{16,256}(?=@)"
+)
+_URL_PATH = re.compile(r"(://[\w.:-]{1,256}/)([^\s\"']+)")
 _AUTHORIZATION = re.compile(r"\b((?:Bearer|Basic|bearer)(?: |%20))(?!\$)(?![a-z]+\b(?![=-]))[\w.~+/=-]{6,}")
 _KNOWN_TOKEN = re.compile(r"\b(?:hf_\w{30,}|sk-[\w-]{20,}|gh[pousr]_\w{30,}|glpat-[\w-]{20,}|A[KS]IA[A-Z0-9]{16})")
 _NAMED_VALUE = re.compile(
     r"""(?<![\w-])([\w-]{2,64})(\\?["']?(?:: *|=))(?=(\[[^\]\n]{0,999}\]|'[^'\n]*'|\\?"[^"\n]*"|[^\s,;&"'}]+))"""
 )
+_NUMBERS = re.compile(r"[-+]?\d{1,12}(\.\d{1,9})?[A-Za-z]{0,3}([ ,;|-]+\d{1,5}(\.\d)?[a-z]?){0,64}")
+_WORD = re.compile(r"([A-Z]?[a-z]{1,15}|[A-Z]{1,15})?(\d{1,4}([A-Za-z]\d{0,4}[A-Za-z]?)?)?")
+_MOST_WORDS = 7
+_PATH = re.compile(r"(~|\.{1,2})?/(?!/)[\w .,+/~-]*|\.{0,2}")
+_ADDRESS = re.compile(r"(\w+://)?(\[[\da-f:]+\]|[\w.-]+)(:\d{1,5})?(/(v\d|traces|metrics)?)*")
 _UUID = re.compile(r"(?<!GPU-)(?<!MIG-)\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b")
 
 
@@ -32,9 +44,36 @@ def is_secret(name: str, value: str | None = None) -> bool:
     return hide_by_form(value) != value or (_looks_random(value) and not _DIGESTS.search(name))
 
 
+def is_harmless(name: str, value: str) -> bool:
+    """Whether a variable's value may be stored. No list of secrets' forms is complete, so this lists safe ones."""
+    if is_secret(name, value):
+        return False
+    if bears_on_vllm(name) and not re.search("@|://", value) and not value.startswith("/"):
+        return True
+    words = re.split(r"[ ,._/-]+", value)
+    return bool(
+        _NUMBERS.fullmatch(value)
+        or (len(words) <= _MOST_WORDS and all(map(_WORD.fullmatch, words)))
+        or all(map(_is_path, value.split(":")))
+        or (bears_on_vllm(name) and _ADDRESS.fullmatch(value))
+        or (_DIGESTS.search(name) and re.fullmatch("[0-9a-f]{7,64}", value))
+    )
+
+
+def _is_path(text: str) -> bool:
+    """A key in base64 may begin with a slash too."""
+    return os.path.lexists(text) if text[:1] == "/" and _holds_token(text) else bool(_PATH.fullmatch(text))
+
+
+def _holds_token(path: str) -> bool:
+    """Whether a part of the path is random, other than as a commit's hash is."""
+    return any(_looks_random(part) and not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", part) for part in path.split("/"))
+
+
 def hide_by_form(text: str) -> str:
-    """The text without passwords in URLs, authorization headers, known tokens, and values after a secret's name."""
-    text = _URL_PASSWORD.sub(lambda match: (match[1] or match[2]) + HIDDEN, text)
+    """The text without secrets in URLs, authorization headers, known tokens, and values after a secret's name."""
+    text = _URL_PASSWORD.sub(lambda match: (match[1] or match[2]) + HIDDEN, text) if "@" in text else text
+    text = _URL_PATH.sub(lambda match: match[1] + HIDDEN if _holds_token(match[2]) else match[0], text)
     text = _KNOWN_TOKEN.sub(HIDDEN, _AUTHORIZATION.sub(rf"\1{HIDDEN}", text))
     kept, position = [], 0
     for match in _NAMED_VALUE.finditer(text):

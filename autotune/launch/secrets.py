@@ -10,7 +10,7 @@ from typing import Any
 
 from autotune.errors import InputError
 from autotune.launch.launch import Launch
-from autotune.launch.secret_signs import HIDDEN, hide_by_form, is_secret
+from autotune.launch.secret_signs import HIDDEN, hide_by_form, is_harmless, is_secret
 
 SECRET_FLAGS = {"api-key": "VLLM_API_KEY", "hf-token": "HF_TOKEN"}
 PLACEHOLDER = re.compile(r"\$\{(\w+)\}")
@@ -32,7 +32,7 @@ def withhold_secrets(launch: Launch) -> tuple[Launch, dict[str, str]]:
     """The launch without its secrets, and those as environment variables."""
     if hide_by_form(launch.model) != launch.model:
         raise InputError("The model's address holds a password or token. Give it in a variable, which is not stored.")
-    secrets = {name: value for name, value in launch.env.items() if is_secret(name, value)}
+    secrets = {name: value for name, value in launch.env.items() if not is_harmless(name, value)}
     env, args = {name: value for name, value in launch.env.items() if name not in secrets}, {}
     for flag, value in launch.args.items():
         if (variable := secret_variable(flag)) and not isinstance(value, bool):
@@ -49,6 +49,8 @@ def withhold_secrets(launch: Launch) -> tuple[Launch, dict[str, str]]:
 
 def with_secrets(words: Iterable[str], secrets: Mapping[str, str]) -> list[str]:
     """The words of a command, with each placeholder filled in."""
+    words = list(words)
+    check_secrets((name for word in words for name in PLACEHOLDER.findall(word) if name[:7] == "SECRET_"), secrets)
 
     def filled(word: str) -> str:
         escape = (lambda text: json.dumps(text)[1:-1]) if word.startswith("{") else str
@@ -57,9 +59,17 @@ def with_secrets(words: Iterable[str], secrets: Mapping[str, str]) -> list[str]:
     return [filled(word) if "${SECRET_" in word else word for word in words]
 
 
-def redact(text: str, env: Mapping[str, str]) -> str:
-    """Hide the values of secret variables, and whatever has the form of a secret."""
-    hidden = (value for name, value in env.items() if len(value) >= _SHORTEST_HIDDEN and is_secret(name, value))
+def check_secrets(needed: Iterable[str], secrets: Mapping[str, str]) -> None:
+    if missing := sorted(set(needed) - secrets.keys()):
+        raise InputError(
+            f"The launch needs {', '.join(missing)}, whose value may be secret and so is stored nowhere. "
+            "Set it in the environment, and give the command again."
+        )
+
+
+def redact(text: str, secrets: Mapping[str, str]) -> str:
+    """Hide the values of these secrets, and whatever has the form of a secret."""
+    hidden = (value for value in secrets.values() if len(value) >= _SHORTEST_HIDDEN)
     for value in sorted(hidden, key=len, reverse=True):
         for spelled in (value, json.dumps(value)[1:-1], repr(value)[1:-1]):
             text = text.replace(spelled, HIDDEN)
@@ -73,6 +83,8 @@ def redact_source(text: str, launch: Launch) -> str:
     values += withhold_secrets(launch)[1].values()
     assignments = re.findall(r"""([\w-]+)["']?(?=(?:=|: +|\s+value: +|\s*,\s*|\s*\n\s*- +)["']?([^\s"']+))""", text)
     values += [value for name, value in assignments if len(value) >= _SHORTEST_HIDDEN and is_secret(name, value)]
+    variables = ((name, value) for name, value in assignments if name.isupper() and "$" not in value)
+    values += [value for name, value in variables if "://" in value and not is_harmless(name, value)]
     for value in sorted(filter(None, values), key=len, reverse=True):
         text = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", HIDDEN, text)
     return redact(text, {})
@@ -88,6 +100,10 @@ def _withheld(path: tuple[str, ...], value: Any, secrets: dict[str, str], name: 
     numeric = type(value) is int and re.search("(?i)passw|secret", name)
     if not (numeric or isinstance(value, str)) or PLACEHOLDER.fullmatch(str(value)) or not is_secret(name, str(value)):
         return value
+    return _placeholder(path, value, secrets)
+
+
+def _placeholder(path: tuple[str, ...], value: Any, secrets: dict[str, str]) -> str:
     variable = re.sub(r"[^A-Z0-9]+", "_", "_".join(["SECRET", *path]).upper())
     while secrets.setdefault(variable, str(value)) != str(value):
         variable += "_"
@@ -99,7 +115,12 @@ def _withheld_words(place: str, words: tuple[str, ...], secrets: dict[str, str])
     kept = []
     for before, word in zip(("", *words), words, strict=False):
         if named := re.fullmatch(r"([\w-]+)=(.*)", word, re.DOTALL):
-            kept.append(f"{named[1]}={_withheld((named[1],), named[2], secrets)}")
+            is_variable = not (named[1].startswith("-") or place == "option" or PLACEHOLDER.fullmatch(named[2]))
+            unsafe = is_variable and not is_harmless(named[1], named[2])
+            value = (
+                _placeholder((named[1],), named[2], secrets) if unsafe else _withheld((named[1],), named[2], secrets)
+            )
+            kept.append(f"{named[1]}={value}")
         else:
             name = before if before.startswith("--") and "=" not in before and not word.startswith("-") else place
             kept.append(_withheld((name,), word, secrets))

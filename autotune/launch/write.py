@@ -3,20 +3,18 @@
 A secret is never written: its variable is taken from the environment of whoever runs the result.
 """
 
-import io
 import ipaddress
 import re
 import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+import yaml
 
+from autotune.launch.compose_service import COMPOSE_OPTIONS
 from autotune.launch.container_command import entry_words
 from autotune.launch.flags import render_flag, render_flags
 from autotune.launch.launch import Container, Launch, counted_gpus
-from autotune.launch.read_compose import COMPOSE_OPTIONS
 
 DEFAULT_IMAGE = "vllm/vllm-openai:latest"
 _SHEBANG = "#!/usr/bin/env bash\n"
@@ -213,17 +211,16 @@ def _comments(lines: Sequence[str]) -> str:
 
 
 def _dump(document: dict[str, Any], escape_dollars: bool = False) -> str:
-    def quoted(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key if _PLAIN.fullmatch(str(key)) else quoted(key): quoted(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [quoted(item) for item in value]
-        if isinstance(value, str) and not _PLAIN.fullmatch(value):
-            return DoubleQuotedScalarString(value.replace("$", "$$") if escape_dollars else value)
-        return value
+    class Dumper(yaml.SafeDumper):
+        def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+            super().increase_indent(flow, indentless=False)
 
-    yaml, text = YAML(), io.StringIO()
-    yaml.width = 10_000
-    yaml.indent(mapping=2, sequence=4, offset=2)
-    yaml.dump(quoted(document), text)
-    return text.getvalue()
+        def ignore_aliases(self, data: Any) -> bool:
+            return True
+
+        def text(self, value: str) -> yaml.ScalarNode:
+            spelled, style = value.replace("$", "$$") if escape_dollars else value, '"' * (not _PLAIN.fullmatch(value))
+            return self.represent_scalar("tag:yaml.org,2002:str", spelled, style or None)
+
+    Dumper.add_representer(str, Dumper.text)
+    return yaml.dump(document, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=2**30)

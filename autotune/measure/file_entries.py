@@ -36,7 +36,7 @@ class Lines:
         self.size = path.stat().st_size if self._piped is None else len(self._piped)
 
     def __iter__(self) -> Iterator[str]:
-        return read_lines(self.path, FILE_LIMIT) if self._piped is None else io.StringIO(self._piped)
+        return read_lines(self.path, FILE_LIMIT, ARRAY_LIMIT) if self._piped is None else io.StringIO(self._piped)
 
     def whole(self) -> str:
         return read_text(self.path, ARRAY_LIMIT) if self._piped is None else self._piped

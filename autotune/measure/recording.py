@@ -12,18 +12,26 @@ from autotune.engine.traffic_metrics import Histogram, Scrape
 
 _MOST_ROWS = 20_000
 _LEAST_REUSE = 0.02
+_PULL_TO_MIDDLE = 0.05
+"""It is weak, and decides only what the scrapes leave open."""
 
 
 @dataclass
 class Recording:
     first: Scrape
     last: Scrape
+    context: int | None = None
     seconds: list[float] = field(default_factory=lambda: [0.0])
     finished: list[int] = field(default_factory=lambda: [0])
     """So many requests had ended at each of those times."""
     in_flight: list[float] = field(default_factory=list)
+    prompts: list[Histogram] = field(default_factory=list)
+    outputs: list[Histogram] = field(default_factory=list)
+    """These two hold what each scrape added."""
 
     def add(self, scrape: Scrape, seconds: float) -> None:
+        self.prompts.append(scrape.prompts.since(self.last.prompts))
+        self.outputs.append(scrape.outputs.since(self.last.outputs))
         self.last = scrape
         self.seconds.append(seconds)
         self.finished.append(scrape.prompts.count - self.first.prompts.count)
@@ -47,8 +55,10 @@ class Recording:
     def rows(self) -> list[dict[str, Any]]:
         """Very many requests are thinned out, and the time shrinks with them, so that the rate stays."""
         count, draw = min(self.requests, _MOST_ROWS), random.Random(0)
-        prompts = draw.sample(_lengths(self.last.prompts.since(self.first.prompts), count), count)
-        outputs = draw.sample(_lengths(self.last.outputs.since(self.first.outputs), count), count)
+        prompts = draw.sample(_lengths(self.prompts, count, self.context), count)
+        outputs = draw.sample(_lengths(self.outputs, count, self.context), count)
+        # Paired at random, a long prompt may get a long answer, which no request can have had.
+        outputs = [max(min(output, (self.context or math.inf) - prompt), 1) for prompt, output in zip(prompts, outputs, strict=True)]
         spans = zip(itertools.pairwise(self.seconds), itertools.pairwise(self.finished), strict=True)
         ends = np.concatenate([np.linspace(*times, after - before, endpoint=False) for times, (before, after) in spans])
         times = ends[np.arange(count) * self.requests // count] * count / self.requests
@@ -59,14 +69,25 @@ class Recording:
         ]
 
 
-def _lengths(histogram: Histogram, count: int) -> list[int]:
-    """Each length lies equally far up its bucket, just so far that their mean is the true one."""
-    bounds = sorted(histogram.at_most)
-    lows = [1.0, *(bound + 1 for bound in bounds[:-1])]
-    highs = [bound if bound < math.inf else max(histogram.tokens, lows[-1]) for bound in bounds]
-    ranks = (np.arange(count) + 0.5) * histogram.count / count
-    at = np.minimum(np.searchsorted([histogram.at_most[bound] for bound in bounds], ranks), len(bounds) - 1)
-    low, high = np.take(lows, at), np.take(highs, at)
-    mean = histogram.tokens / max(histogram.count, 1)
-    share = np.clip((mean - low.mean()) / max((high - low).mean(), 1e-9), 0, 1)
-    return [max(round(length), 1) for length in low + share * (high - low)]
+def _lengths(steps: list[Histogram], count: int, context: int | None) -> list[int]:
+    """So many lengths, each the mean of its bucket.
+
+    A histogram gives each bucket's count, and only the sum of all lengths. But each scrape adds another mix of
+    buckets with another sum, and least squares finds the means from those.
+    """
+    bounds = sorted(steps[-1].at_most)
+    counts = np.diff([[step.at_most.get(bound, 0) for bound in bounds] for step in steps], prepend=0)
+    sums, totals = np.array([step.tokens for step in steps]), counts.sum(axis=0)
+    low = np.array([1.0, *(bound + 1 for bound in bounds[:-1])])
+    # vLLM's buckets rise by at most 2.5 times, and stop before the first that would exceed the context.
+    high = np.maximum(np.minimum(bounds, context - 1 if context else 2.5 * low[-1]), low)
+    # Lengths scatter in proportion to their bucket's width, so a scrape with wide buckets says less about narrow ones.
+    width, middle = high - low + 1, (low + high) / 2
+    weights = 1 / np.sqrt(np.maximum(counts @ width**2, 1))
+    design = np.vstack([counts * width * weights[:, None], _PULL_TO_MIDDLE * np.eye(len(bounds))])
+    wanted = np.concatenate([(sums - counts @ middle) * weights, np.zeros(len(bounds))])
+    means = np.clip(middle + width * np.linalg.lstsq(design, wanted, rcond=None)[0], low, high)
+    room = high - means if sums.sum() > totals @ means else means - low
+    means += room * np.clip((sums.sum() - totals @ means) / max(totals @ room, 1e-9), -1, 1)
+    ranks = (np.arange(count) + 0.5) * totals.sum() / count
+    return [round(length) for length in means[np.minimum(np.searchsorted(totals.cumsum(), ranks), len(bounds) - 1)]]

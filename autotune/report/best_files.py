@@ -9,6 +9,7 @@ from autotune.errors import StudyError
 from autotune.report.export import export
 from autotune.report.result import Result
 from autotune.search.history import Trial
+from autotune.writing import write_file
 
 _FORMS = {".yaml": "yaml", ".sh": "shell"}
 _CHECKSUM = re.compile(r"# Checksum (\w+): autotune updates this file only while it is unedited\.\n")
@@ -22,8 +23,9 @@ def write_best(result: Result, folder: Path) -> list[str]:
     for suffix, form in _FORMS.items():
         own, path = folder / f"best{suffix}", _place(result, folder, suffix)
         try:
-            if _is_unedited(result, path):
-                _replace(path, _with_checksum(export(result, result.best, form)), 0o755 if form == "shell" else 0o644)
+            text = _with_checksum(export(result, result.best, form))
+            if _is_unedited(result, path) and not (path.exists() and _text(path) == text):
+                write_file(path, text, 0o777 if form == "shell" else 0o666)
         except OSError as error:
             raise StudyError(f"Cannot write {path}: {error.strerror}. Free some space, and resume.") from None
         if path != own:
@@ -75,16 +77,3 @@ def _body(text: str) -> str:
 
 def _text(path: Path) -> str:
     return path.read_text(encoding="utf-8", errors="replace")
-
-
-def _replace(path: Path, text: str, mode: int) -> None:
-    """In one step, so that a full disk or a signal leaves the old file whole."""
-    if path.exists() and _text(path) == text:
-        return
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.chmod(mode)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

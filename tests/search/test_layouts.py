@@ -4,8 +4,8 @@ import shutil
 import subprocess
 
 import pytest
+import yaml
 from playwright.sync_api import sync_playwright
-from ruamel.yaml import YAML
 
 from autotune.launch.launch import Container, Launch
 from autotune.launch.replicas import as_replicas
@@ -74,7 +74,7 @@ def test_vllms_own_data_parallelism_is_exported_where_it_is_as_good(penalty, exp
     tune = {"tensor-parallel-size": [1, 2], "data-parallel-size": [1, 2]}
     state, _ = study(TWO_CARDS, 3600, world, objective="capacity", slo="tpot_p95<=40ms", tune=tune)
     assert state.best.settings == {expected: 2}
-    services = YAML().load(export(Result(state), state.best, "compose"))["services"].values()
+    services = yaml.safe_load(export(Result(state), state.best, "compose"))["services"].values()
     devices = [service["deploy"]["resources"]["reservations"]["devices"][0].get("device_ids") for service in services]
     assert devices == ([["0"], ["1"]] if expected == "replicas" else [None])
 

@@ -9,7 +9,7 @@ from autotune.engine.container import container_of
 from autotune.errors import InputError
 from autotune.hardware.gpus import Gpu, compute_pids, find_gpus
 from autotune.launch.launch import Launch, counted_gpus
-from autotune.launch.replicas import DEVICE_VARIABLES
+from autotune.launch.variables import DEVICE_VARIABLES
 from autotune.units import GIB
 
 # A desktop takes up to this much of a card. A repair makes room for that; more means another workload.

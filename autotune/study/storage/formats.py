@@ -11,6 +11,7 @@ from autotune.search.problem import Problem
 from autotune.study.state import Progress, Status
 from autotune.study.storage.database import DATABASE, STUDY_NAME, storage_url, writing
 from autotune.study.storage.optuna_trials import NUMBER, recorded
+from autotune.writing import replacing
 
 FORMAT = 2
 
@@ -35,12 +36,9 @@ def with_status(progress: Progress) -> Progress:
 
 def migrate(old: optuna.Study, folder: Path) -> None:
     """Format 1 has text parameters and no durations. Optuna cannot change those, so a copy replaces the database."""
-    with writing(folder):
-        attributes, draft = current_attributes(old), folder / f"{DATABASE}-draft"
+    with writing(folder), replacing(folder / DATABASE) as draft:
+        attributes = current_attributes(old)
         problem = Problem.model_validate(attributes["problem"])
-        for left in folder.glob(f"{draft.name}*"):
-            left.unlink()
-        draft.touch(0o600)
         storage = optuna.storages.RDBStorage(storage_url(draft, "rw"))
         new = optuna.create_study(storage=storage, study_name=STUDY_NAME, direction=old.direction)
         for name, value in attributes.items():
@@ -56,4 +54,3 @@ def migrate(old: optuna.Study, folder: Path) -> None:
             )
             new.add_trial(frozen)
         storage.engine.dispose()
-        draft.replace(folder / DATABASE)

@@ -24,6 +24,7 @@ from autotune.study.storage.database import (
 from autotune.study.storage.folder import log_path
 from autotune.study.storage.formats import FORMAT, current_attributes, migrate, with_status
 from autotune.study.storage.optuna_trials import recorded
+from autotune.writing import write_file
 
 _SMALLEST_PAGE = 512
 _LAST_TABLES = {"studies", "alembic_version"}
@@ -142,4 +143,5 @@ class Store:
             path.parent.mkdir(0o700, exist_ok=True)
             if self._log_bytes is None:
                 self._log_bytes = sum(file.stat().st_size for file in path.parent.iterdir())
-            self._log_bytes += path.write_text(log if self._log_bytes < _LOG_SPACE else log[-16_384:], encoding="utf-8")
+            write_file(path, kept := log if self._log_bytes < _LOG_SPACE else log[-16_384:], 0o600)
+            self._log_bytes += len(kept)
