@@ -71,7 +71,7 @@ class Study:
         result = self._result
         if result.verdict is None or result.best is None:
             return None
-        launch, score = result.launch(result.best), result.figures(result.best).score
+        launch, score = result.exported(result.best), result.figures(result.best).score
         argv = [launch.model, *render_flags(launch.args)]
         return BestLaunch(
             model=launch.model, args=launch.args, env=launch.env, argv=argv, trial=result.best.number, score=score

@@ -14,13 +14,15 @@ from autotune.errors import InputError
 
 
 @contextlib.contextmanager
-def replacing(path: Path, mode: int = 0o666, widest: int = 0o7777) -> Iterator[Path]:
+def replacing(path: Path, mode: int = 0o666, like: Path | None = None) -> Iterator[Path]:
     """Give an empty draft to be filled, which takes the file's place in one step if the block ends well.
 
-    `mode` is for a new file, less the umask. A file that exists keeps its owner, and its mode within `widest`.
+    A file that exists keeps its owner and its mode. A new one has `mode`, less the umask. A copy of the file `like`,
+    which may hold secrets, has that file's mode if it is new, and is no more open than that if it is not.
     """
     path = Path(os.path.realpath(path))
-    before = path.stat() if path.exists() else None
+    model = like.stat() if like else None
+    before = path.stat() if path.exists() else model
     draft = _new_draft(path, 0o600 if before else mode)
     try:
         yield draft
@@ -29,23 +31,23 @@ def replacing(path: Path, mode: int = 0o666, widest: int = 0o7777) -> Iterator[P
         if before:
             with contextlib.suppress(PermissionError):
                 os.chown(draft, before.st_uid, before.st_gid)
-            draft.chmod(stat.S_IMODE(before.st_mode) & widest)
+            draft.chmod(stat.S_IMODE(before.st_mode) & (model or before).st_mode)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def write_file(path: Path, text: str, mode: int = 0o666, widest: int = 0o7777) -> None:
+def write_file(path: Path, text: str, mode: int = 0o666, like: Path | None = None) -> None:
     """Write the text through `replacing`. A device or a pipe, such as /dev/stdout, is only written to."""
     is_stream = path.exists() and not path.is_file()
-    with contextlib.nullcontext(path) if is_stream else replacing(path, mode, widest) as target:
+    with contextlib.nullcontext(path) if is_stream else replacing(path, mode, like) as target:
         target.write_bytes(text.encode(errors="replace"))
 
 
-def write_output(path: Path, text: str, mode: int = 0o666, widest: int = 0o7777) -> None:
+def write_output(path: Path, text: str, mode: int = 0o666, like: Path | None = None) -> None:
     """Write the file that `-o` names."""
     with _as_output(path):
-        write_file(path, text, mode, widest)
+        write_file(path, text, mode, like)
 
 
 def check_output(path: Path, new: bool = False) -> None:

@@ -80,7 +80,7 @@ class Script:
             self.literal,
             lambda: f'"{self.expansion(depth)}"',
             lambda: f'"{self.expansion(depth)} {self.draw.choice(TEXTS)}"',
-            lambda: f"{self.expansion(depth)}{self.one('', '.z', self.literal)}",
+            lambda: f"{self.expansion(depth)}{self.one('', '.z', lambda: '.' + self.literal())}",
             lambda: self.one('"${L[@]}"', '"$@"', '"${L[*]}"', "~/h", '"$*"'),
             outside=("{a,b}", "{1..3}", "/dev/nul*", "~nobody", "$'\\x41'", '$"a"', "a{b}c", "[ab]"),
         )

@@ -4,6 +4,7 @@ import contextlib
 import shlex
 
 from autotune.engine.environment import server_env
+from autotune.engine.inherited import read_inherited, with_inherited
 from autotune.engine.launcher import Launcher
 from autotune.engine.server import Hooks, Server
 from autotune.hardware.gpus import list_gpus
@@ -20,6 +21,7 @@ def serving(vllm, model, flags, env=None):
     """Yields the endpoint of a server on the first GPU, or else on the CPU."""
     args = parse_flags([model, *shlex.split(flags)])[1]
     launch = Launch(model=model, args=args, env=env or {}, command=shlex.split(vllm))
+    launch = with_inherited(launch, read_inherited(launch), {})
     gpus = list_gpus()[:1]
     server = Server(launch, gpus, {}, Hooks(live_limits=False, profile=False), image="")
     with contextlib.closing(Launcher(server_env(launch, gpus, {}))) as launcher:

@@ -8,13 +8,14 @@ import click
 
 from autotune.cli.screen import print_json, print_summary, print_table, say, warn
 from autotune.errors import InputError
-from autotune.files import read_text
+from autotune.launch.backups import backups_of, keep_backup
+from autotune.launch.rewrite import as_read
 from autotune.launch.secrets import redact_source
 from autotune.report import tables
 from autotune.report.export import caution, chosen_trial, export, left_out, left_to_edit
 from autotune.report.page import render_page
 from autotune.report.result import Result
-from autotune.report.source_export import edits_since
+from autotune.report.source_export import SourceFile
 from autotune.report.summary import summarize
 from autotune.report.verdict_text import score_text
 from autotune.search.history import Trial
@@ -22,6 +23,7 @@ from autotune.search.space import describe_settings
 from autotune.study.storage.database import DATABASE
 from autotune.study.storage.folder import belongs_to_study
 from autotune.study.storage.store import Store
+from autotune.writing import check_output, write_output
 
 _TRIALS_SHOWN = 40
 
@@ -49,32 +51,42 @@ def export_trial(path: Path, form: str, number: int | None, output: Path | None,
     trial, source = chosen_trial(result, number), result.state.definition.source
     if output:
         _check_output(output, folder, "" if force else source)
-    text, warnings = export(result, trial, form), [caution(result, trial)]
     if form == "source":
-        launch = result.state.definition.read_source()
-        sides = (redact_source(side, launch).splitlines() for side in (read_text(Path(source)), text.lstrip("\ufeff")))
-        diff = difflib.unified_diff(next(sides), next(sides), source, "tuned", lineterm="", n=1)
-        warn("\n".join(diff) or "Nothing changes.")
-        edits = ", ".join(edits_since(result.state))
-        warnings += [left_to_edit(result, trial), edits and f"Your edits since the study are kept, untried: {edits}."]
+        text, warnings, needs_backup = _as_source(result, trial, restores=number == 0)
     else:
-        warnings.append(left_out(result, trial, form))
-    for warning in filter(None, warnings):
+        text, warnings, needs_backup = export(result, trial, form), [left_out(result, trial, form)], True
+    for warning in filter(None, [caution(result, trial), *warnings]):
         warn(f"Warning: {warning}")
     if output is None:
         return click.echo(text.encode(), nl=False)
-    if form == "source":
-        # The user's file may hold secrets, so its copy is no more open than it is.
-        return _write(output, text, os.stat(source).st_mode, narrow=True)
-    return _write(output, text, 0o777 if text.startswith("#!") else 0o666)
+    if needs_backup and _is_same(output, source) and output.read_bytes() != text.encode():
+        warn(f"Your file as it was is kept as {keep_backup(output)}.")
+    like = Path(source) if form == "source" else None
+    return write_output(output, text, 0o777 if text.startswith("#!") else 0o666, like)
 
 
 def write_report(path: Path, output: Path | None) -> None:
     result, folder = _open(path)
-    if output:
-        _check_output(output, folder, result.state.definition.source)
-    _write(output := output or folder / "report.html", render_page(result, folder), 0o666)
+    _check_output(output := output or folder / "report.html", folder, result.state.definition.source)
+    write_output(output, render_page(result, folder))
     say(f"Wrote {output}")
+
+
+def _as_source(result: Result, trial: Trial, restores: bool) -> tuple[str, list[str], bool]:
+    """The text, warnings, and whether the present file holds anything that no backup has. It prints the diff."""
+    file = SourceFile(result)
+    text, launch = file.untuned if restores else file.tuned(trial), result.state.definition.read_source()
+    before, after = (redact_source(as_read(side), launch).splitlines() for side in (file.present, text))
+    diff = difflib.unified_diff(before, after, str(file.path), "tuned", lineterm="", n=1)
+    warn("\n".join(diff) or "Nothing changes.")
+    edits, on_top = ", ".join(file.edits()), ", ".join(file.changes(trial) if restores else ())
+    warnings = [
+        left_to_edit(result, trial),
+        edits and f"Your edits since the study are kept, untried: {edits}.",
+        on_top and f"This is your file as it was. Trial 0 ran with other values of {on_top}.",
+    ]
+    backed_up = any(backup.read_bytes() == file.untuned.encode() for backup in backups_of(file.path))
+    return text, warnings, not backed_up
 
 
 def _open(path: Path) -> tuple[Result, Path]:
@@ -84,26 +96,17 @@ def _open(path: Path) -> tuple[Result, Path]:
 
 
 def _check_output(output: Path, folder: Path, source: str) -> None:
-    def is_same(other: str | Path) -> bool:
-        return os.path.exists(output) and os.path.exists(other) and os.path.samefile(output, other)
-
-    if belongs_to_study(output) or is_same(folder / DATABASE):
+    if belongs_to_study(output) or _is_same(output, folder / DATABASE):
         raise InputError(f"-o {output} is one of a study's own files. Choose another name.")
-    if is_same(source):
+    if _is_same(output, source):
         raise InputError(f"-o {output} is your own launch file. Choose another name, or give `export` --force.")
+    check_output(output)
+
+
+def _is_same(one: Path, other: str | Path) -> bool:
+    return os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other)
 
 
 def _trial_row(result: Result, trial: Trial) -> tuple[str, ...]:
     score = "" if trial.score is None else score_text(result.objective, result.figures(trial).score)
     return (str(trial.number), score, result.standing(trial), describe_settings(trial.settings))
-
-
-def _write(path: Path, text: str, mode: int, narrow: bool = False) -> None:
-    """`mode` is for a new file. With `narrow`, one that exists loses any permission beyond it."""
-    try:
-        path.touch(mode & 0o777)
-        if narrow and path.is_file():
-            path.chmod(path.stat().st_mode & mode)
-        path.write_bytes(text.encode())
-    except OSError as error:
-        raise InputError(f"-o {path} cannot be written: {error.strerror}.") from None

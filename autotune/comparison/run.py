@@ -12,8 +12,9 @@ from autotune.comparison.booting import alternate
 from autotune.comparison.setup import set_up
 from autotune.comparison.sides import Pair, Side
 from autotune.errors import InputError
+from autotune.study.setup.gpu_locks import GpuLocks
 from autotune.study.storage.database import DATABASE
-from autotune.study.storage.folder import only_driver
+from autotune.study.storage.folder import check_writable, only_driver
 from autotune.study.storage.identity import fingerprint
 from autotune.study.storage.store import Store
 from autotune.study.watcher import Watcher
@@ -21,12 +22,14 @@ from autotune.study.watcher import Watcher
 
 def run_comparison(sources: Sequence[str], options: dict[str, Any], watcher_of: Callable[[Side], Watcher]) -> Pair:
     began = time.monotonic()
-    pair, machines = set_up(sources, options)
-    key = _key(pair)
-    folder = Path(options.get("out") or Path("studies", f"compare-{key[:8]}")).expanduser()
-    if (folder / DATABASE).exists():
-        raise InputError(f"--out {folder} holds a study. Choose another folder.")
+    check_writable(Path(options.get("out") or "studies").expanduser())
     with contextlib.ExitStack() as stack:
+        locks = stack.enter_context(contextlib.closing(GpuLocks(f"the comparison of {' and '.join(sources)}")))
+        pair, machines = set_up(sources, options, locks)
+        key = _key(pair)
+        folder = Path(options.get("out") or Path("studies", f"compare-{key[:8]}")).expanduser()
+        if (folder / DATABASE).exists():
+            raise InputError(f"--out {folder} holds a study. Choose another folder.")
         stores, pools = [], []
         for side, machine in zip(pair.to_boot, machines, strict=True):
             stack.enter_context(only_driver(folder / side.name.lower()))
@@ -47,7 +50,7 @@ def _key(pair: Pair) -> str:
         cards = {(gpu.name, gpu.driver) for gpu in deployment.gpus}
         software = deployment.install.version, deployment.install.image_id, deployment.checkpoint.digest
         stored = side.speeds if side.stored else None
-        return [fingerprint(side.state.definition), side.settings, *cards, *software, stored]
+        return [fingerprint(side.state.definition), deployment.launch.env, side.settings, *cards, *software, stored]
 
     return hashlib.sha256(json.dumps([of(pair.a), of(pair.b)]).encode()).hexdigest()
 

@@ -18,10 +18,11 @@ from autotune.measure.sizing import fit_context
 from autotune.measure.workload import Workload
 from autotune.report.result import Result
 from autotune.study.setup.definition import Allowance, Definition, define
+from autotune.study.setup.gpu_locks import GpuLocks
 from autotune.study.setup.machine import Machine, find_machine
 from autotune.study.setup.plan import make_problem
 from autotune.study.setup.spec import build_spec
-from autotune.study.setup.stored_secrets import check_secrets, recover_secrets, with_environment
+from autotune.study.setup.stored_secrets import check_has_secrets, recover_secrets, with_environment
 from autotune.study.state import Calibration, Progress, State
 from autotune.study.storage.database import DATABASE
 from autotune.study.storage.store import Store
@@ -58,7 +59,7 @@ class _Named:
     study: State | None = None
 
 
-def set_up(sources: Sequence[str], options: dict[str, Any]) -> tuple[Pair, list[Machine]]:
+def set_up(sources: Sequence[str], options: dict[str, Any], locks: GpuLocks) -> tuple[Pair, list[Machine]]:
     """The pair, and a machine for each side that is to boot. One source is a study, which stands for both sides."""
     tolerance = _tolerance(options.get("tolerance", DEFAULT_TOLERANCE))
     each = _options_by_side(options, len(sources))
@@ -66,7 +67,7 @@ def set_up(sources: Sequence[str], options: dict[str, Any]) -> tuple[Pair, list[
     if len(named) == 1:
         _check_alone(named[0], options)
     allowance = Allowance.of(build_spec(each[0]))
-    machines = _machines(named, allowance)
+    machines = _machines(named, allowance, locks)
     # A study knows its user's traffic. Of two files, the higher batch limit sets the usual concurrency.
     leading = max(named, key=lambda one: (one.study is not None, one.definition.workload.concurrency * (not one.study)))
     workload = _common_workload(leading.definition, named, [machine.deployment for machine in machines])
@@ -108,6 +109,7 @@ def _read(source: str, options: dict[str, Any]) -> _Named:
     path = Path(source).expanduser()
     if path.name != DATABASE and not path.is_dir() and (path.exists() or not ("studies" / path).is_dir()):
         definition, secrets, notices = with_environment(define(build_spec(options | {"from_file": str(path)})))
+        check_has_secrets(definition.launch, secrets)
         return _Named(source, definition, secrets, notices, {})
     state = Store.open(path).load()
     result = Result(state)
@@ -121,7 +123,7 @@ def _read(source: str, options: dict[str, Any]) -> _Named:
     of_files = {"var": (), "service": None}
     definition, secrets, notices = with_environment(define(build_spec(options | of_files), base))
     secrets = recover_secrets(state.definition) | secrets
-    check_secrets(state, secrets)
+    check_has_secrets(definition.launch, secrets, state.progress.secrets)
     definition = definition.but(accepted_flags=tuple(base.launch.args))
     replicas = {name: value for name, value in result.best.settings.items() if name == knobs.REPLICAS}
     return _Named(source, definition, secrets, notices, replicas, state)
@@ -142,7 +144,7 @@ def _check_alone(one: _Named, options: dict[str, Any]) -> None:
         )
 
 
-def _machines(named: Sequence[_Named], allowance: Allowance) -> list[Machine]:
+def _machines(named: Sequence[_Named], allowance: Allowance, locks: GpuLocks) -> list[Machine]:
     """B gets the GPUs that A got, whichever its own launch names."""
     gpu = next(filter(None, (one.definition.gpu for one in named)), None)
     machines: list[Machine] = []
@@ -153,7 +155,7 @@ def _machines(named: Sequence[_Named], allowance: Allowance) -> list[Machine]:
             known = (flag for flag in definition.launch.args if full_flag_name(flag, first.install))
             gpu = ",".join(card.uuid for card in first.gpus) or "none"
             definition = definition.but(gpu=gpu, accepted_flags=(*definition.accepted_flags, *known))
-        machines.append(find_machine(definition, allowance, one.secrets, one.notices))
+        machines.append(find_machine(definition, allowance, one.secrets, one.notices, locks))
     return machines
 
 

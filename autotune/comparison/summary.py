@@ -2,7 +2,6 @@
 
 import math
 import shlex
-from datetime import datetime
 from typing import Any
 
 from autotune.comparison.sides import Pair, Side
@@ -127,9 +126,8 @@ def _basis(pair: Pair, verdict: Verdict) -> str:
     a, b = pair.a, pair.b
     if not a.stored:
         return f"From {counted(len(a.boots), 'boot')} of A and {len(b.boots)} of B, in turn." * bool(verdict.gain)
-    saved = f"{datetime.fromtimestamp(a.state.saved_at):%Y-%m-%d}"
     allowed = f", so {verdict.allowance:.0%} is allowed on top of the tolerance" * bool(verdict.allowance)
-    return f"The stored figures count as another day's (the study was last saved on {saved}){allowed}."
+    return f"The stored figures count as another day's{allowed}."
 
 
 def _measured_rows(pair: Pair) -> list[Row]:

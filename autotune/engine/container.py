@@ -1,13 +1,14 @@
 """Trials in docker or podman."""
 
 import contextlib
+import functools
 import json
 import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from autotune.engine.environment import HOOKS, NOT_FOR_TRIALS, cache_folder, trial_env
+from autotune.engine.environment import API_KEY, HOOKS, NOT_FOR_TRIALS, cache_folder, trial_env
 from autotune.errors import InputError
 from autotune.hardware.gpus import Gpu
 from autotune.launch.container_command import entry_words
@@ -16,6 +17,7 @@ from autotune.launch.launch import Container, Launch
 HOOKS_INSIDE = "/autotune/hooks"
 CONTROL_INSIDE = "/autotune/control"
 LABEL = "autotune.trial"
+NETWORK = "autotune-trials"
 _ANSWER_SECONDS, _PULL_SECONDS = 60, 3600
 # What the official image fills as it compiles and downloads.
 _CACHES = (".cache/vllm", ".cache/flashinfer", ".cache/huggingface", ".triton")
@@ -62,12 +64,14 @@ def run_command(
     assert container
     program = container.runtime
     argv = [program, "run", "--rm", "--label", LABEL, *extra, *_devices(program, gpus)]
-    argv += [word for option in with_shared_memory(container).options for word in option]
+    # A trial joins none of the user's networks, where other containers could reach it.
+    kept = [o for o in with_shared_memory(container).options if o[0] != "--network" or container.on_host_network]
+    argv += [word for option in kept for word in option]
     for mount in (*container.mounts, *_cache_mounts(container, launch.env)):
         argv += ["--volume", mount]
     # A secret is named only, so that the process list does not show it.
     for name, value in trial_env(launch, secrets).items():
-        argv += ["--env", name if name in secrets else f"{name}={value}"]
+        argv += ["--env", name if name in (*secrets, API_KEY) else f"{name}={value}"]
     for name in {*container.passed_env, *launch.withheld}.difference(NOT_FOR_TRIALS):
         argv += ["--env", name]
     entry, *rest = entry_words(launch, explicit=True)
@@ -76,7 +80,19 @@ def run_command(
 
 def trial_options(container: Container, name: str, port: int, control: Path) -> list[str]:
     options = ["--name", name, "--volume", f"{HOOKS}:{HOOKS_INSIDE}:ro,z", "--volume", f"{control}:{CONTROL_INSIDE}:z"]
-    return options if container.on_host_network else [*options, "--publish", f"127.0.0.1:{port}:{port}"]
+    if container.on_host_network:
+        return options
+    return [*options, *_own_network(container.runtime), "--publish", f"127.0.0.1:{port}:{port}"]
+
+
+@functools.cache
+def _own_network(program: str) -> list[str]:
+    """The options that put a trial on a network of trials alone. Where that cannot be made, its key guards it."""
+    isolated = "isolate=true" if program == "podman" else "com.docker.network.bridge.enable_icc=false"
+    for words in (["create", "--opt", isolated], ["inspect"], ["create"]):
+        if not run_runtime([program, "network", *words, NETWORK]).returncode:
+            return ["--network", NETWORK]
+    return []
 
 
 def removal_command(container: Container, name: str) -> list[str]:
@@ -117,6 +133,8 @@ def _devices(program: str, gpus: Sequence[Gpu]) -> list[str]:
 def _cache_mounts(container: Container, env: dict[str, str]) -> list[str]:
     """Keep the caches that the user does not mount, or every trial would download and compile anew."""
     mounted = [Path(mount.split(":")[1]) for mount in container.mounts if ":" in mount]
+    for path in (path for path in mounted if f"{path}:{path}" in container.mounts and not path.exists()):
+        path.mkdir(parents=True)  # It is a cache of the launch's own, and podman makes none.
     mounts = []
     user = next((option[1].partition(":")[0] for option in container.options if option[0] == "--user"), "root")
     is_root, folder = user in ("root", "0"), cache_folder() / "containers"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from autotune.engine import knobs, speculation
+from autotune.engine.inherited import Inherited
 from autotune.engine.install import Install
 from autotune.engine.kernels import attention_accepts
 from autotune.hardware.checkpoint import Checkpoint
@@ -77,6 +78,10 @@ class Deployment(Record):
     checkpoint: Checkpoint
     drafts: dict[str, Checkpoint] = Field(default_factory=dict)
     """The models of `--draft`, by name."""
+    inherited: Inherited | None = None
+    """What `launch` took from the shell. None where that has not been recorded."""
+    other_cards: bool = False
+    """The host has GPUs that the study does not use."""
     default_seqs: int | None = None
     default_tokens: int | None = None
     """These two are what the first server reported, where that differs from what was expected of this card."""

@@ -1,11 +1,17 @@
 """The environment that a trial's server gets."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from secrets import token_urlsafe
 
 from autotune.hardware.gpus import Gpu
 from autotune.launch.launch import Launch
+from autotune.launch.secret_signs import is_harmless
+from autotune.launch.variables import bears_on_vllm, locates_install
+from autotune.writing import write_file
 
 HOOKS = Path(__file__).with_name("hooks")
 
@@ -20,9 +26,11 @@ QUIET_AND_LOCAL = {
     "NO_COLOR": "1",
     "PYTHONUNBUFFERED": "1",
 }
-# The study chooses the GPUs and reads the log itself. Its servers are on loopback and take no key.
+API_KEY = "VLLM_API_KEY"
+# The study chooses the key and the GPUs, reads the log itself, and never opens the debugging routes.
 NOT_FOR_TRIALS = (
-    "VLLM_API_KEY",
+    API_KEY,
+    "VLLM_SERVER_DEV_MODE",
     "CUDA_VISIBLE_DEVICES",
     "NVIDIA_VISIBLE_DEVICES",
     "VLLM_PORT",
@@ -37,10 +45,31 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autotune"
 
 
+def trial_key(launch: Launch, secrets: dict[str, str]) -> str:
+    """A trial has an API key if the launch has one, and whenever it listens on a container's network."""
+    key = secrets.get(API_KEY, "")
+    if key and key.isascii() and key.isprintable():
+        return key
+    in_network = launch.container and not launch.container.on_host_network
+    return _own_key() if in_network or API_KEY in launch.withheld else ""
+
+
+@functools.cache
+def _own_key() -> str:
+    """It is kept, since up to vLLM 0.26 another key means another compilation."""
+    path, key = cache_folder() / "trial-key", token_urlsafe()
+    with contextlib.suppress(OSError):
+        if path.exists():
+            return path.read_text()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_file(path, key, 0o600)
+    return key
+
+
 def trial_env(launch: Launch, secrets: dict[str, str]) -> dict[str, str]:
     """The launch's own variables, as a trial has them."""
-    env = launch.env | secrets | QUIET_AND_LOCAL
-    return {name: value for name, value in env.items() if name not in NOT_FOR_TRIALS}
+    env = {name: v for name, v in (launch.env | secrets | QUIET_AND_LOCAL).items() if name not in NOT_FOR_TRIALS}
+    return env | ({API_KEY: key} if (key := trial_key(launch, secrets)) else {})
 
 
 def server_env(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str]) -> dict[str, str]:
@@ -49,7 +78,10 @@ def server_env(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str]) -> 
         name: value for name, value in os.environ.items() if name not in NOT_FOR_TRIALS and not name.startswith("RAY_")
     }
     if launch.container:
-        return inherited | secrets
+        return inherited | secrets | {API_KEY: trial_key(launch, secrets)}
+    # The shell's settings reach a trial only as part of its launch, which is what is exported.
+    settings = {name for name in inherited if bears_on_vllm(name) and not locates_install(name)}
+    inherited = {name: v for name, v in inherited.items() if name not in settings or not is_harmless(name, v)}
     # In bus order, CUDA numbers the cards as NVML does.
     devices = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(str(g.index) for g in gpus)}
     env = inherited | trial_env(launch, secrets) | devices

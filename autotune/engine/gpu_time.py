@@ -1,15 +1,21 @@
 """Where a server's GPU time goes, by family of kernels. This is the tuner's side of `hooks/autotune_profile.py`."""
 
+import json
 import re
+import time
 from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
-from autotune.engine.endpoint import Endpoint
+from autotune.engine.live_limits import give_order
 from autotune.record import Record
 
 EXTENSION_CLASS = "autotune_profile.GpuProfile"
 ATTENTION, RECURRENT, LINEAR, EXPERTS = "attention", "recurrent", "linear", "experts"
 COMMUNICATION, SAMPLING = "communication", "sampling"
 FAMILIES = (ATTENTION, RECURRENT, LINEAR, EXPERTS, COMMUNICATION, SAMPLING)
+_TAKING_SECONDS, _ANSWERING_SECONDS = 5, 300
 
 GpuSeconds = dict[str, float]
 """The time of a load, by family. Sampling includes the output head, and is all that does not grow with the layers."""
@@ -35,13 +41,30 @@ class Trace(Record):
     nanoseconds: list[int]
 
 
-def start_profile(endpoint: Endpoint) -> None:
-    endpoint.post("/collective_rpc", {"method": "autotune_profile_start"})
+def start_profile(control: Path, tick: Callable[[], None]) -> None:
+    """Raises ValueError where this vLLM gives no profile. `tick` may raise to stop the wait."""
+    _ask(control, "start", tick)
 
 
-def stop_profile(endpoint: Endpoint) -> Trace:
+def stop_profile(control: Path, tick: Callable[[], None]) -> Trace:
     """The first rank stands for all."""
-    return Trace.model_validate(endpoint.post("/collective_rpc", {"method": "autotune_profile_stop"})["results"][0])
+    return Trace.model_validate(_ask(control, "stop", tick))
+
+
+def _ask(control: Path, step: str, tick: Callable[[], None]) -> Any:
+    order, answer, began = control / f"profile-{step}", control / f"profile-{step}.json", time.monotonic()
+    give_order(order, "")
+    while not answer.exists():
+        tick()
+        time.sleep(0.02)
+        if time.monotonic() - began > (_TAKING_SECONDS if order.exists() else _ANSWERING_SECONDS):
+            order.unlink(missing_ok=True)
+            raise ValueError("the profiler's hook did not answer")
+    reply = json.loads(answer.read_text())
+    answer.unlink()
+    if "error" in reply:
+        raise ValueError(reply["error"])
+    return reply
 
 
 def by_family(trace: Trace) -> GpuSeconds:

@@ -76,8 +76,7 @@ class Launchers:
         self._launchers: dict[bool, Launcher] = {}
 
     def with_env(self, env: dict[str, str], import_ahead: bool, hooked: bool) -> Launcher:
-        inherited = {name: os.environ[name] for name in READ_AFTER_IMPORTING if name in os.environ}
-        env = {name: value for name, value in env.items() if name not in READ_AFTER_IMPORTING} | inherited
+        env = {name: value for name, value in env.items() if name not in READ_AFTER_IMPORTING}
         ahead = import_ahead and bool(self._python)
         if hooked or ahead:
             env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), str(HOOKS)]))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autotune.engine.endpoint import Endpoint
-from autotune.writing import write_file
+from autotune.writing import replacing
 
 SCHEDULER_CLASS = "autotune_limits.LiveLimits"
 
@@ -16,17 +16,21 @@ class Limits(NamedTuple):
     tokens: int
 
 
+def give_order(path: Path, text: str) -> None:
+    """Write a file for a hook, which in a container may run as another user."""
+    with replacing(path) as draft:
+        draft.write_text(text)
+        draft.chmod(0o644)
+
+
 class LiveLimits:
     def __init__(self, folder: Path, endpoint: Endpoint) -> None:
-        self.folder, self._endpoint = folder, endpoint
-        folder.mkdir()
-        # A container may run as another user. The parent folder keeps the host's other users out.
-        folder.chmod(0o777)
+        self._folder, self._endpoint = folder, endpoint
 
     def applied(self) -> Limits | None:
         """None if the hook is not at work."""
         try:
-            return Limits(*json.loads((self.folder / "applied.json").read_text()))
+            return Limits(*json.loads((self._folder / "applied.json").read_text()))
         except (OSError, ValueError):
             return None
 
@@ -34,7 +38,7 @@ class LiveLimits:
         """The scheduler looks at the file when a request finds it idle, so send some until one does."""
         if self.applied() == limits:
             return True
-        write_file(self.folder / "wanted.json", json.dumps(limits))
+        give_order(self._folder / "wanted.json", json.dumps(limits))
         for attempt in range(8):
             self._endpoint.post("/v1/completions", {"prompt": [300], "max_tokens": 1})
             if self.applied() == limits:

@@ -16,7 +16,7 @@ import psutil
 from autotune.engine import container
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.endpoint import Endpoint, EndpointError
-from autotune.engine.environment import READ_AFTER_IMPORTING
+from autotune.engine.environment import API_KEY, READ_AFTER_IMPORTING, trial_key
 from autotune.engine.gpu_time import EXTENSION_CLASS
 from autotune.engine.launcher import Launcher
 from autotune.engine.live_limits import SCHEDULER_CLASS, LiveLimits
@@ -25,7 +25,9 @@ from autotune.engine.process_group import ProcessGroup
 from autotune.hardware.gpus import Gpu
 from autotune.launch.flags import render_flags
 from autotune.launch.launch import Launch
+from autotune.launch.secret_signs import is_harmless, is_secret
 from autotune.launch.secrets import redact, with_secrets
+from autotune.launch.variables import bears_on_vllm
 
 # A trial is reached over plain HTTP on loopback, and its counters and its log are read. The study picks its GPUs.
 _NOT_FOR_TRIALS = (
@@ -53,9 +55,16 @@ class Server:
         self._port = _free_port()
         self._group: ProcessGroup | None = None
         self._cleanup = container.removal_command(launch.container, self._folder.name) if launch.container else []
-        self.endpoint = Endpoint(f"http://127.0.0.1:{self._port}")
-        self.limits = LiveLimits(self._folder / "control", self.endpoint)
+        self.endpoint = Endpoint(f"http://127.0.0.1:{self._port}", trial_key(launch, secrets))
+        self.control = self._folder / "control"
+        """The hooks take their orders from files in this folder."""
+        self.control.mkdir()
+        # A container may run as another user. The parent folder keeps the host's other users out.
+        self.control.chmod(0o777)
+        self.limits = LiveLimits(self.control, self.endpoint)
         self._hooks = hooks
+        of_shell = {name: v for name, v in os.environ.items() if is_secret(name, v) or _is_unstored(name, v)}
+        self._hidden = of_shell | secrets | {API_KEY: self.endpoint.api_key}
 
     def boot(self, launcher: Launcher, patience: float, tick: Callable[[], None]) -> Failure | None:
         """Start, and wait for health as long as there is progress. `tick` may raise to stop the wait."""
@@ -104,7 +113,7 @@ class Server:
 
     def log(self) -> str:
         with contextlib.suppress(FileNotFoundError):
-            return redact((self._folder / "log").read_text(errors="replace"), {**os.environ, **self._secrets})
+            return redact((self._folder / "log").read_text(errors="replace"), self._hidden)
         return ""
 
     def kernels_built(self) -> int:
@@ -140,7 +149,7 @@ class Server:
         if self._hooks.live_limits:
             args["scheduler-cls"] = SCHEDULER_CLASS
         if self._hooks.profile:
-            args["worker-extension-cls"], env["VLLM_SERVER_DEV_MODE"] = EXTENSION_CLASS, "1"
+            args["worker-extension-cls"] = EXTENSION_CLASS
         words = ["serve", launch.model, *render_flags(args)]
         argv = [*(launch.command or ["vllm"]), *words]
         if inside:
@@ -148,11 +157,11 @@ class Server:
                 path = ":".join(filter(None, [launch.env.get("PYTHONPATH"), container.HOOKS_INSIDE]))
                 hooked = {"AUTOTUNE_CONTROL": container.CONTROL_INSIDE, "PYTHONPATH": path}
                 launch = launch.but(env=launch.env | env | hooked)
-            options = container.trial_options(inside, self._folder.name, self._port, self.limits.folder)
+            options = container.trial_options(inside, self._folder.name, self._port, self.control)
             argv = container.run_command(launch, words, self._gpus, self._secrets, self._image, options)
         return {
             "argv": with_secrets(argv, self._secrets),
-            "env": env | {"AUTOTUNE_CONTROL": str(self.limits.folder)},
+            "env": env | {"AUTOTUNE_CONTROL": str(self.control)},
             "directory": launch.directory,
             "folder": str(self._folder),
             "cleanup": self._cleanup,
@@ -179,6 +188,10 @@ class Server:
                 traffic = member.io_counters()
                 work += (traffic.read_chars + traffic.write_chars) / 1e7
         return work
+
+
+def _is_unstored(name: str, value: str) -> bool:
+    return bears_on_vllm(name) and not is_harmless(name, value)
 
 
 def _free_port() -> int:

@@ -11,6 +11,7 @@ from autotune.errors import InputError
 from autotune.files import suggestion
 from autotune.launch.flags import with_nested
 from autotune.launch.launch import Launch
+from autotune.launch.paths import with_mounts
 
 
 def full_flag_name(name: str, install: Install) -> str | None:
@@ -84,7 +85,8 @@ def launch_with(deployment: Deployment, settings: Settings) -> Launch:
                 env |= {} if spelled is None else {name[4:]: str(spelled)}
             else:
                 args = with_nested(args, name, None if _is_omitted(name, spelled, deployment.install) else spelled)
-    return deployment.launch.but(args=args, env=env)
+    launch = deployment.launch.but(args=args, env=env)
+    return with_mounts(launch, Launch(args=settings)) if launch.container else launch
 
 
 def _spell(knob: str, value: Any, deployment: Deployment) -> Settings:

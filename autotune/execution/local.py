@@ -107,14 +107,20 @@ class LocalWorker:
             return measurement.but(built_kernels=sum(map(Server.kernels_built, servers)) > built)
 
     def profile(self, load: Load) -> GpuSeconds:
-        assert self._server
-        endpoint = self._server.endpoint
+        server = self._server
+        assert server
+
+        def tick() -> None:
+            self._tick()
+            if server.ended():
+                raise TrialFailedError(server.failure())
+
         self._allow(load.time_left)
         try:
-            self._await(lambda: start_profile(endpoint))
+            start_profile(server.control, tick)
             self.measure(load, once=True)
-            return by_family(self._await(lambda: stop_profile(endpoint)))
-        except (EndpointError, LookupError, TypeError, ValueError):
+            return by_family(stop_profile(server.control, tick))
+        except ValueError:
             return {}
 
     def survey(self, order: SurveyOrder) -> list[SliceOutcome]:

@@ -5,34 +5,39 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from autotune.engine.container import with_runtime
+from autotune.engine.inherited import Inherited, read_inherited, with_inherited
 from autotune.engine.install import Install, probe_install
 from autotune.errors import InputError
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
 from autotune.hardware.model_files import read_checkpoint
 from autotune.launch.launch import Launch
+from autotune.launch.paths import with_mounts
 
 _POOLING_OPTIONS = {"pooling", "embed", "embedding", "classify", "score", "reward"}
 
 
 class Probed(NamedTuple):
     launch: Launch
-    """It has its container runtime chosen."""
+    """It has its container runtime chosen, and the shell's settings among its variables."""
+    inherited: Inherited
     install: Install
     checkpoint: Checkpoint
     drafts: dict[str, Checkpoint]
 
 
 def probe_host(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str], drafts: Sequence[str] = ()) -> Probed:
+    launch = with_inherited(launch, inherited := read_inherited(launch), secrets)
     # The model first: a wrong name is found in a moment, and the probe takes a full import of vLLM.
     checkpoint = _checkpoint(launch, secrets)
     _refuse_pooling(launch, checkpoint)
-    drafters = {name: _checkpoint(launch.but(model=name, args={}), secrets) for name in drafts}
+    drafting = {name: with_mounts(launch.but(model=name, args={}), Launch(model=name)) for name in drafts}
+    drafters = {name: _checkpoint(drafter, secrets) for name, drafter in drafting.items()}
     launch = with_runtime(launch)
     install = probe_install(launch, list(gpus[:1]), secrets)
     if checkpoint.length_before_yarn and install.is_from(30):
         checkpoint = checkpoint.but(max_length=checkpoint.length_before_yarn)
-    return Probed(launch, install, checkpoint, drafters)
+    return Probed(launch, inherited, install, checkpoint, drafters)
 
 
 def _refuse_pooling(launch: Launch, checkpoint: Checkpoint) -> None:

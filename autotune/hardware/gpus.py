@@ -4,6 +4,7 @@ import contextlib
 import functools
 import platform
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -101,6 +102,12 @@ def starved_host(gpus: Sequence[Gpu]) -> int | None:
 
 def compute_pids(gpu: Gpu) -> list[int]:
     return _pids(pynvml.nvmlDeviceGetHandleByIndex(gpu.index))
+
+
+def device_file(gpu: Gpu) -> Path | None:
+    """WSL2 has none."""
+    minor = _optional(pynvml.nvmlDeviceGetMinorNumber, pynvml.nvmlDeviceGetHandleByIndex(gpu.index))
+    return None if minor is None else Path(f"/dev/nvidia{minor}")
 
 
 def link_distance(one: Gpu, other: Gpu) -> int:

@@ -67,6 +67,8 @@ class Launch(Record):
     container: Container | None = None
     withheld: tuple[str, ...] = ()
     """Variables that the launch needs and whose values are secret."""
+    unset: tuple[str, ...] = ()
+    """Variables that the launch must not inherit."""
     not_carried: tuple[str, ...] = ()
     """The settings of the user's file that no export holds, apart from that file itself."""
 

@@ -5,19 +5,16 @@ only if the file then reads as exactly the launch that was wanted. So one method
 and none can come out meaning something else.
 """
 
-import functools
 import itertools
 import json
 import re
 import shlex
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError
 from autotune.launch.flags import SHORT_FLAGS, render_flag
 from autotune.launch.launch import Launch
-from autotune.launch.read import read_launch
 
 _VALUE = (
     r"""(?:'[^']*'|"(?:[^"\\]|\\.)*"|\\"(?:[^"\\]|\\[^"])*\\"|\$\(\(.*?\)\)|[^\s'",\]\\)]|,(?=\w)|(?<=\w)\)(?=\S))+"""
@@ -25,38 +22,35 @@ _VALUE = (
 _MORE_NUMBERS = r"""(?:(?:[ \t]+|,\s*|\n\s*- )["']?\d+["']?(?![\w>]))*"""
 _MOST_ATTEMPTS = 600
 
+Read = Callable[[str], Launch]
+"""It gives the launch that the file would hold with this text."""
 
-def rewrite_source(
-    path: Path,
-    service: str | None,
-    args: dict[str, Any],
-    env: dict[str, str | None],
-    variables: dict[str, str] | None = None,
-) -> str:
+
+def rewrite_source(raw: str, read: Read, args: dict[str, Any], env: dict[str, str | None]) -> str:
     """The file's text with these flags and variables set. None removes one."""
-    raw = path.read_bytes().decode()
-    text = raw.removeprefix("\ufeff").replace("\r\n", "\n")
-    read = functools.partial(read_launch, path, service, variables=variables)
-    launch = read(text)[0]
+    text = as_read(raw)
+    launch = read(text)
     # Removals first: a flag may exclude the one that replaces it.
     for name, value in sorted(args.items(), key=lambda item: item[1] is not None):
         wanted = launch.but(args={k: v for k, v in (launch.args | {name: value}).items() if v is not None})
         text, launch = (
-            _first_that_reads_as(wanted, _flag_edits(text, launch, name, value), read, path, f"--{name}"),
+            _first_that_reads_as(wanted, _flag_edits(text, launch, name, value), read, f"--{name}"),
             wanted,
         )
     for name, given in env.items():
         wanted = launch.but(env={k: v for k, v in (launch.env | {name: given}).items() if v is not None})
-        text, launch = (_first_that_reads_as(wanted, _variable_edits(text, name, given), read, path, name), wanted)
+        text, launch = (_first_that_reads_as(wanted, _variable_edits(text, name, given), read, name), wanted)
     return "\ufeff" * raw.startswith("\ufeff") + (text.replace("\n", "\r\n") if "\r\n" in raw else text)
 
 
-def _first_that_reads_as(
-    wanted: Launch, edits: Iterator[str], read: Callable[[str], tuple[Launch, list[str]]], path: Path, what: str
-) -> str:
+def as_read(raw: str) -> str:
+    return raw.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def _first_that_reads_as(wanted: Launch, edits: Iterator[str], read: Read, what: str) -> str:
     for text in itertools.islice(edits, _MOST_ATTEMPTS):
         try:
-            launch = read(text)[0]
+            launch = read(text)
         except InputError:
             continue
         if (launch.model, launch.args, launch.env, launch.command) == (
@@ -66,7 +60,9 @@ def _first_that_reads_as(
             wanted.command,
         ):
             return text
-    raise InputError(f"{path} has no place where {what} can safely be changed. Use --format shell, yaml or compose.")
+    raise InputError(
+        f"The launch file has no place where {what} can safely be changed. Use --format shell, yaml or compose."
+    )
 
 
 def _spellings(name: str) -> str:

@@ -62,8 +62,8 @@ def with_secrets(words: Iterable[str], secrets: Mapping[str, str]) -> list[str]:
 def check_secrets(needed: Iterable[str], secrets: Mapping[str, str]) -> None:
     if missing := sorted(set(needed) - secrets.keys()):
         raise InputError(
-            f"The launch needs {', '.join(missing)}, whose value may be secret and so is stored nowhere. "
-            "Set it in the environment, and give the command again."
+            f"The launch needs {', '.join(missing)}. What may be a secret is stored nowhere, so set each of these in "
+            "the environment, or give the `autotune run` command that has them."
         )
 
 

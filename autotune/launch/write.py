@@ -15,6 +15,8 @@ from autotune.launch.compose_service import COMPOSE_OPTIONS
 from autotune.launch.container_command import entry_words
 from autotune.launch.flags import render_flag, render_flags
 from autotune.launch.launch import Container, Launch, counted_gpus
+from autotune.launch.paths import is_of_the_host, with_mounts
+from autotune.launch.variables import DEVICE_VARIABLES
 
 DEFAULT_IMAGE = "vllm/vllm-openai:latest"
 _SHEBANG = "#!/usr/bin/env bash\n"
@@ -43,6 +45,7 @@ def as_script_of_several(launches: Sequence[Launch], header: Sequence[str]) -> s
 def _on_host(launch: Launch) -> str:
     lines = [f"cd {shlex.quote(launch.directory)} || exit"] if launch.directory else []
     lines += [f"source {shlex.quote(launch.activate)}"] if launch.activate else []
+    lines += [shlex.join(["unset", *launch.unset])] if launch.unset else []
     lines += [f"export {name}={shlex.quote(value)}" for name, value in launch.env.items()]
     command = [["exec", *(launch.command or ["vllm"]), "serve", launch.model], *_flag_lines(launch)]
     return _commands(launch, lines, command)
@@ -121,14 +124,16 @@ def not_held(launch: Launch, form: str) -> list[str]:
         lacking += [*map(shlex.join, container.options), *(f"the network {name}" for name in container.networks)]
     elif form == "compose" and container:
         lacking += [shlex.join(option) for option in container.options if not _add_option({}, option)]
-    elif form in ("docker", "compose") and not container and _published_on(launch) is None:
-        flag = "uds" if "uds" in launch.args else "host"
-        lacking.append(f"--{flag} {launch.args[flag]} (the port is published on 127.0.0.1 instead)")
+    elif form in ("docker", "compose") and not container:
+        lacking += filter(is_of_the_host, launch.env)
+        if _published_on(launch) is None:
+            flag = "uds" if "uds" in launch.args else "host"
+            lacking.append(f"--{flag} {launch.args[flag]} (the port is published on 127.0.0.1 instead)")
     return lacking
 
 
 def in_container(launch: Launch, image: str = DEFAULT_IMAGE) -> Launch:
-    """A launch on the host, moved into the official image."""
+    """A launch on the host, moved into the official image with the paths that it names."""
     if launch.container:
         return launch
     port = launch.args.get("port", 8000)
@@ -136,13 +141,15 @@ def in_container(launch: Launch, image: str = DEFAULT_IMAGE) -> Launch:
     container = Container(
         image=image,
         ports=(f"{host}{port}:{port}",),
-        mounts=(f"{launch.model}:{launch.model}:ro",) if launch.model.startswith("/") else (),
         options=(("--ipc", "host"),),
         gpus=launch.env.get("CUDA_VISIBLE_DEVICES", "all"),
     )
-    env = {name: value for name, value in launch.env.items() if name not in ("CUDA_VISIBLE_DEVICES", "PATH")}
+    env = {
+        name: value for name, value in launch.env.items() if name not in DEVICE_VARIABLES and not is_of_the_host(name)
+    }
     args = {name: value for name, value in launch.args.items() if name not in ("host", "uds")}
-    return launch.but(container=container, args=args, env=env, command=(), directory="", activate="")
+    moved = launch.but(container=container, args=args, env=env, command=(), directory="", activate="", unset=())
+    return with_mounts(moved, moved)
 
 
 def _published_on(launch: Launch) -> str | None:

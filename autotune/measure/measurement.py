@@ -107,7 +107,7 @@ class Capacity(Record):
     high: float | None
     """The capacity lies between these two, allowing for noise. Without `high`, no load was found to be too much."""
     curve: tuple[Probe, ...]
-    limited_by: Literal["time", "client", "load"] | None = None
+    limited_by: Literal["time", "client", "load", "server", "signal"] | None = None
     """The search ended for this reason, before it had found the server's own limit."""
 
     def times(self, factor: float) -> "Capacity":

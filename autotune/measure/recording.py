@@ -1,7 +1,6 @@
 """A trace with the shape of a server's traffic, made from scrapes of its metrics."""
 
 import itertools
-import math
 import random
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,7 +57,10 @@ class Recording:
         prompts = draw.sample(_lengths(self.prompts, count, self.context), count)
         outputs = draw.sample(_lengths(self.outputs, count, self.context), count)
         # Paired at random, a long prompt may get a long answer, which no request can have had.
-        outputs = [max(min(output, (self.context or math.inf) - prompt), 1) for prompt, output in zip(prompts, outputs, strict=True)]
+        outputs = [
+            max(min(output, (self.context or 2**62) - prompt), 1)
+            for prompt, output in zip(prompts, outputs, strict=True)
+        ]
         spans = zip(itertools.pairwise(self.seconds), itertools.pairwise(self.finished), strict=True)
         ends = np.concatenate([np.linspace(*times, after - before, endpoint=False) for times, (before, after) in spans])
         times = ends[np.arange(count) * self.requests // count] * count / self.requests

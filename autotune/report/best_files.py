@@ -34,8 +34,16 @@ def write_best(result: Result, folder: Path) -> list[str]:
 
 
 def run_command(result: Result, trial: Trial, folder: Path) -> str:
-    launch, several = result.launch(trial), result.replicas(trial) > 1
-    if several or launch.env or launch.withheld or launch.container or launch.directory or launch.activate:
+    launch, several = result.exported(trial), result.replicas(trial) > 1
+    if (
+        several
+        or launch.env
+        or launch.unset
+        or launch.withheld
+        or launch.container
+        or launch.directory
+        or launch.activate
+    ):
         return shlex.join(["bash", str(_place(result, folder, ".sh"))])
     return shlex.join([*(launch.command or ["vllm"]), "serve", "--config", str(_place(result, folder, ".yaml"))])
 

@@ -1,18 +1,20 @@
 """A trial's launch in the form that the user runs."""
 
 import shlex
+from pathlib import Path
 
+from autotune.engine.inherited import with_install
 from autotune.engine.speculation import is_synthetic
 from autotune.errors import InputError, StudyError
 from autotune.launch.launch import Launch
-from autotune.launch.replicas import as_replicas
+from autotune.launch.replicas import as_replica
 from autotune.launch.write import as_compose, as_script_of_several, as_shell, as_yaml, in_container, not_held
 from autotune.report.result import Result
-from autotune.report.source_export import tuned_source
 from autotune.report.speculation_text import SYNTHETIC
 from autotune.report.verdict_text import headline, sureness
 from autotune.search.history import Trial
 from autotune.search.space import describe_settings
+from autotune.study.setup.devices import on_cards
 
 NEEDS_BALANCER = "Each has a port of its own, so they need a load balancer in front, such as nginx or LiteLLM."
 
@@ -39,20 +41,39 @@ def caution(result: Result, trial: Trial) -> str:
     )
 
 
+def conditions(result: Result, trial: Trial) -> str:
+    """What shaped the trial's boots beside its launch: the cards, and the variables of the user's shell."""
+    gpus, inherited = result.deployment.gpus[: result.problem.gpus(trial.settings)], result.inherited
+    numbers = ", ".join(str(gpu.index) for gpu in gpus)
+    device = f"{len(gpus)} x {gpus[0].name} (GPU {numbers}, driver {gpus[0].driver})" if gpus else "the CPU"
+    env = result.launch(trial).env
+    variables = [f"{name}={shlex.quote(value)}" for name, value in inherited.settings.items() if env.get(name) == value]
+    variables += [*inherited.install, *(f"{name} (not stored)" for name in inherited.unstored)]
+    return (
+        f"Measured on {device}" + f", with these variables of the shell: {', '.join(variables)}" * bool(variables) + "."
+    )
+
+
 def left_to_edit(result: Result, trial: Trial) -> str:
-    """What a trial on several GPUs needs of its container, which `source` does not write; empty if nothing."""
+    """What the trial ran with that `source` does not write into the user's file; empty if nothing."""
     if (replicas := result.replicas(trial)) > 1:
         return f"Trial {trial.number} is {replicas} such servers, each on GPUs of its own. --format shell starts all."
-    own, tuned = result.deployment.launch.container, result.launch(trial).container
-    if not own or not tuned or (result.problem.gpus(trial.settings) == 1 and tuned.gpus == own.gpus):
-        return ""
-    needs = [f"GPUs {tuned.gpus}"] * (tuned.gpus != own.gpus) + ["8g of shared memory"] * (tuned.options != own.options)
-    return f"Trial {trial.number} ran with {' and '.join(needs)}. Give that to the container by hand." if needs else ""
+    own, tuned, exported = result.state.definition.launch.container, result.launch(trial), result.exported(trial)
+    needs = [f"{name}={shlex.quote(v)}" for name, v in result.inherited.settings.items() if tuned.env.get(name) == v]
+    needs += [f"{name} unset" for name in exported.unset]
+    if own and (inside := exported.container):
+        needs += [f"GPUs {inside.gpus}"] * (inside.gpus not in ("", own.gpus))
+        needs += ["8g of shared memory"] * (inside.options != own.options and result.problem.gpus(trial.settings) > 1)
+        read = result.state.definition.source_launch
+        needs += [f"the mount {m}" for m in inside.mounts if m not in ((read and read.container) or own).mounts]
+    elif (cards := exported.env.get("CUDA_VISIBLE_DEVICES")) != tuned.env.get("CUDA_VISIBLE_DEVICES"):
+        needs.append(f"CUDA_VISIBLE_DEVICES={cards}")
+    return f"Trial {trial.number} also ran with {', '.join(needs)}. Add that by hand." if needs else ""
 
 
 def left_out(result: Result, trial: Trial, form: str) -> str:
     """What of the user's launch this export lacks; empty if nothing."""
-    launch = result.launch(trial)
+    launch = result.exported(trial)
     lacking = not_held(launch, form)
     if form == "yaml":
         lacking += [f"the secret in --{flag}" for flag, value in launch.args.items() if "${SECRET_" in str(value)]
@@ -62,37 +83,47 @@ def left_out(result: Result, trial: Trial, form: str) -> str:
 
 
 def export(result: Result, trial: Trial, form: str) -> str:
-    launch, header = result.launch(trial), _header(result, trial)
-    if form == "source":
-        return tuned_source(result.state, launch)
+    """The launch as `yaml`, `shell`, `docker` or `compose`."""
+    launch, header = result.exported(trial), _header(result, trial)
     header += filter(None, [left_out(result, trial, form)])
     if form == "yaml":
-        if variables := [*(f"{name}={shlex.quote(value)}" for name, value in launch.env.items()), *launch.withheld]:
+        variables = [f"{name}={shlex.quote(value)}" for name, value in (result.inherited.install | launch.env).items()]
+        if variables := [*variables, *launch.withheld]:
             header.append(f"YAML cannot hold variables. Set these too, or use the shell script: {' '.join(variables)}")
         return as_yaml(launch, header)
-    if form != "shell" and launch.container is None:
+    if launch.container is None and form == "shell":
+        launch = with_install(launch, result.inherited)
+    elif launch.container is None:
         header.append("The study ran outside a container, so this image has not been tried.")
-        launch = in_container(launch, f"vllm/vllm-openai:v{result.deployment.install.version.partition('+')[0]}")
-    replicas = _replicas(result, trial, launch)
+        launch = _in_official_image(launch, result)
+    count, width = result.replicas(trial), result.problem.gpus(trial.settings)
+    groups = [result.deployment.gpus[index * width :][:width] for index in range(count)]
+    replicas = [as_replica(on_cards(launch, gpus), index) for index, gpus in enumerate(groups)] if count > 1 else []
     if form == "compose":
         return as_compose(launch, header, replicas)
     return as_script_of_several(replicas, header) if replicas else as_shell(launch, header)
 
 
-def _replicas(result: Result, trial: Trial, launch: Launch) -> list[Launch]:
-    """It is empty for a single server."""
-    if (count := result.replicas(trial)) == 1:
-        return []
-    gpus, width = result.deployment.gpus, result.problem.gpus(trial.settings)
-    groups = [[gpu.uuid if gpu.wsl else str(gpu.index) for gpu in gpus[n * width :][:width]] for n in range(count)]
-    return as_replicas(launch, groups, by_cuda=any(gpu.wsl for gpu in gpus))
+def _in_official_image(launch: Launch, result: Result) -> Launch:
+    """It keeps the host's models, which it would otherwise download again."""
+    deployment, hub = result.deployment, Path.home() / ".cache/huggingface"
+    name = "vllm/vllm-openai" + "-cpu" * (not deployment.gpus)
+    launch = in_container(launch, f"{name}:v{deployment.install.version.partition('+')[0]}")
+    assert launch.container
+    moved = launch.env.keys() & {"HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"}
+    container = launch.container.but(
+        gpus=launch.container.gpus * bool(deployment.gpus),
+        mounts=(*launch.container.mounts, *[f"{hub}:/root/.cache/huggingface"] * (hub.is_dir() and not moved)),
+        passed_env=result.inherited.unstored,
+    )
+    return launch.but(container=container)
 
 
 def _header(result: Result, trial: Trial) -> list[str]:
-    deployment, gpus = result.deployment, result.problem.gpus(trial.settings)
-    device = f"{gpus} x {deployment.gpus[0].name}" if deployment.gpus else "the CPU"
+    deployment = result.deployment
     lines = [
-        f"Tuned by autotune for {result.objective.name}, on {device} with vLLM {deployment.install.version}.",
+        f"Tuned by autotune for {result.objective.name}, with vLLM {deployment.install.version}.",
+        conditions(result, trial),
         f"Trial {trial.number}: {describe_settings(result.changes(trial))}",
         f"It is {result.replicas(trial)} servers of that size. {NEEDS_BALANCER}" * (result.replicas(trial) > 1),
         SYNTHETIC * is_synthetic(deployment.drafting(trial.settings)),

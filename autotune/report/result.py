@@ -8,14 +8,16 @@ from typing import Any
 from autotune.engine.advice import advise
 from autotune.engine.container import with_shared_memory
 from autotune.engine.deployment import Settings
+from autotune.engine.inherited import Inherited
 from autotune.engine.speculation import without_synthetic_acceptance
 from autotune.engine.spelling import launch_with
 from autotune.launch.launch import Launch
+from autotune.launch.secrets import withhold_secrets
 from autotune.measure.measurement import Measurement
 from autotune.measure.slo import Slo
 from autotune.search.cut import is_lossy
 from autotune.search.history import Boot, Outcome, Trial
-from autotune.study.setup.devices import with_enough_gpus, with_wsl_devices
+from autotune.study.setup.devices import names_cards, on_cards, with_enough_gpus, with_wsl_devices
 from autotune.study.state import State
 
 
@@ -41,6 +43,7 @@ class Result:
         self.state, self.history, self.problem = state, state.history, state.problem
         self.objective, self.deployment = state.problem.objective, state.problem.deployment
         self.verdict, self.best, self.reference = state.progress.verdict, state.best, state.history.reference
+        self.inherited = self.deployment.inherited or Inherited()
         self.confirmed = state.history.confirmed()
         self.finished = self.verdict is not None and not state.progress.reopened
 
@@ -94,12 +97,26 @@ class Result:
         launch = with_wsl_devices(with_enough_gpus(launch, used), used)
         return launch.but(container=launch.container and with_shared_memory(launch.container))
 
+    def exported(self, trial: Trial) -> Launch:
+        """That launch for any shell: on the cards that it was measured on, and without what a knob removed."""
+        launch, used = (
+            withhold_secrets(self.launch(trial))[0],
+            self.deployment.gpus[: self.problem.gpus(trial.settings)],
+        )
+        removed = () if launch.container else tuple(name for name in self.inherited.settings if name not in launch.env)
+        chose_others = self.state.definition.gpu is not None or not names_cards(launch)
+        if self.deployment.other_cards and chose_others and "device-ids" not in launch.args:
+            launch = on_cards(launch, used)
+        return launch.but(unset=removed)
+
     def replicas(self, trial: Trial) -> int:
         return self.deployment.shape(trial.settings).replicas
 
     def changes(self, trial: Trial) -> Settings:
-        """The trial's settings as they are exported."""
-        return without_synthetic_acceptance(Launch(args=trial.settings)).args
+        """The trial's settings as they are exported, with the variables that they set in turn."""
+        own, tuned = self.deployment.launch.env, launch_with(self.deployment, trial.settings).env
+        implied = {f"env.{name}": tuned.get(name) for name in own | tuned if own.get(name) != tuned.get(name)}
+        return without_synthetic_acceptance(Launch(args=trial.settings)).args | implied
 
     def lossy(self, trial: Trial) -> bool:
         return is_lossy(trial.settings, self.problem.space.knobs, self.deployment)
@@ -132,7 +149,7 @@ class Result:
             "status": trial.status,
             "cause": trial.failure.cause.value if trial.failure else None,
             "settings": self.settings(trial),
-            "changes": trial.settings,
+            "changes": self.changes(trial) | trial.settings,
             "score": measured.score if measured else None,
             "confirmed": trial.number in self.confirmed,
             "lossy": self.lossy(trial),

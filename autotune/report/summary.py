@@ -9,6 +9,7 @@ from autotune.engine import knobs
 from autotune.measure.slo import requests_for_percentile
 from autotune.report.best_files import run_command
 from autotune.report.doubts import result_doubts, workload_doubts
+from autotune.report.export import conditions
 from autotune.report.kernels import kernel_table, time_table
 from autotune.report.remarks import failure_remarks, limit_remarks, remarks, untried_lines
 from autotune.report.result import Figures, Result
@@ -44,6 +45,7 @@ def summarize(result: Result, folder: Path) -> Summary:
     summary.kernels, summary.time = kernel_table(result), time_table(result)
     if best and reference:
         summary.table, summary.remarks = _table(result, reference, best, "best"), remarks(result, best, reference)
+        summary.remarks.append(conditions(result, best))
     elif reference and (miss := result.nearest_miss()):
         summary.table, summary.remarks = _table(result, reference, miss, "nearest"), limit_remarks(result, miss)
     else:
@@ -82,9 +84,10 @@ def _table(result: Result, reference: Trial, other: Trial, title: str) -> list[R
 
     def value(trial: Trial, name: str) -> str:
         own = 1 if name == knobs.REPLICAS else result.deployment.given(name)
-        return shown_value(trial.settings.get(name, own), name)
+        return shown_value((result.changes(trial) | trial.settings).get(name, own), name)
 
-    changes = [(name, *(value(trial, name) for trial in sides)) for name in reference.settings | other.settings]
+    changed = result.changes(reference) | result.changes(other)
+    changes = [(name, *(value(trial, name) for trial in sides)) for name in changed]
     limits = [
         (
             f"{slo.metric}_{slo.statistic}, ms (limit {slo.limit_ms:g})",

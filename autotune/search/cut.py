@@ -6,6 +6,7 @@ from typing import Any
 
 from autotune.engine import knobs
 from autotune.engine.deployment import Deployment, Settings
+from autotune.engine.environment import NOT_FOR_TRIALS
 from autotune.engine.removed import REMOVED_FLAGS
 from autotune.engine.spelling import can_spell, check_value, full_flag_name, is_inverse
 from autotune.errors import InputError
@@ -16,7 +17,15 @@ from autotune.launch.secrets import SECRET_FLAGS
 from autotune.search.space import Knob, LeftOut, Space, value_text
 from autotune.search.space_file import knob_name, read_space
 
-_NOT_TUNABLE = ("host", "port", "model", "config", "scheduler-cls", "env.CUDA_VISIBLE_DEVICES", *SECRET_FLAGS)
+_NOT_TUNABLE = (
+    "host",
+    "port",
+    "model",
+    "config",
+    "scheduler-cls",
+    *SECRET_FLAGS,
+    *(f"env.{name}" for name in NOT_FOR_TRIALS),
+)
 
 
 def cut_space(

@@ -2,22 +2,26 @@
 
 import contextlib
 import itertools
+import os
 import shlex
 import time
 from pathlib import Path
 
+from autotune.engine.deployment import Deployment
+from autotune.engine.inherited import Inherited, read_inherited
 from autotune.engine.spelling import full_flag_name
 from autotune.errors import InputError
 from autotune.search.problem import Problem
 from autotune.study.optimize import optimize
 from autotune.study.setup.after import with_earlier
 from autotune.study.setup.definition import Allowance, Defined, Definition, define
+from autotune.study.setup.gpu_locks import GpuLocks
 from autotune.study.setup.machine import Machine, check_same_machine, find_machine
 from autotune.study.setup.plan import make_problem, narrowest_trial
 from autotune.study.setup.spec import StudySpec
-from autotune.study.setup.stored_secrets import check_secrets, recover_secrets, with_environment
+from autotune.study.setup.stored_secrets import check_has_secrets, recover_secrets, with_environment
 from autotune.study.state import Progress, State
-from autotune.study.storage.folder import only_driver
+from autotune.study.storage.folder import check_writable, only_driver
 from autotune.study.storage.identity import (
     default_folder,
     fingerprint,
@@ -32,7 +36,7 @@ from autotune.study.watcher import Watcher
 def plan_study(spec: StudySpec) -> State:
     (definition, secrets, notices), earlier = _defined(spec)
     allowance = Allowance.of(spec)
-    machine = find_machine(definition, allowance, secrets, notices, to_run=False)
+    machine = find_machine(definition, allowance, secrets, notices, locks=None)
     problem = _problem(definition, machine, earlier, notices)
     return State(definition, problem, Progress(allowance=allowance, notes=notices))
 
@@ -57,18 +61,21 @@ def run_study(spec: StudySpec, watcher: Watcher) -> Store:
     if not earlier:
         others = (other for other in similar_folders(definition) if is_on_another_vllm(other, definition))
         notices += [_retune_advice(other, spec) for other in itertools.islice(others, 1)]
+    check_has_secrets(definition.launch, secrets)
+    check_writable(folder)
     for notice in notices:
         watcher.say(notice)
     told = len(notices)
-    machine = find_machine(definition, allowance, secrets, notices)
-    problem = _problem(definition, machine, earlier, notices)
-    for notice in notices[told:]:
-        watcher.say(notice)
-    known = tuple(name for name in definition.launch.withheld if name in secrets)
-    state = State(definition, problem, Progress(allowance=allowance, secrets=known))
-    with only_driver(folder):
-        store = Store.create(folder, state, fingerprint(definition))
-        _optimize_on(machine, state, store, watcher, began)
+    with contextlib.closing(GpuLocks(f"the study in {folder.absolute()}")) as locks:
+        machine = find_machine(definition, allowance, secrets, notices, locks)
+        problem = _problem(definition, machine, earlier, notices)
+        for notice in notices[told:]:
+            watcher.say(notice)
+        known = tuple(name for name in definition.launch.withheld if name in secrets)
+        state = State(definition, problem, Progress(allowance=allowance, secrets=known))
+        with only_driver(folder):
+            store = Store.create(folder, state, fingerprint(definition))
+            _optimize_on(machine, state, store, watcher, began)
     return store
 
 
@@ -77,22 +84,26 @@ def resume_study(
 ) -> Store:
     assert store.folder
     began = time.monotonic()
-    with only_driver(store.folder):
+    with only_driver(store.folder), contextlib.closing(GpuLocks(f"the study in {store.folder.absolute()}")) as locks:
         state = store.load()
         before = state.progress
         after = before.allowance.updated(allowance)
         secrets = recover_secrets(state.definition) if secrets is None else secrets
+        for notice in _other_shell(state):
+            watcher.say(notice)
         if not goes_on(state, after):
             _check_still_holds(state, store.folder, gpu, secrets, watcher)
             watcher.say("This study has finished. Give it a larger --budget or more --trials to search on.")
             return store
-        check_secrets(state, secrets)
-        machine = find_machine(_as_first_run(state, gpu), after, secrets, [])
+        check_has_secrets(state.definition.launch, secrets, before.secrets)
+        machine = find_machine(_as_first_run(state, gpu), after, secrets, [], locks)
         changes = check_same_machine(state.problem.deployment, machine.deployment, store.folder)
         for change in changes:
             watcher.say(change)
         state.progress = reopened(before, after).but(notes=tuple(dict.fromkeys([*before.notes, *changes])))
         store = Store.find(store.folder, to_write=True) or store
+        state.problem = state.problem.but(deployment=_in_this_shell(state, machine.deployment))
+        store.put(problem=state.problem)
         _optimize_on(machine, state, store, watcher, began)
     return store
 
@@ -122,18 +133,42 @@ def _optimize_on(machine: Machine, state: State, store: Store, watcher: Watcher,
 
 
 def _as_first_run(state: State, gpu: str | None) -> Definition:
-    """The definition with the image that the study began on, wherever its tag points now."""
+    """The definition with the shell's settings and the image that the study began on, wherever its tag points now."""
     definition, launch, deployment = state.definition, state.definition.launch, state.problem.deployment
+    launch = launch.but(env=(_fixed_settings(state) or {}) | launch.env)
     if container := deployment.launch.container:
         launch = launch.but(container=container.but(image=deployment.install.image_id))
     return definition.but(launch=launch, gpu=gpu or definition.gpu)
 
 
+def _fixed_settings(state: State) -> dict[str, str] | None:
+    """The shell's settings that the study keeps to. None until it has measured with some: the user may mend them."""
+    inherited = state.problem.deployment.inherited
+    return inherited.settings if inherited and state.history.reference else None
+
+
+def _other_shell(state: State) -> list[str]:
+    fixed, now = _fixed_settings(state), read_inherited(state.definition.launch).settings
+    if fixed is None or fixed == now or state.progress.allowance.ray_address:
+        return []
+    names = ", ".join(name for name in fixed | now if fixed.get(name) != now.get(name))
+    return [f"This shell differs in {names}. The study keeps what it began with; for this shell's, use another --out."]
+
+
+def _in_this_shell(state: State, now: Deployment) -> Deployment:
+    before, inherited = state.problem.deployment, now.inherited or Inherited()
+    if (fixed := _fixed_settings(state)) is None:
+        return before.but(launch=before.launch.but(env=now.launch.env), inherited=inherited)
+    return before.but(inherited=inherited.but(settings=fixed))
+
+
 def _check_still_holds(state: State, folder: Path, gpu: str | None, secrets: dict[str, str], watcher: Watcher) -> None:
     """A finished result is shown again only for the vLLM, model and GPU that it was measured on."""
-    definition = state.definition.but(gpu=gpu or state.definition.gpu)
+    launch = state.definition.launch
+    launch = launch.but(env=(_fixed_settings(state) or {}) | launch.env)
+    definition = state.definition.but(launch=launch, gpu=gpu or state.definition.gpu)
     try:
-        machine = find_machine(definition, state.progress.allowance, secrets, [], to_run=False)
+        machine = find_machine(definition, state.progress.allowance, secrets, [], locks=None)
     except InputError as error:
         return watcher.say(f"Whether this result still holds here could not be checked. {error}")
     for change in check_same_machine(state.problem.deployment, machine.deployment, folder):
@@ -149,9 +184,12 @@ def _defined(spec: StudySpec) -> tuple[Defined, State | None]:
     assert store.folder
     earlier = store.load()
     definition, secrets, notices = with_environment(define(spec, earlier.definition))
-    if not (spec.model or spec.from_file):
-        secrets = recover_secrets(earlier.definition) | secrets
-        check_secrets(earlier, secrets)
+    if not spec.model and definition.source == earlier.definition.source:
+        launch, settings = definition.launch, _fixed_settings(earlier) or {}
+        kept = {name: value for name, value in settings.items() if name not in os.environ}
+        definition = definition.but(launch=launch.but(env=kept | launch.env))
+        recovered = recover_secrets(earlier.definition)
+        secrets = {name: value for name, value in recovered.items() if name in launch.withheld} | secrets
     accepted = [flag for flag in definition.launch.args if full_flag_name(flag, earlier.problem.deployment.install)]
     definition = definition.but(after=str(store.folder.resolve()), accepted_flags=tuple(sorted(accepted)))
     return Defined(definition, secrets, notices), earlier
@@ -164,6 +202,8 @@ def _problem(definition: Definition, machine: Machine, earlier: State | None, no
 
 def _retune_advice(folder: Path, spec: StudySpec) -> str:
     where = ["--vllm", spec.vllm] if spec.vllm else ["--image", spec.image] if spec.image else []
-    own = ["--from", spec.from_file] if spec.from_file and not where else where or ["--vllm", "vllm"]
-    command = shlex.join(["autotune", "run", "--after", str(folder), *own])
+    own = ["--from", spec.from_file, *where] if spec.from_file and not spec.model else where or ["--vllm", "vllm"]
+    given = {"--budget": spec.budget, "--trials": spec.trials, "--patience": spec.patience}
+    allowance = [word for option, value in given.items() if value for word in (option, str(value))]
+    command = shlex.join(["autotune", "run", "--after", str(folder), *own, *allowance])
     return f"{folder} holds a study of this launch on another vLLM. To retune from what it learned:\n  {command}"

@@ -82,8 +82,6 @@ class State:
     progress: Progress
     calibration: Calibration = field(default_factory=Calibration)
     history: History = field(default_factory=History)
-    saved_at: float = 0
-    """When its database was last written, for a study that was loaded from one."""
 
     @property
     def workload(self) -> Workload:

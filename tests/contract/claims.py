@@ -126,12 +126,8 @@ def _internals(source):
     for (file, name), patterns in _HOOKED.items():
         text = source.definition(file, name)
         yield from ((f"hook {name} {pattern}", bool(re.search(pattern, text))) for pattern in patterns)
-    yield "route /collective_rpc", '"/collective_rpc"' in source.read("entrypoints/**/*.py")
-    # Otherwise a search boot, which sets it, would not share its compilation with a plain boot.
-    yield (
-        "VLLM_SERVER_DEV_MODE is no part of the compile key",
-        '        "VLLM_SERVER_DEV_MODE",' in source.read("envs.py"),
-    )
+    # The profiler's hook starts when a worker imports its class.
+    yield "workers import their extension", "worker_extension_cls" in source.read("v1/worker/worker_base.py")
     compiling = source.read("compilation/*.py")
     folders = ("torch_compile_cache", "torch_aot_compile", "inductor_cache", "triton_cache")
     yield "folders of a compilation's Triton cache", all(f'"{folder}"' in compiling for folder in folders)

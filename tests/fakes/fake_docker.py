@@ -35,7 +35,7 @@ match sys.argv[1:]:
         print("sha256:" + "0" * 64)
     case ["logs", _]:
         print(Path("vllm.log").read_text(), file=sys.stderr)
-    case ["rm" | "ps", *_]:
+    case ["rm" | "ps" | "network", *_]:
         pass
     case words:
         sys.exit(f"The fake docker does not know {words}")

@@ -164,13 +164,15 @@ def test_secrets_are_in_no_export():
         assert "sesame" not in write(launch) and "hidden" not in write(launch)
 
 
-@pytest.mark.parametrize("name", [name for name in READABLE if "/" not in name and not name.startswith("helm")])
+@pytest.mark.parametrize(
+    "name", [name for name in READABLE if "/" not in name and not name.startswith(("helm", "recipe_w"))]
+)
 def test_the_source_changes_in_the_tuned_values_alone(name):
     path, before = CASES / name, read_launch(CASES / name)[0]
     changes = {"max-num-seqs": 48, "max-model-len": 9984, "kv-cache-dtype": "fp8_e5m2", "enforce-eager": None}
     changes["compilation-config"] = before.args.get("compilation-config", {}) | {"cudagraph_mode": "FULL"}
     env = {} if name == "vllm_config_nested.yaml" else {"VLLM_TEST_FORCE_FP8_MARLIN": "1"}
-    text = rewrite_source(path, None, changes, env)
+    text = rewrite_source(path.read_bytes().decode(), lambda text: read_launch(path, text=text)[0], changes, env)
     after = read_launch(path, text=text.replace("\r\n", "\n"))[0]
     assert after.args == {flag: value for flag, value in (before.args | changes).items() if value is not None}
     assert after.env == before.env | env

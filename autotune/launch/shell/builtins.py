@@ -52,6 +52,7 @@ def run_builtin(words: list[str], process: Process) -> int | None:
             return status_of(None if value is None else bool(value))
         case ["getopts", _, name] if not state.parameters:
             process.assign(name, "?")
+            process.assign("OPTIND", "1")
             return 1
         case ["printf", "-v", name, *rest]:
             name, text = _assigned(name, process).name, _formatted(rest)

@@ -172,7 +172,9 @@ class Flow(ABC):
         with self._loop(loop.line) as ends:
             for turn in itertools.count():
                 before = process.fork(process.state.status)
-                inside, done = self._condition(loop.condition)
+                inside, done = self._condition(loop.condition)[:: -1 if loop.until else 1]
+                if inside and loop.step:
+                    inside.status = before.status
                 if done:
                     done.status = before.status if turn else 0
                     ends.append(done)

@@ -88,8 +88,7 @@ class _Parser(Scanner):
             case "if":
                 return self._if()
             case "while" | "until":
-                condition: Node = self.block("do")
-                return tree.While(condition if opening == "while" else tree.Not(condition), self.block("done"), line)
+                return tree.While(self.block("do"), self.block("done"), line, until=opening == "until")
             case "for":
                 return self._for()
             case "case":
@@ -114,7 +113,7 @@ class _Parser(Scanner):
             if len(texts) != 3:
                 self._unexpected()
             first, check, step = (tree.Arithmetic(self.inner(text.strip() or "1").word("", True)) for text in texts)
-            return tree.While(check, self._loop_body(), line, first, step)
+            return tree.While(check, self._loop_body(), line, first=first, step=step)
         name, words = self.take(NAME) or self._unexpected(), [self.inner('"$@"').word()]
         if self._next_line().take(f"in{_END}"):
             words = []

@@ -163,6 +163,8 @@ class _Script(Flow):
         with self.redirected(command.redirects), self._prefixed(command.assignments):
             process.line = command.line
             self._execute(arguments, command)
+        if arguments == ["exec"]:
+            process.print(process.unknown("`exec` redirects this output"))
 
     def _is_nothing(self, argument: str | Assigned) -> bool:
         return isinstance(argument, Uncounted) and self.reading.in_empty_environment(argument) == ""
@@ -223,7 +225,6 @@ class _Script(Flow):
             case ["source" | ".", name, *parameters]:
                 return self._source(name, parameters)
             case ["exec"]:
-                process.print(process.unknown("`exec` redirects this output"))
                 status = 0
             case ["cat"] if self._input is not None:
                 process.print(self._input)

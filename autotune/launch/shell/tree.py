@@ -136,6 +136,7 @@ class While:
     condition: "Node"
     body: "Node"
     line: int
+    until: bool = False
     first: Arithmetic | None = None
     step: Arithmetic | None = None
     """These two are the first and the third expression of `for ((...))`."""

@@ -12,8 +12,9 @@ from autotune.engine import knobs
 from autotune.errors import InputError
 from autotune.launch.flags import parse_flags
 from autotune.launch.launch import Launch
+from autotune.launch.paths import with_absolute_paths, with_mounts
 from autotune.launch.read import expand_config, parse_variables, read_launch
-from autotune.launch.secret_signs import is_secret
+from autotune.launch.secret_signs import is_harmless, is_secret
 from autotune.launch.secrets import secret_variable, withhold_secrets
 from autotune.launch.write import in_container, not_held
 from autotune.measure.slo import Slo
@@ -36,7 +37,7 @@ class Definition(Record):
     """What that file held, to tell later edits from the study's changes."""
     service: str | None = None
     variables: dict[str, str] = Field(default_factory=dict)
-    """The values of `--var`, without secrets."""
+    """The values of `--var`, without what may be secret."""
     demo: bool = False
     gpu: str | None = None
     objective: AnyObjective
@@ -54,9 +55,12 @@ class Definition(Record):
     accepted_flags: tuple[str, ...] = ()
     """These flags of the launch are no typing errors, since another vLLM has taken them."""
 
-    def read_source(self) -> Launch:
-        """The launch file as it is now."""
-        return read_launch(Path(self.source), self.service, variables=self.variables)[0]
+    def read_source(self, text: str | None = None) -> Launch:
+        """The launch file as it is now, or as it would be with this text."""
+        return read_launch(Path(self.source), self.service, text, self.variables, self.launch.withheld)[0]
+
+    def located(self, launch: Launch) -> Launch:
+        return _located(launch, self.source)
 
 
 class Allowance(Record):
@@ -89,17 +93,23 @@ class Defined(NamedTuple):
 
 
 def define(spec: StudySpec, earlier: Definition | None = None) -> Defined:
-    """With `earlier` and no launch of its own, it is that study, of which each option given replaces a part."""
+    """The study that the options ask for.
+
+    With `earlier` and no launch other than that study's, it is that study, of which each option given replaces a part.
+    """
     if (variables := parse_variables(spec.var)) and not spec.from_file:
         raise InputError("--var fills in the variables of a launch file. Name that with --from FILE.")
-    read, notices = (
-        read_launch(Path(spec.from_file), spec.service, None, variables) if spec.from_file else (Launch(), [])
-    )
-    if spec.model or spec.from_file:
+    source = os.path.abspath(spec.from_file) if spec.from_file else ""
+    if earlier and (spec.model or source not in ("", earlier.source)):
         earlier = None
-    elif earlier:
-        spec, read = _with_options_of(earlier, spec), earlier.launch
-    launch = _with_options(read, spec, notices)
+    if earlier:
+        spec, variables = _with_options_of(earlier, spec), earlier.variables | variables
+    read, notices = Launch(), list[str]()
+    if spec.from_file:
+        withheld = earlier.launch.withheld if earlier else ()
+        read, notices = read_launch(Path(spec.from_file), spec.service, None, variables, withheld)
+    base = read if earlier is None else _with_additions_of(earlier, read) if source else earlier.launch
+    launch = _with_options(base, spec, source, notices)
     if any(secret_variable(flag) and isinstance(keys, list) for flag, keys in launch.args.items()):
         notices.append("Exports take one API key, as VLLM_API_KEY. Only --format source keeps all of yours.")
     launch, secrets = withhold_secrets(launch)
@@ -124,16 +134,16 @@ def define(spec: StudySpec, earlier: Definition | None = None) -> Defined:
         notices.insert(0, f"No model was given, so this tunes a small public one: {DEMO_MODEL}.")
     definition = Definition(
         launch=launch.but(model=launch.model or DEMO_MODEL),
-        source=os.path.abspath(spec.from_file) if spec.from_file else "",
+        source=source,
         source_launch=withhold_secrets(read)[0] if spec.from_file else None,
         service=spec.service,
-        variables={name: value for name, value in variables.items() if not _holds_secret(name, value, secrets)},
+        variables=variables,
         demo=not launch.model,
         gpu=spec.gpu.lower() if spec.gpu else None,
         objective=objective,
         knobs=listed,
         pins=pins,
-        drafts=sorted({_located(draft, launch) for draft in spec.draft}),
+        drafts=sorted({with_absolute_paths(Launch(model=name), [".", launch.directory]).model for name in spec.draft}),
         lossless=spec.lossless,
         text_only=spec.text_only,
         workload=objective.workload_for(workload, dict(spec), notices),
@@ -141,7 +151,8 @@ def define(spec: StudySpec, earlier: Definition | None = None) -> Defined:
         boot_each=spec.boot_each,
         sampler=spec.sampler,
     )
-    if earlier:
+    definition = definition.but(variables=_stored_variables(definition, secrets))
+    if earlier and not source:
         origin = ("source", "source_launch", "service", "variables", "demo")
         definition = definition.but(**{name: getattr(earlier, name) for name in origin})
     return Defined(definition, secrets, notices)
@@ -169,11 +180,10 @@ def slos_of(spec: StudySpec) -> list[Slo]:
 
 def _with_options_of(earlier: Definition, spec: StudySpec) -> StudySpec:
     options: dict[str, object] = {"objective": earlier.objective.name, "draft": earlier.drafts}
-    options |= earlier.model_dump(include={"gpu", "lossless", "text_only", "seed", "boot_each", "sampler"})
+    options |= earlier.model_dump(include={"service", "gpu", "lossless", "text_only", "seed", "boot_each", "sampler"})
     if "objective" not in spec.model_fields_set or earlier.objective.has_option(spec.objective):
         options["slo"] = tuple(map(str, earlier.objective.slos))
-    if not (spec.tune or spec.space):
-        options["pin"] = earlier.pins
+    options["pin"] = tuple(pin for pin in earlier.pins if pin not in parse_tune(spec.tune))
     return spec.model_copy(update={name: v for name, v in options.items() if name not in spec.model_fields_set})
 
 
@@ -185,15 +195,38 @@ def _reusable_workload(earlier: Definition | None, spec: StudySpec) -> Workload 
     return earlier.workload if whole or earlier.objective.has_option(spec.objective) else None
 
 
-def _holds_secret(name: str, value: str, secrets: dict[str, str]) -> bool:
-    return is_secret(name, value) or any(secret and secret in value for secret in secrets.values())
+def _with_additions_of(earlier: Definition, read: Launch) -> Launch:
+    """The launch file as it is now, with the model, flags and variables that the earlier study had on top of it."""
+    own, then = earlier.launch, earlier.located(earlier.source_launch or earlier.launch)
+    return read.but(
+        model=own.model if own.model != then.model else read.model,
+        args=read.args | {name: value for name, value in own.args.items() if then.args.get(name) != value},
+        env=read.env | {name: value for name, value in own.env.items() if then.env.get(name) != value},
+        withheld=(*read.withheld, *(name for name in own.withheld if name not in then.withheld)),
+    )
 
 
-def _with_options(launch: Launch, spec: StudySpec, notices: list[str]) -> Launch:
-    model, args = parse_flags([spec.model, *spec.args] if spec.model else spec.args)
-    typed = expand_config(Launch(model=model, args=args), Path.cwd(), notices)
-    env = {name: value for name, value in (launch.env | spec.env).items() if value is not None}
-    launch = launch.but(model=typed.model or launch.model, args=launch.args | typed.args, env=env)
+def _stored_variables(definition: Definition, secrets: dict[str, str]) -> dict[str, str]:
+    """The values of `--var` that are harmless, or that the stored launch shows anyway."""
+
+    def shows_in_launch(name: str, value: str) -> bool:
+        if is_secret(name, value):
+            return False
+        try:
+            others = {other: text for other, text in definition.variables.items() if other != name}
+            return withhold_secrets(definition.but(variables=others).read_source())[0] != definition.source_launch
+        except InputError:
+            return True
+
+    return {
+        name: value
+        for name, value in definition.variables.items()
+        if not any(secret and (secret in value or (len(value) > 3 and value in secret)) for secret in secrets.values())
+        and (is_harmless(name, value) or shows_in_launch(name, value))
+    }
+
+
+def _with_options(launch: Launch, spec: StudySpec, source: str, notices: list[str]) -> Launch:
     if spec.vllm and spec.image:
         raise InputError(f"--vllm {spec.vllm} and --image {spec.image} each say where vLLM is. Give one of them.")
     if spec.vllm:
@@ -201,18 +234,24 @@ def _with_options(launch: Launch, spec: StudySpec, notices: list[str]) -> Launch
             program, *rest = shlex.split(spec.vllm)
         found = shutil.which(os.path.expanduser(program)) if "/" in program else None
         rest = rest[:-1] if rest[-1:] == ["serve"] else rest
+        handed_on = launch.container.passed_env if launch.container else ()
         launch = launch.but(command=(os.path.abspath(found) if found else program, *rest), container=None, activate="")
-    launch = launch.but(model=_located(launch.model, launch))
+        launch = launch.but(withheld=tuple(name for name in launch.withheld if name not in handed_on))
+    model, args = parse_flags([spec.model, *spec.args] if spec.model else spec.args)
+    given = {name: value for name, value in spec.env.items() if value is not None}
+    typed = expand_config(Launch(model=model, args=args, env=given), Path.cwd(), notices)
+    launch, typed = _located(launch, source), with_absolute_paths(typed, [".", launch.directory])
+    env = {name: value for name, value in launch.env.items() if name not in spec.env} | typed.env
+    launch = with_mounts(launch.but(model=typed.model or launch.model, args=launch.args | typed.args, env=env), typed)
     if spec.image:
         launch = in_container(launch.but(not_carried=tuple(not_held(launch, "docker"))), spec.image)
         launch = launch.but(container=launch.container and launch.container.but(image=spec.image))
     return launch
 
 
-def _located(model: str, launch: Launch) -> str:
-    """A model's name, or its folder as an absolute path."""
-    folder = os.path.join(launch.directory, os.path.expanduser(model))
-    return os.path.abspath(folder) if model and not launch.container and os.path.exists(folder) else model
+def _located(launch: Launch, source: str) -> Launch:
+    """A file's relative paths start where it changes to, or else beside it, or else where autotune runs."""
+    return with_absolute_paths(launch, [launch.directory or os.path.dirname(source), "."])
 
 
 def _objective(spec: StudySpec, earlier: Objective | None) -> Objective:

@@ -9,6 +9,7 @@ from autotune.engine.container import container_of
 from autotune.errors import InputError
 from autotune.hardware.gpus import Gpu, compute_pids, find_gpus
 from autotune.launch.launch import Launch, counted_gpus
+from autotune.launch.replicas import on_gpus
 from autotune.launch.variables import DEVICE_VARIABLES
 from autotune.units import GIB
 
@@ -58,6 +59,20 @@ def of_one_model(gpus: list[Gpu], notices: list[str]) -> list[Gpu]:
     return kept
 
 
+def on_cards(launch: Launch, gpus: Sequence[Gpu]) -> Launch:
+    wsl = any(gpu.wsl for gpu in gpus)
+    return on_gpus(launch, [gpu.uuid if wsl else str(gpu.index) for gpu in gpus], by_cuda=wsl)
+
+
+def names_cards(launch: Launch) -> bool:
+    """Whether the launch chooses its GPUs itself, and does not just take all or a number of them."""
+    named = [
+        *(launch.env.get(name, "") for name in DEVICE_VARIABLES),
+        launch.container.gpus if launch.container else "",
+    ]
+    return any(cards not in ("", "all") and not cards.startswith("count=") for cards in named)
+
+
 def with_enough_gpus(launch: Launch, needed: Sequence[Gpu]) -> Launch:
     """Where the launch names fewer GPUs than a trial needs, it is given these instead."""
 
@@ -81,8 +96,7 @@ def with_wsl_devices(launch: Launch, used: Sequence[Gpu]) -> Launch:
     """WSL2 gives a container all GPUs or none, so a choice among them must be CUDA's, as it was in the trials."""
     if not (launch.container and any(gpu.wsl for gpu in used)) or launch.container.gpus in ("", "all"):
         return launch
-    visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in used)}
-    return launch.but(container=launch.container.but(gpus="all"), env=launch.env | visible)
+    return on_cards(launch, used)
 
 
 def _launch_devices(launch: Launch, present: list[Gpu]) -> list[Gpu] | None:

@@ -12,11 +12,11 @@ from autotune.engine.spelling import adapt_launch, check_value
 from autotune.errors import InputError
 from autotune.execution.local import LocalWorker
 from autotune.execution.pool import Pool, Slot
-from autotune.execution.probe import probe_host
-from autotune.hardware.gpus import list_gpus
-from autotune.launch.launch import Launch
+from autotune.execution.probe import Probed, probe_host
+from autotune.hardware.gpus import Gpu, list_gpus
 from autotune.study.setup.definition import Allowance, Definition
 from autotune.study.setup.devices import named_gpus, of_one_model, usable_gpus
+from autotune.study.setup.gpu_locks import GpuLocks
 
 DEFAULT_PATIENCE = 300.0
 # Most CPUs have no fast bfloat16, compile for minutes, and would give the cache most of their RAM.
@@ -31,26 +31,28 @@ class Machine:
 
 
 def find_machine(
-    definition: Definition, allowance: Allowance, secrets: dict[str, str], notices: list[str], to_run: bool = True
+    definition: Definition, allowance: Allowance, secrets: dict[str, str], notices: list[str], locks: GpuLocks | None
 ) -> Machine:
-    """Unless `to_run`, a busy GPU is only noted: people plan while their server is up."""
-    launch, patience = definition.launch, allowance.patience or DEFAULT_PATIENCE
+    """Without `locks` nothing is to run, and a busy GPU is only noted: people plan while their server is up."""
+    launch, patience, present = definition.launch, allowance.patience or DEFAULT_PATIENCE, list_gpus()
     if allowance.ray_address:
         return _cluster(definition, allowance.ray_address, secrets, patience, notices)
-    gpus, named = named_gpus(definition.gpu, launch, list_gpus())
+    gpus, named = named_gpus(definition.gpu, launch, present)
     share = check_value(knobs.SHARE, launch.args.get(knobs.SHARE))
     try:
-        gpus = usable_gpus(gpus, named, share, notices)
+        gpus = usable_gpus(locks.take(gpus, named, notices) if locks else gpus, named, share, notices)
     except InputError as busy:
-        if to_run:
+        if locks:
             raise
         notices.append(str(busy))
         gpus = [gpu.but(free_bytes=gpu.total_bytes) for gpu in of_one_model(gpus, notices)]
-    launch, install, checkpoint, drafts = probe_host(launch, gpus, secrets, definition.drafts)
-    if gpus and install.cpu_only:
+    probed = probe_host(launch, gpus, secrets, definition.drafts)
+    if gpus and probed.install.cpu_only:
         if definition.gpu:
-            raise InputError(f"--gpu {definition.gpu}: vLLM {install.version} is a CPU build. Use --gpu none.")
+            raise InputError(f"--gpu {definition.gpu}: vLLM {probed.install.version} is a CPU build. Use --gpu none.")
         gpus = []
+    if locks:
+        locks.keep_only(gpus)
 
     def open_pool(install: Install, narrowest: int) -> Pool:
         if len(gpus) >= 2 * narrowest:
@@ -60,11 +62,8 @@ def find_machine(
         worker = LocalWorker(install, secrets, patience)
         return Pool([Slot(worker, gpu) for gpu in gpus] or [Slot(worker)])
 
-    launch = _adapted(launch, definition, install, on_cpu=not gpus, notices=notices)
-    deployment = Deployment(
-        launch=launch, install=install, gpus=gpus, widest=len(gpus) or 1, checkpoint=checkpoint, drafts=drafts
-    )
-    return Machine(deployment, open_pool)
+    deployment = _deployment(probed, definition, gpus, len(gpus) or 1, notices)
+    return Machine(deployment.but(other_cards=0 < len(gpus) < len(present)), open_pool)
 
 
 def check_same_machine(before: Deployment, now: Deployment, folder: Path | None) -> list[str]:
@@ -96,24 +95,19 @@ def _cluster(
     cluster = Cluster.join(address, on_cpu=definition.gpu == "none")
     share = check_value(knobs.SHARE, definition.launch.args.get(knobs.SHARE))
     cluster.keep(usable_gpus(cluster.gpus(), False, share, notices))
-    launch, install, checkpoint, drafts = cluster.probe(definition.launch, secrets, definition.drafts)
-    launch = _adapted(launch, definition, install, on_cpu=not cluster.gpus(), notices=notices)
-    deployment = Deployment(
-        launch=launch,
-        install=install,
-        gpus=cluster.gpus(),
-        widest=cluster.widest(),
-        checkpoint=checkpoint,
-        drafts=drafts,
-    )
+    probed = cluster.probe(definition.launch, secrets, definition.drafts)
+    deployment = _deployment(probed, definition, cluster.gpus(), cluster.widest(), notices)
     return Machine(deployment, lambda install, _: cluster.pool(install, secrets, patience))
 
 
-def _adapted(launch: Launch, definition: Definition, install: Install, on_cpu: bool, notices: list[str]) -> Launch:
-    if definition.demo and on_cpu:
+def _deployment(probed: Probed, definition: Definition, gpus: list[Gpu], widest: int, notices: list[str]) -> Deployment:
+    launch = probed.launch
+    if definition.demo and not gpus:
         launch = launch.but(args=_CPU_DEMO_ARGS | launch.args)
-    if on_cpu and launch.container:
-        launch = launch.but(container=launch.container.but(gpus=""))
-    launch, dropped = adapt_launch(launch, install, definition.accepted_flags)
+    if inside := launch.container:
+        launch = launch.but(container=inside.but(gpus=inside.gpus * bool(gpus)))
+        if networks := [option[1] for option in inside.options if option[0] == "--network" and option[1] != "host"]:
+            notices.append(f"Trials do not join the network {networks[0]}, so they cannot reach its other containers.")
+    launch, dropped = adapt_launch(launch, probed.install, definition.accepted_flags)
     notices += dropped
-    return launch
+    return Deployment(**probed._replace(launch=launch)._asdict(), gpus=gpus, widest=widest)

@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+from collections.abc import Collection
 
-from autotune.engine.environment import NOT_FOR_TRIALS
+from autotune.engine.environment import API_KEY, NOT_FOR_TRIALS
 from autotune.errors import InputError
-from autotune.launch.secrets import withhold_secrets
+from autotune.launch.launch import Launch
+from autotune.launch.secrets import check_secrets, withhold_secrets
 from autotune.study.setup.definition import Defined, Definition
-from autotune.study.state import State
 
 
 def with_environment(defined: Defined) -> Defined:
@@ -15,18 +16,17 @@ def with_environment(defined: Defined) -> Defined:
     return defined._replace(secrets=_from_environment(defined.definition) | defined.secrets)
 
 
-def check_secrets(state: State, secrets: dict[str, str]) -> None:
-    stored = state.progress.secrets
-    needed = set(state.definition.launch.withheld if stored is None else stored).difference(NOT_FOR_TRIALS)
-    if missing := sorted(needed - secrets.keys()):
-        raise InputError(
-            f"This study's launch needs {', '.join(missing)}, which is secret and so was not stored. "
-            "Set it in the environment, or go on with the `autotune run` command that began the study."
-        )
+def check_has_secrets(launch: Launch, secrets: dict[str, str], began_with: Collection[str] | None = None) -> None:
+    """Refuse by name a secret that the launch needs. A study that goes on needs those that it `began_with`."""
+    handed_on = launch.container.passed_env if launch.container else ()
+    needed = set(launch.withheld).difference(handed_on) if began_with is None else set(began_with)
+    check_secrets(needed.difference(NOT_FOR_TRIALS), secrets)
 
 
 def _from_environment(definition: Definition) -> dict[str, str]:
-    return {name: os.environ[name] for name in definition.launch.withheld if name in os.environ}
+    launch = definition.launch
+    names = launch.withheld if launch.container else (*launch.withheld, API_KEY)
+    return {name: os.environ[name] for name in names if name in os.environ}
 
 
 def recover_secrets(definition: Definition) -> dict[str, str]:

@@ -18,6 +18,15 @@ def log_path(folder: Path, boot: int) -> Path:
     return folder / "logs" / f"boot-{boot}.log"
 
 
+def check_writable(folder: Path) -> None:
+    """Refuse a folder that cannot be made, before vLLM is asked anything."""
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise InputError(
+            f"--out {folder} cannot be written: {nearest} is no folder that you may write to. Choose another."
+        )
+
+
 @contextlib.contextmanager
 def only_driver(folder: Path) -> Iterator[None]:
     """The lock goes with the process, however that ends."""

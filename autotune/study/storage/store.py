@@ -115,7 +115,6 @@ class Store:
             Problem.model_validate(attrs["problem"]),
             with_status(Progress.model_validate(attrs["progress"])),
             Calibration.model_validate(attrs.get("calibration", {})),
-            saved_at=(self.folder / DATABASE).stat().st_mtime if self.folder else 0,
         )
         for _, trial in recorded(self.optuna):
             state.history.add_trial(trial)

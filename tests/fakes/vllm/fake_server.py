@@ -1,6 +1,5 @@
 import asyncio
 import contextlib
-import importlib
 import json
 import os
 import time
@@ -39,6 +38,9 @@ class FakeServer:
             status = "400 Bad Request" if too_long and isinstance(body["prompt"], list) else "200 OK"
             if "prompt_logprobs" in body:
                 status = await self.check_status() or status
+            key = self.args.get("api-key") or os.environ.get("VLLM_API_KEY")
+            if key and head.split()[1].startswith("/v1") and headers.get("authorization") != f"bearer {key}".lower():
+                return writer.write(b"HTTP/1.1 401 Unauthorized\r\nConnection: close\r\n\r\n")
             writer.write(f"HTTP/1.1 {status}\r\nConnection: close\r\n\r\n".encode())
             if body.get("stream") and status == "200 OK":
                 await self.stream(body, writer)
@@ -64,8 +66,6 @@ class FakeServer:
             return "vllm:num_requests_running NaN\nvllm:num_preemptions_total +Inf\nvllm:kv_cache_usage_perc NaN\n"
         if path == "/metrics":
             return f'vllm:num_requests_running{{engine="0"}} {len(self.scheduler.running)}\n' + self.histograms()
-        if path == "/collective_rpc" and os.environ.get("VLLM_SERVER_DEV_MODE") and self.fault != "no_profile":
-            return {"results": [self.profile(body["method"])]}
         if path == "/tokenize":
             tokens = [
                 zlib.crc32(word.encode()) % 20_000 for word in str(body.get("messages") or body["prompt"]).split()
@@ -85,21 +85,6 @@ class FakeServer:
             token = "token_id:9" if wrong else "token_id:1"
             steps = {"tokens": [token] * body["max_tokens"], "top_logprobs": [{token: -0.1}] * body["max_tokens"]}
             return {"choices": [{"prompt_logprobs": forced, "logprobs": steps}]}
-
-    def profile(self, method):
-        """The GPU works all the time, unless FAKE_IDLE says otherwise. A slice has the whole output head."""
-        module, name = self.args["worker-extension-cls"].rsplit(".", 1)
-        assert hasattr(getattr(importlib.import_module(module), name), method)
-        if method.endswith("start"):
-            self.profiled_since = time.monotonic()
-            return None
-        layers = self.args.get("hf-overrides", {}).get("num_hidden_layers", 32)
-        busy = (time.monotonic() - self.profiled_since) * (1 - float(os.environ.get("FAKE_IDLE", 0)))
-        each = 1e6 if layers < 32 else busy * 1e9 / 100
-        linear = 1.2 if self.args.get("linear-backend") == "marlin" else 2
-        names = ["cutlass_3x_gemm_sm90_fp8", "flash::FlashAttnFwdSm90", "nvjet_sm90_tst_384x8", "_gumbel_sample_kernel"]
-        shares = [linear, 1] * layers + [3, 1]
-        return {"names": names, "order": [0, 1] * layers + [2, 3], "nanoseconds": [int(each * s) for s in shares]}
 
     def histograms(self):
         generated = sum(usage["completion_tokens"] for usage in self.served)

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from vllm import faults, triton_kernels
+from vllm import fake_torch, faults, triton_kernels
 from vllm.fake_server import FakeServer
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
@@ -29,6 +29,11 @@ def fail(text):
 
 
 def parse(words):
+    if words[0] == "--config":
+        import yaml
+
+        config = yaml.safe_load(Path(words[1]).read_text())
+        return config | parse([config["model"], *words[2:]])
     args = {"model": words[0]}
     for word in words[1:]:
         if word.startswith("--"):
@@ -59,7 +64,11 @@ def register(args):
         boots.seek(0)
         number = sum(1 for _ in boots)
         fault = faults.choose(args, number, cards)
-        env = {name: value for name, value in os.environ.items() if name.startswith(("VLLM", "OMP", "HF_", "NCCL"))}
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(("VLLM", "OMP", "HF_", "NCCL", "HTTPS"))
+        }
         record = {"args": args, "pids": [os.getpid(), engine.pid], "gpus": cards, "shared": shared, "fault": fault}
         print(json.dumps(record | {"env": env}), file=boots)
     return fault
@@ -110,6 +119,8 @@ def main():
     if os.environ.get("FAKE_NO_FORK") and os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") == "fork":
         sys.exit("RuntimeError: Cannot re-initialize CUDA in forked subprocess.")
     fault = register(args)
+    if os.environ.get("FAKE_ONLY_RECORD"):
+        return None
     log(f"non-default args: { ({flag.replace('-', '_'): value for flag, value in args.items()}) }")
     log(f"Token from the environment: {os.environ.get('HF_TOKEN')}")
     time.sleep(float(os.environ.get("FAKE_BOOT", 0)))
@@ -137,6 +148,12 @@ def main():
     scheduler_class = getattr(importlib.import_module(module), name) if module else AsyncScheduler
     scheduler = scheduler_class(vllm_config=SimpleNamespace(scheduler_config=config))
     assert isinstance(scheduler, AsyncScheduler)
+    if extension := args.get("worker-extension-cls"):
+        sys.modules["torch"] = fake_torch.as_module(args, fault)
+        getattr(importlib.import_module(extension.rpartition(".")[0]), extension.rpartition(".")[2])
+    for flag in ("chat-template", "tokenizer"):
+        if flag in args and not Path(args[flag]).exists():
+            fail(f"The supplied {flag} ({args[flag]}) appears path-like, but doesn't exist!")
     log(f"Starting vLLM server on http://{args['host']}:{args['port']}")
     return asyncio.run(FakeServer(args, scheduler, length, fault).serve())
 
