@@ -1,7 +1,8 @@
 """Seeded studies under injected faults: no trial or export may be lost, no process left, no retry without end.
 
 The fake server hangs, crashes, cuts streams, loses its port and dies in the output check, whether it searches or
-confirms. The driver is signalled now and then, or dies as it writes an export. Each finished study is resumed.
+confirms. The driver is signalled now and then. Each command that writes a file is killed as it does, or finds its disk
+full. Each finished study is resumed.
 """
 
 import argparse
@@ -15,23 +16,18 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
+from autotune.engine.server import _free_port as free_port
 from autotune.launch.read import read_launch
+from autotune.measure.request_file import read_requests
 from autotune.study.storage.store import Store
-from tests.rig import Rig, wait_for
+from tests.rig import SMALL_LOAD, Rig, wait_for
 
 SPACE = ["--tune", "linear-backend=auto,marlin", "--tune", "env.A=" + ",".join(f"v{n}" for n in range(250))]
 FAULTS_A_STUDY, MOST_BOOTS_A_RUN = 100, 200
-DYING_DRIVER = """
-import itertools, os, pathlib, runpy, sys
-replace, steps, last = pathlib.Path.replace, itertools.count(), int(sys.argv.pop(1))
-def dying(draft, path):
-    if "best" in draft.name and next(steps) == last:
-        os._exit(9)
-    return replace(draft, path)
-pathlib.Path.replace = dying
-runpy.run_module("autotune", run_name="__main__")
-"""
+FILE_FAULTS_A_RUN = 10
+LAUNCH = "# Mine\nexport VLLM_API_KEY=sesame-open\nvllm serve model   --seed 1\n"
 
 
 class ChaosStudy:
@@ -39,32 +35,118 @@ class ChaosStudy:
         self.rig, self.draw, self.gpus = rig, random.Random(seed), gpus
         self.kept, self.exports, self.winner, self.counts = [], {}, None, Counter()
         self.trials = 2 + gpus
+        (rig.folder / "serve.sh").write_text(LAUNCH)
+        (rig.folder / "serve.sh").chmod(0o750)
         rig.env |= {"FAKE_GPUS": str(gpus), "FAKE_SEED": str(seed), "FAKE_CHAOS": "0.6"}
 
     def faults(self):
-        return self.counts["signals"] + self.counts["in export"] + sum(bool(b["fault"]) for b in self.rig.boots())
+        return self.counts["signals"] + self.counts["of files"] + sum(bool(b["fault"]) for b in self.rig.boots())
 
     def words(self):
-        return self.rig.run_words("--patience", "3s", "--budget", "8h", *SPACE, "--trials", self.trials)
+        return self.rig.run_words(
+            "--from", "serve.sh", "--patience", "3s", "--budget", "8h", *SPACE, "--trials", self.trials
+        )
+
+    def start(self, words, steps, stdout=subprocess.DEVNULL):
+        """Start a command, with a fault at one of its first so many operations on files."""
+        fault = [self.draw.choice(["kill", "full", "torn"]), self.draw.randrange(steps)]
+        fault += [self.draw.choice([0, 1, 40, 300, 5000]), self.rig.folder / "struck"]
+        options = {"cwd": self.rig.folder, "env": self.rig.env, "stdout": stdout, "stderr": subprocess.PIPE}
+        command = [sys.executable, "-m", "benchmarks.file_faults", *fault, *words]
+        return subprocess.Popen(list(map(str, command)), text=True, **options)
+
+    def ended(self, process, name):
+        """Whether the fault struck. Without it, the command must not have met bad input."""
+        errors, marker = process.communicate()[1], self.rig.folder / "struck"
+        if struck := marker.exists():
+            marker.rmdir()
+            self.counts.update(["of files", f"in {name}"])
+        assert "Traceback" not in errors and (struck or process.returncode != 2), errors
+        return struck
 
     def run_once(self):
         rig, boots = self.rig, len(self.rig.boots())
-        command = [sys.executable, "-c", DYING_DRIVER, self.draw.randrange(3), *self.words()]
-        options = {"cwd": rig.folder, "env": rig.env, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-        driver = subprocess.Popen(list(map(str, command)), text=True, **options)
+        driver = self.start(self.words(), steps=self.draw.choice([20, 120]))
         signal_at = boots + self.draw.choice([self.draw.randint(1, 24), MOST_BOOTS_A_RUN])
         wait_for(lambda: len(rig.boots()) >= signal_at or driver.poll() is not None, seconds=3600)
         time.sleep(self.draw.random())
         if driver.poll() is None:
             driver.send_signal(self.draw.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
             self.counts["signals"] += 1
-        errors = driver.communicate()[1]
-        assert "Traceback" not in errors and driver.returncode != 2, errors
+        self.ended(driver, "run")
         assert len(rig.boots()) - boots < MOST_BOOTS_A_RUN, "a run went on without end"
-        self.counts["in export"] += driver.returncode == 9
+        if not self.kept and not Store.find(rig.folder / "study"):
+            return
         if (state := self.check()).progress.verdict and not state.progress.reopened:
             self.trials = len(self.kept) + self.draw.randint(1, 16)
             self.counts["resumes of a finished study"] += 1
+        for _ in range(FILE_FAULTS_A_RUN * (self.winner is not None)):
+            self.draw.choice([self.export] * 4 + [self.rewrite_launch] * 4 + [self.read_server, self.compare])()
+
+    def export(self):
+        """The file is as it was, or whole."""
+        form = self.draw.choice(["yaml", "shell", "docker", "compose", "source", None])
+        words = ["export", "study", "--format", form] if form else ["report", "study"]
+        (path := self.rig.folder / "out").write_text("earlier")
+        self.rig.call(*words, "-o", "whole")
+        command = self.start([*words, "-o", "out"], steps=8)
+        struck = self.ended(command, words[0])
+        assert path.read_text() == (self.rig.folder / "whole").read_text() or (struck and path.read_text() == "earlier")
+        assert command.returncode or path.read_text() != "earlier", "a failure went unsaid"
+
+    def rewrite_launch(self):
+        """The user's file always reads as a trial's launch, and trial 0 gives the original back."""
+        path, over = (
+            self.rig.folder / "serve.sh",
+            ["export", "study", "--format", "source", "--force", "-o", "serve.sh"],
+        )
+        number, settings = self.draw.choice(self.kept)
+        self.ended(self.start([*over, "--trial", number], steps=14), "export over the launch file")
+        assert path.read_text() == LAUNCH or read_launch(path)[0].env.get("A") == json.loads(settings).get("env.A")
+        self.rig.call(*over, "--trial", 0)
+        assert path.read_text() == LAUNCH and path.stat().st_mode & 0o777 == 0o750, "the launch file was lost"
+        assert all(backup.read_text() == LAUNCH for backup in self.rig.folder.glob("serve.sh?*"))
+
+    def read_server(self):
+        """A recording or an imported launch is absent, or whole."""
+        rig, port = self.rig, free_port()
+        with (
+            mock.patch.dict(rig.env, FAKE_CHAOS="0"),
+            rig.serving("model", "--host", "127.0.0.1", "--port", port) as server,
+        ):
+            self.ended(self.start(["import", "--running", server.pid, "-o", "seen.sh"], steps=8), "import")
+            recorder = self.start(["record", "--url", f"127.0.0.1:{port}", "-o", "seen.jsonl"], 8, subprocess.PIPE)
+            if "Watching" in recorder.stdout.readline():
+                rig.call("bench", "--url", f"127.0.0.1:{port}", *SMALL_LOAD)
+                time.sleep(0.6)
+                recorder.terminate()
+            self.ended(recorder, "record")
+        if (script := rig.folder / "seen.sh").exists():
+            assert read_launch(script)[0].args["port"] == port
+        if (trace := rig.folder / "seen.jsonl").exists():
+            assert trace.read_text().endswith("}\n") and len(read_requests(trace).rows) >= 8
+        for path in (script, trace):
+            path.unlink(missing_ok=True)
+
+    def compare(self):
+        """A comparison that met a fault goes on to a verdict."""
+        words = [
+            "compare",
+            "serve.sh",
+            "serve.sh",
+            *SMALL_LOAD,
+            "--tolerance",
+            "90%",
+            "--gpu",
+            "0",
+            "--out",
+            "compared",
+        ]
+        with mock.patch.dict(self.rig.env, FAKE_CHAOS="0"):
+            self.ended(self.start(words, steps=20), "compare")
+            self.rig.assert_nothing_is_left()
+            self.rig.call(*words)
+        shutil.rmtree(self.rig.folder / "compared")
 
     def check(self):
         self.rig.assert_nothing_is_left()

@@ -15,7 +15,7 @@ from tests.processes import kill_group
 
 ROOT = Path(__file__).parents[1]
 DATA, FAKES = ROOT / "tests/data", ROOT / "tests/fakes"
-NOT_INHERITED = ("CUDA_", "XDG_", "OMP_", "PYTHONDONTWRITEBYTECODE")
+NOT_INHERITED = ("CUDA_", "XDG_", "OMP_", "VLLM_", "PYTHONDONTWRITEBYTECODE")
 SMALL_LOAD = ["--prompt-tokens", "16", "--output-tokens", "16", "--concurrency", "8", "--requests", "8"]
 CONFIG = {
     "max_position_embeddings": 4096,

@@ -10,7 +10,7 @@ from secrets import token_urlsafe
 from autotune.hardware.gpus import Gpu
 from autotune.launch.launch import Launch
 from autotune.launch.secret_signs import is_harmless
-from autotune.launch.variables import bears_on_vllm, locates_install
+from autotune.launch.variables import is_setting
 from autotune.writing import write_file
 
 HOOKS = Path(__file__).with_name("hooks")
@@ -80,8 +80,7 @@ def server_env(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str]) -> 
     if launch.container:
         return inherited | secrets | {API_KEY: trial_key(launch, secrets)}
     # The shell's settings reach a trial only as part of its launch, which is what is exported.
-    settings = {name for name in inherited if bears_on_vllm(name) and not locates_install(name)}
-    inherited = {name: v for name, v in inherited.items() if name not in settings or not is_harmless(name, v)}
+    inherited = {name: v for name, v in inherited.items() if not (is_setting(name) and is_harmless(name, v))}
     # In bus order, CUDA numbers the cards as NVML does.
     devices = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(str(g.index) for g in gpus)}
     env = inherited | trial_env(launch, secrets) | devices

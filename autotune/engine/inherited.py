@@ -10,15 +10,15 @@ from autotune.engine.environment import API_KEY, NOT_FOR_TRIALS, QUIET_AND_LOCAL
 from autotune.launch.launch import Launch
 from autotune.launch.paths import with_absolute_paths
 from autotune.launch.secret_signs import is_harmless
-from autotune.launch.variables import bears_on_vllm, locates_install
+from autotune.launch.variables import bears_on_vllm, is_setting
 from autotune.record import Record
 
 
 class Inherited(Record):
     settings: dict[str, str] = Field(default_factory=dict)
     """These become part of the launch, and hold for the whole study."""
-    install: dict[str, str] = Field(default_factory=dict)
-    """The search paths of libraries and compilers. Like vLLM itself, they are taken anew whenever the study runs."""
+    of_host: dict[str, str] = Field(default_factory=dict)
+    """Search paths, and how models are downloaded. Like vLLM itself, they are taken anew whenever the study runs."""
     unstored: tuple[str, ...] = ()
     """The variables whose values may be secret, which are taken anew too."""
     program: str = ""
@@ -32,12 +32,12 @@ def read_inherited(launch: Launch) -> Inherited:
     given = {name: os.environ[name] for name in names if name in os.environ and name not in overridden}
     harmless = {name: value for name, value in given.items() if is_harmless(name, value)}
     values = with_absolute_paths(Launch(env=harmless, container=inside), [launch.directory or "."]).env
-    install = {name: value for name, value in values.items() if locates_install(name) and not inside}
+    of_host = {name: value for name, value in values.items() if not (inside or is_setting(name))}
     program = (launch.command or ["vllm"])[0]
     found = None if inside or "/" in program else shutil.which(program, path=launch.env.get("PATH"))
     return Inherited(
-        settings={name: value for name, value in values.items() if name not in install},
-        install=install,
+        settings={name: value for name, value in values.items() if name not in of_host},
+        of_host=of_host,
         unstored=[name for name in given if name not in harmless],
         program=os.path.abspath(found) if found else "",
     )
@@ -61,4 +61,4 @@ def with_install(launch: Launch, inherited: Inherited) -> Launch:
         script = Path(inherited.program).with_name("activate")
         activate = launch.activate or str(script) * (script.is_file() and (script.parents[1] / "pyvenv.cfg").is_file())
         launch = launch.but(command=(inherited.program, *launch.command[1:]), activate=activate)
-    return launch.but(env=inherited.install | launch.env)
+    return launch.but(env=inherited.of_host | launch.env)

@@ -211,7 +211,7 @@ _PATTERNS: list[tuple[str, _Handler]] = [
     *((text, _Reader.on_death) for text in _DEATHS),
     *((text, _Reader.on_error) for text in ("Error(?:: |\n)", "Exception: ", "Value error,", "Assertion failed,")),
 ]
-_HANDLERS = [(re.compile(pattern), handle) for pattern, handle in _PATTERNS]
+_HANDLERS = [(re.compile(pattern, re.ASCII), handle) for pattern, handle in _PATTERNS]
 
 
 def _chunks(stream: TextIO) -> Iterator[str]:

@@ -99,6 +99,7 @@ def _words(value: Any, scope: Scope, reading: Reading) -> list[str] | None:
         if any(isinstance(item, dict | list) for item in value):
             reading.refuse(scope.line, "an item of the command is read as YAML, not text. Put JSON in single quotes.")
         return [scalar_text(item) for item in value]
+    reading.spend(scope.line, len(str(value)) / 4)
     try:
         return shlex.split(str(value).replace("\\\n", " "))
     except ValueError as error:

@@ -87,6 +87,7 @@ def _settings(text: str, reading: Reading) -> Iterator[tuple[int, str, str]]:
 
 
 def _split(value: str, line: int, reading: Reading) -> list[str]:
+    reading.spend(line, len(value) / 4)
     try:
         words = shlex.split(value)
     except ValueError as error:

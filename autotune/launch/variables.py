@@ -12,6 +12,9 @@ _SETTINGS = re.compile(
 _OF_THE_INSTALL = re.compile(
     r"LD_\w+|PYTHONPATH|CUDA_(HOME|PATH|ROOT)|CC|CXX|CPATH|C(PLUS)?_INCLUDE_PATH|LIBRARY_PATH|TRITON_\w+_PATH"
 )
+_OF_DOWNLOADS = re.compile(
+    r"HF_(HUB_(?!CACHE)|XET_|ENDPOINT|DATASETS_OFFLINE)\w*|TRANSFORMERS_OFFLINE|(?i:(https?|all|no)_proxy)"
+)
 # NVIDIA's images describe themselves in these, which nothing reads once a container runs.
 _LABELS = re.compile(r"NVIDIA_(?!TF32|VISIBLE)\w+|(CUDA|CUBLAS\w*|CUDNN|NCCL|NVSHMEM|PYTORCH)(_BUILD|_DRIVER)?_VERSION")
 
@@ -23,3 +26,8 @@ def bears_on_vllm(name: str) -> bool:
 def locates_install(name: str) -> bool:
     """Whether the variable says where the host's libraries and compilers are, and so means nothing in a container."""
     return bool(_OF_THE_INSTALL.fullmatch(name))
+
+
+def is_setting(name: str) -> bool:
+    """Whether the variable may change how a server performs, and not only where it finds its libraries or its model."""
+    return bears_on_vllm(name) and not (locates_install(name) or _OF_DOWNLOADS.fullmatch(name))

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,7 +75,7 @@ def _table_rows(lines: Iterable[str], skipped: int, delimiter: str, path: Path, 
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
     try:
         names = [name.strip() for name in next(reader)]
-        if twice := {name for name in names if name and names.count(name) > 1}:
+        if twice := {name for name, count in Counter(names).items() if name and count > 1}:
             raise InputError(f"{path} has the column {min(twice)} twice. Keep one.")
         for place, cells in enumerate(cells for cells in reader if any(map(str.strip, cells))):
             if not wanted(place):

@@ -91,5 +91,7 @@ def _lengths(steps: list[Histogram], count: int, context: int | None) -> list[in
     means = np.clip(middle + width * np.linalg.lstsq(design, wanted, rcond=None)[0], low, high)
     room = high - means if sums.sum() > totals @ means else means - low
     means += room * np.clip((sums.sum() - totals @ means) / max(totals @ room, 1e-9), -1, 1)
+    if totals[-1] and not context:
+        means[-1] += max(sums.sum() - totals @ means, 0) / totals[-1]
     ranks = (np.arange(count) + 0.5) * totals.sum() / count
     return [round(length) for length in means[np.minimum(np.searchsorted(totals.cumsum(), ranks), len(bounds) - 1)]]

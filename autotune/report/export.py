@@ -8,6 +8,7 @@ from autotune.engine.speculation import is_synthetic
 from autotune.errors import InputError, StudyError
 from autotune.launch.launch import Launch
 from autotune.launch.replicas import as_replica
+from autotune.launch.variables import locates_install
 from autotune.launch.write import as_compose, as_script_of_several, as_shell, as_yaml, in_container, not_held
 from autotune.report.result import Result
 from autotune.report.speculation_text import SYNTHETIC
@@ -48,7 +49,7 @@ def conditions(result: Result, trial: Trial) -> str:
     device = f"{len(gpus)} x {gpus[0].name} (GPU {numbers}, driver {gpus[0].driver})" if gpus else "the CPU"
     env = result.launch(trial).env
     variables = [f"{name}={shlex.quote(value)}" for name, value in inherited.settings.items() if env.get(name) == value]
-    variables += [*inherited.install, *(f"{name} (not stored)" for name in inherited.unstored)]
+    variables += [*inherited.of_host, *(f"{name} (not stored)" for name in inherited.unstored)]
     return (
         f"Measured on {device}" + f", with these variables of the shell: {', '.join(variables)}" * bool(variables) + "."
     )
@@ -87,7 +88,7 @@ def export(result: Result, trial: Trial, form: str) -> str:
     launch, header = result.exported(trial), _header(result, trial)
     header += filter(None, [left_out(result, trial, form)])
     if form == "yaml":
-        variables = [f"{name}={shlex.quote(value)}" for name, value in (result.inherited.install | launch.env).items()]
+        variables = [f"{name}={shlex.quote(value)}" for name, value in (result.inherited.of_host | launch.env).items()]
         if variables := [*variables, *launch.withheld]:
             header.append(f"YAML cannot hold variables. Set these too, or use the shell script: {' '.join(variables)}")
         return as_yaml(launch, header)
@@ -108,7 +109,10 @@ def _in_official_image(launch: Launch, result: Result) -> Launch:
     """It keeps the host's models, which it would otherwise download again."""
     deployment, hub = result.deployment, Path.home() / ".cache/huggingface"
     name = "vllm/vllm-openai" + "-cpu" * (not deployment.gpus)
-    launch = in_container(launch, f"{name}:v{deployment.install.version.partition('+')[0]}")
+    downloads = {name: value for name, value in result.inherited.of_host.items() if not locates_install(name)}
+    launch = in_container(
+        launch.but(env=downloads | launch.env), f"{name}:v{deployment.install.version.partition('+')[0]}"
+    )
     assert launch.container
     moved = launch.env.keys() & {"HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"}
     container = launch.container.but(

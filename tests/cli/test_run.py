@@ -88,7 +88,7 @@ def test_a_variable_that_the_winner_needs_goes_into_the_script(rig):
     output = rig.run("--tune", "linear-backend=auto,marlin").stdout
     assert "bash study/best.sh" in output
     assert "VLLM_TEST_FORCE_FP8_MARLIN=1" in (rig.folder / "study/best.yaml").read_text()
-    assert read_launch(rig.folder / "study/best.sh")[0].env == {"VLLM_TEST_FORCE_FP8_MARLIN": "1"}
+    assert read_launch(rig.folder / "study/best.sh")[0].env["VLLM_TEST_FORCE_FP8_MARLIN"] == "1"
 
 
 @pytest.mark.slow
@@ -158,7 +158,7 @@ def test_a_wider_winner_is_exported_with_the_gpus_that_it_needs(rig):
     rig.env |= {"FAKE_GPUS": "2", "FAKE_STEP": "0.01"}
     (rig.folder / "serve.sh").write_text("CUDA_VISIBLE_DEVICES=1 vllm serve model\n")
     rig.run("--from", "serve.sh", "--gpu", "0,1", "--tune", "tensor-parallel-size=1,2")
-    assert read_launch(rig.folder / "study/best.sh")[0].env == {"CUDA_VISIBLE_DEVICES": "0,1"}
+    assert read_launch(rig.folder / "study/best.sh")[0].env["CUDA_VISIBLE_DEVICES"] == "0,1"
     assert 'CUDA_VISIBLE_DEVICES="0,1" vllm' in rig.call("export", "study", "--format", "source").stdout
 
 

@@ -228,7 +228,10 @@ def test_containers_get_their_gpu_under_wsl2_and_their_caches_as_another_user(tm
     command = " ".join(container.run_command(launch, [], [gpu(index=1, wsl=True)], {}, "i"))
     assert "--gpus all --env CUDA_VISIBLE_DEVICES=GPU-1" in command and ":/home/vllm/.cache/vllm" in command
     exported = with_wsl_devices(launch.but(container=launch.container.but(gpus="1")), [gpu(index=1, wsl=True)])
-    assert (exported.container.gpus, exported.env) == ("all", {"CUDA_VISIBLE_DEVICES": "GPU-1"})
+    assert (exported.container.gpus, exported.env) == (
+        "all",
+        {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "GPU-1"},
+    )
 
 
 def test_a_pooling_model_is_refused_before_any_boot(rig):

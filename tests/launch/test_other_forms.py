@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 
 import pytest
 
@@ -104,3 +105,108 @@ def test_a_running_server_gives_a_script_without_its_secrets(rig):
     assert {"HF_TOKEN", "VLLM_API_KEY"} <= set(launch.withheld)
     assert "sesame" not in done.stdout + (rig.folder / "serve.sh").read_text()
     assert "no such process" in rig.call("import", "--running", "nothing-here", code=2).stderr
+
+
+RECIPE = """
+meta: {title: Dense}
+model: {model_id: org/dense, base_args: [--trust-remote-code], base_env: {VLLM_A: "1"}}
+features:
+  tools: {args: [--tool-call-parser, hermes]}
+  spec_decoding: {args: [--speculative-config, '{"method": "mtp"}']}
+opt_in_features: [spec_decoding]
+variants:
+  default: {precision: bf16}
+  fp8: {model_id: org/dense-fp8, extra_args: [--kv-cache-dtype, fp8], extra_env: {VLLM_B: 2}}
+hardware_overrides: {blackwell: {extra_args: [--seed, 1]}}
+"""
+
+
+def test_a_recipe_gives_its_default_or_the_variant_asked_for_and_names_the_rest(read):
+    launch, notices = read({"r.yaml": RECIPE})
+    assert (launch.model, launch.args) == ("org/dense", {"trust-remote-code": True, "tool-call-parser": "hermes"})
+    assert "another variant: fp8" in notices[0] and "spec_decoding, hardware_overrides" in notices[0]
+    launch = read({"r.yaml": RECIPE}, "fp8")[0]
+    assert (launch.model, launch.args["kv-cache-dtype"]) == ("org/dense-fp8", "fp8")
+    assert launch.env == {"VLLM_A": "1", "VLLM_B": "2"}
+    with pytest.raises(InputError, match=r"--service default .*--service fp8"):
+        read({"r.yaml": RECIPE}, "awq")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "model: m\nworkload: chat\n",
+        "model: gpt\nmax_tokens: 9\nport: 1\n",
+        "model: {name: m}\n",
+        "model: m\nmeta: {a: 1}",
+    ],
+)
+def test_yaml_whose_keys_are_not_vllms_flags_is_refused(read, text):
+    with pytest.raises(InputError, match="is no flag of vLLM"):
+        read({"a.yaml": text})
+
+
+def test_a_config_may_have_a_flag_of_a_newer_vllm(read):
+    launch, notices = read({"a.yaml": "model: m\nmax_num_seqs: 4\nenable-time-travel: true\n"})
+    assert launch.args == {"max-num-seqs": 4, "enable-time-travel": True} and "newer vLLM" in notices[0]
+
+
+def test_an_included_file_keeps_its_own_folder_and_variables(read, tmp_path):
+    part = f"services:\n  a: {{{IMAGE}, command: [$M], volumes: [./w:/w]}}"
+    launch = read({"compose.yaml": "include:\n  - path: d/b.yml\n", "d/b.yml": part, "d/.env": "M=m"})[0]
+    assert (launch.model, launch.container.mounts) == ("m", (f"{tmp_path}/d/w:/w",))
+
+
+@pytest.mark.parametrize(
+    ("command", "model"),
+    [
+        ("docker compose up -d", "over"),
+        ("M=given docker-compose -f compose.yaml up", "given"),
+        ("docker compose -f compose.yaml -f d/more.yml up a", "more"),
+        ("docker compose --profile x up --pull always b", "big"),
+    ],
+)
+def test_a_command_that_runs_compose_reads_the_services_that_it_starts(read, command, model):
+    files = {
+        "compose.yaml": f"services:\n  a: {{{IMAGE}, command: [$M]}}\n  b: {{{IMAGE}, command: [big], profiles: [x]}}",
+        "compose.override.yaml": "services:\n  a: {command: [over]}",
+        "d/more.yml": "services:\n  a: {command: [more]}",
+    }
+    assert read({"up.sh": f"docker compose pull\n{command}"} | files)[0].model == model
+
+
+def test_a_page_is_read_from_top_to_its_launch_and_several_launches_are_told_apart(read):
+    page = "It's simple:\n```sh\n$ pip install <it>\n```\n```\nexport A=1\n```\n"
+    page += "1. Then\n   ```bash\n   vllm serve m\n   ```\n"
+    launch = read({"README.md": page + "```python\nprint('vllm serve x')\n```\n"})[0]
+    assert (launch.model, launch.env) == ("m", {"A": "1"})
+    two = page + f"~~~yaml\nservices:\n  llm: {{{IMAGE}, command: [other]}}\n~~~\n"
+    with pytest.raises(InputError, match=r"--service 10 .*--service llm"):
+        read({"README.md": two})
+    assert read({"README.md": two}, "llm")[0].model == "other"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{', '.join([f'*a{n}'] * 9)}]}}\n" for n in range(13)),
+        "a: &a [*a]",
+        "a: " + "[" * 100 + "]" * 100,
+        "a: [" + "1, " * 260_000 + "]",
+    ],
+    ids=["merges", "circle", "deep", "long"],
+)
+def test_yaml_past_the_limits_is_refused_before_it_is_built(read, text):
+    with pytest.raises(InputError, match="more than the limit"):
+        read({"a.yaml": text})
+
+
+def test_a_config_that_changed_after_the_server_started_is_said(rig):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        text = f"model: model\nhost: 127.0.0.1\nport: {probe.getsockname()[1]}\n"
+    (config := rig.folder / "c.yaml").write_text(text)
+    time.sleep(0.05)  # A process's start is known to a hundredth of a second.
+    with rig.serving("--config", "c.yaml") as server:
+        assert "has been changed" not in rig.call("import", "--running", server.pid).stdout
+        config.write_text(text + "seed: 2\n")
+        assert "c.yaml has been changed since" in rig.call("import", "--running", server.pid).stdout

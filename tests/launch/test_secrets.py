@@ -129,3 +129,49 @@ def test_a_resume_that_lacks_a_secret_says_which_before_it_boots(rig):
 def test_an_error_does_not_repeat_a_secret(rig):
     error = rig.call("plan", "model", "--", "--kv-transfer-config", '{"password": "of-mine", oops}', code=2).stderr
     assert "not valid JSON" in error and "of-mine" not in error
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("HTTPS_PROXY", "bob:pw@proxy:3128"),
+        ("STORE", "postgres://bob:p/w99x@db"),
+        ("NOTIFY", "https://hooks.example/services/abc/def"),
+        ("VLLM_TRACE_URL", "https://hooks.example/abcdefgh"),
+        ("HF_ENDPOINT", "https://bob:p/w@mirror.example"),
+        ("LOGIN", "bob:hunter"),
+        ("BLOB", "/wJalrXUtnFEMIK7MDENGbPxRfiCYq9+Z"),
+        ("PHRASE", "s3cr3t!pw"),
+        ("SETTINGS", '{"a": "b"}'),
+    ],
+)
+def test_a_variable_is_withheld_unless_it_is_known_to_be_harmless(name, value):
+    launch, secrets = withhold_secrets(Launch(model="m", env={name: value}, command=("env", f"{name}={value}", "vllm")))
+    assert (
+        secrets[name] == value and name in launch.withheld and json.dumps(value)[1:-1] not in launch.model_dump_json()
+    )
+
+
+@pytest.mark.slow
+def test_a_proxys_password_reaches_vllm_from_the_file_the_shell_or_a_var_and_nothing_else(rig):
+    script = "export HTTPS_PROXY=$P\ncurl $HOOK\nvllm serve model\n"
+    (rig.folder / "serve.sh").write_text(script)
+    rig.env["HF_ENDPOINT"] = "https://hub.example/sesame/mirror"
+    given = ["--var", "P=bob:sesame@proxy:3128", "--var", "HOOK=https://hooks.example/sesame"]
+    calls = [rig.run("--from", "serve.sh", *given, "--trials", "1")]
+    calls += [
+        rig.call("export", "study", "--format", form) for form in ("yaml", "shell", "docker", "compose", "source")
+    ]
+    stored = [path.read_text("latin-1") for path in (rig.folder / "study").rglob("*") if path.is_file()]
+    assert not any("sesame" in text for text in [*stored, *(call.stdout + call.stderr for call in calls)])
+    assert all("sesame" in boot["env"][name] for boot in rig.boots() for name in ("HTTPS_PROXY", "HF_ENDPOINT"))
+    assert "HF_ENDPOINT (not stored)" in calls[2].stdout
+
+
+def test_a_missing_secret_is_refused_by_name_before_anything_boots(rig):
+    launch = Launch(model="model", args={"kv-transfer-config": {"password": "pw"}}, env={"HF_TOKEN": "token-of-mine"})
+    (rig.folder / "serve.sh").write_text(as_shell(withhold_secrets(launch)[0]))
+    rig.env.pop("HF_TOKEN", None)
+    for words in (rig.run_words("--from", "serve.sh"), ["compare", "serve.sh", "serve.sh"]):
+        assert "needs HF_TOKEN, SECRET_KV_TRANSFER_CONFIG_PASSWORD" in rig.call(*words, code=2).stderr
+    assert not rig.boots()

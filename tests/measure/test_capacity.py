@@ -114,3 +114,19 @@ def test_capacity_needs_limits(rig):
     assert "--slo" in rig.call("bench", "--url", "127.0.0.1:1", "--capacity", "users", code=2).stderr
     assert "--slo" in rig.run("--objective", "capacity", code=2).stderr
     assert "--objective capacity" in rig.run("--capacity", "rate", code=2).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ended", "code"), [("server", 1), ("signal", 130)])
+def test_a_search_that_is_cut_short_keeps_its_finished_probes_and_states_no_capacity(rig, ended, code):
+    rig.env["FAKE_STEP"], port = "0.02", free_port()
+    with rig.serving("model", "--host", "127.0.0.1", "--port", port) as server:
+        limits = ["--slo", "ttft_p90<=20s", "--capacity", "users", "--concurrency", "4", "--json"]
+        bench = rig.start("bench", "--url", f"127.0.0.1:{port}", *LOAD, *limits)
+        assert all("Trying" in bench.stderr.readline() for _ in range(2))
+        server.kill() if ended == "server" else bench.terminate()
+        shown, errors = bench.communicate()
+    found = json.loads(shown)
+    assert bench.returncode == code and found["capacity"]["limited_by"] == ended
+    assert [probe["load"] for probe in found["capacity"]["curve"]] == [4]
+    assert ("stopped serving" in errors) == bool(found["failed_requests"]) == (ended == "server")

@@ -8,6 +8,7 @@ import pytest
 
 from autotune.engine.traffic_metrics import Histogram, Scrape
 from autotune.errors import InputError
+from autotune.files import read_lines
 from autotune.measure import request_file
 from autotune.measure.natural_text import natural_texts
 from autotune.measure.prompts import request_body
@@ -214,3 +215,26 @@ def test_a_study_runs_from_what_was_recorded(rig, url):
     options = ["--workload", "seen.jsonl", "--tune", "max-num-seqs=1,8", "--trials", 2, "--requests", 8]
     assert "sent at a concurrency of" in rig.call("run", "model", "--out", "study", "--gpu", "none", *options).stdout
     assert rig.show()["best"]["confirmed"]
+
+
+@pytest.mark.parametrize(("scrapes", "error"), [(40, 0.02), (1, 0.3)])
+def test_a_few_long_prompts_are_recorded_at_about_their_length(scrapes, error):
+    def scrape(lengths):
+        bounds = (100, 200, 500, 1000, 2000, float("inf"))
+        prompts = Histogram({bound: sum(length <= bound for length in lengths) for bound in bounds}, sum(lengths))
+        return Scrape(prompts, Histogram(dict.fromkeys(bounds, len(lengths)), 20 * len(lengths)), 1, 0, 0, 1)
+
+    served = [900] * 150 + [2500] + [900] * 248 + [2500]
+    recording = Recording(scrape([]), scrape([]), context=4096)
+    for step in range(1, scrapes + 1):
+        recording.add(scrape(served[: 400 * step // scrapes]), step)
+    lengths = sorted(row["input_length"] for row in recording.rows())
+    assert lengths[:398] == pytest.approx([900] * 398, rel=0.01) and lengths[398:] == pytest.approx(
+        [2500] * 2, rel=error
+    )
+
+
+def test_a_line_without_end_is_refused_before_it_is_read_whole(tmp_path):
+    (path := tmp_path / "w.jsonl").write_text("a" * (2**21 + 1))
+    with pytest.raises(InputError, match="a line of more than 2 MiB"):
+        next(read_lines(path, 2**30, 2**21))

@@ -8,7 +8,7 @@ import yaml
 from playwright.sync_api import sync_playwright
 
 from autotune.launch.launch import Container, Launch
-from autotune.launch.replicas import as_replicas
+from autotune.launch.replicas import as_replica, on_gpus
 from autotune.report.export import export
 from autotune.report.result import Result
 from autotune.report.summary import summarize
@@ -88,9 +88,7 @@ def test_a_boot_with_data_parallelism_is_not_screened():
 
 def test_replicas_in_containers_get_their_own_names_ports_and_gpus():
     inside = Container(image="i", name="llm", ports=("127.0.0.1:8080:8000", "9000:9000/tcp"), gpus="all")
-    second = as_replicas(Launch(container=inside, env={"CUDA_VISIBLE_DEVICES": "0"}), [["0", "1"], ["2", "3"]], False)[
-        1
-    ]
+    second = as_replica(on_gpus(Launch(container=inside, env={"CUDA_VISIBLE_DEVICES": "0"}), ["2", "3"], False), 1)
     assert second.container == inside.but(name="llm-1", ports=("127.0.0.1:8081:8000", "9001:9000/tcp"), gpus="2,3")
     assert not second.env and not second.args
 

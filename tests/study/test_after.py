@@ -1,6 +1,7 @@
 """`run --after`: in simulation, and through the real command against the fake server."""
 
 import shlex
+import sys
 
 import pytest
 
@@ -10,6 +11,7 @@ from autotune.search.earlier import REPAIRED_WINNER_REASON, WINNER_REASON
 from autotune.study.setup.after import with_earlier
 from autotune.study.setup.definition import define
 from autotune.study.setup.spec import StudySpec
+from autotune.study.storage.store import Store
 from benchmarks.simulation.scenarios import INSTALL, SCENARIOS, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import UpgradedWorld, World
@@ -146,3 +148,42 @@ def test_another_command_for_vllm_is_pointed_to_the_earlier_study(rig):
     words = ["run", "model", *SMALL_LOAD, "--vllm", other, "--out", folder]
     said = rig.call(*words, "--", "--enforce-eager", "--max-model-len", "2048", code=2).stderr
     assert f"autotune run --after {folder} --vllm {other}" in said
+
+
+@pytest.mark.parametrize("space", [[], ["--space", "default"]])
+@pytest.mark.slow
+def test_the_printed_command_for_a_changed_launch_file_keeps_every_option(rig, space):
+    (script := rig.folder / "serve.sh").write_text("vllm serve $1\n")
+    options = [
+        "--objective",
+        "latency",
+        "--lossless",
+        "--pin",
+        "max-num-seqs",
+        "--slo",
+        "ttft_p95<=9s",
+        "--trials",
+        "1",
+    ]
+    words = [
+        "run",
+        "--from",
+        "serve.sh",
+        "--var",
+        "1=model",
+        *SMALL_LOAD,
+        *options,
+        *space,
+        "--out",
+        "study",
+        "--",
+        "--seed",
+        "3",
+    ]
+    rig.call(*words)
+    script.write_text(f"{sys.executable} -m vllm.entrypoints.cli.main serve $1\n")
+    command = shlex.split(rig.call(*words, code=2).stderr.splitlines()[-1])
+    rig.call(*command[1:], *space, "--out", "next")
+    before, after = (Store.open(rig.folder / name).definition() for name in ("study", "next"))
+    assert after.launch == before.launch.but(command=(sys.executable, "-m", "vllm.entrypoints.cli.main"))
+    assert after.but(launch=before.launch, source_launch=before.source_launch, after="", accepted_flags=()) == before

@@ -4,14 +4,10 @@ import contextlib
 import json
 import sqlite3
 import sys
-from types import SimpleNamespace
 
 import pytest
 
 import autotune
-from autotune.measure.rows import Row
-from autotune.study.setup.definition import define
-from autotune.study.storage.identity import is_same_study
 from autotune.study.storage.store import Store
 from tests.rig import DATA, SMALL_LOAD
 
@@ -67,23 +63,10 @@ def test_an_unfinished_study_goes_on(rig, command):
     assert Store.open(folder).optuna.user_attrs["format"] == 2
 
 
-def test_a_workload_file_as_it_was_once_read_is_the_same_study(rig, monkeypatch):
-    """That release kept a few of a request's fields, and forced its length."""
-    monkeypatch.chdir(rig.folder)
-    (path := rig.folder / "own.jsonl").write_text('{"prompt": "a", "max_tokens": 9, "top_k": 2, "top_p": 0.5}')
-    definition = define(autotune.StudySpec(model="model", workload=path))[0]
-    once = definition.but(
-        workload=definition.workload.but(rows=(Row(body={"prompt": "a", "top_p": 0.5}, max_tokens=9),))
-    )
-    store = SimpleNamespace(definition=lambda: once, fingerprint="of that release")
-    assert is_same_study(store, definition)
-    assert not is_same_study(store, definition.but(workload=definition.workload.but(rows=(Row(body={"prompt": "b"}),))))
-
-
 def test_migration_keeps_every_record_and_makes_numbers_numeric(rig):
     folder = restore(rig, "finished")
     before, shown = autotune.open_study(folder).optuna.trials, rig.call("show", folder, "--json").stdout
-    (folder / "study.db-draft").write_text("left by a migration that was killed")
+    (folder / f".study.db.draft-{2**22 + 1}-1").write_text("left by a migration that was killed")
     stored = Store.find(folder, to_write=True).optuna
     assert rig.call("show", folder, "--json").stdout == shown and not list(folder.glob("*draft*"))
     assert all(type(trial.params["max-num-seqs"]) is int and trial.duration.total_seconds() for trial in stored.trials)

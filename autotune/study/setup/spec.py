@@ -18,6 +18,7 @@ from autotune.measure.workload import MOST_CONCURRENCY, MOST_REQUESTS
 from autotune.search.objective import objective_class
 
 _PATH_KEYS = ("from", "space", "workload", "model", "out", "after")
+_LONGEST_COMMAND = 100_000
 
 
 def _text(value: Any) -> Any:
@@ -49,6 +50,8 @@ def _listing(values: Any) -> str:
 def _words(value: Any) -> Any:
     if isinstance(value, dict):
         return config_words(value)
+    if isinstance(value, str) and len(value) > _LONGEST_COMMAND:
+        raise ValueError(f"It is longer than the limit of {_LONGEST_COMMAND:,} characters")
     return (
         shlex.split(value) if isinstance(value, str) else [str(w) for w in value] if isinstance(value, list) else value
     )

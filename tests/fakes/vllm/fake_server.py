@@ -39,7 +39,11 @@ class FakeServer:
             if "prompt_logprobs" in body:
                 status = await self.check_status() or status
             key = self.args.get("api-key") or os.environ.get("VLLM_API_KEY")
-            if key and head.split()[1].startswith("/v1") and headers.get("authorization") != f"bearer {key}".lower():
+            if (
+                key
+                and head.split()[1].startswith("/v1")
+                and headers.get("authorization") != f"bearer {key}".lower().strip()
+            ):
                 return writer.write(b"HTTP/1.1 401 Unauthorized\r\nConnection: close\r\n\r\n")
             writer.write(f"HTTP/1.1 {status}\r\nConnection: close\r\n\r\n".encode())
             if body.get("stream") and status == "200 OK":
