@@ -75,10 +75,10 @@ def attempt(kind, path, data):
     return time.process_time() - began
 
 
-def stretched(data, draw):
+def stretched(data, draw, largest):
     start = draw.randrange(len(data) or 1)
     piece = data[start : start + draw.choice([1, 1, 2, 3, 8, 30, 200])] or b"a"
-    room = draw.choice([20_000, 200_000, TYPED_FILE_LIMIT]) - len(data)
+    room = draw.choice([20_000, 200_000, largest]) - len(data)
     return data[:start] + piece * (room // len(piece)) + data[start:]
 
 
@@ -86,9 +86,11 @@ def timed(kind, path, seconds):
     """The number of inputs and the slowest one's seconds. One that fails or is too slow is kept beside the corpus."""
     kept, draw, times = [each.read_bytes() for each in sorted(path.with_name("corpus").iterdir())], random.Random(0), []
     signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    # A workload may have gigabytes of rows, and takes time in proportion to them.
+    largest = TYPED_FILE_LIMIT // (4 if kind == "workload" else 1)
     deadline = time.monotonic() + seconds
     while len(times) < len(kept) or time.monotonic() < deadline:
-        data = kept[len(times)] if len(times) < len(kept) else stretched(draw.choice(kept), draw)
+        data = kept[len(times)] if len(times) < len(kept) else stretched(draw.choice(kept), draw, largest)
         signal.setitimer(signal.ITIMER_VIRTUAL, MOST_SECONDS)
         try:
             times.append(attempt(kind, path, data))

@@ -9,12 +9,14 @@ import socket
 import subprocess
 import sys
 import tarfile
+import threading
 from pathlib import Path
 
+import psutil
 import pytest
 from huggingface_hub import snapshot_download
 
-from autotune.engine.endpoint import Endpoint, EndpointError
+from autotune.engine.endpoint import Endpoint, EndpointError, RefusedError
 from autotune.engine.environment import QUIET_AND_LOCAL
 from autotune.launch.flags import parse_flags
 from autotune.launch.launch import Launch
@@ -49,19 +51,49 @@ def real(rig):
     return rig
 
 
+@contextlib.contextmanager
+def debugging_routes(rig):
+    """By port, what each server of the rig answers to a route that only VLLM_SERVER_DEV_MODE opens."""
+    answers, ended = {}, threading.Event()
+
+    def watch():
+        while not ended.wait(1):
+            for process in (process for process in rig.survivors() if "vllm" in str(process.info["cmdline"]).lower()):
+                with contextlib.suppress(psutil.Error, EndpointError):
+                    for link in (link for link in process.net_connections() if link.status == "LISTEN"):
+                        Endpoint(url := f"http://127.0.0.1:{link.laddr.port}").get("/health", timeout=1)
+                        try:
+                            answers[link.laddr] = Endpoint(url).get("/server_info")
+                        except RefusedError as error:
+                            answers[link.laddr] = str(error)
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield answers
+    finally:
+        ended.set()
+        watcher.join()
+
+
 def test_a_study_through_ray_and_then_its_best_yaml(real, model):
-    real.env |= LOCAL_ONLY
-    with cluster([real.env], gpus_each=0) as (address, _):
+    real.env |= LOCAL_ONLY | {"VLLM_SERVER_DEV_MODE": "1"}
+    (real.folder / "chat.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    flags = [*FLAGS, "--no-enable-prefix-caching", "--chat-template", "./chat.jinja"]
+    with cluster([real.env], gpus_each=0) as (address, _), debugging_routes(real) as routes:
         options = ["--vllm", VLLM, "--ray-address", address, "--tune", "max-num-seqs=2,8", "--budget", "1h", *LOAD]
-        output = real.call("run", model, "--out", "study", *options, "--", *FLAGS, "--no-enable-prefix-caching").stdout
+        output = real.call("run", model, "--out", "study", *options, "--", *flags).stdout
+    del real.env["VLLM_SERVER_DEV_MODE"]
+    assert len(routes) > 2 and all(at.ip == "127.0.0.1" and "answered 404" in said for at, said in routes.items())
     study = real.show()
     assert study["best"]["settings"]["max-num-seqs"] == 8 and study["best"]["confirmed"]
     assert study["boot_details"][0]["screened"] and "passed the output check" in output
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [VLLM, "serve", "--config", "study/best.yaml", "--host", "127.0.0.1", "--port", str(port)]
-    server = subprocess.Popen(command, cwd=real.folder, env=real.env | QUIET_AND_LOCAL, start_new_session=True)
+    command = [VLLM, "serve", "--config", "best.yaml", "--host", "127.0.0.1", "--port", str(port)]
+    server = subprocess.Popen(
+        command, cwd=real.folder / "study", env=real.env | QUIET_AND_LOCAL, start_new_session=True
+    )
     endpoint = Endpoint(f"http://127.0.0.1:{port}")
 
     def answers():

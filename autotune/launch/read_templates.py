@@ -76,7 +76,7 @@ def _read_llama_swap(document: dict[str, Any], text: str, reading: Reading) -> N
         macros = own | (document.get("macros") or {}) | (model.get("macros") or {})
         command = _filled(str(model.get("cmd", "")), r"\$\{(?:env\.)?([\w-]+)\}", macros, line, reading)
         reading.spend(line, len(command) / 4 + len(text) / 500)
-        words = shlex.split(re.sub(r"(?m)^\s*#.*|\\$", "", command))
+        words = shlex.split(re.sub(r"(?m)^[ \t]*+#.*|\\$", "", command))
         env = {variable: value for variable, _, value in (str(e).partition("=") for e in model.get("env") or [])}
         read_command(words, Scope(line=line, env=env, name=str(name)), reading)
         if reading.found and reading.found[-1].line == line:

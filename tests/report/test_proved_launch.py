@@ -13,7 +13,7 @@ from autotune.launch.launch import Container, Launch
 from autotune.launch.read import read_launch
 from autotune.launch.replicas import as_replica
 from autotune.launch.write import as_docker
-from tests.rig import FAKES
+from tests.rig import CONFIG, FAKES
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +41,7 @@ def test_each_format_gives_vllm_what_was_proved_from_another_folder_in_an_empty_
     done = rig.run("--gpu", "1", *tuned, "--", "--chat-template", "./chat.jinja", "--enforce-eager")
     best = rig.show()["best"]
     plain = (boot for boot in rig.boots() if not boot["args"].keys() & {"enforce-eager", "worker-extension-cls"})
-    proved = received(next(plain))
+    proved = received(next(boot for boot in plain if "linear-backend" in boot["args"]))
     assert proved[1]["VLLM_USE_DEEP_GEMM"] == "0" and proved[2] == ["1"]
     assert best["variables"] == {"VLLM_TEST_FORCE_FP8_MARLIN": "1"} and "env.VLLM_TEST_FORCE_FP8_MARLIN" in done.stdout
     assert all(text in done.stdout for text in ("VLLM_USE_DEEP_GEMM=0", "GPU 1", "bash study/best.sh"))
@@ -92,7 +92,9 @@ def test_a_study_on_the_cpu_is_exported_with_the_cpu_image(rig):
 def test_a_drafters_folder_is_mounted(rig):
     with_docker(rig)
     (draft := rig.folder / "draft").mkdir()
-    (draft / "config.json").write_text((rig.folder / "model/config.json").read_text())
+    (draft / "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": 1}))
+    (draft / "model.safetensors").write_bytes(bytes(1000))
+    rig.env["FAKE_GPU_GIB"] = "80"
     rig.run("--image", "vllm/vllm-openai", "--draft", "draft", "--tune", "speculative-config=null", "--trials", "2")
     assert any(["--volume", f"{draft}:{draft}:ro"] in options for options in containers(rig))
     assert f"{draft}:{draft}:ro" in rig.call("export", "study", "--trial", "1", "--format", "docker").stdout
