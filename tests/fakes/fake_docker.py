@@ -22,9 +22,10 @@ def run(words):
             env[name] = ":".join([*paths, env[name]] if name == "PYTHONPATH" else paths)
     given = dict(options)
     uuids = json.loads(given.get("--gpus", '""')).removeprefix("device=")
-    env["CUDA_VISIBLE_DEVICES"] = ",".join(uuid[len("GPU-")] for uuid in uuids.split(",") if uuid)
+    env["CUDA_VISIBLE_DEVICES"] = ",".join(uuid.removeprefix("GPU-")[0] for uuid in uuids.split(",") if uuid)
     # The server listens on every address of its container, of which only the published one is reachable.
-    command = [given["--entrypoint"], *("127.0.0.1" if word == "0.0.0.0" else word for word in words[1:])]
+    entry = [given["--entrypoint"]] if "--entrypoint" in given else ["vllm", "serve"]
+    command = [*entry, *("127.0.0.1" if word == "0.0.0.0" else word for word in words[1:])]
     os.execvpe(command[0], command, env)
 
 

@@ -58,16 +58,16 @@ class Store:
     @classmethod
     def find(cls, folder: Path, to_write: bool = False) -> "Store | None":
         with reading(folder):
-            if not (folder / DATABASE).is_file() or not (size := (folder / DATABASE).stat().st_size):
+            if not (folder / DATABASE).is_file() or not (folder / DATABASE).stat().st_size:
                 return None
-            if size % _SMALLEST_PAGE:
-                raise ValueError("it is cut short")
             # A writer that was killed leaves a journal, which SQLite must roll back before anyone can read.
             mode = "rw" if to_write or (folder / f"{DATABASE}-journal").exists() else "ro"
             with contextlib.closing(
                 sqlite3.connect(sqlite_uri(folder / DATABASE, mode), uri=True, timeout=60)
             ) as database:
                 tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+                if (folder / DATABASE).stat().st_size % _SMALLEST_PAGE:
+                    raise ValueError("it is cut short")
                 if not tables >= _LAST_TABLES or not database.execute("SELECT * FROM studies").fetchone():
                     return None
             storage = optuna.storages.RDBStorage(storage_url(folder / DATABASE, mode), skip_table_creation=True)
