@@ -1,5 +1,6 @@
 """Reading a user's launch file, of whatever kind. No file is ever executed."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,6 +19,7 @@ from autotune.launch.reading import Found, Reading, Scope, laid_out, line_of
 from autotune.launch.shell.script import read_script
 
 _LOST_INDENTATION = "the YAML seems to have lost its indentation, as happens in copying from a web page. Restore it."
+_MOST_VALUES = 10_000
 _WAY_OUT = "If the server is up, `autotune import --running -o serve.sh` reads its launch however it was started."
 _NESTED_KEYS = ("services", "image", "containers", "metadata", "spec", "command", "environment")
 
@@ -48,6 +50,8 @@ def read_launch(
     if (config := config_path(launch, path.absolute().parent)) in reading.written:
         raise InputError(f"{path} writes {config} as it runs, and the file is never run. {_WAY_OUT}")
     launch = expand_config(launch, path.absolute().parent, reading.notices)
+    if json.dumps(launch.args, default=str).count(", ") > _MOST_VALUES:
+        raise InputError(f"{path} gives vLLM more than the limit of {_MOST_VALUES:,} values. Trim its lists.")
     check_characters(launch.model_dump(), path)
     if not launch.model:
         raise InputError(f"{path} starts vLLM without naming a model. Add one. {_WAY_OUT}")

@@ -92,3 +92,15 @@ def test_a_config_that_the_script_writes_is_not_read_from_an_earlier_run(read, t
 def test_a_script_without_end_is_refused(read, text):
     with pytest.raises(InputError, match=r"too deeply|too long|ends here"):
         read(f"{text}\nvllm serve m")
+
+
+def test_arithmetic_that_may_end_a_subshell_leaves_its_output_unknown(tmp_path):
+    (path := tmp_path / "serve.sh").write_text('vllm serve m --seed "$(N=$((08)); echo 1)"')
+    with pytest.raises(InputError, match="line 1"):
+        read_launch(path)
+
+
+def test_a_launch_with_too_many_values_is_refused(tmp_path):
+    (path := tmp_path / "serve.sh").write_text(f"vllm serve m --hf-overrides '{{\"a\": {[0] * 20_000}}}'")
+    with pytest.raises(InputError, match="limit of 10,000 values"):
+        read_launch(path)

@@ -214,10 +214,10 @@ class Flow(ABC):
             process.follow([matched, falling], line)
             self.run(item.body)
             if item.ending == ";;&":
-                ran = process.running
+                ran, either = process.running, process.running and unmatched
                 process.follow([process.leave(), unmatched], line)
                 unmatched, falling, untouched = process.leave(), None, None if ran else untouched
-                if ran and unmatched and not found:
+                if either and unmatched:
                     unmatched.status = None
             else:
                 falling = process.leave() if item.ending == ";&" else None

@@ -152,6 +152,7 @@ class Process:
         except ZeroDivisionError:
             self.reading.refuse(self.line, "this arithmetic fails in bash. Mend it.")
         except arithmetic.NotFollowedError:
+            self.exits.append(self.fork(None))  # It may be an error, which ends a subshell.
             changed = rf"({NAME})(?:\[[^\]]*\])?\s*(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--)|(?:\+\+|--)\s*({NAME})"
             for names in re.findall(rf"\b{changed}", expression[:2000]):
                 self.forget("".join(names), f"{''.join(names)} cannot be worked out")
