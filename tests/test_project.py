@@ -1,6 +1,7 @@
 """The layers of the package, and its start-up."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 
@@ -36,6 +37,17 @@ def test_a_folder_imports_only_from_those_below_it():
         for top, *rest in imports_of(path):
             assert top not in (["autotune"] if "hooks" in path.parts else ["vllm", "torch"]), path
             assert top != "autotune" or depth(rest[0]) >= own, f"{path} imports {rest[0]}"
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports for type checking count too."""
+    paths = (path for path in ROOT.glob("autotune/**/*.py") if path.stem != "__init__")
+    files = {path.relative_to(ROOT).with_suffix("").parts: path for path in paths}
+    graph = {
+        module: {name for parts in imports_of(path) for name in (tuple(parts), tuple(parts[:-1])) if name in files}
+        for module, path in files.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(files)
 
 
 def test_help_imports_nothing_heavy():

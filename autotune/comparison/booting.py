@@ -11,7 +11,7 @@ from autotune.errors import StudyError
 from autotune.execution.pool import Pool
 from autotune.measure.measurement import Measurement
 from autotune.search.history import Boot, Proposal, Step
-from autotune.search.objective import Task
+from autotune.search.methods import Task, method_for
 from autotune.search.samplers.guided import GuidedSampler
 from autotune.study.clock import Clock
 from autotune.study.decisions.retries import plain_retry
@@ -100,7 +100,7 @@ class _Runner:
         server.warm_up()
         measurements = self._measurements(server)
         alone = server.run(Step.MEASURING, state.workload.single_stream()) if first else None
-        outcome = state.problem.objective.finish_trial(server, {}, measurements).outcome if first else None
+        outcome = method_for(state.problem).finish_trial(server, {}, measurements).outcome if first else None
         server.check_output()
         if outcome and server.boot.confirms is None:
             server.record(confirms=self._recorder.end_trial(self._side.settings, outcome, server.boot.number).number)

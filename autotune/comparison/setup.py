@@ -9,8 +9,9 @@ from typing import Any
 from autotune.comparison.sides import Pair, Side
 from autotune.engine import knobs
 from autotune.engine.causes import Cause, Failure
-from autotune.engine.deployment import Deployment, Settings
+from autotune.engine.deployment import Deployment
 from autotune.engine.install import Install
+from autotune.engine.knobs import Settings
 from autotune.engine.removed import advice_on_flag
 from autotune.engine.spelling import full_flag_name
 from autotune.errors import InputError

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune.engine.causes import Failure
-from autotune.engine.deployment import Deployment, Settings
+from autotune.engine.deployment import Deployment
+from autotune.engine.knobs import Settings
 from autotune.measure.statistics import Speeds
 from autotune.report.result import Result
 from autotune.search.history import Boot, Trial

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import Field
 
@@ -10,6 +10,8 @@ from autotune.engine import knobs, speculation
 from autotune.engine.inherited import Inherited
 from autotune.engine.install import Install
 from autotune.engine.kernels import attention_accepts
+from autotune.engine.knobs import Settings
+from autotune.engine.shape import Shape
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
 from autotune.launch.flags import get_nested
@@ -17,55 +19,10 @@ from autotune.launch.launch import Launch
 from autotune.record import Record
 from autotune.units import GIB, parse_count
 
-Settings = dict[str, Any]
-"""Changes to the user's launch, by knob: a long flag name, `flag.key` or `env.NAME`. None removes one."""
 _MOST_SHAPES = 8192
 _EXTENSIBLE_MARGIN = GIB
 _NEVER_COMPILED = ("Qwen3_5", "DeepseekV32", "DeepseekV4", "Glm5Next", "GlmMoeDsa", "KimiK3", "KimiLinear", "MiniMaxM3")
 """vLLM 0.35 captures these architectures' CUDA graphs without torch.compile."""
-
-
-class Shape(NamedTuple):
-    """The sizes that settings come to, with vLLM's defaults filled in."""
-
-    seqs: int
-    tokens: int
-    length: int
-    """The context is zero where it is `auto`."""
-    compiled: bool
-    decode_graphs: int
-    """The largest step of decoding alone that has a CUDA graph, in tokens."""
-    prefill_graphs: int
-    """The same for steps that read a prompt."""
-    share: float
-    kv_bytes: int
-    """Zero unless the cache has a fixed size."""
-    kv_dtype: str
-    tensor_parallel: int
-    model_shards: int
-    gpus: int
-    """One server takes so many."""
-    replicas: int = 1
-    drafter: str = ""
-    draft_depth: int = 0
-    drafter_bytes: float = 0
-    drafter_cache: float = 0
-    others: frozenset[tuple[str, str]] = frozenset()
-    """The settings that no size stands for, such as a kernel or a drafter. Each may take or free memory."""
-
-    @property
-    def decode_batch(self) -> int:
-        """The most requests that decode under a CUDA graph. Each brings its drafts to the step."""
-        return self.decode_graphs // (1 + self.draft_depth)
-
-    @property
-    def all_gpus(self) -> int:
-        return self.gpus * self.replicas
-
-    @property
-    def engines(self) -> int:
-        """So many schedulers share the load: the ranks of data parallelism, in all replicas."""
-        return self.all_gpus // self.model_shards
 
 
 class Deployment(Record):

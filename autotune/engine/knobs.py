@@ -6,14 +6,18 @@ Any other flag or variable can be tuned too, and gets the defaults of `KnobSpec`
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from autotune import priors
 from autotune.engine import gpu_time, kernels
+from autotune.engine.install import Install
+from autotune.engine.shape import Shape
+from autotune.hardware.checkpoint import Checkpoint
+from autotune.hardware.gpus import Gpu
 from autotune.units import parse_count
 
-if TYPE_CHECKING:
-    from autotune.engine.deployment import Deployment, Settings
+Settings = dict[str, Any]
+"""Changes to the user's launch, by knob: a long flag name, `flag.key` or `env.NAME`. None removes one."""
 
 SEQS, TOKENS, LENGTH = "max-num-seqs", "max-num-batched-tokens", "max-model-len"
 EAGER, GRAPH_SIZE, GRAPH_MODE = ("enforce-eager", "max-cudagraph-capture-size", "compilation-config.cudagraph_mode")
@@ -29,15 +33,33 @@ _DECODE_GRAPHS = "compilation-config.max_decode_cudagraph_capture_requests"
 AUTO = "auto"
 REPLICAS, EXPERT_PARALLEL = "replicas", "enable-expert-parallel"
 """The first is no flag of vLLM's: it counts servers, each on GPUs of its own."""
-UNCOMPILED: "Settings" = {EAGER: False, GRAPH_MODE: "FULL_DECODE_ONLY", COMPILE_MODE: 0}
+UNCOMPILED: Settings = {EAGER: False, GRAPH_MODE: "FULL_DECODE_ONLY", COMPILE_MODE: 0}
 """These settings give CUDA graphs for decoding, without torch.compile."""
+
+
+class Setup(Protocol):
+    """What the table may ask about the user's launch and machine. A `Deployment` answers."""
+
+    @property
+    def install(self) -> Install: ...
+    @property
+    def checkpoint(self) -> Checkpoint: ...
+    @property
+    def gpus(self) -> tuple[Gpu, ...]: ...
+    @property
+    def widest(self) -> int: ...
+    @property
+    def sm(self) -> int: ...
+    def given(self, knob: str) -> Any: ...
+    def shape(self, settings: Settings) -> Shape: ...
+    def has_room_for(self, settings: Settings) -> bool: ...
 
 
 @dataclass(frozen=True, slots=True)
 class Conditions:
     """The conditions under which a value's speed is guessed."""
 
-    deployment: "Deployment"
+    deployment: Setup
     batch: float
     """The requests that run at once."""
     tensor_parallel: int
@@ -71,20 +93,20 @@ class KnobSpec:
     """vLLM's own value, where that is a constant."""
     check: Callable[[Any], Any] = lambda value: value
     """It gives a typed value as the tuner computes with it, or raises ValueError with the fix."""
-    spell: "Callable[[Any, Deployment], Settings] | None" = None
+    spell: Callable[[Any, Setup], Settings] | None = None
     """It gives the flags and variables that mean a value to this install, where that is not just the flag."""
     omits_default: bool = False
     """The default is spelled by leaving the flag out."""
     other_spellings: tuple[str, ...] = ()
     """A launch may set it by these too, and vLLM refuses two of them together."""
 
-    why_not: Callable[["Deployment"], str] = lambda _: ""
-    why_not_by_default: Callable[["Deployment"], str] = lambda _: ""
+    why_not: Callable[[Setup], str] = lambda _: ""
+    why_not_by_default: Callable[[Setup], str] = lambda _: ""
     """It keeps the knob out of a built-in space, and lets a user ask for it."""
     why_not_for: Callable[[Traffic], str] = lambda _: ""
     """It does the same, by the traffic."""
-    why_not_value: Callable[[Any, "Deployment"], str] = lambda *_: ""
-    is_lossy: Callable[[Any, "Deployment"], bool] = lambda *_: False
+    why_not_value: Callable[[Any, Setup], str] = lambda *_: ""
+    is_lossy: Callable[[Any, Setup], bool] = lambda *_: False
     """It tells whether a value gives up precision that the launch has."""
 
     live: bool = False
@@ -133,7 +155,7 @@ def _share(value: Any) -> Any:
     return value
 
 
-def _on_cpu(reason: str = "there is no GPU") -> Callable[["Deployment"], str]:
+def _on_cpu(reason: str = "there is no GPU") -> Callable[[Setup], str]:
     return lambda deployment: "" if deployment.gpus else reason
 
 
@@ -142,7 +164,7 @@ def _size(**details: Any) -> KnobSpec:
 
 
 def _kernel(name: str, **details: Any) -> KnobSpec:
-    def why_not_value(value: Any, deployment: "Deployment") -> str:
+    def why_not_value(value: Any, deployment: Setup) -> str:
         gpus = deployment.gpus
         if name == ATTENTION and value == "B12X" and not deployment.install.is_from(35):
             return f"vLLM {deployment.install.version} has no such value"
@@ -170,7 +192,7 @@ def _chosen_kernel_speed(kernel: str, _: Conditions) -> float:
     return priors.CHOSEN_KERNEL * (kernel != AUTO)
 
 
-def _spell_linear(kernel: Any, deployment: "Deployment") -> "Settings":
+def _spell_linear(kernel: Any, deployment: Setup) -> Settings:
     flag, form = deployment.install.flags.get(LINEAR), deployment.checkpoint.format
     if flag is None and form.startswith("nvfp4") and kernel in (None, AUTO, *kernels.NVFP4_BY_VARIABLE):
         return {"env.VLLM_NVFP4_GEMM_BACKEND": None if kernel in (None, AUTO) else kernel.replace("_", "-")}
@@ -179,11 +201,11 @@ def _spell_linear(kernel: Any, deployment: "Deployment") -> "Settings":
     return {LINEAR: kernel} | ({"env.VLLM_TEST_FORCE_FP8_MARLIN": "1"} if forced else {})
 
 
-def _why_not_linear_by_default(deployment: "Deployment") -> str:
+def _why_not_linear_by_default(deployment: Setup) -> str:
     return _on_cpu()(deployment) or "the weights are not quantized" * (deployment.checkpoint.format == "none")
 
 
-def _why_not_moe(deployment: "Deployment") -> str:
+def _why_not_moe(deployment: Setup) -> str:
     checkpoint, install = deployment.checkpoint, deployment.install
     if checkpoint.layers and not checkpoint.moe:
         return "the model has no experts"
@@ -191,7 +213,7 @@ def _why_not_moe(deployment: "Deployment") -> str:
     return f"vLLM {install.version} ignores it for integer weights" * ignored
 
 
-def _why_not_kv_dtype(dtype: Any, deployment: "Deployment") -> str:
+def _why_not_kv_dtype(dtype: Any, deployment: Setup) -> str:
     if dtype == "fp8" and deployment.checkpoint.quantized_kv and not deployment.given(KV_DTYPE):
         return "the checkpoint already asks for it"
     on_any_card = deployment.install.is_from(35)
@@ -204,28 +226,28 @@ def _packed_cache_speed(dtype: str, _: Conditions) -> float:
     return priors.PACKED_CACHE * (kernels.is_quantized_kv(dtype) and not dtype.startswith("fp8"))
 
 
-def _coarsens_kv(dtype: Any, deployment: "Deployment") -> bool:
+def _coarsens_kv(dtype: Any, deployment: Setup) -> bool:
     before, after = deployment.shape({}).kv_dtype, deployment.shape({KV_DTYPE: dtype}).kv_dtype
     return kernels.is_quantized_kv(after) and after.removesuffix("_e4m3") != before.removesuffix("_e4m3")
 
 
-def _quantizes(method: Any, deployment: "Deployment") -> bool:
+def _quantizes(method: Any, deployment: Setup) -> bool:
     return method not in (None, deployment.given("quantization")) and deployment.checkpoint.format == "none"
 
 
-def _spell_graph_size(size: Any, deployment: "Deployment") -> "Settings":
+def _spell_graph_size(size: Any, deployment: Setup) -> Settings:
     """Newer releases cap the graphs of prompts and of decoding apart, and deprecate the flag for both."""
     if deployment.install.has_key(_DECODE_GRAPHS):
         return {GRAPH_SIZE: None, _PREFILL_GRAPHS: size, _DECODE_GRAPHS: size}
     return {GRAPH_SIZE if GRAPH_SIZE in deployment.install.flags else _PREFILL_GRAPHS: size}
 
 
-def _why_not_length(length: Any, deployment: "Deployment") -> str:
+def _why_not_length(length: Any, deployment: Setup) -> str:
     longest = deployment.checkpoint.max_length
     return f"above the model's maximum of {longest}" * (isinstance(length, int) and length > longest > 0)
 
 
-def _why_not_share(share: Any, deployment: "Deployment") -> str:
+def _why_not_share(share: Any, deployment: Setup) -> str:
     free = min((gpu.free_bytes / gpu.total_bytes for gpu in deployment.gpus), default=1)
     if kept := next(
         (g.kept_for_host for g in deployment.gpus if share * g.total_bytes > g.free_bytes - g.kept_for_host), 0
@@ -234,7 +256,7 @@ def _why_not_share(share: Any, deployment: "Deployment") -> str:
     return f"only {free:.0%} of the GPU's memory is free" if share > free else ""
 
 
-def _why_not_degree(degree: Any, deployment: "Deployment") -> str:
+def _why_not_degree(degree: Any, deployment: Setup) -> str:
     heads, kv_heads = deployment.checkpoint.heads, deployment.checkpoint.kv_heads
     if not deployment.has_room_for({TENSOR_PARALLEL: degree, PIPELINE_PARALLEL: 1}):
         return "needs more GPUs than the study has"
@@ -246,7 +268,7 @@ def _tensor_parallel_speed(_: str, on: Conditions) -> float:
     return priors.TENSOR_PARALLEL_SCALING * math.log(on.tensor_parallel) - math.log(on.gpus_charged)
 
 
-def _why_not_count(setting: "Settings", deployment: "Deployment") -> str:
+def _why_not_count(setting: Settings, deployment: Setup) -> str:
     fits = deployment.has_room_for({TENSOR_PARALLEL: 1, PIPELINE_PARALLEL: 1} | setting)
     return "" if fits else "needs more GPUs than the study has"
 
@@ -257,15 +279,15 @@ def _pipeline_speed(stages: str, on: Conditions) -> float:
     return priors.PIPELINE_SCALING * math.log(count) * (on.batch >= 2 * count)
 
 
-def _on_one_gpu(deployment: "Deployment") -> str:
+def _on_one_gpu(deployment: Setup) -> str:
     return _on_cpu()(deployment) or "it needs several GPUs" * (deployment.widest < 2)
 
 
-def _why_not_hybrid(deployment: "Deployment") -> str:
+def _why_not_hybrid(deployment: Setup) -> str:
     return _on_cpu()(deployment) or "the model is no hybrid" * (deployment.checkpoint.attention != "hybrid")
 
 
-def _why_not_prefix_caching(deployment: "Deployment") -> str:
+def _why_not_prefix_caching(deployment: Setup) -> str:
     is_off = deployment.given(PREFIX_CACHING) is False
     return "" if is_off or deployment.checkpoint.attention == "hybrid" else "it is on, and costs this model nothing"
 
@@ -274,11 +296,11 @@ def _without_reuse(traffic: Traffic) -> str:
     return "the workload does not show what your prompts share" * (not traffic.shows_reuse)
 
 
-def _why_not_offloading(deployment: "Deployment") -> str:
+def _why_not_offloading(deployment: Setup) -> str:
     return _on_cpu()(deployment) or "the GPU shares the host's memory" * any(gpu.unified for gpu in deployment.gpus)
 
 
-def _why_not_gdn_by_default(deployment: "Deployment") -> str:
+def _why_not_gdn_by_default(deployment: Setup) -> str:
     if not deployment.checkpoint.gated_delta_net:
         return "the model has no Gated DeltaNet layers"
     return "only Triton runs these layers on this device" * (deployment.sm < 90)
@@ -294,7 +316,7 @@ def _why_not_long_prefill(traffic: Traffic) -> str:
     return "it helps only to keep a latency limit, where long prompts hold up other requests" * (not competes)
 
 
-def _why_not_draft(config: Any, deployment: "Deployment") -> str:
+def _why_not_draft(config: Any, deployment: Setup) -> str:
     lacking = isinstance(config, dict) and config.get("method") == "mtp" and not deployment.checkpoint.mtp
     return "the checkpoint has no prediction layers" * lacking
 
@@ -308,7 +330,7 @@ def _why_not_speculation(traffic: Traffic) -> str:
     return f"above {priors.SPECULATION_BATCH:.0f} requests at once the GPU has little time to spare for drafts" * busy
 
 
-def _why_not_speculation_by_default(deployment: "Deployment") -> str:
+def _why_not_speculation_by_default(deployment: Setup) -> str:
     in_vain = deployment.given("load-format") == "dummy" and not deployment.given(SPECULATION)
     return "random weights accept no drafts" * in_vain
 

@@ -1,7 +1,8 @@
 """The launch of a slice: the user's model cut to a few layers, with random weights and without compiling."""
 
 from autotune.engine import knobs
-from autotune.engine.deployment import Deployment, Settings
+from autotune.engine.deployment import Deployment
+from autotune.engine.knobs import Settings
 from autotune.engine.spelling import launch_with
 from autotune.hardware.model_files import overridden
 from autotune.launch.launch import Launch

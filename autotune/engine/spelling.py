@@ -4,8 +4,9 @@ from collections.abc import Collection
 from typing import Any
 
 from autotune.engine import knobs
-from autotune.engine.deployment import Deployment, Settings
+from autotune.engine.deployment import Deployment
 from autotune.engine.install import Install
+from autotune.engine.knobs import Settings
 from autotune.engine.removed import REMOVED_FLAGS, advice_on_flag, dead_variables
 from autotune.errors import InputError
 from autotune.files import suggestion

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from autotune.engine import knobs
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.report.result import Result
 from autotune.search.history import Trial
 from autotune.units import GIB

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from autotune.engine import knobs
-from autotune.engine.deployment import Settings
 from autotune.engine.gpu_time import FAMILIES
+from autotune.engine.knobs import Settings
 from autotune.report.result import Result
 from autotune.report.verdict_text import score_text
 from autotune.search.history import Profile, Trial, settings_key

@@ -7,8 +7,8 @@ from typing import Any
 
 from autotune.engine.advice import advise
 from autotune.engine.container import with_shared_memory
-from autotune.engine.deployment import Settings
 from autotune.engine.inherited import Inherited
+from autotune.engine.knobs import Settings
 from autotune.engine.speculation import without_synthetic_acceptance
 from autotune.engine.spelling import launch_with
 from autotune.launch.launch import Launch

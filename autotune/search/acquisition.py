@@ -4,11 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.search.candidates import Admission, is_free_move, recent_repairs
 from autotune.search.limits import with_screening_limits
 from autotune.search.models.posterior import Identity
 from autotune.search.search import Candidate, Search
+from autotune.search.starts import starting_points
 
 _BEAM_ROUNDS, _BEAM_WIDTH = 4, 2
 _EARLIER_BEST = 12
@@ -35,9 +36,7 @@ def best_candidates(search: Search) -> list[Candidate]:
 def _around_the_leader(search: Search) -> list[Settings]:
     problem = search.problem
     leader = problem.snap(search.posterior.ranked[0].settings)
-    starts = [
-        start for start in problem.objective.starting_points(problem, leader) if is_free_move(search, leader, start)
-    ]
+    starts = [start for start in starting_points(problem, leader) if is_free_move(search, leader, start)]
     return [leader, *map(problem.snap, [with_screening_limits(search, leader), *starts])]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from autotune.engine import knobs
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.search.earlier import REPAIRED_WINNER_REASON, WINNER_REASON
 from autotune.search.history import Trial, settings_key
 from autotune.search.limits import with_screening_limits
@@ -25,7 +25,7 @@ class Admission:
 
     def admit(self, offered: Iterable[Settings]) -> list[Candidate]:
         search, fresh = self._search, []
-        for settings in (search.problem.objective.to_boot(search, settings) for settings in offered):
+        for settings in (search.to_boot(settings) for settings in offered):
             if (key := settings_key(settings)) not in self._offered:
                 self._offered.add(key)
                 fresh += [] if self._running and self._boot_identity(settings) in self._running else [settings]
@@ -53,7 +53,7 @@ def earlier_winner(search: Search) -> Candidate | None:
         return None
     # The context that was fitted then may be too short for this study, or no longer fit.
     own_length = {name: value for name, value in problem.earlier.winner.items() if name != knobs.LENGTH}
-    offered = (problem.objective.to_boot(search, problem.snap(s)) for s in (problem.earlier.winner, own_length))
+    offered = (search.to_boot(problem.snap(s)) for s in (problem.earlier.winner, own_length))
     allowed = next((s for s in offered if search.rules.allow(s, problem.deployment.shape(s))), None)
     fresh = allowed is not None and settings_key(allowed) not in search.tried | search.booted
     return next(iter(search.weigh([allowed], in_order=False)), None) if allowed is not None and fresh else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from autotune.engine import knobs
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.search.cut import is_lossy
 from autotune.search.history import History, Trial
 from autotune.search.problem import Problem

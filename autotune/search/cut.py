@@ -5,8 +5,9 @@ from collections.abc import Collection
 from typing import Any
 
 from autotune.engine import knobs
-from autotune.engine.deployment import Deployment, Settings
+from autotune.engine.deployment import Deployment
 from autotune.engine.environment import NOT_FOR_TRIALS
+from autotune.engine.knobs import Settings
 from autotune.engine.removed import REMOVED_FLAGS
 from autotune.engine.spelling import can_spell, check_value, full_flag_name, is_inverse
 from autotune.errors import InputError

@@ -4,7 +4,7 @@ import functools
 
 from pydantic import Field
 
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.measure.workload import Workload
 from autotune.record import Record
 from autotune.search.history import Boot, History, Trial

@@ -8,9 +8,9 @@ from typing import Literal
 from pydantic import Field
 
 from autotune.engine.causes import INCURABLE, Cause, Failure
-from autotune.engine.deployment import Settings
 from autotune.engine.facts import Facts
 from autotune.engine.gpu_time import GpuSeconds
+from autotune.engine.knobs import Settings
 from autotune.measure.measurement import Measurement
 from autotune.record import Record
 

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterable
 
 from autotune.engine import knobs
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.engine.live_limits import Limits
 from autotune.search.history import Boot, settings_key
+from autotune.search.methods import method_for
 from autotune.search.models.costs import Seconds
 from autotune.search.search import Candidate, Search
 
@@ -56,7 +57,7 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
     if not options:
         return []
     leading = posterior.ranked[0].measurements[0]
-    seconds = problem.objective.seconds_to_measure(problem.workload, leading, confirms=False) or leading.seconds
+    seconds = method_for(problem).seconds_to_measure(leading, confirms=False) or leading.seconds
     load, context = Seconds.about(seconds, 1.5), boot.facts.max_model_len or 0
     screened = [
         Candidate(settings, posterior.identity(point), gain + search.bonus(settings) + credit, load, boot.gpus, context)

@@ -6,7 +6,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.search.history import Trial
 from autotune.search.problem import Problem
 from autotune.search.space import Knob, value_text

@@ -5,8 +5,10 @@ import math
 from typing import Any
 
 from autotune.engine import knobs
-from autotune.engine.deployment import Deployment, Settings, Shape
+from autotune.engine.deployment import Deployment
+from autotune.engine.knobs import Settings
 from autotune.engine.live_limits import Limits
+from autotune.engine.shape import Shape
 from autotune.measure.workload import Workload
 from autotune.record import Record
 from autotune.search.earlier import Earlier

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from autotune.engine import knobs
 from autotune.engine.causes import Cause, Failure
-from autotune.engine.deployment import Settings
 from autotune.engine.facts import Facts
 from autotune.engine.kernels import KERNEL_KNOBS
+from autotune.engine.knobs import Settings
 from autotune.engine.spelling import can_spell
 from autotune.search.problem import Problem
 from autotune.search.rules import highest_share

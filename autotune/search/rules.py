@@ -6,8 +6,9 @@ from collections.abc import Callable
 from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.causes import OUT_OF_MEMORY, Cause, Failure
-from autotune.engine.deployment import Settings, Shape
 from autotune.engine.facts import Facts
+from autotune.engine.knobs import Settings
+from autotune.engine.shape import Shape
 from autotune.search.earlier import Earlier
 from autotune.search.history import History, settings_key
 from autotune.search.models.memory import MemoryModel, block_size

@@ -9,10 +9,13 @@ from typing import Any
 
 from autotune import priors
 from autotune.engine import knobs
-from autotune.engine.deployment import Settings, Shape
+from autotune.engine.knobs import Settings
+from autotune.engine.shape import Shape
 from autotune.measure.statistics import NEGLIGIBLE_GAIN
 from autotune.measure.workload import Workload
 from autotune.search.history import History, Proposal, Trial, settings_key
+from autotune.search.methods import method_for
+from autotune.search.models.context_posterior import ContextPosterior
 from autotune.search.models.costs import Costs, Pace, Seconds
 from autotune.search.models.features import Features
 from autotune.search.models.memory import MemoryModel
@@ -69,7 +72,7 @@ class Search:
         self.memory = MemoryModel(problem.deployment, list(history.boots.values())[-_RECENT_BOOTS:])
         self.rules = Rules(problem, history, self.memory)
         self.costs = Costs(problem, history, pace)
-        workload = problem.objective.planned_workload(workload, problem, history.trials)
+        workload = method_for(problem).planned_workload(workload, history.trials)
         if self._posterior and workload != self.workload:
             self._posterior = None
         self.workload, self.pending = workload, pending
@@ -93,7 +96,8 @@ class Search:
         )
         self.booted = {settings_key(boot.proposal.settings) for boot in boots}
         if history.reference:
-            self._posterior = self._posterior or Posterior(problem, workload, history, pace.slowdown == 1)
+            kind = Posterior if problem.objective.scores_workload else ContextPosterior
+            self._posterior = self._posterior or kind(problem, workload, history, pace.slowdown == 1)
             self._posterior.update(self.memory, [proposal.settings for proposal in pending])
         return self
 
@@ -127,7 +131,7 @@ class Search:
                     identity=posterior.identity(point),
                     gain=(gain + needed + self._surprise(point)) * chance + self.bonus(settings),
                     hidden_gain=(gain - resolvable) * chance,
-                    cost=self.costs.trial(settings, objective.trial_prompt(context)),
+                    cost=self.costs.trial(settings, 0 if objective.scores_workload else context),
                     gpus=self.problem.gpus(settings),
                     context=context,
                 )
@@ -152,7 +156,19 @@ class Search:
         refused = name == knobs.KV_DTYPE and not problem.deployment.attention_accepts_cache(changed)
         if refused and knobs.AUTO in problem.choices(knobs.ATTENTION, changed):
             changed[knobs.ATTENTION] = knobs.AUTO
-        return problem.objective.to_boot(self, problem.snap(changed))
+        return self.to_boot(problem.snap(changed))
+
+    def to_boot(self, settings: Settings) -> Settings:
+        """A candidate's settings with the replicas and the context that it is booted with."""
+        problem, floor = self.problem, self.problem.objective.min_context
+        if not problem.objective.scores_workload:
+            return problem.tidy(settings | {knobs.LENGTH: knobs.AUTO})
+        settings = problem.with_replicas(settings)
+        shape = problem.deployment.shape(settings)
+        movable = floor and shape.length not in (0, floor) and problem.space.may_change(knobs.LENGTH)
+        if movable and (shape.length < (floor or 0) or not self.rules.fits(shape)):
+            return problem.tidy(settings | {knobs.LENGTH: floor})
+        return settings
 
     def bonus(self, settings: Settings) -> float:
         """The credit for values that the user listed and no trial had, and for a drafter or a layout that none had.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from autotune.engine import gpu_time, knobs
 from autotune.engine.causes import Cause, Failure
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.search.history import Boot, History, Slice, settings_key
 

@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from autotune.engine.deployment import Deployment, Settings
+from autotune.engine.deployment import Deployment
+from autotune.engine.knobs import Settings
 from autotune.execution.pool import Lease, Slot
 from autotune.search.history import Boot, Outcome, Proposal, Step, Trial
 from autotune.search.search import Candidate

@@ -3,7 +3,7 @@
 import pytest
 
 from autotune.measure.measurement import Latency, Measurement
-from autotune.search.objective import Task
+from autotune.search.methods import Task, method_for
 from benchmarks.simulation.scenarios import DENSE_8B, H100, Scenario, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
@@ -42,8 +42,8 @@ def serving(most_users, seconds_each):
 @pytest.mark.parametrize("slo", [["ttft_p95<=1s"], ["ttft_p95<=1s", "tpot_p95<=50ms"], ["e2e_p95<=7s"]], ids=" ".join)
 def test_a_launch_that_loses_by_far_is_given_up_and_a_slower_one_with_more_room_is_not(slo):
     problem = pose(TIGHT, 0, slo=slo, **OPTIONS)[1]
-    leader = problem.objective.measure(serving(50, 2), Task(problem.workload))
+    leader = method_for(problem).measure(serving(50, 2), Task(problem.workload))
     task = Task(problem.workload, leader=leader)
-    loser, roomy = (problem.objective.measure(send, task) for send in (serving(1, 2), serving(400, 6)))
+    loser, roomy = (method_for(problem).measure(send, task) for send in (serving(1, 2), serving(400, 6)))
     assert loser.abandoned and loser.seconds < 40 and loser.capacity.estimate <= 0.1 * leader.capacity.value
     assert not roomy.abandoned and roomy.capacity.value >= 400

@@ -10,11 +10,13 @@ import numpy as np
 
 from autotune import priors
 from autotune.engine import knobs
-from autotune.engine.deployment import Deployment, Settings
+from autotune.engine.deployment import Deployment
 from autotune.engine.flashinfer_build import builds_fp8_ahead
 from autotune.engine.kernels import KERNEL_KNOBS, attention_for, is_quantized_kv
+from autotune.engine.knobs import Settings
 from autotune.measure.measurement import Measurement
 from autotune.search.history import Boot, History, Step, Trial
+from autotune.search.methods import method_for
 from autotune.search.models.surrogate import Array
 from autotune.search.problem import Problem
 from autotune.units import GIB
@@ -279,7 +281,7 @@ class Costs:
         return Seconds.about(per_token * context * self._problem.objective.streams * (1 + context / crossover), factor)
 
     def _load(self, like: Measurement, confirms: bool) -> float | None:
-        return self._problem.objective.seconds_to_measure(self._problem.workload, like, confirms)
+        return method_for(self._problem).seconds_to_measure(like, confirms)
 
     def _repeated(self, seconds: float) -> float:
         return seconds * min(math.ceil(self._pace.repeat_seconds / seconds), _MOST_REPEATS)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from autotune.engine import knobs
-from autotune.engine.deployment import Settings
 from autotune.engine.kernels import KERNEL_KNOBS, is_kernel
+from autotune.engine.knobs import Settings
 from autotune.search.history import Boot, Trial
 from autotune.search.models.features import Encoder, Features
 from autotune.search.problem import Problem

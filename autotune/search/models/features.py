@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from autotune import priors
 from autotune.engine import knobs
-from autotune.engine.deployment import Settings, Shape
 from autotune.engine.kernels import KERNEL_KNOBS, attention_accepts, attention_for, is_kernel
+from autotune.engine.knobs import Settings
+from autotune.engine.shape import Shape
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, History, Trial
 from autotune.search.models.drafts import DraftTerms, draft_terms, pooled_acceptance
@@ -178,7 +179,10 @@ class Encoder:
         known = self._kernels.of(chosen, batch, graphed=bool(shape.decode_graphs))
         guessed = {name: value for name, value in chosen.items() if name not in known.knobs}
         guesses = self.guesses(shape, sizes, guessed, known.host_bound)
-        arithmetic = self._problem.objective.layout_gain(shape) + self._draft_terms(shape, sizes).measured_tokens
+        objective = self._problem.objective
+        # A capacity is the whole machine's. Other scores are those of one replica.
+        engines = shape.engines if objective.chooses_load else shape.engines // shape.replicas
+        arithmetic = math.log(engines) * objective.compares_layouts + self._draft_terms(shape, sizes).measured_tokens
         return Features(shape, sizes, key.choices, guesses, key, known.gain, known.doubts, arithmetic)
 
     def guesses(self, shape: Shape, sizes: Sizes, chosen: dict[str, str], host_bound: bool) -> tuple[float, ...]:

@@ -3,7 +3,7 @@
 import math
 
 from autotune import priors
-from autotune.engine.deployment import Shape
+from autotune.engine.shape import Shape
 from autotune.measure.workload import Workload
 from autotune.search.history import History, Profile
 

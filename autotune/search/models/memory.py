@@ -11,9 +11,10 @@ from statistics import NormalDist
 
 from autotune import priors
 from autotune.engine import knobs
-from autotune.engine.deployment import Deployment, Shape
+from autotune.engine.deployment import Deployment
 from autotune.engine.facts import Facts
 from autotune.engine.kernels import is_quantized_kv, kv_dtype_bytes
+from autotune.engine.shape import Shape
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.search.history import Boot
 from autotune.units import GIB

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from autotune import priors
 from autotune.engine import knobs
-from autotune.engine.deployment import Settings, Shape
+from autotune.engine.knobs import Settings
+from autotune.engine.shape import Shape
 from autotune.measure.measurement import Measurement
 from autotune.measure.statistics import Noise
 from autotune.measure.workload import Workload
@@ -15,7 +16,7 @@ from autotune.search.history import History, Trial
 from autotune.search.models.earlier_results import EarlierResults
 from autotune.search.models.features import Encoder, Features, Key
 from autotune.search.models.memory import MemoryModel
-from autotune.search.models.surrogate import TIE, Improvement, Observation, Prediction, Surrogate
+from autotune.search.models.surrogate import TIE, Array, Improvement, Observation, Prediction, Surrogate
 from autotune.search.problem import Problem
 
 _MOST_OBSERVATIONS = 160
@@ -96,7 +97,7 @@ class Posterior:
         return bool(knobs.spec_of(self._encoder.choice_knobs[choice]).family)
 
     def identity(self, point: Features) -> Identity:
-        return Identity(point.key, round(self._objective.expected_merit(self, point.shape) / _MERIT_STEP))
+        return Identity(point.key, round(self._expected_merit(point.shape) / _MERIT_STEP))
 
     def speed(self, trial: Trial) -> float:
         """The logarithm of the trial's speed, with the luck of its own measurements discounted."""
@@ -123,13 +124,20 @@ class Posterior:
     def gains(self, points: Sequence[Features]) -> Improvement:
         """The improvement over the leader to expect from each point, as a logarithm."""
         in_speed = self._surrogate.improvement(points, on=self.features_of(self.ranked[0]))
-        return Improvement(*(self._objective.expected_gains(self, points, part) for part in in_speed))
+        return Improvement(*(self._in_score(points, part) for part in in_speed))
 
     def context(self, shape: Shape) -> int:
         """The longest context that this shape is expected to serve."""
         longest = shape.length or self.problem.deployment.checkpoint.max_length or 2**30
         capacity = self.memory.capacity(shape)
         return longest if capacity is None else self._objective.usable_length(capacity, longest)
+
+    def _expected_merit(self, shape: Shape) -> float:
+        return 0
+
+    def _in_score(self, points: Sequence[Features], in_speed: Array) -> Array:
+        """The improvement of the score to expect from each point, given that of the speed."""
+        return in_speed
 
     def _rank(self, trial: Trial) -> tuple[float, ...]:
         return trial.status == "abandoned", trial.miss, -self._objective.merit(trial), -self.speed(trial)

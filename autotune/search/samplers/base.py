@@ -9,7 +9,7 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
 
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.search.parameters import as_parameters
 from autotune.search.search import Candidate, Search
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.search.candidates import Admission, recent_repairs
 from autotune.search.history import Trial
 from autotune.search.parameters import Parameters, frozen_trial, numbers_of

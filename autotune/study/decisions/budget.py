@@ -7,7 +7,7 @@ and a deadline ends what turns out longer.
 import math
 from dataclasses import dataclass
 
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.measure.statistics import SMALLEST_GAIN, boots_to_settle
 from autotune.search.history import Trial
 from autotune.search.models.costs import Seconds

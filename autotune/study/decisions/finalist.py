@@ -6,7 +6,7 @@ from dataclasses import astuple
 import numpy as np
 
 from autotune.engine import knobs
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.measure.statistics import NEGLIGIBLE_GAIN
 from autotune.search.acquisition import best_candidates
 from autotune.search.changes import without_idle_changes

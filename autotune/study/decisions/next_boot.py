@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from autotune.engine import knobs
 from autotune.engine.causes import Cause, Failure
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.execution.pool import Availability
 from autotune.search.candidates import earlier_winner, repair_of, repaired_winner
 from autotune.search.earlier import REPAIRED_WINNER_REASON, WINNER_REASON

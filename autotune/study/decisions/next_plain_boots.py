@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.search.history import Trial
 from autotune.study.decisions.budget import first_plain_boot
 from autotune.study.decisions.comparison import Comparison, compare

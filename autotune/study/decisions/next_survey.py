@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.causes import OUT_OF_MEMORY, Cause
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.execution.pool import Availability
 from autotune.search.history import Proposal, settings_key
 from autotune.search.limits import with_screening_limits

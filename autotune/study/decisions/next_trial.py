@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.engine.live_limits import Limits
 from autotune.measure.measurement import Measurement
 from autotune.measure.sizing import target_seconds

@@ -2,8 +2,8 @@
 
 from autotune.engine import knobs
 from autotune.engine.causes import Cause, Failure
-from autotune.engine.deployment import Settings
 from autotune.engine.facts import Facts
+from autotune.engine.knobs import Settings
 from autotune.search.history import Boot, Proposal
 from autotune.search.problem import Problem
 from autotune.study.decisions.shortcuts import plainer_retry

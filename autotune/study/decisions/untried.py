@@ -5,8 +5,8 @@ from collections import defaultdict
 from typing import Any
 
 from autotune.engine import knobs
-from autotune.engine.deployment import Settings
 from autotune.engine.kernels import KERNEL_KNOBS
+from autotune.engine.knobs import Settings
 from autotune.search.samplers.choice import SAMPLERS
 from autotune.search.search import Candidate, Search
 from autotune.search.space import Knob, LeftOut, value_text

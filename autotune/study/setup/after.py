@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.causes import MISSING_KERNELS, OUT_OF_MEMORY, Cause
-from autotune.engine.deployment import Deployment, Settings
+from autotune.engine.deployment import Deployment
+from autotune.engine.knobs import Settings
 from autotune.engine.removed import REMOVED_FLAGS
 from autotune.engine.spelling import can_spell
 from autotune.measure.workload import Span, Workload
 from autotune.search.cut import is_lossy
 from autotune.search.earlier import Earlier
 from autotune.search.history import Boot, Proposal, Trial
+from autotune.search.methods import method_for
 from autotune.search.models.drafts import pooled_acceptance
 from autotune.search.problem import Problem
 from autotune.search.space import describe_settings, value_text
@@ -60,7 +62,7 @@ def with_earlier(problem: Problem, state: State, notices: list[str]) -> Problem:
         return problem.but(earlier=Earlier(changes=("another model",), winner=winner))
     changes = _changes(problem, state)
     failures_hold = not any(changes._replace(workload=""))
-    results = _results(problem, state) if problem.objective.has_option(before.objective.option) else []
+    results = _results(problem, state) if problem.objective.option == before.objective.option else []
     causes = _OF_SETTINGS if failures_hold else () if changes.device else OUT_OF_MEMORY
     failed = [t for t in history.judged() if t.failure and t.failure.cause in causes and t.boot is not None]
     # Installing a package cures a failure, and shows as no change.
@@ -71,7 +73,7 @@ def with_earlier(problem: Problem, state: State, notices: list[str]) -> Problem:
         changes=tuple(filter(None, changes)),
         winner=winner,
         repair=_carried(problem, before, history.reference.settings)[0] if history.reference else {},
-        workload=_shape_of(before.objective.planned_workload(state.search_workload, before, history.trials)),
+        workload=_shape_of(method_for(before).planned_workload(state.search_workload, history.trials)),
         trials=trials,
         boots=[
             Boot(number=number, proposal=Proposal(settings={}, booted={}), facts=history.boots[number].facts)

@@ -181,7 +181,7 @@ def slos_of(spec: StudySpec) -> list[Slo]:
 def _with_options_of(earlier: Definition, spec: StudySpec) -> StudySpec:
     options: dict[str, object] = {"objective": earlier.objective.name, "draft": earlier.drafts}
     options |= earlier.model_dump(include={"service", "gpu", "lossless", "text_only", "seed", "boot_each", "sampler"})
-    if "objective" not in spec.model_fields_set or earlier.objective.has_option(spec.objective):
+    if "objective" not in spec.model_fields_set or earlier.objective.option == spec.objective:
         options["slo"] = tuple(map(str, earlier.objective.slos))
     options["pin"] = tuple(pin for pin in earlier.pins if pin not in parse_tune(spec.tune))
     return spec.model_copy(update={name: v for name, v in options.items() if name not in spec.model_fields_set})
@@ -192,7 +192,7 @@ def _reusable_workload(earlier: Definition | None, spec: StudySpec) -> Workload 
     if earlier is None:
         return None
     whole = earlier.objective.scores_workload and not earlier.objective.chooses_load
-    return earlier.workload if whole or earlier.objective.has_option(spec.objective) else None
+    return earlier.workload if whole or earlier.objective.option == spec.objective else None
 
 
 def _with_additions_of(earlier: Definition, read: Launch) -> Launch:
@@ -267,7 +267,7 @@ def _objective(spec: StudySpec, earlier: Objective | None) -> Objective:
     objective = kind(
         name=kind.option, slos=slos_of(spec), min_context=min_context, headroom=headroom, **kind.fields_from(dict(spec))
     )
-    if earlier and earlier.has_option(spec.objective):
+    if earlier and earlier.option == spec.objective:
         return earlier.but(**{name: getattr(objective, name) for name in objective.model_dump(exclude_defaults=True)})
     return objective
 

@@ -7,6 +7,7 @@ from autotune.engine.deployment import Deployment
 from autotune.errors import InputError
 from autotune.measure.sizing import fit_context
 from autotune.measure.workload import MOST_CONCURRENCY
+from autotune.search.added_knobs import added_knobs
 from autotune.search.cut import cut_space
 from autotune.search.problem import Problem
 from autotune.search.rules import highest_share
@@ -65,7 +66,7 @@ def _listed_knobs(definition: Definition, deployment: Deployment) -> dict[str, K
     text_only = definition.text_only and deployment.checkpoint.multimodal
     first = {knobs.TEXT_ONLY: Knob(name=knobs.TEXT_ONLY, values=(False, True))} if text_only else {}
     listed = first | definition.knobs | _kernels_by_format(definition, deployment) | _drafters(definition, deployment)
-    return listed | definition.objective.added_knobs(definition.knobs, deployment)
+    return listed | added_knobs(definition.objective, definition.knobs, deployment)
 
 
 def _kernels_by_format(definition: Definition, deployment: Deployment) -> dict[str, Knob]:

@@ -6,8 +6,8 @@ from autotune.measure.measurement import Measurement
 from autotune.measure.sizing import target_seconds
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, Outcome, Step, Trial
+from autotune.search.methods import Task
 from autotune.search.models.costs import STRESS_SECONDS
-from autotune.search.objective import Task
 from autotune.study.decisions.budget import spare_in_plain_boot
 from autotune.study.decisions.next_trial import concurrencies_to_time
 from autotune.study.decisions.retries import plain_retry

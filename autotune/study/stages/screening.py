@@ -1,13 +1,13 @@
 """One boot of the search: measure the proposal, then screen other batch limits while that pays."""
 
 from autotune.engine.causes import Cause, Failure
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.engine.live_limits import Limits
 from autotune.execution.pool import Lease
 from autotune.execution.worker import TrialFailedError
 from autotune.measure.measurement import Measurement
 from autotune.search.history import Boot, Outcome, Step
-from autotune.search.objective import Task
+from autotune.search.methods import Task, method_for
 from autotune.search.samplers.base import Sampler
 from autotune.study.decisions import next_trial
 from autotune.study.decisions.budget import search_deadline, spare_in_search
@@ -56,7 +56,7 @@ class Screening:
     def _run_trial(self, settings: Settings) -> None:
         server, objective = self._server, self._server.problem.objective
         self._trying = settings
-        measured = objective.finish_trial(server, settings, self._measure(settings))
+        measured = method_for(server.problem).finish_trial(server, settings, self._measure(settings))
         with self._view.now() as now:
             outcome = measured.outcome
             if outcome.status != "abandoned":

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.engine.causes import Cause, Failure
-from autotune.engine.deployment import Shape
 from autotune.engine.live_limits import Limits
+from autotune.engine.shape import Shape
 from autotune.engine.spelling import launch_with
 from autotune.errors import StudyError
 from autotune.execution.pool import Lease
@@ -20,8 +20,8 @@ from autotune.measure.rows import Row
 from autotune.measure.sizing import target_seconds
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, Profile, Step, Trial
+from autotune.search.methods import Task, method_for
 from autotune.search.models.host_limit import ungraphed_share
-from autotune.search.objective import Task
 from autotune.search.problem import Problem
 from autotune.study.recorder import Recorder
 from autotune.study.view import StudyView
@@ -117,7 +117,7 @@ class RunningServer:
         def send(workload: Workload, give_up_after: float | None = None) -> Measurement:
             return self.run(Step.MEASURING, workload, limits, give_up_after)
 
-        return self.problem.objective.measure(send, replace(task, workload=workload, stands_for=stands_for))
+        return method_for(self.problem).measure(send, replace(task, workload=workload, stands_for=stands_for))
 
     def profile(self, trial: Trial, limits: Limits | None) -> None:
         """One wave is timed, and then profiled. The profiler slows the host, and would overstate the idle time."""

@@ -8,7 +8,7 @@ import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from autotune.engine.deployment import Settings
+from autotune.engine.knobs import Settings
 from autotune.search.history import Trial, settings_key
 from autotune.search.parameters import Parameters, as_parameters, as_text, constraints_of, frozen_trial, state_of
 from autotune.search.problem import Problem
