@@ -19,8 +19,8 @@ from autotune.report.result import Result
 from autotune.report.tables import as_frame
 from autotune.study import run
 from autotune.study.setup.spec import StudySpec as StudySpec
-from autotune.study.storage.database import reading
-from autotune.study.storage.optuna_trials import with_text_parameters
+from autotune.study.storage.database import STUDY_NAME, reading
+from autotune.study.storage.optuna_trials import renumbered
 from autotune.study.storage.store import Store
 from autotune.study.watcher import Watcher
 
@@ -67,7 +67,7 @@ class Study:
 
     @property
     def best(self) -> BestLaunch | None:
-        """The launch that is exported. None until the study has a verdict, or if no launch passed a plain boot."""
+        """The launch that is exported. None until the study has a verdict, or if no launch can be exported."""
         result = self._result
         if result.verdict is None or result.best is None:
             return None
@@ -83,9 +83,14 @@ class Study:
 
     @functools.cached_property
     def optuna(self) -> optuna.Study:
-        """A copy for reading, with text parameters. Its values are the search's: it knows nothing of confirmation."""
+        """A copy for reading, numbered as `trials` is. Its values are the search's, not the confirmation's."""
         with reading(self.folder):
-            return with_text_parameters(self._store.optuna, self._result.problem)
+            stored = self._store.optuna
+            copy = optuna.create_study(study_name=STUDY_NAME, direction=stored.direction)
+            for name, value in stored.user_attrs.items():
+                copy.set_user_attr(name, value)
+            copy.add_trials(renumbered(stored, self._result.problem))
+            return copy
 
 
 def run_study(spec: StudySpec) -> Study:

@@ -77,7 +77,7 @@ class ChaosStudy:
         assert len(rig.boots()) - boots < MOST_BOOTS_A_RUN, "a run went on without end"
         if not self.kept and not Store.find(rig.folder / "study"):
             return
-        if (state := self.check()).progress.verdict and not state.progress.reopened:
+        if self.check().progress.due == "nothing":
             self.trials = len(self.kept) + self.draw.randint(1, 16)
             self.counts["resumes of a finished study"] += 1
         for _ in range(FILE_FAULTS_A_RUN * (self.winner is not None)):

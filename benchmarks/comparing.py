@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
 from autotune.cli.compare_command import EXIT_CODES
-from autotune.comparison.booting import alternate
+from autotune.comparison.run import confirm_pair
 from autotune.comparison.sides import Pair, Side
 from autotune.comparison.verdict import judge
 from autotune.execution.pool import Pool, Slot
@@ -45,7 +45,7 @@ def simulate(seed, speed, noise, budget):
     problem, progress = problem.but(boot_each=True), Progress(allowance=Allowance(seconds=budget))
     pair = Pair(*(Side(name, name, State(definition, problem, progress)) for name in "AB"), TOLERANCE)
     pools = [Pool([Slot(w, problem.deployment.gpus[0])], clock=lambda: sum(w.now for w in workers)) for w in workers]
-    alternate(pair, [Store.create(None, side.state) for side in pair.to_boot], pools, [Watcher()] * 2)
+    confirm_pair(pair, [Store.create(None, side.state) for side in pair.to_boot], pools, [Watcher()] * 2)
     return pair
 
 

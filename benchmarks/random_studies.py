@@ -121,7 +121,8 @@ def run_one(seed, has_gains=True, watcher=None):
         "exists": 1,
         "dead": bool(history.trials and history.trials[0].failure),
     }
-    row["changed"] = verdict.winner is not None and verdict.winner == verdict.finalist
+    row["changed"], row["offered"] = verdict.reason is not None, None
+    row["lossy"] = row["changed"] and verdict.finalist.lossy
     if reference:
         base = true_merit(world, state, reference.settings)
         true = {t.number: true_merit(world, state, t.settings) / base for t in history.trials if t.status == "complete"}
@@ -130,6 +131,7 @@ def run_one(seed, has_gains=True, watcher=None):
             ratio >= 1.1 and measured_gain(state, history.trials[n]) >= 1.1 for n, ratio in true.items()
         )
         row["exported"] = state.best and true_merit(world, state, state.best.settings) / base
+        row["offered"] = true.get(verdict.candidate)
         row["exists"] = best_gain(world, state, base) if has_gains else 1
     return row, state
 
@@ -145,22 +147,25 @@ def report(rows, flat_rows):
         seeds = missed if len(missed) < count else [row["seed"] for row in among if holds(row)]
         print(f"| {what} | {target} | {count} of {len(among)} ({count / max(len(among), 1):.1%}) |", *seeds[:12])
 
-    def exports_gain(row):
-        return (row["exported"] or 0) >= min(1.1, 0.97 * row["measured"])
+    def exports_gain(row, how="exported"):
+        return (row[how] or 0) >= min(1.1, 0.97 * row["measured"])
 
     found = [row for row in rows if row["measured"] >= 1.1]
     ample = [row for row in rows if row["boots"] >= 20 and row["noise"] <= 0.03 and row["exists"] >= 1.2]
     print("Simulated. After each row come the seeds of its exceptions.\n")
     print("| Studies that | Target | Result |\n|---|---|---|")
-    share("end within 110% of the budget", "95%", rows, lambda row: row["used"] <= 1.1)
+    share("end within 110% of the budget", "all", rows, lambda row: row["used"] <= 1.1)
     share("give up early, with 8 boots or more", "none", [r for r in rows if r["boots"] >= 8], lambda r: r["gave_up"])
-    share("export a true gain of 10% that measured so", "95%", [row for row in found if row["showed"]], exports_gain)
-    share("export a true gain of 10%, however it measured", "95%", found, exports_gain)
+    showed = [row for row in found if row["showed"]]
+    share("export a true gain of 10% that measured so", "90%", showed, exports_gain)
+    share("export or offer it", "98%", showed, lambda row: exports_gain(row) or exports_gain(row, "offered"))
+    share("export a true gain of 10%, however it measured", "", found, exports_gain)
     share("export a launch that is 3% slower", "under 2%", rows, lambda row: (row["exported"] or 1) <= 0.97)
     share("export any launch", "", rows, lambda row: row["exported"] is not None)
     share("prove a gain, of 20% or more, in 20 boots", "80%", ample, lambda row: row["verdict"] == "proved")
-    share("prove a gain where none exists", "under 5%", flat_rows, lambda row: row["verdict"] == "proved")
-    share("export a change where no gain exists", "", flat_rows, lambda row: row["changed"])
+    share("prove a gain where none exists", "under 3%", flat_rows, lambda row: row["verdict"] == "proved")
+    share("export a change where no gain exists", "under 10%", flat_rows, lambda row: row["changed"])
+    share("export a lossy change where no gain exists", "under 1%", flat_rows, lambda row: row["lossy"])
     kept = [(row["exported"] or 1) / row["measured"] for row in found]
     print(f"\nExported against the best measured: median {median(kept):.3f}; {sum(k >= 0.95 for k in kept)} within 5%.")
     print(
@@ -174,8 +179,8 @@ def report(rows, flat_rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", type=int, default=300)
-    parser.add_argument("--without-gain", type=int, default=200)
-    parser.add_argument("--first-seed", type=int, default=10_000, help="the rules were developed on seeds below this")
+    parser.add_argument("--without-gain", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=20_000, help="the rules were developed on seeds below this")
     options = parser.parse_args()
     first, count = options.first_seed, options.studies
     with ProcessPoolExecutor() as processes:

@@ -15,9 +15,11 @@ from autotune.engine.knobs import Settings
 from autotune.engine.removed import advice_on_flag
 from autotune.engine.spelling import full_flag_name
 from autotune.errors import InputError
+from autotune.launch.launch import Launch
 from autotune.measure.sizing import fit_context
 from autotune.measure.workload import Workload
 from autotune.report.result import Result
+from autotune.report.source_export import SourceFile
 from autotune.study.setup.definition import Allowance, Definition, define
 from autotune.study.setup.gpu_locks import GpuLocks
 from autotune.study.setup.machine import Machine, find_machine
@@ -120,14 +122,33 @@ def _read(source: str, options: dict[str, Any]) -> _Named:
     if objective.compares_layouts and not objective.chooses_load:
         # Both sides get the same requests here, which are those that the winner's GPUs were given.
         objective, workload = objective.at_equal_load(), workload.times(_load_share(state))
-    base = state.definition.but(launch=result.launch(result.best), objective=objective, workload=workload, knobs={})
+    launch, edits = _on_todays_vllm(result, result.launch(result.best))
+    base = state.definition.but(launch=launch, objective=objective, workload=workload, knobs={})
     of_files = {"var": (), "service": None}
     definition, secrets, notices = with_environment(define(build_spec(options | of_files), base))
     secrets = recover_secrets(state.definition) | secrets
     check_has_secrets(definition.launch, secrets, state.progress.secrets)
     definition = definition.but(accepted_flags=tuple(base.launch.args))
     replicas = {name: value for name, value in result.best.settings.items() if name == knobs.REPLICAS}
-    return _Named(source, definition, secrets, notices, replicas, state)
+    return _Named(source, definition, secrets, [*notices, *edits], replicas, state)
+
+
+def _on_todays_vllm(result: Result, winner: Launch) -> tuple[Launch, list[str]]:
+    """The winner on the vLLM that the study's launch file names today, and a notice of the file's other edits."""
+    definition = result.state.definition
+    if not definition.source or (then := definition.source_launch) is None:
+        return winner, []
+    try:
+        today, edits = definition.located(definition.read_source()), SourceFile(result).edits()
+    except InputError as error:
+        return winner, [f"The study's launch file does not count, since it cannot be read today. {error}"]
+    then = definition.located(then)
+    if (today.command, today.activate, today.image) != (then.command, then.activate, then.image):
+        same_kind = winner.container and today.container and winner.container.but(image=today.container.image)
+        winner = winner.but(command=today.command, activate=today.activate, container=same_kind or today.container)
+    edits += ["the model"] * (today.model != then.model)
+    said = f"Since the study, {definition.source} has changed in {', '.join(edits)}. The winner is booted without that."
+    return winner, [f"{said} To count it, name the file as B."] * bool(edits)
 
 
 def _load_share(study: State) -> float:
@@ -138,6 +159,10 @@ def _load_share(study: State) -> float:
 def _check_alone(one: _Named, options: dict[str, Any]) -> None:
     if one.study is None:
         raise InputError(f"{one.source} has no stored figures to be compared with. Name a second launch, or a study.")
+    if not one.study.best or not one.study.history.proofs(one.study.best):
+        raise InputError(
+            f"The winner of {one.source} has had no plain boot, so it has no figures. Resume the study first."
+        )
     for name in (name.replace("_", "-") for name in _OF_THE_MEASUREMENT if name in options):
         raise InputError(
             f"--{name} cannot change what the study's figures were measured with. Leave it out, or name the study "

@@ -6,9 +6,9 @@ from pathlib import Path
 from autotune.engine.causes import Failure
 from autotune.engine.deployment import Deployment
 from autotune.engine.knobs import Settings
-from autotune.measure.statistics import Speeds
 from autotune.report.result import Result
 from autotune.search.history import Boot, Trial
+from autotune.study.decisions.findings import Contender
 from autotune.study.state import State
 
 
@@ -35,15 +35,15 @@ class Side:
         return self.state.best if self.stored else self.state.history.reference
 
     @property
-    def boots(self) -> list[Boot]:
-        """Those that measured it."""
-        if (trial := self.trial) is None:
-            return []
-        return Result(self.state).proofs(trial) if self.stored else self.state.history.proofs(trial)
+    def contender(self) -> Contender:
+        assert self.trial
+        counted = Result(self.state).proofs(self.trial) if self.stored else []
+        return Contender(self.state, self.trial.number, since=counted[0].number if counted else 0)
 
     @property
-    def speeds(self) -> Speeds:
-        return [list(map(self.state.problem.objective.speed, boot.measurements)) for boot in self.boots]
+    def boots(self) -> list[Boot]:
+        """The plain boots that measured it."""
+        return self.contender.boots if self.trial else []
 
     @property
     def failed_boot(self) -> Boot | None:
@@ -70,3 +70,9 @@ class Pair:
     @property
     def same_weights(self) -> bool:
         return self.a.deployment.has_weights_of(self.b.deployment)
+
+    @property
+    def b_is_garbled(self) -> bool:
+        """Whether B cannot predict plain English where A can. That counts against any checkpoint."""
+        ours, theirs = self.b.state.calibration, self.a.state.calibration
+        return bool(theirs.checks_output and ours.answers and not ours.answers.error and not ours.checks_output)

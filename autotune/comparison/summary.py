@@ -43,7 +43,7 @@ def summarize_comparison(pair: Pair, verdict: Verdict) -> Summary:
         kept = f"They are kept in {b.folder.parent}; delete that to measure afresh."
         summary.remarks.append(f"{counted(boots, 'boot')} in {format_seconds(spent)}. {kept}")
     summary.warnings = list(dict.fromkeys([*pair.notices, *_doubts(pair)]))
-    if verdict.status == "inconclusive":
+    if verdict.status == "inconclusive" and not a.failure:
         budget = format_budget(rounded_up(2 * b.state.budget))
         summary.commands.append(("To go on, run the same command with", f"--budget {budget}"))
     elif a.stored and verdict.status in ("worse", "failed"):
@@ -100,15 +100,15 @@ def _launched(side: Side) -> dict[str, Any]:
 def _sentence(pair: Pair, verdict: Verdict) -> str:
     a, b, gain, objective = pair.a, pair.b, verdict.gain, pair.b.state.problem.objective
     ours, theirs = ("Today the winner", "its stored figure") if a.stored else ("B", "A")
-    if b.failure and b.failure.cause is Cause.WRONG_OUTPUT:
+    if pair.b_is_garbled or (b.failure and b.failure.cause is Cause.WRONG_OUTPUT):
         return f"{ours} answers wrongly."
     if b.failure:
         return f"{ours} fails ({b.failure.cause}){', and so does A' * bool(a.failure)}."
-    if a.failure:
-        return f"A fails ({a.failure.cause}), and " + ("B serves." if b.boots else "the budget ended before B served.")
+    if a.failure and verdict.status != "worse":
+        return f"A fails ({a.failure.cause}), so B cannot be judged against it.{' B serves.' * bool(b.boots)}"
     if gain is None:
         return "The budget ended before both sides were measured."
-    what = objective.merit_label if gain.low == gain.high else objective.speed_label
+    what = objective.merit_label if gain.is_exact else objective.speed_label
     figure = f"{gain.ratio:.2f}x the {what}" + f" (95%: {gain.low:.2f} to {gain.high:.2f})" * (gain.low < gain.high)
     within = f"{pair.tolerance + verdict.allowance:.1%}".replace(".0%", "%")
     if verdict.missed:
@@ -160,6 +160,8 @@ def _output_check(pair: Pair) -> str:
     ours, theirs = pair.a.state.calibration, pair.b.state.calibration
     if not (ours.checks_output and ours.answers and theirs.answers and pair.b.boots) or pair.b.failure:
         return ""
+    if pair.b_is_garbled:
+        return "B cannot predict plain English, and A can. Its weights or its kernels are broken."
     if pair.same_weights:
         return "The answers pass the output check."
     if difference := find_corruption(ours.answers, theirs.answers):
@@ -169,7 +171,7 @@ def _output_check(pair: Pair) -> str:
 
 def _doubts(pair: Pair) -> list[str]:
     a, b = pair.a, pair.b
-    doubts = [note for side in pair.to_boot for note in side.state.progress.notes]
+    doubts = [note for side in pair.to_boot for note in side.state.progress.notes if not pair.b_is_garbled]
     for side in (side for side in pair.to_boot if side.boots):
         measurements = [m for boot in side.boots for m in boot.measurements]
         doubts += [*workload_doubts(side.state), *measurement_doubts(measurements, side.state.workload)]

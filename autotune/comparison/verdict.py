@@ -1,4 +1,4 @@
-"""Whether B is worse than A, and which of them to boot next. docs/upgrading.md has the method."""
+"""What B's gain over A means under a tolerance. docs/upgrading.md has the rule."""
 
 import math
 from dataclasses import dataclass
@@ -8,16 +8,12 @@ from typing import Literal
 from autotune import priors
 from autotune.comparison.sides import Pair, Side
 from autotune.measure.statistics import Gain, Noise, estimate_gain
+from autotune.study.decisions.findings import gain_over
 
 Status = Literal["better", "no_worse", "worse", "failed", "inconclusive"]
 
-_EARLY_MARGIN = 1.25
-"""Every look at the data is a chance to be fooled, so stopping early needs an interval that is so much wider."""
-_FIRST_PAIR_MARGIN = 3
-"""After one boot a side the host's noise is a mere guess, and one of the two ran on cold caches."""
 _STORED_LUCK = 1.5
 """The stored figure may have been so many standard errors too high."""
-_MOST_BOOTS = 40
 
 
 @dataclass(frozen=True)
@@ -34,59 +30,27 @@ class Verdict:
 
 
 def judge(pair: Pair) -> Verdict:
-    a, b = pair.a, pair.b
-    if b.failure:
+    a, b, objective = pair.a, pair.b, pair.b.state.problem.objective
+    if b.failure or pair.b_is_garbled:
         return Verdict("failed", clear=True)
-    if a.failure:
-        return Verdict("better" if b.boots else "inconclusive", clear=bool(b.boots))
-    if not (a.trial and b.trial and a.boots and b.boots):
-        return Verdict("inconclusive")
-    noise, gain, drift = Noise.of([a.speeds, b.speeds]), estimate_gain(b.speeds, a.speeds), 0.0
-    if exact := b.state.problem.objective.exact_ratio(b.trial, a.trial):
-        gain = gain.but(ratio=exact, low=exact, high=exact)
-    elif a.stored:
+    if not (a.boots and b.boots):
+        return Verdict("inconclusive", clear=bool(a.failure))
+    ours, theirs = (side.contender.speeds(objective, side.boots) for side in (b, a))
+    noise, gain, drift = Noise.of([ours, theirs]), gain_over(b.contender, a.contender), 0.0
+    if a.stored and not gain.is_exact:
         # No boot of today can narrow the stored figure's own doubt, so that joins the allowance, not the interval.
-        gain = _widened(gain, math.sqrt(len(a.boots) / (len(a.boots) + len(b.boots)))).but(boots=len(b.boots))
+        gain = estimate_gain(ours, theirs, theirs_is_fixed=True)
         drift = max(priors.DAY_DRIFT, _STORED_LUCK * noise.spread / math.sqrt(len(a.boots)))
     floor = (1 - pair.tolerance) * math.exp(-drift)
-    status, allowance = _status(gain, floor), 1 - pair.tolerance - floor
-    missed, excess = _newly_missed(pair)
-    if missed and status != "worse":
-        surely = excess > noise.margin(len(b.boots), 10**6)
+    allowance, (missed, excess) = 1 - pair.tolerance - floor, _newly_missed(pair)
+    if gain.high < floor:
+        return Verdict("worse", gain, allowance, clear=gain.may_stop)
+    if missed:
+        surely = excess > noise.margin(len(b.boots))
         return Verdict("worse" if surely else "inconclusive", gain, allowance, missed, clear=surely)
-    margin = _EARLY_MARGIN if len(b.boots) > 1 else _FIRST_PAIR_MARGIN
-    return Verdict(status, gain, allowance, clear=_status(_widened(gain, margin), floor) != "inconclusive")
-
-
-def next_side(pair: Pair, seconds_left: float, booted: set[str]) -> Side | None:
-    """The order is ABBA, so that a steady drift weighs on both alike. `booted` names those that this run has tried."""
-    if seconds_left <= 0 or pair.b.refusal:
-        return None
-    sides = [side for side in pair.to_boot if not side.refusal]
-    # The user may have mended what failed in the last run.
-    if again := next((side for side in sides if side.failure and side.name not in booted), None):
-        return again
-    sides = [side for side in sides if not side.failure]
-    counts = [len(side.boots) for side in sides]
-    if pair.b.failure or len(set(counts)) > 1:
-        return None if pair.b.failure else sides[counts.index(min(counts))]
-    if counts[0] == 0:
-        return sides[0]
-    needed = sum(min(boot.seconds or 0 for boot in side.boots) for side in sides)
-    if judge(pair).clear or needed > seconds_left or sum(counts) >= _MOST_BOOTS * len(sides):
-        return None
-    return sides[-1] if counts[0] % 2 else sides[0]
-
-
-def _status(gain: Gain, floor: float) -> Status:
-    if gain.low >= floor:
-        return "better" if gain.proven else "no_worse"
-    return "worse" if gain.high < floor else "inconclusive"
-
-
-def _widened(gain: Gain, factor: float) -> Gain:
-    margin = (gain.high / gain.ratio) ** factor
-    return gain.but(low=gain.ratio / margin, high=gain.ratio * margin)
+    if a.failure or gain.low < floor:
+        return Verdict("inconclusive", gain, allowance, clear=bool(a.failure))
+    return Verdict("better" if gain.status == "proved" else "no_worse", gain, allowance, clear=gain.may_stop)
 
 
 def _newly_missed(pair: Pair) -> tuple[str, float]:

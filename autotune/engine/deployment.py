@@ -55,13 +55,16 @@ class Deployment(Record):
         return self.gpus[0].name if self.gpus else "the CPU"
 
     def has_weights_of(self, other: "Deployment") -> bool:
-        """A fine-tune has the same metadata, so the place that the weights come from counts too."""
+        """Whether both serve the same checkpoint: by samples of the weights, or else by where they come from."""
 
         def origin(launch: Launch) -> tuple[str, Any]:
             on_host = launch.container and launch.model.startswith("/") and launch.container.host_path(launch.model)
             return on_host or launch.model, launch.args.get("revision")
 
-        return origin(self.launch) == origin(other.launch) and self.checkpoint.is_same_as(other.checkpoint)
+        sampled = self.checkpoint.weights and other.checkpoint.weights
+        return bool(sampled or origin(self.launch) == origin(other.launch)) and self.checkpoint.is_same_as(
+            other.checkpoint
+        )
 
     def given(self, knob: str) -> Any:
         """The launch's own value, or None."""

@@ -46,11 +46,15 @@ class Checkpoint(Record):
     mtp: bool = False
     slice: ModelSlice | None = None
     digest: str = ""
-    """This is a hash of its whole configuration."""
+    """A hash of its whole configuration."""
+    weights: str = ""
+    """A hash of samples from its weight files. It is empty until a model from the Hub has been downloaded."""
+    commit: str = ""
+    """Its commit on the Hub."""
 
     def is_same_as(self, other: "Checkpoint") -> bool:
-        """As far as both are known: weights may have been downloaded since, and older studies have no digest."""
-        known = {name for name in ("weight_bytes", "digest") if getattr(self, name) and getattr(other, name)}
+        """Whether the two agree in all that is known of both. The weights may have been downloaded in between."""
+        known = {name for name in ("weight_bytes", "digest", "weights") if getattr(self, name) and getattr(other, name)}
         return self.model_dump(include=_SHAPE | known) == other.model_dump(include=_SHAPE | known)
 
     def has_shape_of(self, other: "Checkpoint") -> bool:

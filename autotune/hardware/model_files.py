@@ -1,5 +1,6 @@
 """Finding a model's metadata, in a folder or on the Hub, without fetching its weights."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -12,14 +13,16 @@ from autotune.hardware.checkpoint import Checkpoint, describe_checkpoint
 from autotune.hardware.model_slice import Config
 
 _CONFIG_LIMIT = 64 * 2**20
+_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".gguf")
+_BLOCKS, _BLOCK_BYTES = 64, 2**14
 
 
 def read_checkpoint(model: str, revision: str | None, env: Mapping[str, str], overrides: Config) -> Checkpoint:
     path = Path(model).expanduser()
     if os.path.isfile(path) or os.path.exists(path / "params.json") or "gguf" in model.lower():
         # GGUF and Mistral's own layout have no config.json: the first boot's log must tell the rest.
-        return Checkpoint(format="other")
-    if not os.path.isdir(path):
+        return Checkpoint(format="other", weights=_sampled_weights(path) if os.path.exists(path) else "")
+    if on_hub := not os.path.isdir(path):
         if model.startswith(("/", ".", "~")):
             raise InputError(f"The model folder {model} does not exist. Check the path.")
         path = _fetch_config(model, revision, env).parent
@@ -29,6 +32,8 @@ def read_checkpoint(model: str, revision: str | None, env: Mapping[str, str], ov
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
     try:
         checkpoint = describe_checkpoint(config, _weight_bytes(path))
+        weights = _sampled_weights(path) if not on_hub or _is_downloaded(path) else ""
+        checkpoint = checkpoint.but(weights=weights, commit=path.name * on_hub)
         # Sentence Transformers models often have the architecture of a text generator.
         return checkpoint.but(digest=digest, pooling=checkpoint.pooling or (path / "modules.json").exists())
     except (AttributeError, ArithmeticError, LookupError, TypeError, ValueError):
@@ -54,6 +59,24 @@ def _weight_bytes(folder: Path) -> int:
     if index.exists():
         return int(_read_json(index).get("metadata", {}).get("total_size", 0))
     return sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
+
+
+def _is_downloaded(folder: Path) -> bool:
+    index = folder / "model.safetensors.index.json"
+    names = _read_json(index).get("weight_map", {}).values() if index.exists() else ["model.safetensors"]
+    return all((folder / name).exists() for name in set(names))
+
+
+def _sampled_weights(path: Path) -> str:
+    """A hash of evenly spaced blocks of each weight file. It tells a fine-tune from a copy, and is quick."""
+    digest = hashlib.sha256()
+    for file in sorted(file for file in (path.iterdir() if path.is_dir() else [path]) if file.suffix in _WEIGHT_FILES):
+        with contextlib.suppress(OSError), file.open("rb") as stream:
+            size = file.stat().st_size
+            digest.update(str(size).encode())
+            for start in range(0, size, max(size // _BLOCKS, _BLOCK_BYTES)):
+                digest.update(os.pread(stream.fileno(), _BLOCK_BYTES, start))
+    return digest.hexdigest()[:16]
 
 
 def _fetch_config(model: str, revision: str | None, env: Mapping[str, str]) -> Path:

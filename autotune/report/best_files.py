@@ -1,4 +1,4 @@
-"""`best.yaml` and `best.sh` in a study's folder. They are never removed, and never overwritten once edited."""
+"""The export step: `best.yaml` and `best.sh`, and the same for a candidate. A file that was edited is left alone."""
 
 import hashlib
 import re
@@ -16,24 +16,28 @@ _CHECKSUM = re.compile(r"# Checksum (\w+): autotune updates this file only while
 
 
 def write_best(result: Result, folder: Path) -> list[str]:
-    """Returns a notice for each file that the user has edited."""
-    if result.best is None or result.verdict is None:
+    """Write the winner's files and the candidate's. Returns a notice for each file that had to be left alone."""
+    if result.verdict is None:
         return []
     notices = []
     for suffix, form in _FORMS.items():
-        own, path = folder / f"best{suffix}", _place(result, folder, suffix)
-        try:
-            text = _with_checksum(export(result, result.best, form))
-            if _is_unedited(result, path) and not (path.exists() and _text(path) == text):
-                write_file(path, text, 0o777 if form == "shell" else 0o666)
-        except OSError as error:
-            raise StudyError(f"Cannot write {path}: {error.strerror}. Free some space, and resume.") from None
-        if path != own:
-            notices.append(f"You have edited {own}, so it is left as it is. The new winner is in {path}.")
+        for stem, trial in (("best", result.best), ("candidate", result.candidate)):
+            own = path = folder / f"{stem}{suffix}"
+            try:
+                if trial:
+                    path, text = _place(own, trial), _with_checksum(export(result, trial, form))
+                    if _is_unedited(path) and not (path.exists() and _text(path) == text):
+                        write_file(path, text, 0o777 if form == "shell" else 0o666)
+                elif stem == "candidate" and _is_unedited(own):
+                    own.unlink(missing_ok=True)
+            except OSError as error:
+                raise StudyError(f"Cannot write {path}: {error.strerror}. Free some space, and resume.") from None
+            if path != own:
+                notices.append(f"You may have edited {own}, so it is left as it is. The new launch is in {path}.")
     return notices
 
 
-def run_command(result: Result, trial: Trial, folder: Path) -> str:
+def run_command(result: Result, trial: Trial, folder: Path, stem: str) -> str:
     launch, several = result.exported(trial), result.replicas(trial) > 1
     if (
         several
@@ -44,30 +48,22 @@ def run_command(result: Result, trial: Trial, folder: Path) -> str:
         or launch.directory
         or launch.activate
     ):
-        return shlex.join(["bash", str(_place(result, folder, ".sh"))])
-    return shlex.join([*(launch.command or ["vllm"]), "serve", "--config", str(_place(result, folder, ".yaml"))])
+        return shlex.join(["bash", str(_place(folder / f"{stem}.sh", trial))])
+    return shlex.join([*(launch.command or ["vllm"]), "serve", "--config", str(_place(folder / f"{stem}.yaml", trial))])
 
 
-def _place(result: Result, folder: Path, suffix: str) -> Path:
-    """An edited file keeps its name. If it was made from another trial, the winner goes beside it."""
-    assert result.best
-    path, number = folder / f"best{suffix}", result.best.number
-    if _is_unedited(result, path):
+def _place(path: Path, trial: Trial) -> Path:
+    """Where a trial's file is: at this path, or beside it if an edited file of another trial is there."""
+    if _is_unedited(path) or re.search(rf"^# Trial {trial.number}:", _text(path), re.MULTILINE):
         return path
-    made_from = re.search(r"^# Trial (\d+):", _text(path), re.MULTILINE)
-    # Without its header, the file is taken for the winner's unless there has been another.
-    same = int(made_from[1]) == number if made_from else result.state.progress.earlier_winners == ()
-    return path if same else folder / f"best-trial-{number}{suffix}"
+    return path.with_stem(f"{path.stem}-trial-{trial.number}")
 
 
-def _is_unedited(result: Result, path: Path) -> bool:
+def _is_unedited(path: Path) -> bool:
     if not path.exists():
         return True
-    if stated := _CHECKSUM.search(text := _text(path)):
-        return stated[1] == _digest(_CHECKSUM.sub("", text))
-    # Older releases wrote no checksum.
-    earlier = (result.history.trials[number] for number in result.state.progress.earlier_winners)
-    return any(_body(text) == _body(export(result, trial, _FORMS[path.suffix])) for trial in earlier)
+    stated = _CHECKSUM.search(text := _text(path))
+    return bool(stated and stated[1] == _digest(_CHECKSUM.sub("", text)))
 
 
 def _with_checksum(text: str) -> str:
@@ -77,10 +73,6 @@ def _with_checksum(text: str) -> str:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
-
-
-def _body(text: str) -> str:
-    return re.sub(r"\A(#.*\n)*", "", text)
 
 
 def _text(path: Path) -> str:

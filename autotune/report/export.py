@@ -12,7 +12,7 @@ from autotune.launch.variables import locates_install
 from autotune.launch.write import as_compose, as_script_of_several, as_shell, as_yaml, in_container, not_held
 from autotune.report.result import Result
 from autotune.report.speculation_text import SYNTHETIC
-from autotune.report.verdict_text import headline, sureness
+from autotune.report.verdict_text import headline, offer_text, sureness
 from autotune.search.history import Trial
 from autotune.search.space import describe_settings
 from autotune.study.setup.devices import on_cards
@@ -35,6 +35,8 @@ def caution(result: Result, trial: Trial) -> str:
     """Empty for a trial that has been proved."""
     if trial.failure:
         return f"Trial {trial.number} failed ({trial.failure.cause}). Do not use it as it is."
+    if not trial.settings and trial.number not in result.confirmed:
+        return f"Trial {trial.number} is your own launch. It has served, but no plain boot has stressed it."
     return (
         ""
         if trial.number in result.confirmed
@@ -134,6 +136,7 @@ def _header(result: Result, trial: Trial) -> list[str]:
         deployment.install.image_id and f"Image: {deployment.install.image_id}",
         "Lossy: it keeps numbers at a lower precision than the launch it came from." * result.lossy(trial),
         *([headline(result), sureness(result)] if result.verdict and trial is result.best else []),
+        offer_text(result) * (trial is result.candidate),
         caution(result, trial),
     ]
     return [line for line in lines if line]

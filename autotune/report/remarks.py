@@ -10,7 +10,7 @@ from autotune.report.kernels import host_limit_remark
 from autotune.report.result import Result
 from autotune.report.setup import workload_text
 from autotune.report.speculation_text import speculation_remarks
-from autotune.report.verdict_text import missed_text, score_text
+from autotune.report.verdict_text import finalist_lines, missed_text, score_text
 from autotune.search.changes import Contribution, contributions
 from autotune.search.earlier import WINNER_REASON
 from autotune.search.history import Trial
@@ -21,7 +21,7 @@ _MOST_VALUES_SHOWN, _MOST_LINES = 8, 16
 
 
 def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
-    said, verdict, first = [], result.verdict, result.history.trials[0]
+    said, verdict, first = finalist_lines(result), result.verdict, result.history.trials[0]
     if first.failure and reference.settings:
         said.append(
             f"Your launch failed ({first.failure.cause}): {first.failure.evidence} The baseline here is the first "
@@ -40,11 +40,12 @@ def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
     if (replicas := result.replicas(best)) > 1:
         said.append(f"It is {replicas} servers, which were confirmed together. {NEEDS_BALANCER}")
     said += [host_limit_remark(result), _precision(result, best)]
-    if verdict and verdict.lossless is not None:
-        other = result.history.trials[verdict.lossless]
+    if other := result.best_lossless():
         proved = "confirmed" if other.number in result.confirmed else "not confirmed by a plain boot"
         score = score_text(result.objective, result.figures(other).score)
         said.append(f"Best lossless: trial {other.number}, {score} ({proved}): {describe_settings(other.settings)}.")
+    elif verdict and result.lossy(best):
+        said.append("No lossless setting that was tried beats the baseline. A study with --lossless tries more.")
     if result.objective.scores_workload:
         said.append(_workload(result))
     elif len(front := context_tradeoff(result)) > 1:

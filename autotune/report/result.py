@@ -45,12 +45,15 @@ class Result:
         self.verdict, self.best, self.reference = state.progress.verdict, state.best, state.history.reference
         self.inherited = self.deployment.inherited or Inherited()
         self.confirmed = state.history.confirmed()
-        self.finished = self.verdict is not None and not state.progress.reopened
+        self.finished = state.progress.due == "nothing"
+        offered = self.verdict.candidate if self.verdict else None
+        self.candidate = None if offered is None else state.history.trials[offered]
 
     def proofs(self, trial: Trial) -> list[Boot]:
         if trial.number not in self._attempted:
             return []
-        since = (self.verdict or self.state.progress).confirmed_from
+        finalist = self.verdict.finalist if self.verdict else next(iter(self.state.progress.finalists), None)
+        since = finalist.since if finalist else 0
         return self.history.proofs(trial, since) or self.history.proofs(trial)
 
     def measurements(self, trial: Trial) -> list[Measurement]:
@@ -120,6 +123,12 @@ class Result:
 
     def lossy(self, trial: Trial) -> bool:
         return is_lossy(trial.settings, self.problem.space.knobs, self.deployment)
+
+    def best_lossless(self) -> Trial | None:
+        """The lossless finalist that a lossy winner had to beat."""
+        findings = self.verdict.findings if self.verdict and self.best and self.lossy(self.best) else ()
+        trials = (self.history.trials[finding.trial] for finding in findings if finding.safety != "failed")
+        return next((trial for trial in trials if not self.lossy(trial)), None)
 
     def standing(self, trial: Trial) -> str:
         status = "confirmed" if trial.number in self.confirmed else trial.status

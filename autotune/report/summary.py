@@ -13,7 +13,7 @@ from autotune.report.export import conditions
 from autotune.report.kernels import kernel_table, time_table
 from autotune.report.remarks import failure_remarks, limit_remarks, remarks, untried_lines
 from autotune.report.result import Figures, Result
-from autotune.report.verdict_text import headline, sureness
+from autotune.report.verdict_text import finalist_lines, headline, offer_text, sureness
 from autotune.search.history import Trial
 from autotune.search.space import shown_value
 from autotune.study.decisions.budget import rounded_up
@@ -49,12 +49,15 @@ def summarize(result: Result, folder: Path) -> Summary:
     elif reference and (miss := result.nearest_miss()):
         summary.table, summary.remarks = _table(result, reference, miss, "nearest"), limit_remarks(result, miss)
     else:
-        summary.remarks = failure_remarks(result, folder)
+        summary.remarks = [*finalist_lines(result), *failure_remarks(result, folder)]
+    summary.remarks += filter(None, [offer_text(result)])
     trials, boots = counted(len(result.history.trials), "trial"), counted(len(result.history.boots), "boot")
     summary.remarks.append(f"{trials} on {boots} in {format_seconds(progress.spent)}.")
     summary.commands = _resume_commands(result, folder)
+    if result.candidate:
+        summary.commands.append(("To try the candidate", run_command(result, result.candidate, folder, "candidate")))
     if best and result.verdict:
-        summary.commands.append(("Run it with", run_command(result, best, folder)))
+        summary.commands.append(("Run it with", run_command(result, best, folder, "best")))
     return summary
 
 
@@ -63,7 +66,7 @@ def _resume_commands(result: Result, folder: Path) -> list[tuple[str, str]]:
     if verdict is None or not result.finished:
         return [("The study is running, or was stopped. To go on", resume)]
     more_trials = f" --trials {2 * max(len(result.history.trials), 3)}" * (verdict.ended == "trials")
-    if verdict.unsure and verdict.finalist is not None:
+    if verdict.needs_confirming:
         budget = f" --budget {format_budget(verdict.settling_budget)}" if verdict.settling_budget else ""
         steps = [("To settle it, with confirming boots only", resume + budget)]
         if verdict.settling_budget and verdict.ended == "budget":

@@ -7,7 +7,7 @@ from autotune.report.result import Result
 from autotune.search.history import Trial
 from autotune.search.objective import Objective
 from autotune.search.space import describe_settings
-from autotune.study.state import Verdict
+from autotune.study.verdict import Finding, Verdict
 from autotune.units import counted
 
 
@@ -17,7 +17,7 @@ def score_text(objective: Objective, score: float) -> str:
 
 def gain_text(gain: Gain) -> str:
     """The interval of the ratio, and what it rests on."""
-    boots = f"{counted(gain.boots, 'confirming boot')} each" if gain.boots else "the baseline's first boot alone"
+    boots = f"{counted(gain.boots, 'confirming boot')} each" if gain.boots else "boots of the search"
     return f"95% interval {gain.low:.2f}x to {gain.high:.2f}x, from {boots}"
 
 
@@ -35,11 +35,11 @@ def headline(result: Result) -> str:
     if verdict is None:
         return f"Unfinished. Trial {best.number} leads with {score}, which is not yet confirmed."
     gain = verdict.gain
-    if best.number == reference.number and verdict.status != "proved":
+    if best.number == reference.number and not _own_launch_crashed(result):
         return _launch_stays(result, verdict, reference, score)
     if gain is None or best.number == reference.number:
         return f"Trial {best.number} gives {score}. The baseline failed its plain boot, so no gain can be stated."
-    if gain.low == gain.high:
+    if gain.is_exact:
         return f"Trial {best.number} serves {score}, {gain.ratio:.2f}x the baseline's {result.objective.merit_label}."
     before = result.objective.figure(result.figures(reference).score)
     if own_words := result.objective.sentence(score, before):
@@ -53,24 +53,75 @@ def sureness(result: Result) -> str:
     """One line that starts with the verdict's name. Empty while there is none."""
     if (verdict := result.verdict) is None:
         return ""
-    exported = verdict.winner is not None and verdict.winner == verdict.finalist
-    if verdict.status == "proved" and verdict.gain and verdict.gain.low == verdict.gain.high:
-        meaning = "A plain boot has served a prompt of that length."
-    elif verdict.status == "proved":
-        meaning = "The improvement is beyond the noise between boots."
-    elif verdict.status == "likely":
-        meaning = "It is probably better, and is exported, but the boots so far do not prove it."
-    elif verdict.status == "no_gain":
-        meaning = (
-            f"Nothing that was tried is {NEGLIGIBLE_GAIN:.0%} better." if result.best else "No setting helps enough."
+    return f"Verdict: {verdict.status}. {_meaning(result, verdict)}"
+
+
+def finalist_lines(result: Result) -> list[str]:
+    """A line for each finalist, in their order, with all that the rule for the winner takes from it."""
+    findings = result.verdict.findings if result.verdict else ()
+    return [
+        f"Finalist trial {finding.trial}{' (lossy)' * finding.lossy} {_finding_text(finding)}." for finding in findings
+    ]
+
+
+def offer_text(result: Result) -> str:
+    """The candidate and its odds, which are those of its closest comparison."""
+    verdict, candidate = result.verdict, result.candidate
+    if verdict is None or candidate is None:
+        return ""
+    gain = min(next(f for f in verdict.findings if f.trial == candidate.number).gains, key=lambda gain: gain.chance)
+    return (
+        f"Trial {candidate.number} is safe and leads by {gain.ratio:.2f}x, with a chance of {_chance(gain)} that it is "
+        f"truly better. That is too unsure to export, so it is offered as the candidate: "
+        f"{describe_settings(candidate.settings)}."
+    )
+
+
+def _finding_text(finding: Finding) -> str:
+    if finding.safety != "safe":
+        return "failed its plain boot" if finding.safety == "failed" else "has had no plain boot"
+    against = {"the baseline": finding.gain} | {f"trial {number}": gain for number, gain in finding.over_rivals.items()}
+    gains = (
+        f"{gain.ratio:.2f}x {whom} ({gain.status}" + f", chance {_chance(gain)}" * (not gain.is_exact) + ")"
+        for whom, gain in against.items()
+        if gain
+    )
+    return "; ".join(["is safe", *gains])
+
+
+def _chance(gain: Gain) -> str:
+    """Rounded down, so that 89.6% does not read as the 90% of `likely`."""
+    return f"{min(math.floor(100 * gain.chance), 99)}%"
+
+
+def _meaning(result: Result, verdict: Verdict) -> str:
+    if verdict.reason == "limit":
+        assert result.reference
+        doubt = ", but noise may explain that" * (verdict.status != "proved")
+        return (
+            f"It is exported because it keeps the limits. The baseline misses {missed_text(result.reference)}{doubt}."
         )
-    elif exported:
-        meaning = "It is exported as the better bet, but the boots disagree too much to tell."
-    elif verdict.gain:
-        meaning = "The boots so far cannot tell whether that is a gain."
-    else:
-        meaning = "The study could not tell whether there is a better launch."
-    return f"Verdict: {verdict.status}. {meaning}"
+    if verdict.reason == "failure" or (result.best and _own_launch_crashed(result) and verdict.reason is None):
+        return "It is exported because your launch fails, and this one has passed a plain boot."
+    if verdict.status == "proved":
+        exact = verdict.gain and verdict.gain.is_exact
+        return (
+            "A plain boot has served a prompt of that length."
+            if exact
+            else "The improvement is beyond the noise between boots."
+        )
+    if verdict.status == "likely":
+        return "It is probably better, and is exported, but the boots so far do not prove it."
+    if verdict.status == "no_gain":
+        return f"Nothing that was tried is {NEGLIGIBLE_GAIN:.0%} better." if result.best else "No setting helps enough."
+    if verdict.gain and verdict.needs_confirming:
+        return "The boots so far cannot tell whether that is a gain."
+    return "The study could not tell whether there is a better launch."
+
+
+def _own_launch_crashed(result: Result) -> bool:
+    """Whether the user's launch was measured, and then failed a plain boot."""
+    return bool(result.history.trials[0].failure and result.history.trials[0].measurements)
 
 
 def _launch_stays(result: Result, verdict: Verdict, reference: Trial, score: str) -> str:
@@ -87,12 +138,12 @@ def _launch_stays(result: Result, verdict: Verdict, reference: Trial, score: str
 
 
 def _rival(result: Result, verdict: Verdict) -> str:
-    if verdict.finalist is None:
+    if (finalist := verdict.finalist) is None:
         return ""
     if verdict.gain:
-        return f" Trial {verdict.finalist} came out at {verdict.gain.ratio:.2f}x ({gain_text(verdict.gain)})."
-    score = score_text(result.objective, result.figures(result.history.trials[verdict.finalist]).score)
-    return f" Trial {verdict.finalist} led the search with {score}, but no plain boot has checked it."
+        return f" Trial {finalist.trial} came out at {verdict.gain.ratio:.2f}x ({gain_text(verdict.gain)})."
+    score = score_text(result.objective, result.figures(result.history.trials[finalist.trial]).score)
+    return f" Trial {finalist.trial} led the search with {score}, but no plain boot has checked it."
 
 
 def _nothing_exported(result: Result) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from statistics import geometric_mean
 
@@ -87,12 +88,38 @@ def without_idle_changes(search: Search, trial: Trial, measured_only: bool = Fal
     # The graph size comes last, because its default follows the batch limits.
     changed.sort(key=lambda name: (name == knobs.GRAPH_SIZE, -_least_worth(problem, settings, name)))
     for name in changed[:_MOST_GROUPED]:
-        back = {name: reference.settings[name]} if name in reference.settings else {}
-        simpler = problem.tidy({other: value for other, value in settings.items() if other != name} | back)
-        simpler = problem.with_replicas(simpler)
+        simpler = undone(search, settings, [name])
         if name in settings and _is_idle(search, trial, settings, simpler, name, measured_only):
             settings = simpler
     return settings
+
+
+def undone(search: Search, settings: Settings, names: Collection[str]) -> Settings:
+    """The settings with these knobs as the reference has them."""
+    problem, reference = search.problem, search.history.reference
+    assert reference
+    back = {name: value for name, value in reference.settings.items() if name in names}
+    return problem.with_replicas(problem.tidy({k: v for k, v in settings.items() if k not in names} | back))
+
+
+def lossy_changes(search: Search, settings: Settings) -> list[str]:
+    """The knobs by which the settings give up precision that the reference has."""
+    problem, reference = search.problem, search.history.reference
+    assert reference
+    changed = (name for name, value in settings.items() if reference.settings.get(name) != value)
+    return [name for name in changed if is_lossy({name: settings[name]}, problem.space.knobs, problem.deployment)]
+
+
+def with_own_context(search: Search, settings: Settings) -> Settings:
+    """The settings with the user's own context, where a repair has shortened that and these settings have the room."""
+    deployment = search.problem.deployment
+    restored = {name: value for name, value in settings.items() if name != knobs.LENGTH}
+    length, shape = deployment.shape(settings).length, deployment.shape(restored)
+    asked = knobs.LENGTH in search.problem.space.knobs or knobs.LENGTH in search.problem.objective.own_knobs
+    if asked or not 0 < length < shape.length or not search.rules.allow(restored, shape):
+        return settings
+    has_room = search.memory.capacity(shape) and search.memory.chance_to_hold(shape, shape.length) > 0.9
+    return restored if has_room else settings
 
 
 def _is_idle(search: Search, trial: Trial, settings: Settings, simpler: Settings, name: str, sure: bool) -> bool:

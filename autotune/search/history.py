@@ -221,8 +221,15 @@ class History:
         return [boot for boot in boots if boot.measurements and not boot.failure]
 
     def confirmed(self) -> set[int]:
+        """The trials that are safe to export: each has passed a stressed plain boot, and keeps the limits."""
         proved = {boot.confirms for boot in self.boots.values() if boot.stressed and boot.measurements}
         return {number for number in proved if number is not None and self.trials[number].status == "complete"}
+
+    def failed_under_stress(self, trial: Trial) -> bool:
+        """Whether a plain boot of a trial that is not safe has crashed on its full batch or its longest prompt."""
+        failed = (boot for boot in self.boots.values() if boot.confirms == trial.number and boot.failure)
+        crashed = any(Step.STRESSING in boot.steps and not boot.retry for boot in failed)
+        return crashed and trial.number not in self.confirmed()
 
     def unanswered(self) -> Iterator[Boot]:
         """Search boots that were interrupted, or failed through no fault of their settings."""

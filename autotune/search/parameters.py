@@ -24,7 +24,7 @@ class Parameters(NamedTuple):
 
 def as_parameters(problem: Problem, settings: Settings) -> Parameters:
     """A knob whose values are numbers is numeric, and is left out where it holds no number. Any other is text."""
-    values, distributions = as_text(problem, settings)
+    values, distributions = _as_text(problem, settings)
     for name, knob in problem.space.knobs.items():
         if numbers := numbers_of(knob):
             del values[name], distributions[name]
@@ -40,7 +40,7 @@ def as_parameters(problem: Problem, settings: Settings) -> Parameters:
     return Parameters(values, distributions)
 
 
-def as_text(problem: Problem, settings: Settings) -> Parameters:
+def _as_text(problem: Problem, settings: Settings) -> Parameters:
     """Each knob's value as text, with "other" for one that the baseline or a repair brought."""
     text = Parameters({}, {})
     for name, knob in problem.space.knobs.items():

@@ -107,7 +107,7 @@ class _Remedies:
         if knobs.SEQS in failure.suspects:
             yield {knobs.SEQS: 2 ** int(math.log2(max(facts.max_num_seqs_limit or self._shape.seqs // 4, 1)))}
         if knobs.LENGTH in failure.suspects:
-            yield {knobs.LENGTH: knobs.AUTO}
+            yield {knobs.LENGTH: self._floor if self._shape.length < self._floor else knobs.AUTO}
         if knobs.TENSOR_PARALLEL in failure.suspects:
             fewer = range(min(self._shape.tensor_parallel - 1, deployment.widest), 0, -1)
             yield {knobs.TENSOR_PARALLEL: next((n for n in fewer if deployment.checkpoint.heads % n == 0), 1)}

@@ -1,64 +1,65 @@
-"""One run of a study, from its first boot to its verdict."""
+"""One run of a study: baseline, search, confirm and verdict, in one round or several."""
 
-import contextlib
-import threading
-
-from autotune.errors import StudyError
+from autotune.engine import knobs
 from autotune.execution.pool import Pool
-from autotune.search.samplers.base import Sampler
-from autotune.search.samplers.choice import SAMPLERS
-from autotune.study.clock import Clock
-from autotune.study.recorder import Recorder
-from autotune.study.running import Running
-from autotune.study.stages.confirm import Confirmation
+from autotune.search.history import Boot
+from autotune.study.decisions.finalists import choose_finalists, closing_settings
+from autotune.study.decisions.outlook import conclude
+from autotune.study.session import Session, open_session
+from autotune.study.stages.confirm import confirm
 from autotune.study.stages.loop import SearchLoop
-from autotune.study.state import Progress, State, Verdict
-from autotune.study.storage.optuna_trials import OptunaTrials
+from autotune.study.state import State
 from autotune.study.storage.store import Store
-from autotune.study.view import StudyView
+from autotune.study.verdict import Verdict, is_beaten
 from autotune.study.watcher import Watcher
+
+_MOST_CLOSING_TRIALS = 3
+_MOST_PAIRS, _MOST_PAIRS_TO_SETTLE = 6, 24
+"""The most pairs of plain boots for one finalist: in a round, and in a resume that is to settle an unsure verdict."""
 
 
 def optimize(state: State, store: Store, pool: Pool, watcher: Watcher) -> None:
-    clock, running, lock = Clock(pool.clock, state.progress.spent), Running(), threading.RLock()
-    view = StudyView(state, clock, running, lock)
-    sampler = SAMPLERS[state.problem.sampler](view.search)
-    trials = OptunaTrials(store.optuna, sampler, store.folder)
-    recorder = Recorder(state, store, trials, watcher, clock, running, lock)
-    trials.close_unfinished()
-    recorder.save()
-    watcher.begin(view, store.folder)
-    try:
-        if not _settle(view, recorder, pool):
-            _search_and_confirm(view, recorder, sampler, pool)
-    finally:
-        with contextlib.suppress(StudyError):  # With a full disk, the next run does this.
-            trials.close_unfinished()
+    """Go on from the step that is due, until the study has its verdict."""
+    with open_session(state, store, pool, watcher) as session:
+        loop = SearchLoop(session.view, session.recorder, session.sampler, pool)
+        while state.progress.due != "nothing":
+            settles = state.progress.due == "confirm" and state.progress.verdict is not None
+            if state.progress.due == "search":
+                _search(session, loop)
+            boots_before = len(state.history.boots)
+            confirm(session.view, session.booter, _MOST_PAIRS_TO_SETTLE if settles else _MOST_PAIRS)
+            with session.view.now() as now:
+                verdict = conclude(state, now.search, now.budget)
+            if _needs_another_round(verdict, list(state.history.boots.values())[boots_before:]):
+                session.recorder.save(due="search")
+            else:
+                session.recorder.save(verdict=verdict, due="search" if state.progress.searches_on else "nothing")
 
 
-def _search_and_confirm(view: StudyView, recorder: Recorder, sampler: Sampler, pool: Pool) -> None:
-    """Each plain boot corrects the estimates, so the search may go on after it."""
-    search, confirmation = SearchLoop(view, recorder, sampler, pool), Confirmation(view, recorder, pool)
-    ending = search.run()
-    while confirmation.advance():
-        ending = search.run()
-    _record(recorder, view.state.progress, confirmation.verdict(ending), reopened=False)
+def _search(session: Session, loop: SearchLoop) -> None:
+    """Measure the baseline, search, and store the finalists."""
+    ended = loop.measure_baseline()
+    if session.view.state.history.reference:
+        ended = loop.search()
+        _measure_closing_trials(session, loop)
+    with session.view.now() as now:
+        finalists = choose_finalists(now) if now.history.reference else ()
+    session.recorder.save(due="confirm", ended=ended, finalists=finalists, searches_on=False)
 
 
-def _settle(view: StudyView, recorder: Recorder, pool: Pool) -> bool:
-    """Add confirming boots to an unsure verdict. Returns whether that was all that this run is for."""
-    standing = view.state.progress.verdict
-    if not (standing and standing.unsure and standing.finalist is not None):
-        return False
-    confirmation = Confirmation(view, recorder, pool, settles=standing.finalist)
-    while confirmation.advance():
-        pass
-    done = view.state.budget <= (standing.settling_budget or 0) and not view.state.progress.wants_trials
-    _record(recorder, view.state.progress, confirmation.verdict(standing.ended), reopened=not done)
-    return done
+def _measure_closing_trials(session: Session, loop: SearchLoop) -> None:
+    for _ in range(_MOST_CLOSING_TRIALS):
+        with session.view.now() as now:
+            settings = closing_settings(now) if now.history.reference else None
+        if settings is None:
+            return
+        if settings.get(knobs.LENGTH) == knobs.AUTO:
+            loop.screen(settings)  # An export has its context written out, and only a boot can tell that.
+        else:
+            session.booter.boot_new(settings)
 
 
-def _record(recorder: Recorder, progress: Progress, verdict: Verdict, reopened: bool) -> None:
-    before = progress.verdict.winner if progress.verdict else None
-    replaced = () if before is None or before == verdict.winner else (before,)
-    recorder.save(verdict=verdict, reopened=reopened, earlier_winners=progress.earlier_winners + replaced)
+def _needs_another_round(verdict: Verdict, confirming_boots: list[Boot]) -> bool:
+    """Whether the confirmation has shown the search to be wrong: a launch failed, or no finalist gains anything."""
+    all_beaten = verdict.reason is None and bool(verdict.findings) and all(map(is_beaten, verdict.findings))
+    return any(boot.failure or boot.miss or all_beaten for boot in confirming_boots)

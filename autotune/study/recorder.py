@@ -11,7 +11,6 @@ from autotune.execution.pool import Lease, Slot
 from autotune.search.history import Boot, Outcome, Proposal, Step, Trial
 from autotune.search.search import Candidate
 from autotune.study.clock import Clock
-from autotune.study.decisions.verdict import rests_on
 from autotune.study.running import Running, RunningBoot
 from autotune.study.state import State
 from autotune.study.storage.optuna_trials import AskedTrial, OptunaTrials
@@ -34,7 +33,7 @@ class Recorder:
     ) -> None:
         self._state, self._history, self._store, self._trials = state, state.history, store, trials
         self._watcher, self._clock, self._running, self._lock = watcher, clock, running, lock
-        self._first_boot, self._ended_gpu_seconds = len(state.history.boots), state.progress.gpu_seconds
+        self._ended_gpu_seconds = state.progress.gpu_seconds
 
     def say(self, text: str) -> None:
         self._watcher.say(text)
@@ -84,7 +83,7 @@ class Recorder:
                 number=number,
                 proposal=proposal,
                 confirms=confirms,
-                overrules=not rests_on(self._state.progress.verdict, self._history, confirms),
+                overrules=not self._verdict_rests_on(confirms),
                 where=str(lease),
                 gpus=len(lease.slots),
                 started=now,
@@ -138,9 +137,16 @@ class Recorder:
             self._history.add_trial(trial)
             if running:
                 running.asked = None
-            self.save(confirmed_from=self._first_boot)
+            self.save()
             self._watcher.trial_ended(trial)
             return trial
+
+    def _verdict_rests_on(self, trial: int | None) -> bool:
+        """Whether this trial is the winner or the baseline of a standing verdict whose winner is safe."""
+        verdict, reference = self._state.progress.verdict, self._history.reference
+        if verdict is None or verdict.winner is None or reference is None:
+            return False
+        return trial in (verdict.winner, reference.number) and verdict.winner in self._history.confirmed()
 
     def _gpu_seconds(self) -> float:
         return self._ended_gpu_seconds + sum(b.gpu_seconds(self._clock.elapsed()) for b in self._running.values())

@@ -111,16 +111,19 @@ def resume_study(
 def goes_on(state: State, allowance: Allowance) -> bool:
     """Whether a resume with this allowance has anything to do."""
     progress, verdict = state.progress, state.progress.verdict
-    if verdict is None or progress.reopened or (state.history.reference is None and not verdict.settling_budget):
+    if progress.due != "nothing" or (state.history.reference is None and not (verdict and verdict.settling_budget)):
         return True
-    # Such a verdict comes from a release that exported no unsure gain.
-    undecided = verdict.unsure and verdict.finalist is not None and verdict.settling_budget is None
-    return undecided or (allowance.seconds, allowance.trials) != (progress.allowance.seconds, progress.allowance.trials)
+    return (allowance.seconds, allowance.trials) != (progress.allowance.seconds, progress.allowance.trials)
 
 
 def reopened(progress: Progress, allowance: Allowance) -> Progress:
-    wants_trials = allowance.trials != progress.allowance.trials
-    return progress.but(allowance=allowance, reopened=progress.verdict is not None, wants_trials=wants_trials)
+    """The progress under a new allowance. An unsure verdict is settled first, and any more goes to a search."""
+    verdict, before = progress.verdict, progress.allowance
+    enough = (verdict and verdict.settling_budget) or before.seconds or 0
+    more = allowance.trials != before.trials or (allowance.seconds or 0) > max(enough, before.seconds or 0)
+    if progress.due == "nothing":
+        progress = progress.but(due="confirm" if verdict and verdict.needs_confirming else "search")
+    return progress.but(allowance=allowance, searches_on=progress.searches_on or more)
 
 
 def _optimize_on(machine: Machine, state: State, store: Store, watcher: Watcher, began: float) -> None:

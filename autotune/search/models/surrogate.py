@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtr
 
 from autotune import priors
 from autotune.engine import knobs
@@ -31,8 +32,6 @@ _BOOTS_ON_TRUST = 3
 _LEAST_ODDS = 0.005
 _OF_DRAFTS = 2
 """So many of the guesses are a drafter's. Its cost stays whatever the others are worth, and says nothing of them."""
-
-_erf = np.vectorize(math.erf, otypes=[float])
 
 
 @dataclass(frozen=True)
@@ -222,7 +221,7 @@ def _covariance(prior: _Hypothesis, ours: _Encoded, theirs: _Encoded) -> Array:
 
 
 def chance_above_zero(mean: Array, spread: Array) -> Array:
-    return np.asarray(0.5 * (1 + _erf(mean / spread / math.sqrt(2))))
+    return np.asarray(ndtr(mean / spread))
 
 
 def expected_gain(mean: Array, spread: Array) -> Array:

@@ -1,4 +1,4 @@
-"""What the search boots next, and when it stops."""
+"""What the baseline step and the search boot next, and when they stop."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ from autotune.search.samplers.base import Sampler
 from autotune.search.search import Candidate
 from autotune.study.decisions.breakdown import alike_failures, control_for, is_hopeless
 from autotune.study.decisions.budget import Reserve, least_study, may_boot, reserve, time_needed, worth_a_boot
-from autotune.study.decisions.finalist import long_shot
+from autotune.study.decisions.finalists import long_shot
 from autotune.study.decisions.next_survey import next_survey, waits_for_survey
 from autotune.study.decisions.shortcuts import with_shortcuts
 from autotune.study.decisions.situation import Situation
-from autotune.study.state import Ending
+from autotune.study.verdict import Ending
 
 _MOST_REPAIRS = 8
 
@@ -53,27 +53,46 @@ class Stop:
     ending: Ending
 
 
-def next_boot(now: Situation, sampler: Sampler, gpus: Availability) -> Enqueue | Sample | Fail | Stop:
-    history, budget = now.history, now.budget
-    stop = Stop("trials" if budget.trials_left <= 0 else "budget")
-    failures = alike_failures(history, now.first_boot, other_gpus=gpus.parallel)
-    if budget.left > 0 and (again := _baseline_again(now)):
-        return Enqueue(with_shortcuts(now.search, again))
-    if any(proposal.checks for proposal in now.running):
+Decision = Enqueue | Sample | Fail | Stop
+
+
+def next_baseline_boot(now: Situation, gpus: Availability) -> Decision:
+    """The user's launch, and then one repair after another until something serves."""
+    history, stop = now.history, _out_of_allowance(now)
+    if history.reference:
         return stop
-    if budget.left > 0 and (control := control_for(history, failures)):
-        return Enqueue(control)
-    if history.reference is None and is_hopeless(failures):
+    if now.budget.left > 0 and (again := _baseline_again(now)):
+        return Enqueue(with_shortcuts(now.search, again))
+    failures = alike_failures(history, now.first_boot, other_gpus=gpus.parallel)
+    if is_hopeless(failures) and not control_for(history, failures):
         last = failures[-1]
         assert last.failure
         return Stop("exhausted") if history.trials else Fail(last.proposal.settings, last.failure, last.number)
+    return _owed(now, gpus) or (stop if now.running or now.budget.left <= 0 else _first_launch(now))
+
+
+def next_search_boot(now: Situation, sampler: Sampler, gpus: Availability) -> Decision:
+    """A boot that is owed, or else the sampler's best candidate that the budget admits."""
+    return _owed(now, gpus) or (_sample_or_stop(now, sampler, gpus) if now.history.reference else Stop("exhausted"))
+
+
+def _owed(now: Situation, gpus: Availability) -> Enqueue | Stop | None:
+    """A control after several boots have failed alike, or the retry of a boot that gave no result."""
+    budget, stop = now.budget, _out_of_allowance(now)
+    if any(proposal.checks for proposal in now.running):
+        return stop
+    failures = alike_failures(now.history, now.first_boot, other_gpus=gpus.parallel)
+    if budget.left > 0 and (control := control_for(now.history, failures)):
+        return Enqueue(control)
     if budget.trials_left <= 0:
         return stop
     if (retry := _due_retry(now, gpus)) and _has_time_for(now, retry):
         return Enqueue(retry) if budget.left > 0 else stop
-    if history.reference is None:
-        return stop if now.running or budget.left <= 0 else _first_launch(now)
-    return _sample_or_stop(now, sampler, gpus)
+    return None
+
+
+def _out_of_allowance(now: Situation) -> Stop:
+    return Stop("trials" if now.budget.trials_left <= 0 else "budget")
 
 
 def missing_seconds(now: Situation, sampler: Sampler, gpus: Availability) -> float:
@@ -104,9 +123,9 @@ def _sample_or_stop(now: Situation, sampler: Sampler, gpus: Availability) -> Enq
     if waits_for_survey(now):
         return Stop("budget")
     shot = None if held.has_gain or now.running else long_shot(search, budget)
-    # The confirmation tries such a candidate, on a plain boot that can be exported at once.
-    left_to_confirmation = shot and time_needed(search, shot).likely > budget.left
-    if not left_to_confirmation and any(map(admits, sampler.candidates())):
+    # Such a candidate closes the search, on a plain boot after which it can be exported at once.
+    left_to_closing = shot and time_needed(search, shot).likely > budget.left
+    if not left_to_closing and any(map(admits, sampler.candidates())):
         return Sample(admits)
     is_open = any(_is_hopeful(now, gpus, held, candidate) for candidate in sampler.candidates())
     return Stop("budget" if is_open or any(now.history.unanswered()) else "exhausted")
@@ -134,7 +153,6 @@ def _due_retry(now: Situation, gpus: Availability) -> Proposal | None:
 
 
 def _first_launch(now: Situation) -> Enqueue | Fail | Stop:
-    """The baseline, and then one repair after another until something serves."""
     search, history = now.search, now.history
     if not history.trials and (failure := _cannot_fit(now)):
         return Fail({}, failure, boot=None)
@@ -156,8 +174,12 @@ def _first_launch(now: Situation) -> Enqueue | Fail | Stop:
 
 
 def _cannot_fit(now: Situation) -> Failure | None:
-    """A launch whose context cannot fit by a wide margin is spared its boot and its compile."""
-    shape = now.problem.deployment.shape({})
+    """The failure of a launch that needs no boot: its context is too short for a request, or far too long to fit."""
+    shape, objective, request = now.problem.deployment.shape({}), now.problem.objective, now.problem.workload.longest
+    too_short = objective.scores_workload and 0 < shape.length < min(request, objective.min_context or 0)
+    if too_short and now.problem.space.may_change(knobs.LENGTH):
+        evidence = f"Not booted: the context is {shape.length:,} tokens, and a request has up to {request:,}."
+        return Failure(cause=Cause.INVALID_CONFIG, evidence=evidence, suspects=(knobs.LENGTH,))
     most = now.search.memory.upper_bound(shape)
     if not 0 < most < shape.length or not now.problem.space.may_change(knobs.LENGTH):
         return None
@@ -166,7 +188,7 @@ def _cannot_fit(now: Situation) -> Failure | None:
 
 
 def _baseline_again(now: Situation) -> Proposal | None:
-    """Nothing served in the last run, and the user may have mended the machine since."""
+    """The launch to try once more where nothing served in the last run, since the user may have mended the machine."""
     history, verdict = now.history, now.progress.verdict
     booted = next((trial for trial in history.trials if trial.boot is not None), None)
     stuck = history.beyond_repair or (booted if verdict and not verdict.settling_budget else None)

@@ -30,7 +30,8 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
     if objective.headroom and not deployment.gpus:
         raise InputError("--headroom is GPU memory to leave free, and this study runs on the CPU. Leave it out.")
     if shape.length and objective.scores_workload:
-        fit_context(definition.workload, shape.length, keep_lengths=bool(objective.slos))
+        raised = 0 if knobs.LENGTH in definition.pins else objective.min_context or 0
+        fit_context(definition.workload, max(shape.length, raised), keep_lengths=bool(objective.slos))
     listed = _listed_knobs(definition, deployment)
     space = cut_space(listed, deployment, _traffic(definition, deployment), definition.pins, definition.lossless)
     if any(knob.asked for knob in definition.knobs.values()) and not space.knobs and space.left_out:

@@ -1,63 +1,61 @@
-"""Confirmation: plain boots that make a finalist safe to export, and then tell how sure its gain is."""
+"""The confirm step: plain boots that show whether each finalist is safe, and how sure its gain is."""
 
-from autotune.errors import StudyError
-from autotune.execution.pool import Lease, Pool
-from autotune.search.history import Boot, Proposal, Trial
-from autotune.study.decisions.next_plain_boots import PlainBoot, conclude, fits, next_plain_boots
-from autotune.study.recorder import Recorder
-from autotune.study.stages.proving import Proving
-from autotune.study.state import Ending, Verdict
+import functools
+
+from autotune.measure.statistics import Gain
+from autotune.study.decisions.findings import Contender, baseline_of, find_out, findings_of
+from autotune.study.stages.alternate import Entrant, alternate
+from autotune.study.stages.booter import Booter
+from autotune.study.verdict import Finalist, Verdict, name_winner
 from autotune.study.view import StudyView
 
 
-class Confirmation:
-    def __init__(self, view: StudyView, recorder: Recorder, pool: Pool, settles: int | None = None) -> None:
-        """`settles` is the finalist of an unsure verdict. It is then kept, unless it fails."""
-        self._view, self._recorder, self._pool, self._settles = view, recorder, pool, settles
-        self._last_lease: Lease | None = None
-        self._given_up: set[int | None] = set()
+def confirm(view: StudyView, booter: Booter, most_pairs: int) -> None:
+    """Confirm the finalists in their order until one wins, and else the baseline. No trial is added."""
+    history, finalists = view.state.history, view.state.progress.finalists
+    for finalist in finalists:
+        booter.make_safe(history.trials[finalist.trial])
+        alternate(functools.partial(_undecided, view, booter, finalist), most_pairs)
+        if history.reference and (verdict := _verdict(view)).winner == finalist.trial and verdict.reason != "failure":
+            # The summary names the best lossless launch beside a lossy winner, so that should be safe too.
+            for rival in finalist.rivals:
+                booter.make_safe(history.trials[rival], needed=False)
+            return
+    # Where all finalists have failed, the next round may find a better use for the time.
+    if history.reference and not (finalists and all(history.trials[f.trial].failure for f in finalists)):
+        booter.make_safe(history.reference)
 
-    def advance(self) -> bool:
-        """Make the next plain boots. Returns whether there was any to make."""
-        with self._view.now() as now:
-            planned = next_plain_boots(now, self._settles, self._given_up)
-        booted = False
-        for plain in planned:
-            with self._view.now() as now:
-                if not fits(now, plain, self._given_up):
-                    break
-            boot, booted = self._boot(plain), True
-            if boot.failure or not boot.measurements:
-                break
-        return booted
 
-    def verdict(self, ended: Ending) -> Verdict:
-        with self._view.now() as now:
-            return conclude(now, self._settles, ended)
+def _verdict(view: StudyView) -> Verdict:
+    with view.now() as now:
+        return name_winner(baseline_of(view.state, now.search), findings_of(view.state, now.search), searched_out=False)
 
-    def _boot(self, plain: PlainBoot) -> Boot:
-        if isinstance(plain.of, Trial):
-            number, reason = plain.of.number, f"confirming trial {plain.of.number}"
-            settings = self._view.state.history.trials[number].settings
-        else:
-            number, settings, reason = None, plain.of, "a new trial, confirmed on the same boot"
-        proposal = Proposal(
-            settings=settings, booted=settings, reason=reason, stressed=number is None, import_ahead=plain.import_ahead
-        )
-        while (boot := self._prove(proposal, number, plain.stress)).retry and boot.failure:
-            proposal, number, self._last_lease = boot.retry, boot.confirms, None
-        if boot.retry or (boot.failure and number is not None):
-            self._given_up.add(number)
-        return boot
 
-    def _prove(self, proposal: Proposal, confirms: int | None, stress: bool) -> Boot:
-        """Both sides get the same cards, and nothing else runs."""
-        deployment = self._view.state.problem.deployment
-        width = deployment.shape(proposal.settings).all_gpus if deployment.gpus else 1
-        if (lease := self._pool.lease(width, prefer=self._last_lease)) is None:
-            raise StudyError("Too few GPUs are left to confirm the result. Check them, and resume the study.")
-        self._last_lease, begun = lease, self._recorder.begin_boot(lease, proposal, confirms)
-        boot = Proving(lease, begun, self._view, self._recorder, stress).run()
-        fault = bool(boot.retry and boot.retry.faults > proposal.faults)
-        self._recorder.note_set_aside(self._pool.release(lease, machine_fault=fault))
-        return boot
+def _undecided(view: StudyView, booter: Booter, finalist: Finalist) -> list[Entrant]:
+    """The finalist, and each launch that it is not yet known to beat. Empty once it has won or lost."""
+    state, reference = view.state, view.state.history.reference
+    if reference is None or finalist.trial == reference.number or finalist.trial in booter.given_up:
+        return []
+    with view.now() as now:
+        finding, baseline = find_out(state, now.search, finalist), baseline_of(state, now.search)
+    if finding.gain is None:
+        return []
+    gains = finding.over_rivals
+    if baseline.misses_limit != "surely" and baseline.safety != "failed":
+        gains = {baseline.trial: finding.gain} | gains
+    # Against a baseline that may miss a limit, the boots are to show whether it does, whatever the gain.
+    lost = (n for n, gain in gains.items() if _is_decided(gain, "no_gain"))
+    if any(number != baseline.trial or baseline.misses_limit == "no" for number in lost):
+        return []
+    opponents = []
+    for number, gain in gains.items():
+        if not _is_decided(gain, "proved"):
+            other = Contender(state, number, finalist.since)
+            # A launch is stressed only while it may still be what is exported.
+            stress = other.safety == "unchecked" and not other.trial.miss and gain.low <= 1
+            opponents.append(Entrant(other, booter, stress))
+    return [Entrant(Contender(state, finalist.trial, finalist.since), booter), *opponents] if opponents else []
+
+
+def _is_decided(gain: Gain, status: str) -> bool:
+    return gain.may_stop and gain.status == status

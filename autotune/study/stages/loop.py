@@ -1,4 +1,4 @@
-"""The search: ask for a trial, boot it on free GPUs, and wait, until the budget or the candidates run out."""
+"""The baseline step and the search: choose a boot, start it on free GPUs and wait, until nothing is left to start."""
 
 import contextlib
 import functools
@@ -6,13 +6,23 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
+from autotune.engine.knobs import Settings
 from autotune.errors import StudyError
-from autotune.execution.pool import Lease, Pool
+from autotune.execution.pool import Availability, Lease, Pool
 from autotune.search.history import Outcome, Proposal
 from autotune.search.samplers.base import Sampler
 from autotune.search.search import Candidate
 from autotune.study.decisions.budget import rounded_up
-from autotune.study.decisions.next_boot import Enqueue, Fail, Sample, Stop, missing_seconds, next_boot
+from autotune.study.decisions.next_boot import (
+    Decision,
+    Enqueue,
+    Fail,
+    Sample,
+    Stop,
+    missing_seconds,
+    next_baseline_boot,
+    next_search_boot,
+)
 from autotune.study.decisions.next_survey import why_broken
 from autotune.study.decisions.shortcuts import shortcut_notes, with_shortcuts
 from autotune.study.decisions.situation import Situation
@@ -21,8 +31,8 @@ from autotune.study.stages.control import run_control
 from autotune.study.stages.flashinfer import build_flashinfer
 from autotune.study.stages.screening import Screening
 from autotune.study.stages.survey import run_survey
-from autotune.study.state import Ending
 from autotune.study.storage.optuna_trials import AskedTrial
+from autotune.study.verdict import Ending
 from autotune.study.view import StudyView
 from autotune.units import format_budget
 
@@ -32,7 +42,10 @@ class _Begun(NamedTuple):
 
     lease: Lease
     run: Callable[[], bool]
-    """It runs the boot, and says whether the machine was at fault."""
+    """The function that runs the boot, and returns whether the machine was at fault."""
+
+
+Decide = Callable[[Situation, Availability], Decision]
 
 
 class SearchLoop:
@@ -43,12 +56,24 @@ class SearchLoop:
         self._warned = False
         self._ending: Ending = "exhausted"
 
-    def run(self) -> Ending:
+    def measure_baseline(self) -> Ending:
+        """Boot the user's launch, or repairs of it, until one serves. That one sizes the workload."""
+        return self._run(next_baseline_boot)
+
+    def search(self) -> Ending:
+        return self._run(lambda now, gpus: next_search_boot(now, self._sampler, gpus))
+
+    def screen(self, settings: Settings) -> None:
+        """Measure these settings on one more boot of the search."""
+        boots = [Enqueue(Proposal(settings=settings, booted=settings))]
+        self._run(lambda *_: boots.pop() if boots else Stop(self._ending))
+
+    def _run(self, decide: Decide) -> Ending:
         with contextlib.ExitStack() as stack:
             slots = len(self._pool.slots) or 1
             threads = stack.enter_context(ThreadPoolExecutor(slots)) if self._pool.parallel else None
             try:
-                while self._start_boots(threads) or self._running:
+                while self._start_boots(decide, threads) or self._running:
                     for future in wait(self._running, return_when=FIRST_COMPLETED).done:
                         self._recorder.note_set_aside(self._pool.release(self._running.pop(future), future.result()))
             except BaseException:
@@ -57,12 +82,12 @@ class SearchLoop:
                 raise
         return self._ending
 
-    def _start_boots(self, threads: ThreadPoolExecutor | None) -> bool:
+    def _start_boots(self, decide: Decide, threads: ThreadPoolExecutor | None) -> bool:
         """Start boots until the GPUs are taken or nothing is left to start. Returns whether any was started."""
         if not self._pool.slots:
             raise StudyError("Every device has been set aside after repeated faults. Check nvidia-smi and the logs.")
         started = False
-        while self._pool.availability().free and (threads or not self._running) and (job := self._next_job()):
+        while self._pool.availability().free and (threads or not self._running) and (job := self._next_job(decide)):
             lease, run = job
             future: Future[bool] = threads.submit(run) if threads else Future()
             if not threads:
@@ -70,11 +95,11 @@ class SearchLoop:
             self._running[future], started = lease, True
         return started
 
-    def _next_job(self) -> _Begun | None:
+    def _next_job(self, decide: Decide) -> _Begun | None:
         build_flashinfer(self._view.state.problem, self._pool, self._recorder)
         with self._view.now(with_pending=True) as now:
             self._warn(now)
-            match next_boot(now, self._sampler, self._pool.availability()):
+            match decide(now, self._pool.availability()):
                 case Enqueue(proposal):
                     return self._begin(proposal)
                 case Sample(admits) if width := self._width_to_admit(admits):
@@ -83,7 +108,7 @@ class SearchLoop:
                     return self._begin(with_shortcuts(now.search, proposal), asked)
                 case Fail(settings, failure, boot):
                     self._recorder.end_trial(settings, Outcome(failure=failure), boot)
-                    return self._next_job()
+                    return self._next_job(decide)
                 case Stop(ending):
                     self._ending = ending
         return None

@@ -6,12 +6,13 @@ from autotune.measure.measurement import Measurement
 from autotune.measure.sizing import target_seconds
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, Outcome, Step, Trial
-from autotune.search.methods import Task
+from autotune.search.methods import Task, method_for
 from autotune.search.models.costs import STRESS_SECONDS
 from autotune.study.decisions.budget import spare_in_plain_boot
 from autotune.study.decisions.next_trial import concurrencies_to_time
 from autotune.study.decisions.retries import plain_retry
 from autotune.study.recorder import Recorder
+from autotune.study.stages.calibration import calibrate_workload
 from autotune.study.stages.server import RunningServer
 from autotune.study.view import StudyView
 
@@ -22,12 +23,14 @@ class Proving:
         self._server = RunningServer(lease, boot, view, recorder, lambda _: view.budget().deadline)
 
     def run(self) -> Boot:
-        """The boot has a `retry` if its failure is not the last word, or it was cut off."""
+        """Run the boot. It has a `retry` if it was cut off, or if its failure may not be the launch's own."""
         return self._server.serve(self._prove, self._record_failure)
 
     def _prove(self) -> None:
         server, state = self._server, self._state
         server.check_output()
+        if state.calibration.workload is None:
+            calibrate_workload(server, state, self._recorder)
         server.warm_up()
         measurements = self._measure(state.workload)
         if server.boot.confirms is None:
@@ -35,7 +38,7 @@ class Proving:
         assert server.boot.confirms is not None
         trial = state.history.trials[server.boot.confirms]
         context = min(server.context, trial.context or server.context) if trial.proof else server.context
-        stressed = self._stress_test(measurements[-1], context) if self._stress else {}
+        stressed = self._stress_test(measurements[-1], trial, context) if self._stress else {}
         with self._view.now() as now:
             higher = concurrencies_to_time(now, server.boot)
         speed_at = self._time_concurrencies(higher)
@@ -47,8 +50,8 @@ class Proving:
         violations = state.problem.objective.violations(boot, self._reference_for(trial)) if self._stress else {}
         server.boot = boot.but(violations=violations)
 
-    def _stress_test(self, measured: Measurement, context: int) -> dict[str, object]:
-        """It serves one request alone, a full batch and the longest prompt, and gives the boot's fields for them."""
+    def _stress_test(self, measured: Measurement, trial: Trial, context: int) -> dict[str, object]:
+        """Serve one request alone, a full batch and the longest prompt, and return the boot's fields for them."""
         server, workload = self._server, self._state.workload
         alone = (
             measured
@@ -57,7 +60,8 @@ class Proving:
         )
         crowd = workload.crowd(server.shape.seqs * server.servers, context).but(sampled=not server.random_weights)
         server.run(Step.STRESSING, crowd, give_up_after=STRESS_SECONDS)
-        return {"single_stream": alone, "proof": server.fill_context(context), "stressed": True}
+        proof = (trial.boot == server.boot.number and trial.proof) or server.fill_context(context)
+        return {"single_stream": alone, "proof": proof, "stressed": True}
 
     def _time_concurrencies(self, concurrencies: list[int]) -> dict[int, float]:
         speeds, seconds = {}, 2 * target_seconds(self._state.budget)
@@ -74,16 +78,18 @@ class Proving:
         measurements: list[Measurement] = []
         with self._view.now() as now:
             own = self._server.boot.confirms
-            trial = now.search.posterior.ranked[0] if own is None else now.history.trials[own]
-            earlier = [trial, *now.history.proofs(trial)][-1].measurements
+            like = now.history.reference and now.search.posterior.ranked[0] if own is None else now.history.trials[own]
+            earlier = [like, *now.history.proofs(like)][-1].measurements[0] if like else None
             spare = spare_in_plain_boot(now.search, now.budget, self._server.context)
-        task = Task(workload, leader=earlier[0], confirms=True, spare_seconds=spare)
+        task = Task(workload, leader=earlier, confirms=True, spare_seconds=spare)
         while self._state.pace.repeats(measurements):
             measurements.append(self._server.measure(task))
         return measurements
 
     def _add_own_trial(self, measurements: list[Measurement]) -> None:
         boot, outcome = self._server.boot, Outcome(measurements=measurements, context=self._server.context)
+        if self._state.history.reference is None:
+            outcome = method_for(self._state.problem).finish_trial(self._server, {}, measurements).outcome
         violations = self._state.problem.objective.violations(outcome, self._state.history.reference)
         trial = self._recorder.end_trial(boot.proposal.settings, outcome.but(violations=violations), boot.number)
         self._server.record(confirms=trial.number)

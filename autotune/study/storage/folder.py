@@ -11,7 +11,7 @@ import filelock
 from autotune.errors import InputError
 from autotune.study.storage.database import DATABASE
 
-_OWN_FILES = re.compile(r"study\.db(-\w+)*|driver\.lock|logs|best(-trial-\d+)?\.(yaml|sh)|\..*\.draft-.*")
+_OWN_FILES = re.compile(r"study\.db(-\w+)*|driver\.lock|logs|(best|candidate)(-trial-\d+)?\.(yaml|sh)|\..*\.draft-.*")
 
 
 def log_path(folder: Path, boot: int) -> Path:

@@ -1,56 +1,82 @@
-"""The formats of a stored study. An older one is read as it is, and migrated before it is written to."""
+"""The one migration of a stored study to the present format. It is applied on reading, and stored before any write."""
 
-from datetime import timedelta
+import math
 from pathlib import Path
 from typing import Any
 
 import optuna
+from scipy.special import stdtr, stdtrit
 
-from autotune.search.parameters import as_parameters, frozen_trial
 from autotune.search.problem import Problem
-from autotune.study.state import Progress, Status
 from autotune.study.storage.database import DATABASE, STUDY_NAME, storage_url, writing
-from autotune.study.storage.optuna_trials import NUMBER, recorded
+from autotune.study.storage.optuna_trials import recorded, renumbered
 from autotune.writing import replacing
 
-FORMAT = 2
+FORMAT = 3
+Stored = dict[str, Any]
 
 
-def current_attributes(study: optuna.Study) -> dict[str, Any]:
+def current_attributes(study: optuna.Study) -> Stored:
     """The study's user attributes as the present format has them."""
-    renamed = {"yardstick": "calibration"}
-    return {renamed.get(name, name): value for name, value in study.user_attrs.items()} | {"format": FORMAT}
-
-
-def with_status(progress: Progress) -> Progress:
-    """Format 1 may hold a verdict without a status. Then, only a proved gain made the finalist the winner."""
-    if (verdict := progress.verdict) is None or verdict.status is not None:
-        return progress
-    status: Status = "inconclusive"
-    if verdict.winner is not None and verdict.winner == verdict.finalist:
-        status = "proved"
-    elif verdict.winner is not None and (verdict.gain.negligible if verdict.gain else verdict.ended == "exhausted"):
-        status = "no_gain"
-    return progress.but(verdict=verdict.but(status=status, confirmed_from=progress.confirmed_from))
+    attributes = study.user_attrs
+    if attributes["format"] == FORMAT:
+        return attributes
+    attributes = {"calibration" if name == "yardstick" else name: value for name, value in attributes.items()}
+    return attributes | {"format": FORMAT, "progress": _progress(attributes, study)}
 
 
 def migrate(old: optuna.Study, folder: Path) -> None:
-    """Format 1 has text parameters and no durations. Optuna cannot change those, so a copy replaces the database."""
+    """Replace the database with a copy in the present format, in one step. Format 1 had text for every parameter."""
     with writing(folder), replacing(folder / DATABASE) as draft:
         attributes = current_attributes(old)
-        problem = Problem.model_validate(attributes["problem"])
         storage = optuna.storages.RDBStorage(storage_url(draft, "rw"))
         new = optuna.create_study(storage=storage, study_name=STUDY_NAME, direction=old.direction)
         for name, value in attributes.items():
             new.set_user_attr(name, value)
-        for stored, trial in recorded(old):
-            frozen = frozen_trial(
-                trial, as_parameters(problem, trial.settings), stored.user_attrs | {NUMBER: trial.number}
-            )
-            assert stored.datetime_complete
-            frozen.datetime_complete = stored.datetime_complete
-            frozen.datetime_start = stored.datetime_complete - timedelta(
-                seconds=sum(m.seconds for m in trial.measurements)
-            )
-            new.add_trial(frozen)
+        problem = Problem.model_validate(attributes["problem"])
+        new.add_trials(renumbered(old, problem) if old.user_attrs["format"] == 1 else old.trials)
         storage.engine.dispose()
+
+
+def _progress(attributes: Stored, study: optuna.Study) -> Stored:
+    """Formats 1 and 2 had one finalist, did not store the step that is due, and may lack the names of the secrets."""
+    old, launch = attributes["progress"], attributes["definition"]["launch"]
+    needed = set(launch.get("withheld", ())) - set(launch.get("container", {}).get("passed_env", ()))
+    progress: Stored = {"secrets": sorted(needed)} | old
+    if not old.get("verdict"):
+        return progress
+    verdict = _verdict(old["verdict"], old.get("confirmed_from", 0), attributes, study)
+    due = "search" if old.get("reopened") else "nothing"
+    return progress | {"verdict": verdict, "finalists": verdict["findings"], "ended": verdict["ended"], "due": due}
+
+
+def _verdict(old: Stored, since: int, attributes: Stored, study: optuna.Study) -> Stored:
+    winner, finalist, gain, lossless = (old.get(name) for name in ("winner", "finalist", "gain", "lossless"))
+    verdict: Stored = {"ended": "exhausted", "findings": []} | old
+    won = winner is not None and winner == finalist
+    if "status" not in old:
+        # In format 1, only a proved gain made the finalist the winner.
+        no_gain = winner is not None and (gain["high"] < 1.05 if gain else verdict["ended"] == "exhausted")
+        verdict["status"] = "proved" if won else "no_gain" if no_gain else "inconclusive"
+    if finalist is None:
+        return verdict
+    trials = [trial for _, trial in recorded(study)]
+    reference = next(trial for trial in trials if trial.score is not None)
+    since = old.get("confirmed_from", 0 if "status" in old else since)
+    finding = {"trial": finalist, "since": since, "safety": "safe" if gain else "unchecked"}
+    verdict["findings"] = [finding | {"gain": gain and gain | {"chance": _chance(gain)}}]
+    if won and lossless not in (None, reference.number):
+        boots = (boot for name, boot in attributes.items() if name.startswith("boot_"))
+        safe = any(boot.get("confirms") == lossless and boot.get("stressed") for boot in boots)
+        verdict["findings"][0] |= {"lossy": True, "rivals": [lossless]}
+        verdict["findings"].append({"trial": lossless, "since": since, "safety": "safe" if safe else "unchecked"})
+    return verdict | {"reason": ("limit" if reference.miss else "gain") if won else None}
+
+
+def _chance(gain: Stored) -> float:
+    """The chance that goes with a stored interval, whose t distribution had two degrees of freedom a pair."""
+    if gain["low"] == gain["high"]:
+        return float(gain["ratio"] > 1)
+    freedom = 2 * max(gain["boots"], 1)
+    error = math.log(gain["high"] / gain["ratio"]) / stdtrit(freedom, 0.975)
+    return float(stdtr(freedom, math.log(gain["ratio"]) / error))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import optuna
@@ -10,11 +11,11 @@ from optuna.trial import FrozenTrial, TrialState
 
 from autotune.engine.knobs import Settings
 from autotune.search.history import Trial, settings_key
-from autotune.search.parameters import Parameters, as_parameters, as_text, constraints_of, frozen_trial, state_of
+from autotune.search.parameters import Parameters, as_parameters, constraints_of, frozen_trial, state_of
 from autotune.search.problem import Problem
 from autotune.search.samplers.base import Sampler
 from autotune.search.search import Candidate
-from autotune.study.storage.database import STUDY_NAME, as_attribute, writing
+from autotune.study.storage.database import as_attribute, writing
 
 RECORD, NUMBER = "trial", "number"
 """Optuna numbers a trial when it begins, and autotune when it ends. The second attribute holds autotune's number."""
@@ -29,7 +30,7 @@ class AskedTrial:
 class OptunaTrials:
     def __init__(self, study: optuna.Study, sampler: Sampler, folder: Path | None) -> None:
         self._study, self._sampler, self._folder = study, sampler, folder
-        self._problem, study.sampler = sampler.search.problem, sampler
+        study.sampler = sampler
         self._for_retry: dict[str, AskedTrial] = {}
 
     def sample(self, admits: Callable[[Candidate], bool]) -> AskedTrial:
@@ -37,7 +38,7 @@ class OptunaTrials:
         with writing(self._folder):
             self._sampler.admits = admits
             trial = self._study.ask()
-            _suggest(trial, as_parameters(self._problem, self._sampler.proposed))
+            _suggest(trial, as_parameters(self._sampler.search.problem, self._sampler.proposed))
             return AskedTrial(self._sampler.proposed, trial)
 
     def enqueue(self, settings: Settings) -> AskedTrial:
@@ -45,16 +46,16 @@ class OptunaTrials:
         if kept := self._for_retry.pop(settings_key(settings), None):
             return kept
         with writing(self._folder):
-            parameters = as_parameters(self._problem, settings)
+            parameters = as_parameters(self._sampler.search.problem, settings)
             self._study.enqueue_trial(parameters.values)
             return AskedTrial(settings, self._study.ask(parameters.distributions))
 
     def keep_for_retry(self, asked: AskedTrial) -> None:
-        """Its boot gave no result, and another boot may."""
+        """Keep open a trial whose boot gave no result, so that a retry can answer it."""
         self._for_retry[settings_key(asked.settings)] = asked
 
     def tell(self, asked: AskedTrial, trial: Trial) -> None:
-        """The trial counts from the one transaction that stores its record."""
+        """End a trial. It counts from the one transaction that stores its record."""
         with writing(self._folder):
             for name, violation in constraints_of(trial).items():
                 asked.optuna.set_constraint(name, violation)
@@ -83,17 +84,14 @@ def recorded(study: optuna.Study) -> Iterator[tuple[FrozenTrial, Trial]]:
         yield frozen, Trial.model_validate(frozen.user_attrs[RECORD])
 
 
-def with_text_parameters(study: optuna.Study, problem: Problem) -> optuna.Study:
-    """A copy in memory, with autotune's trials and numbers, in which every parameter is text."""
-    copy = optuna.create_study(study_name=STUDY_NAME, direction=study.direction)
-    for name, value in study.user_attrs.items():
-        copy.set_user_attr(name, value)
+def renumbered(study: optuna.Study, problem: Problem) -> Iterator[FrozenTrial]:
+    """Copies of the trials that have ended, in autotune's order, with the parameters that their settings come to."""
     for stored, trial in recorded(study):
-        frozen = frozen_trial(trial, as_text(problem, trial.settings), stored.user_attrs)
-        frozen.datetime_start = stored.datetime_start
-        frozen.datetime_complete = stored.datetime_complete or stored.datetime_start
-        copy.add_trial(frozen)
-    return copy
+        frozen = frozen_trial(trial, as_parameters(problem, trial.settings), stored.user_attrs | {NUMBER: trial.number})
+        frozen.datetime_complete = ended = stored.datetime_complete or datetime.now()
+        measuring = timedelta(seconds=sum(measurement.seconds for measurement in trial.measurements))
+        frozen.datetime_start = min(stored.datetime_start or ended, ended - measuring)
+        yield frozen
 
 
 def _suggest(trial: optuna.Trial, parameters: Parameters) -> None:

@@ -22,7 +22,7 @@ from autotune.study.storage.database import (
     writing,
 )
 from autotune.study.storage.folder import log_path
-from autotune.study.storage.formats import FORMAT, current_attributes, migrate, with_status
+from autotune.study.storage.formats import FORMAT, current_attributes, migrate
 from autotune.study.storage.optuna_trials import recorded
 from autotune.writing import write_file
 
@@ -113,7 +113,7 @@ class Store:
         state = State(
             Definition.model_validate(attrs["definition"]),
             Problem.model_validate(attrs["problem"]),
-            with_status(Progress.model_validate(attrs["progress"])),
+            Progress.model_validate(attrs["progress"]),
             Calibration.model_validate(attrs.get("calibration", {})),
         )
         for _, trial in recorded(self.optuna):

@@ -1,0 +1,208 @@
+"""The end of a search: the trials that it still needs, and the finalists that it hands to the confirmation."""
+
+import math
+from dataclasses import astuple
+
+import numpy as np
+
+from autotune.engine import knobs
+from autotune.engine.knobs import Settings
+from autotune.measure.statistics import NEGLIGIBLE_GAIN, boots_to_settle
+from autotune.search.acquisition import best_candidates
+from autotune.search.changes import lossy_changes, undone, with_own_context, without_idle_changes
+from autotune.search.history import Trial, settings_key
+from autotune.search.models.costs import Seconds
+from autotune.search.models.surrogate import TIE, chance_above_zero
+from autotune.search.samplers.choice import SAMPLERS
+from autotune.search.search import Candidate, Search
+from autotune.study.decisions.budget import LARGE_GAIN, Budget, first_plain_boot
+from autotune.study.decisions.situation import Situation
+from autotune.study.verdict import Finalist
+
+_MOST_WEIGHED = 32
+_CLOSE = 0.85
+_OPEN_CHANCE = 0.2
+"""The chance of a gain that matters, from which a trial behind the baseline is worth confirming."""
+
+
+def choose_finalists(now: Situation) -> tuple[Finalist, ...]:
+    """The leader, the best lossless trial if the leader is lossy, and the export of an earlier round, best first."""
+    search, history, standing = now.search, now.history, now.progress.verdict
+    leader = _leader(search, now.budget)
+    exported = history.trials[standing.winner] if standing and standing.winner is not None else None
+    trials = [_tidiest(search, now.budget, leader)] if leader else []
+    if trials and lossy_changes(search, trials[0].settings) and (lossless := _best_lossless(search)):
+        lossless = _tidiest(search, now.budget, lossless)
+        trials = [*trials * _can_tell_apart(search, now.budget, trials[0], lossless), lossless]
+    trials += [exported] if exported and exported is not history.reference else []
+    # A lossy trial has to beat the lossless ones, and never the other way round, so it comes before them.
+    lossy = {trial.number: bool(lossy_changes(search, trial.settings)) for trial in trials}
+    order, before = sorted(lossy, key=lambda n: not lossy[n]), {f.trial: f for f in now.progress.finalists}
+    return tuple(
+        Finalist(
+            trial=number,
+            lossy=lossy[number],
+            rivals=[n for n in order[place + 1 :] if lossy[number] > lossy[n] or history.trials[n] is exported],
+            since=before[number].since if number in before else now.first_boot,
+        )
+        for place, number in enumerate(order)
+    ) or tuple(f for f in before.values() if history.trials[f.trial].status == "complete")
+
+
+def closing_settings(now: Situation) -> Settings | None:
+    """Settings that the search should still measure before it names its finalists, whatever the sampler or --trials.
+
+    They are the leader without its idle changes, then as one server, then without its lossy changes. Where nothing
+    leads, they are a long shot.
+    """
+    search, budget, history = now.search, now.budget, now.history
+    if (leader := _leader(search, budget)) is None:
+        return shot.settings if (shot := long_shot(search, budget)) else None
+    assert history.reference
+    best = _tidiest(search, budget, leader)
+    # Any of these may turn out worse, so there must be time to confirm the leader after all.
+    going_back = _time_to_make_safe(search, best).likely
+    held = going_back + search.costs.plain_boot(history.reference).likely
+    lossy = lossy_changes(search, best.settings)
+    wanted = [
+        (_tidied(search, leader, measured_only=False), held),
+        (_tidied(search, leader, measured_only=True), 0),
+        (_as_one_server(search, best), 2 * held),
+        (search.to_boot(undone(search, best.settings, lossy)) if lossy else None, held),
+    ]
+    for settings, seconds_after in wanted:
+        if settings is None or not _is_unmeasured(search, settings, best):
+            continue
+        if not search.rules.allow(settings, now.problem.deployment.shape(settings)):
+            continue
+        own = search.costs.plain_boot(settings, leader.context or 1)
+        if (
+            own.likely + seconds_after <= budget.left
+            if seconds_after
+            else own.high <= budget.left or own.likely <= going_back
+        ):
+            return settings
+    return None
+
+
+def _is_unmeasured(search: Search, settings: Settings, leader: Trial) -> bool:
+    twin = search.history.find(settings)
+    if twin is None:
+        return settings_key(settings) not in search.booted
+    # The search abandons what does not beat the leader, so one that came close has yet to show whether it ties.
+    plain = twin.boot in search.history.boots and search.history.boots[twin.boot].proposal.stressed
+    return twin.status == "abandoned" and not plain and _speed(search, twin) > _CLOSE * _speed(search, leader)
+
+
+def _leader(search: Search, budget: Budget) -> Trial | None:
+    """The best trial that keeps the limits and can be confirmed in time. None if that is the baseline."""
+    history, posterior = search.history, search.posterior
+    reference, safe = history.reference, history.confirmed()
+    assert reference
+    ranked = [trial for trial in posterior.finalists() if not history.failed_under_stress(trial)]
+    if not ranked:
+        return None
+    leader, checked = ranked[0], next((t for t in ranked if t.number in safe and t is not reference), None)
+    if leader is reference:
+        return checked or (None if long_shot(search, budget) else _open_rival(search, ranked))
+    if leader.number in safe:
+        return leader
+    if checked:
+        worth_changing = posterior.lead(leader, checked) > TIE and _has_time_to_confirm(search, budget, leader)
+        return leader if worth_changing else checked
+    if first_plain_boot(search, leader).high <= budget.deadline:
+        return leader
+    better = [trial for trial in ranked[:_MOST_WEIGHED] if posterior.lead(trial, reference) > TIE]
+    return max([leader, *better], key=lambda trial: _gain_in_time(search, budget, trial))
+
+
+def _best_lossless(search: Search) -> Trial | None:
+    """The best trial that keeps the baseline's precision, unless that is the baseline."""
+    best = next((t for t in search.posterior.finalists() if not lossy_changes(search, t.settings)), None)
+    return None if best is search.history.reference else best
+
+
+def _tidied(search: Search, trial: Trial, measured_only: bool) -> Settings:
+    return with_own_context(search, without_idle_changes(search, trial, measured_only))
+
+
+def _tidiest(search: Search, budget: Budget, trial: Trial) -> Trial:
+    """The measured trial that stands for this one: without its idle changes, and as one server where that ties."""
+    history = search.history
+
+    def usable(settings: Settings | None) -> Trial | None:
+        twin = None if settings is None else history.find(settings)
+        if twin is None or twin.status != "complete" or twin is history.reference:
+            return None
+        no_dearer = twin.number in history.confirmed() or trial.number not in history.confirmed()
+        return twin if no_dearer or twin is trial or _has_time_to_confirm(search, budget, twin) else None
+
+    tidy = usable(_tidied(search, trial, False)) or usable(_tidied(search, trial, True)) or trial
+    one = usable(_as_one_server(search, tidy))
+    return one if one and _speed(search, one) > math.exp(-TIE) * _speed(search, tidy) else tidy
+
+
+def _as_one_server(search: Search, trial: Trial) -> Settings | None:
+    """The trial's replicas as ranks of vLLM's own data parallelism, which needs no load balancer."""
+    problem, shape = search.problem, search.problem.deployment.shape(trial.settings)
+    ranks = problem.space.knobs.get(knobs.DATA_PARALLEL)
+    if shape.replicas == 1 or ranks is None or shape.engines not in ranks.values:
+        return None
+    return problem.tidy(trial.settings | {knobs.DATA_PARALLEL: shape.engines, knobs.REPLICAS: 1})
+
+
+def _speed(search: Search, trial: Trial) -> float:
+    seen = [m for boot in search.history.proofs(trial) for m in boot.measurements] or trial.measurements
+    return search.problem.objective.mean_speed(seen, search.problem.gpus(trial.settings))
+
+
+def _can_tell_apart(search: Search, budget: Budget, lossy: Trial, lossless: Trial) -> bool:
+    """Whether the time left can show that the lossy trial is the better one, and otherwise confirm the lossless."""
+    lead = math.exp(search.posterior.lead(lossy, lossless))
+    if search.problem.objective.exact_ratio(lossy, lossless) or boots_to_settle(lead, search.posterior.boot_noise) <= 2:
+        return True
+    return (_time_to_make_safe(search, lossy) + _time_to_make_safe(search, lossless)).likely <= budget.left
+
+
+def _time_to_make_safe(search: Search, trial: Trial) -> Seconds:
+    return Seconds() if trial.number in search.history.confirmed() else first_plain_boot(search, trial)
+
+
+def _has_time_to_confirm(search: Search, budget: Budget, trial: Trial) -> bool:
+    assert search.history.reference
+    return (first_plain_boot(search, trial) + search.costs.plain_boot(search.history.reference)).high <= budget.left
+
+
+def _gain_in_time(search: Search, budget: Budget, trial: Trial) -> float:
+    """A trial's lead over the baseline, times the chance that its plain boot ends before the deadline."""
+    assert search.history.reference
+    chance = np.interp(budget.deadline, astuple(first_plain_boot(search, trial)), (0.05, 0.5, 0.95), left=0)
+    return float(chance) * search.posterior.lead(trial, search.history.reference)
+
+
+def _open_rival(search: Search, ranked: list[Trial]) -> Trial | None:
+    """The trial behind the baseline that is the likeliest to be better after all, if any has a fair chance."""
+    reference, objective = ranked[0], search.problem.objective
+    rivals = [trial for trial in ranked[1:] if not objective.exact_ratio(trial, reference)]
+    if not rivals:
+        return None
+    ahead, doubt = search.posterior.ahead([search.posterior.features_of(trial) for trial in rivals], of=reference)
+    chances = chance_above_zero(ahead - math.log1p(NEGLIGIBLE_GAIN), doubt)
+    return rivals[int(chances.argmax())] if chances.max() > _OPEN_CHANCE else None
+
+
+def long_shot(search: Search, budget: Budget) -> Candidate | None:
+    """The untried candidate with the likeliest large gain, where there is time for one plain boot only."""
+    reference, builds = search.history.reference, search.costs.boots.builds_flashinfer
+    assert reference
+    # An objective that finds a knob's value itself needs a boot for that before the plain one.
+    at_once = SAMPLERS[search.problem.sampler].follows_model and not search.problem.objective.own_knobs
+    if reference.settings or budget.trials_left <= 0 or not at_once:
+        return None
+    large = [c for c in best_candidates(search) if c.gain >= LARGE_GAIN and not builds(c.settings)]
+    if not large:
+        return None
+    # There is no second try, so a wide doubt is no merit here.
+    ahead = search.posterior.ahead([search.posterior.features(c.settings) for c in large], of=reference).mean
+    hopeful = (large[index] for index in np.argsort(-ahead))
+    return next((c for c in hopeful if search.costs.plain_boot(c.settings, c.context).low <= budget.left), None)

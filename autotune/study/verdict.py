@@ -1,0 +1,141 @@
+"""The results of a confirmation, and the one rule that names the winner from them."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from autotune.measure.statistics import SMALLEST_GAIN, Gain, Status
+from autotune.record import Record
+from autotune.search.space import LeftOut
+
+Safety = Literal["safe", "failed", "unchecked"]
+"""Whether a launch has passed a stressed plain boot, has failed one, or has had none."""
+Ending = Literal["budget", "trials", "exhausted"]
+"""Why a search stopped."""
+Reason = Literal["gain", "limit", "failure"]
+"""Why a launch changes: for a gain, because the user's misses a limit, or because it fails."""
+_GAINS = ("proved", "likely")
+
+
+class Baseline(Record):
+    """What is known of the launch that the finalists are measured against."""
+
+    trial: int
+    safety: Safety
+    is_own: bool
+    """Whether it is the user's launch. If not, that one has failed, and this is the first that served."""
+    misses_limit: Literal["no", "maybe", "surely"] = "no"
+    """`maybe` says that the noise between boots could explain the miss."""
+
+
+class Finalist(Record):
+    """A trial that the search has chosen for confirmation."""
+
+    trial: int
+    lossy: bool = False
+    """Whether it gives up precision that the baseline has."""
+    rivals: tuple[int, ...] = ()
+    """The trials that it must beat besides the baseline: the best lossless one, and the export of an earlier round."""
+    since: int = 0
+    """The number of the first boot that counts for it. Earlier boots did not alternate with its own."""
+
+
+class Finding(Finalist):
+    """What the confirmation found out about a finalist."""
+
+    safety: Safety
+    gain: Gain | None = None
+    """Its gain over the baseline, once it is safe."""
+    over_rivals: dict[int, Gain] = Field(default_factory=dict)
+    """Its gain over each rival that has not failed, by the rival's trial."""
+
+    @property
+    def gains(self) -> list[Gain]:
+        return [*filter(None, [self.gain]), *self.over_rivals.values()]
+
+
+class Verdict(Record):
+    """The result of a study, with trials by their numbers."""
+
+    winner: int | None
+    """The trial that is exported. None if no launch can be."""
+    status: Status
+    reason: Reason | None = None
+    """Why the winner replaces the baseline. None where the baseline stays."""
+    candidate: int | None = None
+    """A safe finalist that leads, but not surely enough to win. It is offered beside the export."""
+    findings: tuple[Finding, ...] = ()
+    ended: Ending = "exhausted"
+    settling_budget: float | None = None
+    """The total budget that should settle an unsure verdict."""
+    untried: tuple[LeftOut, ...] = ()
+
+    @property
+    def finalist(self) -> Finding | None:
+        """The finding that the verdict is about: the winner's, the candidate's, or else the first that did not fail."""
+        by_trial = {finding.trial: finding for finding in self.findings if finding.safety != "failed"}
+        return next((by_trial[n] for n in (self.winner, self.candidate, *by_trial) if n in by_trial), None)
+
+    @property
+    def gain(self) -> Gain | None:
+        return self.finalist.gain if self.finalist else None
+
+    @property
+    def unsure(self) -> bool:
+        """Whether more time may change the export."""
+        return self.status in ("likely", "inconclusive") or self.candidate is not None
+
+    @property
+    def needs_confirming(self) -> bool:
+        """Whether it is unsure for want of confirming boots, and not for want of a search."""
+        open_findings = (f for f in self.findings if f.safety != "failed" and not is_beaten(f))
+        return self.unsure and any(open_findings)
+
+
+def name_winner(baseline: Baseline, findings: Sequence[Finding], searched_out: bool) -> Verdict:
+    """The first finalist that qualifies wins. If none does, the baseline stays.
+
+    `searched_out` says that the search has left nothing promising untried.
+    """
+    candidate = None
+    for finding in findings:
+        if case := _case_for(finding, baseline):
+            status, reason = case
+            return Verdict(winner=finding.trial, status=status, reason=reason, candidate=candidate, findings=findings)
+        if candidate is None and _leads(finding):
+            candidate = finding.trial
+    # The user's own launch changes nothing, so it needs no proof. Any other must be safe.
+    usable = baseline.safety == "safe" or (baseline.is_own and baseline.safety == "unchecked")
+    winner = baseline.trial if usable and baseline.misses_limit == "no" else None
+    nothing_open = searched_out and all(f.safety == "failed" or is_beaten(f) for f in findings)
+    status = "no_gain" if nothing_open and (winner is not None or baseline.misses_limit != "no") else "inconclusive"
+    return Verdict(winner=winner, status=status, candidate=candidate, findings=findings)
+
+
+def is_beaten(finding: Finding) -> bool:
+    """Whether a finalist has been shown to gain nothing over the baseline or over one of its rivals."""
+    return any(gain.status == "no_gain" for gain in finding.gains)
+
+
+def _case_for(finding: Finding, baseline: Baseline) -> tuple[Status, Reason] | None:
+    """How surely a finalist qualifies, and why. None if it does not."""
+    if finding.safety != "safe" or finding.gain is None:
+        return None
+    over_rivals = [gain.status for gain in finding.over_rivals.values()]
+    if not all(status in _GAINS for status in over_rivals):
+        return None
+    if baseline.misses_limit != "no":
+        return "proved" if baseline.misses_limit == "surely" and "likely" not in over_rivals else "likely", "limit"
+    if finding.gain.status in _GAINS:
+        return "likely" if "likely" in (finding.gain.status, *over_rivals) else "proved", "gain"
+    if baseline.safety == "failed":
+        return "proved", "failure"
+    if not baseline.is_own and baseline.safety == "unchecked" and not finding.lossy:
+        return "inconclusive", "failure"
+    return None
+
+
+def _leads(finding: Finding) -> bool:
+    ahead = all(gain.ratio > 1 + SMALLEST_GAIN for gain in finding.gains)
+    return finding.safety == "safe" and ahead and not is_beaten(finding)
