@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from unittest import mock
 
-from autotune.errors import InputError
+from autotune.errors import InputError, StudyError
 from autotune.hardware.gpus import Gpu
 
 _ALWAYS = {
@@ -43,6 +43,7 @@ def start_local(gpus: Sequence[Gpu]) -> None:
         mock.patch.object(services, "ConsolePopen", in_group),
         mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=",".join(str(gpu.index) for gpu in gpus)),
         _own_signals(),
+        _as_study_error(),
     ):
         ray.init(
             address="local",
@@ -73,6 +74,17 @@ def shutdown() -> None:
 
     with _until_shutdown:
         ray.shutdown()
+
+
+@contextlib.contextmanager
+def _as_study_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Ray raises a bare Exception where one of its processes does not come up.
+        raise StudyError(
+            f"Ray, which spreads trials over the GPUs, did not start: {error} Check that the temporary folder has "
+            "space, or give one --gpu."
+        ) from None
 
 
 def _start_keeper() -> int:

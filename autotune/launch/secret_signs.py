@@ -23,9 +23,9 @@ _URL_PASSWORD = re.compile(
 _URL_PATH = re.compile(r"(://[\w.:-]{1,256}/)([^\s\"']+)")
 _AUTHORIZATION = re.compile(r"\b((?:Bearer|Basic|bearer)(?: |%20))(?!\$)(?![a-z]+\b(?![=-]))[\w.~+/=-]{6,}")
 _KNOWN_TOKEN = re.compile(r"\b(?:hf_\w{30,}|sk-[\w-]{20,}|gh[pousr]_\w{30,}|glpat-[\w-]{20,}|A[KS]IA[A-Z0-9]{16})")
-_NAMED_VALUE = re.compile(
-    r"""(?<![\w-])([\w-]{2,64})(\\?["']?(?:: *|=))(?=(\[[^\]\n]{0,999}\]|'[^'\n]*'|\\?"[^"\n]*"|[^\s,;&"'}]+))"""
-)
+_NAME = re.compile(r"""(?<![\w-])([\w-]{2,64})\\?["']?(?:: *|=)""")
+# A variable stands for a value that is kept elsewhere, and the names in a mapping speak for themselves.
+_VALUE = re.compile(r"""(?![\\"']{0,4}[${])(\[[^\]\n]{0,999}\]|'[^'\n]*'|\\?"[^"\n]*"|[^\s,;&"'}]+)""")
 _NUMBERS = re.compile(r"[-+]?\d{1,12}(\.\d{1,9})?[A-Za-z]{0,3}([ ,;|-]+\d{1,5}(\.\d)?[a-z]?){0,64}")
 _WORD = re.compile(r"([A-Z]?[a-z]{1,15}|[A-Z]{1,15})?(\d{1,4}([A-Za-z]\d{0,4}[A-Za-z]?)?)?")
 _MOST_WORDS = 7
@@ -75,13 +75,13 @@ def hide_by_form(text: str) -> str:
     text = _URL_PASSWORD.sub(lambda match: (match[1] or match[2]) + HIDDEN, text) if "@" in text else text
     text = _URL_PATH.sub(lambda match: match[1] + HIDDEN if _holds_token(match[2]) else match[0], text)
     text = _KNOWN_TOKEN.sub(HIDDEN, _AUTHORIZATION.sub(rf"\1{HIDDEN}", text))
-    kept, position = [], 0
-    for match in _NAMED_VALUE.finditer(text):
-        value = match[3].strip("\\\"'")
-        # A variable stands for a value that is kept elsewhere.
-        if match.end() > position and not value.startswith(("$", "{")) and _named_as_secret(match[1], value):
-            kept += [text[position : match.end()], HIDDEN]
-            position = match.end(3)
+    kept, position, seen = [], 0, 0
+    for name in _NAME.finditer(text):
+        if name.end() > seen and _sign_in(name[1]) and (value := _VALUE.match(text, name.end())):
+            seen = value.end()
+            if _named_as_secret(name[1], value[0].strip("\\\"'")):
+                kept += [text[position : name.end()], HIDDEN]
+                position = seen
     return "".join(kept) + text[position:]
 
 

@@ -18,14 +18,14 @@ def test_a_launch_left_on_eager_is_moved_off_it_and_proved(rig):
     output = rig.run(*EAGER).stdout
     study = rig.show()
     assert study["best"]["settings"] == {"enforce-eager": False} and study["best"]["confirmed"]
-    assert study["gain"]["low"] > 1.3 and study["gain"]["boots"] >= 2
+    assert study["gain"]["low"] > 1.3 and study["verdict"] == "proved"
     assert "the default; change it with --budget" in output and "\x1b" not in output
     assert "vllm serve --config study/best.yaml" in output
     assert read_launch(rig.folder / "study/best.yaml")[0].args == {}
     confirming = rig.boots()[2:]
-    assert [bool(boot["args"].get("enforce-eager")) for boot in confirming[:4]] == [False, True, True, False]
+    assert [bool(boot["args"].get("enforce-eager")) for boot in confirming[:2]] == [False, True]
     assert not any(b["args"].keys() & {"scheduler-cls", "worker-extension-cls"} for b in confirming)
-    assert ["VLLM_WORKER_MULTIPROC_METHOD" in b["env"] for b in confirming[:4]] == [False, False, True, True]
+    assert not any("VLLM_WORKER_MULTIPROC_METHOD" in boot["env"] for boot in confirming[:2])
     assert {boot["args"]["host"] for boot in rig.boots()} == {"127.0.0.1"}
 
     boots = len(rig.boots())

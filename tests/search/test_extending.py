@@ -28,11 +28,12 @@ def test_the_documented_objective_and_knobs_run_a_study(rig):
     assert output.decode().splitlines() == ["8 MINIMIZE", "[True]", "the model has no experts"]
 
 
-def test_nothing_outside_an_objectives_file_asks_which_it_is():
+def test_only_an_objectives_own_method_and_posterior_ask_which_it_is():
     asks = re.compile(
-        r"""objective(\.name|\.option)? (==|!=|in |not in )|isinstance\(\S*objective|objectives\.\w+ import"""
+        r"""objective(\.name|\.option)? (==|!=|in|not in) [("']|isinstance\(\S*objective|objectives\.\w+ import"""
     )
-    assert [path for path in ROOT.glob("autotune/**/*.py") if asks.search(path.read_text())] == []
+    asking = {path.name for path in ROOT.glob("autotune/**/*.py") if asks.search(path.read_text())}
+    assert asking == {"methods.py", "context_posterior.py"}
 
 
 def test_every_first_guess_has_a_unit_and_a_source_and_is_used():

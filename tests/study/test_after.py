@@ -30,7 +30,7 @@ def study(scenario, world, earlier=None, install=INSTALL, budget=1800, notices=N
 
 @pytest.fixture(scope="module")
 def tight():
-    return study(SCENARIOS["tight cache"], World(SCENARIOS["tight cache"], 0))
+    return study(SCENARIOS["tight cache"], World(SCENARIOS["tight cache"], 0), budget=7200)
 
 
 def test_the_winner_follows_the_baseline_at_once(tight):

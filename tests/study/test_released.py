@@ -72,4 +72,4 @@ def test_migration_keeps_every_record_and_makes_numbers_numeric(rig):
     assert all(type(trial.params["max-num-seqs"]) is int and trial.duration.total_seconds() for trial in stored.trials)
     after = autotune.open_study(folder).optuna.trials
     assert [(t.number, t.params, t.value) for t in after] == [(t.number, t.params, t.value) for t in before]
-    assert after[0].params["max-num-seqs"] == "256"
+    assert after[0].params["max-num-seqs"] == 256

@@ -140,7 +140,7 @@ def test_a_cache_type_is_one_change_away_whatever_the_leader_s_attention():
 @pytest.mark.parametrize("budget", [600, 650, 700])
 def test_a_lead_that_fades_in_the_last_boot_leaves_the_baseline_to_export(budget):
     state, _ = study(1, budget, {"marlin": [1.14, 1.08], "cutlass": [1, 1.08]})
-    assert state.best is state.history.reference and state.progress.verdict.finalist == 1
+    assert state.best is state.history.reference and state.progress.verdict.finalist.trial == 1
 
 
 def test_a_long_value_does_not_stretch_the_summarys_columns(capsys):
@@ -153,9 +153,10 @@ def test_a_long_value_does_not_stretch_the_summarys_columns(capsys):
     ]
 
 
-def test_a_study_that_exports_nothing_still_says_what_the_launch_gave():
+def test_the_users_launch_is_the_export_where_it_stays_even_without_a_plain_boot():
     state, _ = study(1, 260)
-    assert state.best is None and re.search(r"checked for export\. Your launch gave [\d,.]+ ", text_of(state))
+    assert state.best is state.history.trials[0] and not state.history.confirmed()
+    assert "no plain boot has stressed it" in export(Result(state), state.best, "yaml")
 
 
 def test_the_summary_has_one_column_and_one_figure_where_the_launch_stays():

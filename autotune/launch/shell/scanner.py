@@ -19,7 +19,7 @@ from autotune.launch.shell.tree import (
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 WORD_ENDS = " \t\n|&;()<>"
-_MOST_PARTS = 60_000
+_MOST_PARTS = 30_000
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
 _PLAIN = re.compile(r"""[^ \t\n|&;()<>\\'"`${}\[\]/:~?]+|.""", re.DOTALL)
 

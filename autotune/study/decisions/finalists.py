@@ -21,6 +21,7 @@ from autotune.study.verdict import Finalist
 
 _MOST_WEIGHED = 32
 _CLOSE = 0.85
+"""The share of the leader's speed from which an abandoned trial may yet tie with it."""
 _OPEN_CHANCE = 0.2
 """The chance of a gain that matters, from which a trial behind the baseline is worth confirming."""
 
@@ -60,29 +61,38 @@ def closing_settings(now: Situation) -> Settings | None:
         return shot.settings if (shot := long_shot(search, budget)) else None
     assert history.reference
     best = _tidiest(search, budget, leader)
-    # Any of these may turn out worse, so there must be time to confirm the leader after all.
     going_back = _time_to_make_safe(search, best).likely
-    held = going_back + search.costs.plain_boot(history.reference).likely
-    lossy = lossy_changes(search, best.settings)
+    # Any of these may turn out worse, so there must be time to confirm the leader after all. Once a launch is safe,
+    # making its gain sure comes first.
+    pair = search.costs.plain_boot(best) + search.costs.plain_boot(history.reference)
+    has_safe = bool(history.confirmed() - {history.reference.number})
+    held = going_back + (3 * pair.likely if has_safe else search.costs.plain_boot(history.reference).likely)
     wanted = [
         (_tidied(search, leader, measured_only=False), held),
-        (_tidied(search, leader, measured_only=True), 0),
-        (_as_one_server(search, best), 2 * held),
-        (search.to_boot(undone(search, best.settings, lossy)) if lossy else None, held),
+        (_tidied(search, leader, measured_only=True), held * has_safe),
+        (_as_one_server(search, best), going_back + 2 * pair.likely),
+        (_lossless_twin(search, best), going_back + pair.likely),
     ]
     for settings, seconds_after in wanted:
-        if settings is None or not _is_unmeasured(search, settings, best):
-            continue
-        if not search.rules.allow(settings, now.problem.deployment.shape(settings)):
-            continue
-        own = search.costs.plain_boot(settings, leader.context or 1)
-        if (
-            own.likely + seconds_after <= budget.left
-            if seconds_after
-            else own.high <= budget.left or own.likely <= going_back
-        ):
-            return settings
+        if settings is not None and _is_unmeasured(search, settings, best):
+            own = search.costs.plain_boot(settings, leader.context or 1)
+            # Where it cannot be worse than the leader, it may take the place of the leader's own plain boot.
+            in_its_place = not seconds_after and own.likely <= going_back
+            if in_its_place or (own.likely + seconds_after if seconds_after else own.high) <= budget.left:
+                return settings
     return None
+
+
+def _lossless_twin(search: Search, trial: Trial) -> Settings | None:
+    """The trial without its lossy changes, if that promises to beat every lossless trial so far."""
+    posterior, lossy = search.posterior, lossy_changes(search, trial.settings)
+    twin = search.to_boot(undone(search, trial.settings, lossy))
+    point, rival = posterior.features(twin), _best_lossless(search) or search.history.reference
+    if not (lossy and rival and search.rules.allow(twin, point.shape)):
+        return None
+    if search.problem.objective.scores_workload:
+        return twin if rival.miss or posterior.ahead([point], of=rival).mean[0] > TIE else None
+    return twin if math.log(max(posterior.context(point.shape), 1) / (rival.context or 1)) > TIE else None
 
 
 def _is_unmeasured(search: Search, settings: Settings, leader: Trial) -> bool:
@@ -108,7 +118,11 @@ def _leader(search: Search, budget: Budget) -> Trial | None:
     if leader.number in safe:
         return leader
     if checked:
-        worth_changing = posterior.lead(leader, checked) > TIE and _has_time_to_confirm(search, budget, leader)
+        # The search's leader owes part of its lead in speed to luck.
+        exact = search.problem.objective.exact_ratio(leader, checked)
+        worth_changing = posterior.lead(leader, checked) > TIE * (1 if exact else 2) and _has_time_to_confirm(
+            search, budget, leader
+        )
         return leader if worth_changing else checked
     if first_plain_boot(search, leader).high <= budget.deadline:
         return leader
@@ -170,7 +184,8 @@ def _time_to_make_safe(search: Search, trial: Trial) -> Seconds:
 
 def _has_time_to_confirm(search: Search, budget: Budget, trial: Trial) -> bool:
     assert search.history.reference
-    return (first_plain_boot(search, trial) + search.costs.plain_boot(search.history.reference)).high <= budget.left
+    pair = search.costs.plain_boot(trial) + search.costs.plain_boot(search.history.reference)
+    return (first_plain_boot(search, trial) + pair).likely <= budget.left
 
 
 def _gain_in_time(search: Search, budget: Budget, trial: Trial) -> float:

@@ -1,5 +1,6 @@
 """Reading the results of a confirmation from its plain boots."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -39,23 +40,22 @@ class Contender:
         # A baseline that misses a limit is still what the others are measured against.
         return "failed" if ruled_out or (self.trial.miss and self.trial is not history.reference) else "unchecked"
 
-    def speeds(self, objective: Objective, outcomes: list[Boot] | list[Outcome]) -> Speeds:
+    def speeds(self, objective: Objective, outcomes: Sequence[Outcome]) -> Speeds:
         gpus = self.state.problem.gpus(self.trial.settings)
         return [[objective.mean_speed([m], gpus) for m in outcome.measurements] for outcome in outcomes]
 
 
 def gain_over(ours: Contender, theirs: Contender, search_noise: Noise | None = None) -> Gain:
-    """Our gain over them, by the plain boots of both. Until both have one, all their other boots stand in.
+    """Our gain over them, by the plain boots of both. Until both have one, the search stands in.
 
     `search_noise` is the noise between the boots of the whole study. It is used until each side has two plain boots.
     """
     objective, pairs = ours.state.problem.objective, min(len(ours.boots), len(theirs.boots))
     if exact := objective.exact_ratio(ours.trial, theirs.trial):
         return Gain.exactly(exact)
-    speeds = (side.speeds(objective, side.boots if pairs else _stand_ins(side)) for side in (ours, theirs))
-    mine, other = speeds
-    usable = pairs < 2 and not ours.state.calibration.shortened
-    return estimate_gain(mine, other, search_noise if usable else None).but(boots=pairs)
+    own, other = (ours.boots, theirs.boots) if pairs else _stand_ins(ours, theirs)
+    noise = search_noise if pairs < 2 and not ours.state.calibration.shortened else None
+    return estimate_gain(ours.speeds(objective, own), theirs.speeds(objective, other), noise).but(boots=pairs)
 
 
 def find_out(state: State, search: Search, finalist: Finalist) -> Finding:
@@ -96,7 +96,9 @@ def baseline_of(state: State, search: Search) -> Baseline:
     return baseline.but(misses_limit="surely" if surely else "maybe")
 
 
-def _stand_ins(side: Contender) -> list[Outcome]:
-    """A trial's own measurements, and its plain boots unless those served other lengths than the search."""
-    plain = [] if side.state.calibration.shortened else side.state.history.proofs(side.trial)
-    return [side.trial, *(boot for boot in plain if boot.number != side.trial.boot)]
+def _stand_ins(ours: Contender, theirs: Contender) -> tuple[Sequence[Outcome], Sequence[Outcome]]:
+    """The boots to compare while one side has no plain boot that counts."""
+    if ours.state.calibration.shortened:
+        return [ours.trial], [theirs.trial]  # Plain boots serve other lengths than the search did.
+    # A finalist was chosen for doing well in the search, so that measurement flatters it.
+    return ours.state.history.proofs(ours.trial), theirs.state.history.proofs(theirs.trial) or [theirs.trial]

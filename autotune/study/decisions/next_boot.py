@@ -102,7 +102,7 @@ def missing_seconds(now: Situation, sampler: Sampler, gpus: Availability) -> flo
         return 0
     held = reserve(now.search, now.budget)
     hopeful = next((candidate for candidate in sampler.candidates() if _is_hopeful(now, gpus, held, candidate)), None)
-    if hopeful is None or held.has_gain:
+    if hopeful is None or (held.has_gain and held.safe.likely <= now.budget.left):
         return 0
     return max(least_study(now.search, hopeful).likely - now.budget.left, 0)
 
