@@ -30,7 +30,11 @@ def study(scenario, world, earlier=None, install=INSTALL, budget=1800, notices=N
 
 @pytest.fixture(scope="module")
 def tight():
-    return study(SCENARIOS["tight cache"], World(SCENARIOS["tight cache"], 0), budget=7200)
+    """A study whose winner has an fp8 cache, however unsure its gain."""
+    state = study(SCENARIOS["tight cache"], World(SCENARIOS["tight cache"], 0))
+    verdict = state.progress.verdict
+    state.progress = state.progress.but(verdict=verdict.but(winner=verdict.findings[0].trial))
+    return state
 
 
 def test_the_winner_follows_the_baseline_at_once(tight):

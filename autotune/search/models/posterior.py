@@ -101,6 +101,8 @@ class Posterior:
 
     def speed(self, trial: Trial) -> float:
         """The logarithm of the trial's speed, with the luck of its own measurements discounted."""
+        if trial.number not in self._means:  # Of very many trials, only some are fitted.
+            self._means[trial.number] = float(self._surrogate.predict([self.features_of(trial)]).mean[0])
         return self._means[trial.number]
 
     def ahead(self, points: Sequence[Features], of: Trial) -> Prediction:

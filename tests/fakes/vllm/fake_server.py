@@ -116,7 +116,8 @@ class FakeServer:
 
     async def stream(self, body, writer):
         self.streamed += 1
-        if self.fault == "crash" and self.streamed > 2:
+        is_long = len(body.get("prompt", "")) > 0.9 * self.length
+        if (self.fault == "crash" and self.streamed > 2) or (self.fault == "crash_long" and is_long):
             print(faults.log_of("logs/runtime_oom_long_prompt"), flush=True)
             os._exit(1)
         await asyncio.sleep(3600 * (self.fault == "hang_request"))
