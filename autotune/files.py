@@ -14,7 +14,7 @@ import yaml
 from autotune.errors import InputError
 
 TYPED_FILE_LIMIT = 2**20
-_MOST_VALUES, _MOST_DEPTH = 100_000, 64
+_MOST_VALUES, _MOST_DEPTH = 30_000, 64
 
 
 class _Decimal(float):

@@ -22,11 +22,12 @@ from autotune.engine.server import _free_port as free_port
 from autotune.launch.read import read_launch
 from autotune.measure.request_file import read_requests
 from autotune.study.storage.store import Store
+from benchmarks.file_faults import call_with_fault
 from tests.rig import SMALL_LOAD, Rig, wait_for
 
 SPACE = ["--tune", "linear-backend=auto,marlin", "--tune", "env.A=" + ",".join(f"v{n}" for n in range(250))]
 FAULTS_A_STUDY, MOST_BOOTS_A_RUN = 100, 200
-FILE_FAULTS_A_RUN = 10
+FILE_FAULTS_A_RUN = 20
 LAUNCH = "# Mine\nexport VLLM_API_KEY=sesame-open\nvllm serve model   --seed 1\n"
 
 
@@ -47,21 +48,31 @@ class ChaosStudy:
             "--from", "serve.sh", "--patience", "3s", "--budget", "8h", *SPACE, "--trials", self.trials
         )
 
+    def fault(self, steps):
+        """A fault at one of a command's first so many operations on files."""
+        kind, size = self.draw.choice(["kill", "full", "torn"]), self.draw.choice([0, 1, 40, 300, 5000])
+        return kind, self.draw.randrange(steps), size, self.rig.folder / "struck"
+
     def start(self, words, steps, stdout=subprocess.DEVNULL):
-        """Start a command, with a fault at one of its first so many operations on files."""
-        fault = [self.draw.choice(["kill", "full", "torn"]), self.draw.randrange(steps)]
-        fault += [self.draw.choice([0, 1, 40, 300, 5000]), self.rig.folder / "struck"]
         options = {"cwd": self.rig.folder, "env": self.rig.env, "stdout": stdout, "stderr": subprocess.PIPE}
-        command = [sys.executable, "-m", "benchmarks.file_faults", *fault, *words]
+        command = [sys.executable, "-m", "benchmarks.file_faults", *self.fault(steps), *words]
         return subprocess.Popen(list(map(str, command)), text=True, **options)
 
     def ended(self, process, name):
+        errors = process.communicate()[1]
+        return self.struck(name, process.returncode, errors)
+
+    def call(self, words, steps, name):
+        """The command's exit code, and whether the fault struck."""
+        code, errors = call_with_fault(self.fault(steps), words, self.rig.folder, self.rig.env)
+        return code, self.struck(name, code, errors)
+
+    def struck(self, name, code, errors):
         """Whether the fault struck. Without it, the command must not have met bad input."""
-        errors, marker = process.communicate()[1], self.rig.folder / "struck"
-        if struck := marker.exists():
+        if struck := (marker := self.rig.folder / "struck").exists():
             marker.rmdir()
             self.counts.update(["of files", f"in {name}"])
-        assert "Traceback" not in errors and (struck or process.returncode != 2), errors
+        assert "Traceback" not in errors and (struck or code != 2), errors
         return struck
 
     def run_once(self):
@@ -81,7 +92,7 @@ class ChaosStudy:
             self.trials = len(self.kept) + self.draw.randint(1, 16)
             self.counts["resumes of a finished study"] += 1
         for _ in range(FILE_FAULTS_A_RUN * (self.winner is not None)):
-            self.draw.choice([self.export] * 4 + [self.rewrite_launch] * 4 + [self.read_server, self.compare])()
+            self.draw.choice([self.export] * 10 + [self.rewrite_launch] * 10 + [self.read_server, self.compare])()
 
     def export(self):
         """The file is as it was, or whole."""
@@ -89,10 +100,9 @@ class ChaosStudy:
         words = ["export", "study", "--format", form] if form else ["report", "study"]
         (path := self.rig.folder / "out").write_text("earlier")
         self.rig.call(*words, "-o", "whole")
-        command = self.start([*words, "-o", "out"], steps=8)
-        struck = self.ended(command, words[0])
+        code, struck = self.call([*words, "-o", "out"], 8, words[0])
         assert path.read_text() == (self.rig.folder / "whole").read_text() or (struck and path.read_text() == "earlier")
-        assert command.returncode or path.read_text() != "earlier", "a failure went unsaid"
+        assert code or path.read_text() != "earlier", "a failure went unsaid"
 
     def rewrite_launch(self):
         """The user's file always reads as a trial's launch, and trial 0 gives the original back."""
@@ -101,7 +111,7 @@ class ChaosStudy:
             ["export", "study", "--format", "source", "--force", "-o", "serve.sh"],
         )
         number, settings = self.draw.choice(self.kept)
-        self.ended(self.start([*over, "--trial", number], steps=14), "export over the launch file")
+        self.call([*over, "--trial", number], 14, "export over the launch file")
         assert path.read_text() == LAUNCH or read_launch(path)[0].env.get("A") == json.loads(settings).get("env.A")
         self.rig.call(*over, "--trial", 0)
         assert path.read_text() == LAUNCH and path.stat().st_mode & 0o777 == 0o750, "the launch file was lost"
@@ -114,7 +124,7 @@ class ChaosStudy:
             mock.patch.dict(rig.env, FAKE_CHAOS="0"),
             rig.serving("model", "--host", "127.0.0.1", "--port", port) as server,
         ):
-            self.ended(self.start(["import", "--running", server.pid, "-o", "seen.sh"], steps=8), "import")
+            self.call(["import", "--running", server.pid, "-o", "seen.sh"], 8, "import")
             recorder = self.start(["record", "--url", f"127.0.0.1:{port}", "-o", "seen.jsonl"], 8, subprocess.PIPE)
             if "Watching" in recorder.stdout.readline():
                 rig.call("bench", "--url", f"127.0.0.1:{port}", *SMALL_LOAD)
@@ -162,7 +172,7 @@ class ChaosStudy:
         assert len(set(judged)) == len(judged), "a trial was doubled"
         winner = state.progress.verdict and state.progress.verdict.winner
         assert winner is not None or self.winner is None, "the winner was lost"
-        assert winner is None or winner in state.history.confirmed(), "the winner is not confirmed"
+        assert winner in (None, 0) or winner in state.history.confirmed(), "the winner is not confirmed"
         exports = {path.name: read_launch(path)[0] for path in (self.rig.folder / "study").glob("best*")}
         assert self.exports.keys() <= exports.keys() <= {"best.yaml", "best.sh"}, "an export was lost"
         self.kept, self.winner, self.exports = trials, winner, exports

@@ -6,6 +6,8 @@ A full disk is the kernel's limit on the size of files, set to BYTES, so writes 
 kernel kills the process in the middle of such a write. The folder MARKER is made once the fault has struck.
 """
 
+import importlib
+import multiprocessing
 import os
 import resource
 import runpy
@@ -34,6 +36,29 @@ def inject(fault, step, size, marker):
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     sys.addaudithook(on_event)
+
+
+def call_with_fault(fault, words, cwd, env):
+    """The same in a forked process, which is far quicker. Returns its exit code and its standard error."""
+    context = multiprocessing.get_context("forkserver")
+    reader, writer = context.Pipe(duplex=False)
+    (process := context.Process(target=_become_command, args=(fault, words, cwd, env, writer))).start()
+    writer.close()
+    with reader, open(reader.fileno(), closefd=False) as errors:
+        said = errors.read()
+    process.join()
+    return process.exitcode, said
+
+
+def _become_command(fault, words, cwd, env, errors):
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(errors.fileno(), 2)
+    sys.argv, sys.dont_write_bytecode = ["autotune", *map(str, words)], True
+    inject(*fault)
+    importlib.import_module("autotune.cli.main").main()
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def test_line_ends_marks_and_blank_rows_change_nothing(tmp_path, kind):
         ("space", "max-num-seqs: [1]", "Flags go under `knobs:`"),
         ("space", "knobs:\n  a: {min: 1, max: 1000000000}", "the limit is 256"),
         ("space", "knobs:\n  a: !!python/object/apply:os.getcwd []", "line 2"),
-        ("space", "a: &a [1, *a]", "limit of 100,000 values"),
+        ("space", "a: &a [1, *a]", "limit of 30,000 values"),
         ("workload", '{"prompt": "a"}\n\n{"prompt": }', "line 3"),
         ("workload", '[\n{"prompt": "a"},\n{"text": 1}\n]', "line 3"),
     ],
