@@ -265,3 +265,15 @@ def test_a_printed_command_is_not_wrapped_and_plan_gives_an_estimate(rig):
     output = rig.call("run", "model", "--out", folder, *SMALL_LOAD, "--trials", "1").stdout
     assert f"\n  autotune resume {folder} --" in output and "1 trial on 2 boots" in output
     assert "Estimate" in rig.call("plan", "model").stdout
+
+
+@pytest.mark.slow
+def test_a_long_context_is_priced_by_a_longer_prompt_than_the_workload_has(rig):
+    rig.set_model(max_position_embeddings=131_072, num_hidden_layers=4)
+    rig.env["FAKE_STEP"] = "0.02"
+    rows = (json.dumps({"prompt": [number + 5] * 16, "max_tokens": 4}) for number in range(16))
+    (rig.folder / "tiny.jsonl").write_text("\n".join(rows))
+    options = ["--workload", "tiny.jsonl", "--concurrency", "4", "--budget", "90s", "--out", "study"]
+    rig.call("run", "model", *options, *EAGER)
+    history = Store.open(rig.folder / "study").load().history
+    assert history.boots[0].long_prompt.prompt_tokens > 500 and rig.show()["best"]["confirmed"]

@@ -57,7 +57,7 @@ def test_a_side_that_does_not_boot_is_explained_and_tried_again(files):
     files.fault("captured/v026_weights_oom", {"enforce-eager": True})
     failed = files.call("compare", "graphs.sh", "eager.sh", *SMALL_LOAD, code=1).stdout
     assert "B fails (weights_oom)" in failed and "boot-0.log" in failed
-    shown = compare(files, "eager.sh", "graphs.sh", *SMALL_LOAD)
+    shown = compare(files, "eager.sh", "graphs.sh", *SMALL_LOAD, code=3)
     assert (shown["ratio"], shown["a"]["cause"], shown["a"]["score"]) == (None, "weights_oom", None)
     del files.env["FAKE_FAULTS"]
     mended = files.call("compare", "graphs.sh", "eager.sh", *SMALL_LOAD, code=1).stdout
@@ -65,13 +65,52 @@ def test_a_side_that_does_not_boot_is_explained_and_tried_again(files):
 
 
 @pytest.mark.slow
-def test_wrong_answers_fail_unless_the_checkpoints_differ(files):
+def test_wrong_answers_fail_wherever_the_checkpoint_is(files):
     files.fault("garbage", {"max-model-len": 1024})
-    shown = compare(files, "eager.sh", "graphs.sh", *SMALL_LOAD, code=1)
-    assert (shown["summary"], shown["b"]["cause"]) == ("B answers wrongly.", "wrong_output")
-    shutil.copytree(files.folder / "model", files.folder / "tuned")
-    (files.folder / "tuned.sh").write_text("vllm serve tuned --max-model-len 1024")
-    assert "does not count against B" in files.call("compare", "eager.sh", "tuned.sh", *SMALL_LOAD).stdout
+    (files.folder / "model/model.safetensors").write_bytes(b"weights")
+    shutil.copytree(files.folder / "model", files.folder / "copy")
+    (files.folder / "copy.sh").write_text("vllm serve copy --max-model-len 1024")
+    for b in ("graphs.sh", "copy.sh"):
+        shown = compare(files, "eager.sh", b, *SMALL_LOAD, code=1)
+        assert (shown["summary"], shown["b"]["cause"]) == ("B answers wrongly.", "wrong_output")
+    (files.folder / "copy/model.safetensors").write_bytes(b"another")
+    shown = compare(files, "eager.sh", "copy.sh", *SMALL_LOAD, code=1)
+    assert shown["verdict"] == "failed" and not any("baseline" in warning for warning in shown["warnings"])
+
+
+@pytest.mark.slow
+def test_a_side_that_has_failed_never_yields_a_pass(files):
+    files.env["FAKE_STEP"] = "0.004"
+    files.fault("sigkill", {"seed": 1}, boots=list(range(2, 20)))
+    (files.folder / "a.sh").write_text("vllm serve model --max-model-len 1024 --seed 1")
+    shown = compare(files, "a.sh", "graphs.sh", *SMALL_LOAD, "--tolerance", "60%", code=3)
+    assert shown["a"]["cause"] and shown["a"]["boots"] == 1 and "A fails" in shown["summary"]
+
+
+@pytest.mark.slow
+def test_other_weights_make_a_new_comparison(files):
+    (weights := files.folder / "model/model.safetensors").write_bytes(b"weights")
+    assert compare(files, "eager.sh", "graphs.sh", *SMALL_LOAD)["verdict"] == "better"
+    weights.write_bytes(b"damaged")
+    files.fault("unknown", {"max-model-len": 1024})
+    assert compare(files, "eager.sh", "graphs.sh", *SMALL_LOAD, code=1)["verdict"] == "failed"
+
+
+@pytest.mark.slow
+def test_todays_launch_file_and_the_full_context_count_for_a_study(files):
+    files.call("run", "--from", "eager.sh", "--out", "study", *SMALL_LOAD, "--tune", "enforce-eager=false")
+    slower = files.folder / "bin/slower/vllm"
+    slower.parent.mkdir()
+    slower.write_text(f'#!/bin/sh\nFAKE_STEP=0.02 exec {files.folder}/bin/vllm "$@"\n')
+    slower.chmod(0o755)
+    launch = (files.folder / "eager.sh").read_text()
+    (files.folder / "eager.sh").write_text(launch.replace("vllm", str(slower)) + " --seed 3")
+    shown = compare(files, "study", code=1)
+    assert shown["verdict"] == "worse" and shown["differences"]["command"]["b"] == str(slower)
+    assert any("has changed in --seed" in warning for warning in shown["warnings"])
+    (files.folder / "eager.sh").write_text(launch)
+    files.fault("crash_long")
+    assert compare(files, "study", code=1)["verdict"] == "failed"
 
 
 @pytest.mark.slow

@@ -104,10 +104,16 @@ def trial_to_profile(now: Situation, boot: Boot) -> Trial | None:
 
 
 def prompt_to_time(now: Situation, context: int, longest_timed: int) -> int | None:
-    """The winner must serve a prompt of full length, and short ones say little about how long that takes."""
+    """The length of the next prompt to time, in order to price the prompt of full length that a winner must serve.
+
+    A short prompt's time is mostly overhead, which overprices longer ones. So one is tried on the low estimate.
+    """
     costs, total = now.search.costs, now.budget.total
     lengths = (context >> halvings for halvings in range(context.bit_length()))
     length = next((n for n in lengths if costs.long_prompt(n).likely <= _PROBE_SHARE * total), 0)
+    longer = min(4 * max(longest_timed, round(now.search.workload.mean_prompt)), context)
+    if length < longer and costs.long_prompt(longer).low <= _MATTERS_SHARE * total:
+        length = longer
     matters = costs.long_prompt(context).high >= _MATTERS_SHARE * total
     return length if matters and length >= max(2 * longest_timed, 64) else None
 

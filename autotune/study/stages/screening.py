@@ -18,7 +18,7 @@ from autotune.study.stages.calibration import calibrate_workload
 from autotune.study.stages.server import RunningServer
 from autotune.study.view import StudyView
 
-_MOST_TIMED_PROMPTS = 3
+_MOST_TIMED_PROMPTS = 6
 
 
 class Screening:
