@@ -84,7 +84,7 @@ def set_up(sources: Sequence[str], options: dict[str, Any], locks: GpuLocks) -> 
 
 
 def _tolerance(typed: object) -> float:
-    """A bare number could be a share or a percentage, so only zero goes without its sign."""
+    """The tolerance as a share. It needs its percent sign, since a bare number could be either."""
     text = str(typed).strip()
     try:
         share = float(text.removesuffix("%")) / 100
@@ -171,7 +171,7 @@ def _check_alone(one: _Named, options: dict[str, Any]) -> None:
 
 
 def _machines(named: Sequence[_Named], allowance: Allowance, locks: GpuLocks) -> list[Machine]:
-    """B gets the GPUs that A got, whichever its own launch names."""
+    """The machine of each side. B gets the GPUs that A got, whichever its own launch names."""
     gpu = next(filter(None, (one.definition.gpu for one in named)), None)
     machines: list[Machine] = []
     for one in named:
@@ -186,7 +186,7 @@ def _machines(named: Sequence[_Named], allowance: Allowance, locks: GpuLocks) ->
 
 
 def _common_workload(leading: Definition, named: Sequence[_Named], deployments: Sequence[Deployment]) -> Workload:
-    """It has real text if either side speculates, and fits the shorter context as far as its lengths are free."""
+    """The workload for both sides. It has real text if either speculates, and fits the shorter context if it may."""
     workload = leading.workload.but(natural=any(one.definition.workload.natural for one in named))
     contexts = list(filter(None, (deployment.shape({}).length for deployment in deployments)))
     if contexts and leading.objective.scores_workload:
@@ -206,14 +206,17 @@ def _side(name: str, one: _Named, definition: Definition, machine: Machine, allo
 
 
 def _unknown_flags(definition: Definition, install: Install) -> Failure | None:
-    """A study drops them, since it exports another launch. Here it is the user's own that must start."""
+    """The failure of a launch with flags that this vLLM lacks.
+
+    A study would drop them, but this launch must start as it is.
+    """
     unknown = [flag for flag in definition.launch.args if not full_flag_name(flag, install)]
     evidence = " ".join(f"vLLM {install.version} has no --{flag}: {advice_on_flag(flag)}." for flag in unknown)
     return Failure(cause=Cause.UNKNOWN_FLAG, evidence=evidence) if unknown else None
 
 
 def _stored_side(one: _Named, today: Side) -> Side:
-    """Today's side is given the very requests that the study sent."""
+    """Side A, from a study's stored figures. Today's side is given the very requests that the study sent."""
     study = one.study
     assert study
     share = 1 if study.problem.objective.chooses_load else _load_share(study)
@@ -222,7 +225,7 @@ def _stored_side(one: _Named, today: Side) -> Side:
 
 
 def _notices(sides: Sequence[Side], named: Sequence[_Named]) -> list[str]:
-    """One that holds for a single side begins with its name."""
+    """The notices of both sides. One that holds for a single side begins with that side's name."""
     told = [[text for text in one.notices if not text.startswith("Dropped --")] for one in named]
     each = ((side, text) for side, texts in zip(sides, told, strict=True) for text in texts)
     return list(dict.fromkeys(text if all(text in t for t in told) else f"{side.name}: {text}" for side, text in each))

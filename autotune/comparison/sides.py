@@ -19,12 +19,12 @@ class Side:
     """The launch file or the study, as the user named it."""
     state: State
     settings: Settings = field(default_factory=dict)
-    """They hold what a launch cannot: its number of replicas."""
+    """The number of replicas, which a launch cannot hold."""
     folder: Path | None = None
     stored: bool = False
-    """It is a study's winner as that study measured it, and is never booted."""
+    """Whether this is a study's winner as that study measured it, which is never booted."""
     refusal: Failure | None = None
-    """It is known not to start, without a boot."""
+    """A failure that is known without a boot."""
 
     @property
     def deployment(self) -> Deployment:

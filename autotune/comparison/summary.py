@@ -131,7 +131,7 @@ def _basis(pair: Pair, verdict: Verdict) -> str:
 
 
 def _measured_rows(pair: Pair) -> list[Row]:
-    """A side that has not served has dashes."""
+    """The table's rows of kernels and figures. A side that has not served has dashes."""
     served = [side for side in (pair.a, pair.b) if side.boots]
     if not served:
         return []
@@ -196,7 +196,7 @@ def _today(pair: Pair) -> list[str]:
 
 
 def _describe(side: Side) -> dict[str, Any]:
-    """It has the figures that `show --json` gives for a trial, which are null where the side has not served."""
+    """A side as JSON, with the figures that `show --json` gives for a trial. They are null if it has not served."""
     boots, failure = side.boots, side.failure
     trial = Result(side.state).describe(side.trial) if side.trial and boots else {}
     facts = boots[0].facts if boots else side.failed_boot.facts if side.failed_boot else Facts()

@@ -13,20 +13,20 @@ from autotune.study.decisions.findings import gain_over
 Status = Literal["better", "no_worse", "worse", "failed", "inconclusive"]
 
 _STORED_LUCK = 1.5
-"""The stored figure may have been so many standard errors too high."""
+"""The number of standard errors by which a stored figure may have been too high."""
 
 
 @dataclass(frozen=True)
 class Verdict:
     status: Status
     gain: Gain | None = None
-    """It is B over A, and more than 1 is better."""
+    """B over A, where more than 1 is better."""
     allowance: float = 0
-    """B may be behind by this share more than the tolerance, since A's figures are from another day."""
+    """The share by which B may be behind on top of the tolerance, since A's figures are from another day."""
     missed: str = ""
-    """B misses this limit, and A keeps it."""
+    """A limit that B misses and A keeps."""
     clear: bool = False
-    """More boots would not change it."""
+    """Whether more boots would leave the verdict as it is."""
 
 
 def judge(pair: Pair) -> Verdict:

@@ -16,7 +16,7 @@ _EARLIER_BEST = 12
 _SMALL_SPACE = 400
 """A space of up to so many points is weighed whole."""
 _MOST_NEIGHBOURS = 128
-"""Where a setting has more, they are sampled, so that a proposal stays quick."""
+"""The most neighbours of one setting that are weighed. More are sampled, so that a proposal stays quick."""
 
 
 def best_candidates(search: Search) -> list[Candidate]:

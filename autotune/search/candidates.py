@@ -15,7 +15,7 @@ _MOST_WINNER_BOOTS = 3
 
 
 class Admission:
-    """It turns offered settings into candidates, each once, and leaves out what is booted or running."""
+    """A filter that turns offered settings into candidates, each once, and leaves out what is booted or running."""
 
     def __init__(self, search: Search) -> None:
         self._search, self._offered = search, set(search.booted)
@@ -39,7 +39,7 @@ class Admission:
         )
 
     def _boot_identity(self, settings: Settings) -> object:
-        """It is equal for settings that one boot can measure."""
+        """A key that is equal for settings that one boot can measure."""
         point = self._search.posterior.features(settings)
         if self._search.problem.can_screen:
             return point.key.choices, point.key.outside_the_space, point.shape.prefill_graphs, point.shape.draft_depth

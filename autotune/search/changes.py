@@ -26,7 +26,7 @@ class Contribution:
     """What changes bring, as measured in pairs of trials that differ in nothing else. More than 1 is better."""
 
     knobs: tuple[str, ...]
-    """It names more than one where the changes were never measured apart."""
+    """The knob that changed, or several if they were never measured apart."""
     speed: float
     context: float
     keeps_limits: bool

@@ -20,15 +20,15 @@ class Earlier(Record):
     """What differs between the two studies, in words."""
     winner: Settings = Field(default_factory=dict)
     repair: Settings = Field(default_factory=dict)
-    """It made the earlier launch boot."""
+    """The settings that made the earlier launch boot."""
     workload: Workload | None = None
     trials: tuple[Trial, ...] = ()
     boots: tuple[Boot, ...] = ()
-    """These three hold the results and the failures that still say something."""
+    """The earlier results and failures that still say something, in this field and the two before it."""
     correlation: float = 0
     """Between what a setting did to the speed then, and what it does now."""
     failures_hold: bool = False
-    """No change could have cured them. Otherwise they only make a setting less likely to serve."""
+    """Whether no change could have cured the earlier failures. If one could, they only make a setting less likely."""
     accepted_drafts: dict[str, tuple[float, ...]] = Field(default_factory=dict)
     new_values: tuple[tuple[str, str], ...] = ()
     """The earlier vLLM or GPU lacked these, each a knob and the text of its value."""

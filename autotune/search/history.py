@@ -36,7 +36,7 @@ class Step(StrEnum):
 
 class Proposal(Record):
     settings: Settings
-    """These are the settings of the first trial on this boot."""
+    """The settings of the first trial on this boot."""
     booted: Settings
     """The same, perhaps with higher batch limits, so that lower ones can be screened."""
     reason: str = ""
@@ -44,12 +44,12 @@ class Proposal(Record):
     profile: bool = False
     import_ahead: bool = False
     slices: tuple[Settings, ...] = ()
-    """It is a survey, with a slice for each of these changes to `settings`. The first changes nothing."""
+    """For a survey, the changes to `settings` that each get a slice. The first changes nothing."""
     slice_batch: int = 0
     stressed: bool = False
-    """It is a plain boot that confirms its own trial."""
+    """Whether this is a stressed plain boot that yields a new trial."""
     checks: tuple[int, ...] = ()
-    """It is a control: if it fails, these boots failed through no fault of their settings."""
+    """For a control, the failed boots that it checks. If it fails too, their settings were not to blame."""
     retry_of: int | None = None
     faults: int = 0
     """How often the machine has failed under this proposal."""
@@ -60,7 +60,7 @@ class Outcome(Record):
 
     measurements: tuple[Measurement, ...] = ()
     proof: Measurement | None = None
-    """This measurement served prompts that fill the context."""
+    """The measurement of prompts that fill the context."""
     context: int | None = None
     failure: Failure | None = None
     violations: dict[str, float] = Field(default_factory=dict)
@@ -83,7 +83,7 @@ class Trial(Outcome):
     number: int
     settings: Settings
     boot: int | None = None
-    """It is None where the rules knew the outcome without a boot."""
+    """The boot that measured it. None where the rules knew the outcome without one."""
     score: float | None = None
     gpu_seconds: float = 0
     """The whole study had spent so many when this trial ended."""
@@ -94,11 +94,11 @@ class Profile(Record):
 
     trial: int
     gpu_seconds: GpuSeconds
-    """It is empty where vLLM gave no profile."""
+    """The GPU's time by kind of kernel. Empty where vLLM gave no profile."""
     seconds: float
     """The same load took so long without the profiler."""
     ungraphed_share: float = 0
-    """Its decoding had CUDA graphs, and about this share of its time went to reading prompts without any."""
+    """The share of the time that went to reading prompts without CUDA graphs, where decoding had them."""
 
 
 class Slice(Record):
@@ -110,7 +110,7 @@ class Slice(Record):
 
 
 class Boot(Outcome):
-    """Its own outcome is that of a finalist. A search boot's measurements belong to its trials."""
+    """One start of a server. A plain boot holds its own measurements, and a search boot's belong to its trials."""
 
     number: int
     proposal: Proposal
@@ -121,7 +121,7 @@ class Boot(Outcome):
     facts: Facts = Facts()
     served: bool = False
     screened: bool = False
-    """Its live limits worked."""
+    """Whether its batch limits could be changed while it ran."""
     stressed: bool = False
     neighbours: int = 0
     single_stream: Measurement | None = None
@@ -132,13 +132,13 @@ class Boot(Outcome):
     profile: Profile | None = None
     slices: tuple[Slice, ...] = ()
     steps: dict[Step, float] = Field(default_factory=dict)
-    """Each step after the boot itself took so many seconds."""
+    """The seconds of each step after booting."""
     overrules: bool = True
-    """Its failure rules out the trial that it confirms. That of an exported launch does not."""
+    """Whether its failure rules out the trial that it confirms. An exported launch is not ruled out."""
     started: float = 0
     boot_seconds: float = 0
     seconds: float | None = None
-    """It lasted so long from start to stop. This is None while it runs, and for good if the tuner was killed."""
+    """Its length from start to stop. None while it runs, and for good if the tuner was killed."""
     retry: Proposal | None = None
     """What to boot if this one yields no trial."""
 
@@ -152,7 +152,7 @@ class History:
         self.trials: list[Trial] = []
         self.boots: dict[int, Boot] = {}
         self.version = 0
-        """It grows with every change."""
+        """A counter that grows with every change."""
         self.excused: set[int | None] = set()
         """The boots that failed at a time when nothing would boot."""
         self.overruled: dict[int, Trial] = {}

@@ -36,18 +36,18 @@ class Objective(Record):
     min_context: int | None = None
     headroom: int = 0
     streams: int = 1
-    """So many requests of full length must fit at once."""
+    """The number of requests of full length that must fit at once."""
 
     option: ClassVar[str]
     direction: ClassVar[Literal["maximize", "minimize"]] = "maximize"
-    """It says which scores are better."""
+    """Whether higher or lower scores are better."""
     least_requests: ClassVar[int] = 1
     scores_workload: ClassVar[bool] = True
     """Whether the score comes from serving the workload. If not, it is the longest context that was served."""
     chooses_load: ClassVar[bool] = False
     """Whether the score is found by raising the load until a limit is missed."""
     score_label: ClassVar[str] = ""
-    """It names the score's row in the summary, unless another row shows the score already."""
+    """The name of the score's row in the summary. Empty if another row shows the score already."""
     speed_label: ClassVar[str] = "speed"
     merit_label: ClassVar[str] = "score"
     decimals: ClassVar[int] = 1

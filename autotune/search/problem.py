@@ -89,7 +89,7 @@ class Problem(Record):
         return Limits(shape.seqs, shape.tokens)
 
     def gpus(self, settings: Settings) -> int:
-        """Those of one server."""
+        """The number of GPUs of one server."""
         return self.deployment.shape(settings).gpus if self.deployment.gpus else 1
 
     def load_share(self, shape: Shape) -> float:
@@ -101,7 +101,7 @@ class Problem(Record):
         return math.ceil(workload.in_flight * self.load_share(shape) / shape.engines)
 
     def with_replicas(self, settings: Settings) -> Settings:
-        """Where layouts are compared, a candidate fills the GPUs with servers."""
+        """The settings with as many replicas as fill the GPUs, where layouts are compared."""
         space, deployment = self.space, self.deployment
         fills = (
             self.objective.compares_layouts and space.may_change(knobs.REPLICAS) and knobs.REPLICAS not in space.knobs

@@ -118,7 +118,7 @@ class _Remedies:
         }
 
     def _lean(self, tokens: int) -> Settings:
-        """No more sequences than the workload sends."""
+        """Batch limits that take little memory: these tokens, and no more sequences than the workload sends."""
         wanted = max(self._problem.workload.in_flight, self._problem.objective.streams)
         seqs = min(self._shape.seqs, 2 ** math.ceil(math.log2(wanted)))
         tokens = max(tokens, seqs, 256, self._facts.block_size or 0)

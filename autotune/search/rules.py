@@ -113,7 +113,7 @@ class Rules:
         return shape.all_gpus <= deployment.widest and deployment.attention_accepts_cache(settings)
 
     def fits(self, shape: Shape) -> bool:
-        """It tells whether the context fits the memory, and is False only when that is sure."""
+        """Whether the context may fit the memory. It is False only when that is sure."""
         if 0 < shape.length < self._floor:
             return False
         capacity = self._memory.capacity_at_best(shape) if self._memory.trusted else None

@@ -40,7 +40,7 @@ class Candidate:
     gpus: int
     context: int
     hidden_gain: float = 0
-    """This part of the gain is too small for one boot to show. It keeps a search going, and earns no priority."""
+    """The part of the gain that is too small for one boot to show. It keeps a search going, and earns no priority."""
 
     @property
     def rate(self) -> float:
@@ -49,14 +49,17 @@ class Candidate:
 
 
 class Search:
-    """It is a function of the problem and the history, with caches. So a resumed study goes on as it would have."""
+    """The search's models.
+
+    They follow from the problem and the history, so a resumed study goes on as it would have.
+    """
 
     def __init__(self, problem: Problem, history: History) -> None:
         self.problem, self.history = problem, history
         self.tried: set[str] = set()
         """The key of each trial's settings."""
         self.version = 0
-        """It grows whenever the models change."""
+        """A counter that grows whenever the models change."""
         self._posterior: Posterior | None = None
         self._tried_values: set[tuple[str, str]] = set()
         self._counted = 0
@@ -64,7 +67,7 @@ class Search:
         self.workload: Workload
 
     def update(self, workload: Workload, pace: Pace, pending: Sequence[Proposal] = ()) -> "Search":
-        """`pending` are the boots that still run."""
+        """Fit the models to the history. `pending` are the boots that still run."""
         problem, history = self.problem, self.history
         if (known := (history.version, id(problem), workload, pace, tuple(pending))) == self._known:
             return self
@@ -213,7 +216,7 @@ class Search:
         return not repeats or self._may_keep_limit(settings)
 
     def _known_drafters(self, begun: list[Settings]) -> set[str]:
-        """Those that have run on this text. Running without one counts as the empty name."""
+        """The drafters that have run on this text. Running without one counts as the empty name."""
         earlier = self.problem.earlier
         before = [trial.settings for trial in earlier.trials] if earlier.accepted_drafts else []
         shapes = map(self.problem.deployment.shape, [*begun, *before])

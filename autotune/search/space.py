@@ -24,7 +24,7 @@ class Knob(Record):
 class LeftOut(Record):
     knob: str
     values: tuple[Any, ...]
-    """It is empty where the whole knob is left out."""
+    """The values that are left out. Empty where the whole knob is."""
     reason: str
 
 
@@ -39,7 +39,7 @@ class Space(Record):
 
 
 def value_text(value: Any) -> str:
-    """This text shows a value, and tells values apart: Python holds True equal to 1."""
+    """A value as text, which also tells values apart where Python does not, such as True and 1."""
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 

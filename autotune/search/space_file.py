@@ -90,7 +90,7 @@ def _listed_values(listed: str) -> Iterator[Any]:
 
 
 def knob_name(typed: str) -> str:
-    """`env.NAME`, or a name in capitals with an underscore, is a variable. Anything else is a flag."""
+    """A typed name as a knob's. `env.NAME`, or capitals with an underscore, is a variable, and all else a flag."""
     typed = typed.strip()
     if match := re.fullmatch(r"(?i:env)[.:](\w+)|((?:VLLM|NCCL|PYTORCH|CUDA|TORCH|OMP)_[A-Z0-9_]+)", typed):
         return f"env.{match[1] or match[2]}"

@@ -10,17 +10,17 @@ from autotune.hardware.checkpoint import Checkpoint
 from autotune.search.history import Boot, History, Slice, settings_key
 
 _REFUSALS = (Cause.UNSUPPORTED_BACKEND, Cause.TOOLCHAIN, Cause.BROKEN_INSTALL)
-"""These come of the GPU, the install or a layer's shape, all of which the whole model shares with its slice."""
+"""The failures of a slice that hold for the whole model too: those of the GPU, the install or a layer's shape."""
 _MATRIX_FAMILIES = {gpu_time.LINEAR, gpu_time.EXPERTS}
 
 
 @dataclass(frozen=True)
 class Finding:
     kernel: Settings
-    """It sets the knobs of one family."""
+    """The values of the knobs of one family of kernels."""
     boot: int
     gpu_time: float | None = None
-    """It is a ratio to the time with the kernels that the survey started from."""
+    """The GPU time, as a ratio to that with the kernels that the survey started from."""
     failure: Failure | None = None
     refused: bool = False
     """The whole model would fail too."""

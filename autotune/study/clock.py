@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 class Clock:
     def __init__(self, now: Callable[[], float], spent: float) -> None:
-        """`now` is a monotonic clock, which simulated studies replace."""
+        """Count on from the seconds already spent. `now` is a monotonic clock, which simulated studies replace."""
         self._now, self._zero = now, now() - spent
 
     def elapsed(self) -> float:

@@ -19,7 +19,7 @@ from autotune.study.watcher import Watcher
 
 
 class Recorder:
-    """It is the study's only writer, and decides nothing."""
+    """The only writer of a study's state and store. It decides nothing."""
 
     def __init__(
         self,
@@ -74,7 +74,10 @@ class Recorder:
     def begin_boot(
         self, lease: Lease, proposal: Proposal, confirms: int | None = None, asked: AskedTrial | None = None
     ) -> Boot:
-        """The boot is stored at once with its own retry, so that a study that is killed knows what to run again."""
+        """Record a new boot.
+
+        It is stored with its own retry, so that a study that is killed knows what to run again.
+        """
         with self._lock:
             number, now = len(self._history.boots), self._clock.elapsed()
             if asked is None and confirms is None and not (proposal.checks or proposal.slices):

@@ -127,7 +127,7 @@ def reopened(progress: Progress, allowance: Allowance) -> Progress:
 
 
 def _optimize_on(machine: Machine, state: State, store: Store, watcher: Watcher, began: float) -> None:
-    """The budget has run since `began`: asking vLLM for its flags and starting Ray count too."""
+    """Run the study on this machine. The budget counts from `began`, so asking vLLM and starting Ray are in it."""
     with contextlib.closing(
         machine.open_pool(state.problem.deployment.install, narrowest_trial(state.problem))
     ) as pool:
@@ -166,7 +166,7 @@ def _in_this_shell(state: State, now: Deployment) -> Deployment:
 
 
 def _check_still_holds(state: State, folder: Path, gpu: str | None, secrets: dict[str, str], watcher: Watcher) -> None:
-    """A finished result is shown again only for the vLLM, model and GPU that it was measured on."""
+    """Refuse to show a finished result again on another vLLM, model or GPU than it was measured on."""
     launch = state.definition.launch
     launch = launch.but(env=(_fixed_settings(state) or {}) | launch.env)
     definition = state.definition.but(launch=launch, gpu=gpu or state.definition.gpu)

@@ -26,7 +26,7 @@ class Baseline(Record):
     is_own: bool
     """Whether it is the user's launch. If not, that one has failed, and this is the first that served."""
     misses_limit: Literal["no", "maybe", "surely"] = "no"
-    """`maybe` says that the noise between boots could explain the miss."""
+    """Whether it misses a limit. With `maybe`, the noise between boots could explain the miss."""
 
 
 class Finalist(Record):

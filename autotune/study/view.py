@@ -14,7 +14,7 @@ from autotune.study.state import State
 
 
 class StudyView:
-    """It gives decisions and the terminal what they read, and changes nothing."""
+    """A read-only view of a running study, for the decisions and the terminal."""
 
     def __init__(self, state: State, clock: Clock, running: Running, lock: AbstractContextManager[object]) -> None:
         self.state, self.clock, self.running = state, clock, running

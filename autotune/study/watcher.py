@@ -7,7 +7,7 @@ from autotune.study.view import StudyView
 
 
 class Watcher:
-    """It is told what happens. This base class does nothing with it."""
+    """A listener to what happens in a study. This base class does nothing with it."""
 
     def begin(self, view: StudyView, folder: Path | None) -> None: ...
 

@@ -115,7 +115,7 @@ class BootTimes:
         self._first_runs = {plain: self._first_run_time(served, plain) for plain in (False, True)}
 
     def of(self, settings: Settings, plain: bool, after_trial: bool = False) -> Seconds:
-        """`after_trial` prices it as if a boot of the search had just compiled and built what it needs."""
+        """The time to boot these settings. `after_trial` takes it that a search boot has just compiled them."""
         key = self._deployment.compile_key(settings)
         fresh = bool(key) and key not in self.compiled and not after_trial
         parts = self._parts(settings, plain or _variables(settings) not in self._imported.values(), fresh)

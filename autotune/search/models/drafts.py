@@ -15,7 +15,7 @@ class DraftTerms(NamedTuple):
     measured_tokens: float = 0
     """A step gives so many tokens, at the positions whose acceptance has been seen."""
     guessed_tokens: float = 0
-    """This is for the other positions."""
+    """The tokens a step that are guessed for the positions that no trial has measured."""
     longer_step: float = 0
 
 
@@ -28,7 +28,7 @@ def pooled_acceptance(loads: Sequence[Sequence[float]]) -> tuple[float, ...]:
 def draft_terms(
     drafter: str, depth: int, accepted: Sequence[float], batch: float, half_batch: float, host_factor: float
 ) -> DraftTerms:
-    """`accepted` is by position, for each step, and empty before the drafter's first run.
+    """A drafter's terms in the prior mean. `accepted` is by position, and empty before its first run.
 
     `host_factor` is how many times longer a step was seen to take because the GPU waited for the drafter's host work.
     """

@@ -28,7 +28,7 @@ class EarlierResults:
             self._points = []
 
     def learn_working(self, working: dict[str, float]) -> None:
-        """Its results already hold what a drafter costs the host. A guess only for today's would count that twice."""
+        """Note the host's load by drafter. Earlier results already include that cost, so it must not count twice."""
         if self.trials and working != self._encoder.working:
             self._encoder.working, self._points = working, []
 

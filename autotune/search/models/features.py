@@ -28,9 +28,9 @@ class Sizes(NamedTuple):
     """The sizes that the workload reaches under a setting."""
 
     running: float
-    """So many requests fit the cache at once."""
+    """The number of requests that fit the cache at once."""
     admitted: int
-    """So many are let in by the batch limits."""
+    """The number of requests that the batch limits let in."""
     step: int
     """The tokens of the largest step."""
     prefill_graphs: int
@@ -39,7 +39,7 @@ class Sizes(NamedTuple):
 
 
 class _Waiting(NamedTuple):
-    """With steps of this size outside CUDA graphs, the GPU was seen to wait for this share of the time."""
+    """The share of the time that the GPU was seen to wait, with steps of this size outside CUDA graphs."""
 
     step: int
     prefill_graphs: int
@@ -68,9 +68,9 @@ class Features:
     doubts: tuple[float, ...] = ()
     """For each choice, the share of its knob's spread that the survey and the host's limit have left."""
     known_gain: float = 0
-    """This logarithm of the speed is mere arithmetic: more engines, or more tokens a step."""
+    """The part of the log speed that is mere arithmetic: more engines, or more tokens a step."""
     correlation: float = 1
-    """It is below 1 for a trial of an earlier study."""
+    """How much the point says about this study. It is below 1 for a trial of an earlier one."""
 
     @property
     def cache_bound(self) -> bool:
@@ -78,7 +78,7 @@ class Features:
 
 
 class Encoder:
-    """It turns settings into features, and learns from boots what `auto` and the cache really come to."""
+    """The maker of features from settings. It learns from boots what `auto` and the cache really come to."""
 
     def __init__(self, problem: Problem, workload: Workload, reference: Trial) -> None:
         self._problem, self._deployment = problem, problem.deployment

@@ -9,7 +9,7 @@ from autotune.search.history import History, Profile
 
 
 def profiles(history: History) -> list[Profile]:
-    """Each is of a trial that led when it was taken."""
+    """The study's GPU profiles. Each is of a trial that led when it was taken."""
     return [boot.profile for boot in history.boots.values() if boot.profile and boot.profile.gpu_seconds]
 
 

@@ -24,14 +24,14 @@ Array = NDArray[np.float64]
 TIE = 0.015
 """Settings whose logarithms are closer than this are taken as equal."""
 _LEVEL_SPREAD = 3.0
-"""It is so wide that the first observation alone sets the level."""
+"""The prior spread of the overall speed. It is so wide that the first observation alone sets the level."""
 _HOPELESS = -0.5
-"""So far behind the leader, any chance of a gain is an artefact of the model's wide tails."""
+"""The lag behind the leader beyond which any chance of a gain is an artefact of the model's wide tails."""
 _BOOTS_ON_TRUST = 3
 """A short study has no boot to spend on doubting the guesses."""
 _LEAST_ODDS = 0.005
 _OF_DRAFTS = 2
-"""So many of the guesses are a drafter's. Its cost stays whatever the others are worth, and says nothing of them."""
+"""The number of guesses that are about a drafter. Its cost stays whatever the other guesses are worth."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class _Encoded(NamedTuple):
     surveyed: Array
     doubts: Array
     known: Array
-    """This part of the mean holds under every hypothesis."""
+    """The part of the mean that holds under every hypothesis."""
     correlation: Array
 
     @property
@@ -88,9 +88,12 @@ class _Hypothesis:
     choice_variance: Array
     size_variance: Array
     graphs_variance: float = 0
-    """It is for all that CUDA graphs bring. Without it, a large gain would be credited to the kernels beside them."""
+    """The variance for all that CUDA graphs bring.
+
+    Without it, their gain would be credited to the kernels beside them.
+    """
     local_variance: float = 0
-    """It is for what holds only near a point. Without it, a gain that was credited to the wrong knob stays so."""
+    """The variance for what holds only near a point. Without it, a gain credited to the wrong knob would stay so."""
 
 
 def _hypotheses(choice_knobs: Sequence[str], under_slo: bool) -> list[_Hypothesis]:
@@ -138,11 +141,14 @@ class Surrogate:
         self._doubts_guesses = len(set(boots)) >= _BOOTS_ON_TRUST
 
     def predict(self, points: Sequence["Features"], beside: "Features | None" = None) -> Prediction:
-        """With `beside`, it predicts the difference to that point, in which shared doubt cancels."""
+        """The log speed at each point. With `beside`, the difference to that point, in which shared doubt cancels."""
         return self._predict(self._fits[0], self._encode([*points, beside] if beside else points), bool(beside))
 
     def improvement(self, points: Sequence["Features"], on: "Features") -> Improvement:
-        """After the first boots, each hypothesis counts as much as it is likely."""
+        """The expected improvement at each point.
+
+        After the first boots, each hypothesis counts as much as it is likely.
+        """
         encoded, fits = self._encode([*points, on]), self._fits if self._doubts_guesses else self._fits[:1]
         odds = [max(math.exp(fit.log_evidence - fits[0].log_evidence), _LEAST_ODDS) for fit in fits]
         gains = [

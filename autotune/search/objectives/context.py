@@ -18,7 +18,7 @@ class Context(Objective):
     decimals: ClassVar[int] = 0
 
     min_speed: float = 0.5
-    """This share of the baseline's single-stream speed must be kept."""
+    """The share of the baseline's single-stream speed that must be kept."""
 
     @property
     def unit(self) -> str:

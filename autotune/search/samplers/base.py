@@ -15,19 +15,19 @@ from autotune.search.search import Candidate, Search
 
 
 class Sampler(BaseSampler):
-    """It learns from the search's history, which knows more than Optuna's trials: plain boots, logs and costs."""
+    """An Optuna sampler that learns from the search's history, which also has plain boots, logs and costs."""
 
     follows_model: ClassVar[bool] = False
-    """It proposes by expected gain, so a setting that it leaves untried promised too little."""
+    """Whether it proposes by expected gain, so that a setting that it leaves untried promised too little."""
     screening_credit: ClassVar[float] = 0
-    """This gain is credited to every batch limit that a boot could still screen."""
+    """The gain that is credited to every batch limit that a boot could still screen."""
 
     def __init__(self, search: Search) -> None:
         self.search = search
         self.admits: Callable[[Candidate], bool] | None = None
         """The next trial that is asked for must pass this. It is None while that trial is an enqueued one."""
         self.proposed: Settings = {}
-        """It last proposed these settings. They may hold more than the parameters, such as a context."""
+        """The settings that it last proposed. They may hold more than the parameters, such as a context."""
         self._candidates: list[Candidate] = []
         self._version = 0
 

@@ -21,9 +21,9 @@ from autotune.search.search import Candidate
 from autotune.search.space import Knob, value_text
 
 _GAIN = 0.02
-"""Each point is credited with this: enough to be worth a boot, and too little to take time from confirming."""
+"""The gain credited to each point: enough to be worth a boot, and too little to take time from confirming."""
 _WANTED = 4
-"""So many candidates are found, since the first may be too wide for the free GPUs or too slow for the budget."""
+"""The number of candidates to find, since the first may be too wide for the free GPUs or too slow for the budget."""
 _MOST_DRAWS, _MOST_GRID_POINTS = 32, 20_000
 _MOST_TRIALS = 200
 
@@ -47,7 +47,7 @@ class DrawingSampler(Sampler):
         return [replace(candidate, gain=_GAIN, hidden_gain=0) for candidate in itertools.islice(admitted, _WANTED)]
 
     def seed(self) -> int:
-        """It differs for each proposal, since the same seed would repeat the same draws."""
+        """A seed that differs for each proposal, since the same one would repeat the same draws."""
         return random.Random(f"{self.search.problem.seed}-{len(self.search.history.boots)}").randrange(2**31)
 
     def ask(self, sampler: optuna.samplers.BaseSampler, trials: list[Trial]) -> Iterator[Settings]:

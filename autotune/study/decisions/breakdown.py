@@ -50,7 +50,7 @@ def is_hopeless(failures: list[Boot]) -> bool:
 
 
 def _words(boot: Boot) -> str:
-    """Times and process ids differ from boot to boot. Sizes of memory tell failures apart."""
+    """A failure as text that is equal for like failures. Numbers are dropped, unless they are sizes of memory."""
     assert boot.failure
     evidence = boot.failure.evidence
     return (

@@ -18,9 +18,9 @@ _GRACE = 0.06
 _CONFIRMING_SHARE = 0.35
 _MOST_PAIRS_HELD = 3
 LARGE_GAIN = 0.05
-"""A candidate that promises this may use the time that was held for making a smaller gain sure."""
+"""The expected gain from which a candidate may use the time that was held for making a smaller gain sure."""
 _CHEAP_SHARE = 0.04
-"""A measurement under this share of the budget is taken on a boot that has been paid for."""
+"""The share of the budget below which a measurement is taken anyway, on a server that already runs."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Budget:
 
     @property
     def deadline(self) -> float:
-        """After so many seconds, everything is cut off."""
+        """The seconds until everything is cut off, which is a little after the budget's end."""
         return self.left + _GRACE * self.total
 
 
@@ -40,12 +40,12 @@ class Reserve:
     """The time that the search leaves for its leader."""
 
     safe: Seconds = Seconds()  # noqa: RUF009
-    """This is for its first plain boot, without which it cannot be exported."""
+    """The time for the leader's first plain boot, without which it cannot be exported."""
     sure: float = 0
-    """This is for the boots after that, which tell how sure its gain is."""
+    """The seconds for the boots after that, which tell how sure its gain is."""
     has_gain: bool = False
     out_of_reach: bool = False
-    """The leader's plain boot cannot end in time. Nothing is held for it, since another trial's may be quicker."""
+    """Whether the leader's plain boot cannot end in time. Nothing is then held, since another's may be quicker."""
 
 
 def reserve(search: Search, budget: Budget) -> Reserve:
@@ -71,14 +71,14 @@ def first_plain_boot(search: Search, trial: Trial) -> Seconds:
 
 
 def needs_comparing(search: Search, finalist: Trial) -> bool:
-    """A context that has been served is a fact, and needs no boots to make it sure."""
+    """Whether a finalist's gain has noise, and so needs pairs of boots. A longer context does not."""
     reference = search.history.reference
     assert reference
     return not search.problem.objective.exact_ratio(finalist, reference) and reference.violations.get("context", 0) <= 0
 
 
 def time_needed(search: Search, candidate: Candidate) -> Seconds:
-    """A candidate needs time for its trial, and for the plain boot without which it would be of no use."""
+    """The time for a candidate's trial, and for the plain boot without which it would be of no use."""
     deployment = search.problem.deployment
     # vLLM compiles anew for the length that `auto` came to, unless that is the model's maximum.
     fitted = not deployment.shape(candidate.settings).length and candidate.context < deployment.checkpoint.max_length
@@ -96,7 +96,7 @@ def may_boot(search: Search, budget: Budget, held: Reserve, candidate: Candidate
 
 
 def may_screen(search: Search, budget: Budget, held: Reserve, candidate: Candidate, screened: int) -> bool:
-    """`screened` counts the settings that this boot has measured."""
+    """Whether there is time to measure a candidate on a running server that has measured `screened` settings."""
     # If it wins, its plain boot may compile where the leader's would not.
     plain = search.costs.plain_boot(candidate.settings, candidate.context or 1)
     cheap = candidate.cost.likely <= _CHEAP_SHARE * budget.total and screened <= 4
@@ -106,7 +106,7 @@ def may_screen(search: Search, budget: Budget, held: Reserve, candidate: Candida
 
 
 def search_deadline(search: Search, budget: Budget, booting: bool) -> float:
-    """After so many seconds, a step of the search would put the leader's plain boot at risk."""
+    """The seconds after which a step of the search is cut off, to leave time for the leader's plain boot."""
     safe = reserve(search, budget).safe
     return budget.deadline - (safe.high if booting else safe.low)
 
@@ -129,14 +129,14 @@ def spare_in_plain_boot(search: Search, budget: Budget, context: int) -> float:
 
 
 def worth_trying(budget: Budget, candidate: Candidate) -> bool:
-    """A longer budget looks for smaller gains. A number of trials is taken as a wish to run that many."""
+    """Whether a candidate's gain is worth its time. A longer budget accepts smaller gains, and --trials any."""
     if budget.trials_left < math.inf:
         return True
     return candidate.gain >= min(max(0.1 * candidate.cost.likely / budget.total, 1e-4), 0.005)
 
 
 def worth_a_boot(search: Search, budget: Budget, held: Reserve, candidate: Candidate) -> bool:
-    """To replace a gain that has been found, a candidate must also pay for its own plain boot."""
+    """Whether a candidate is worth a boot. Once a gain has been found, it must also pay for its own plain boot."""
     if not (worth_trying(budget, candidate) and held.has_gain) or budget.trials_left < math.inf:
         return worth_trying(budget, candidate)
     return candidate.gain >= min(0.1 * time_needed(search, candidate).likely / budget.total, SMALLEST_GAIN)
@@ -152,6 +152,6 @@ def least_study(search: Search, candidate: Candidate | None = None) -> Seconds:
 
 
 def rounded_up(seconds: float) -> float:
-    """A budget that is easy to type."""
+    """The seconds rounded up to a budget that is easy to type."""
     step = 10 if seconds <= 120 else 60 if seconds <= 3600 else 300
     return math.ceil(seconds / step) * step

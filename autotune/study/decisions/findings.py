@@ -46,7 +46,7 @@ class Contender:
 
 
 def gain_over(ours: Contender, theirs: Contender, search_noise: Noise | None = None) -> Gain:
-    """Our gain over them, by the plain boots of both. Until both have one, the search stands in.
+    """Our speed over theirs, by the plain boots of both. Until both have one, the search's measurements stand in.
 
     `search_noise` is the noise between the boots of the whole study. It is used until each side has two plain boots.
     """

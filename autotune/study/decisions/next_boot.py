@@ -25,7 +25,7 @@ _MOST_REPAIRS = 8
 
 @dataclass(frozen=True)
 class Enqueue:
-    """Boot this, whatever the sampler would propose."""
+    """The decision to boot this proposal, whatever the sampler would choose."""
 
     proposal: Proposal
 
@@ -48,7 +48,7 @@ class Fail:
 
 @dataclass(frozen=True)
 class Stop:
-    """Start nothing. The search has ended for this reason, unless a running boot changes it."""
+    """The decision to start nothing. The search has ended for this reason, unless a running boot changes it."""
 
     ending: Ending
 
@@ -72,7 +72,7 @@ def next_baseline_boot(now: Situation, gpus: Availability) -> Decision:
 
 
 def next_search_boot(now: Situation, sampler: Sampler, gpus: Availability) -> Decision:
-    """A boot that is owed, or else the sampler's best candidate that the budget admits."""
+    """The search's next boot: a control or a retry if one is due, or else the best candidate that the budget admits."""
     return _owed(now, gpus) or (_sample_or_stop(now, sampler, gpus) if now.history.reference else Stop("exhausted"))
 
 

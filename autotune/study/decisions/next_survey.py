@@ -23,14 +23,17 @@ from autotune.study.decisions.situation import Situation
 _MOST_ATTEMPTS = 2
 _ONE_ENGINE = {knobs.PIPELINE_PARALLEL: 1, knobs.DATA_PARALLEL: 1}
 _SHARE_OF_SAVINGS = 0.6
-"""A survey may cost so much of the boots that it stands in for, since the best of them is booted all the same."""
+"""The most that a survey may cost, as a share of the boots that it saves. The best of them is booted anyway."""
 _MOST_SLICES, _FEWEST_FOR_A_GPU = 16, 3
 CROWDED = (*OUT_OF_MEMORY, Cause.WEIGHTS_OOM, Cause.GPU_BUSY, Cause.HOST_OOM, Cause.PORT_IN_USE)
-"""A slice that fails so gets a second try, with fewer beside it."""
+"""The failures after which a slice gets a second try, with fewer slices beside it."""
 
 
 def next_survey(now: Situation, gpus: Availability, next_up: Candidate) -> Proposal | None:
-    """`next_up` would be booted otherwise. A kernel that must first be built is surveyed only in its place."""
+    """A survey to run before `next_up`, if one pays.
+
+    A kernel that must first be built is surveyed only in its place.
+    """
     search = now.search
     if not (now.problem.deployment.checkpoint.slice and profiles(now.history)) or why_broken(search):
         return None
@@ -63,7 +66,7 @@ def next_survey(now: Situation, gpus: Availability, next_up: Candidate) -> Propo
 
 
 def _seconds(search: Search, proposal: Proposal) -> float:
-    """It leaves out a first build of FlashInfer, which a whole boot would have to wait for too."""
+    """The time of a survey, without a first build of FlashInfer, which a whole boot would have to wait for too."""
     deployment, count = search.problem.deployment, len(proposal.slices)
     at_once = max(min(gpu.free_bytes for gpu in deployment.gpus) // slice_bytes(search, proposal).whole, 1)
     booting = search.costs.boots.of_slice(plain=not proposal.import_ahead) * math.ceil(count / at_once)
@@ -80,7 +83,7 @@ def builds_flashinfer(search: Search, proposal: Proposal) -> bool:
 
 
 def why_broken(search: Search) -> str:
-    """It is empty unless the slice with the launch's own kernels fails. Too little memory gets a second try."""
+    """Why surveys cannot work here: the slice with the launch's own kernels fails. Empty if they can."""
     failures = [f for boot in surveys(search.history) if boot.slices and (f := boot.slices[0].failure)]
     if not failures or (len(failures) < _MOST_ATTEMPTS and failures[0].cause in CROWDED):
         return ""
@@ -117,7 +120,7 @@ def _batch(search: Search, around: Settings) -> int:
 
 
 def _unsurveyed(search: Search, around: Settings, running: Sequence[Proposal]) -> list[Settings]:
-    """Each kernel sets all the knobs of its family. Of those that come to the same, one stays."""
+    """The kernels that are yet to be surveyed, each as the knobs of its family. Of equal ones, one stays."""
     problem, posterior = search.problem, search.posterior
     done, attempts = findings(search.history, problem.deployment.checkpoint), _attempts(search)
     taken = {key for proposal in running for key in _kernel_keys(proposal)}
@@ -136,7 +139,7 @@ def _unsurveyed(search: Search, around: Settings, running: Sequence[Proposal]) -
 
 
 def _attempts(search: Search) -> Counter[str]:
-    """A survey whose own kernels failed says nothing of the others."""
+    """How often each kernel has been tried on a slice. A survey whose own kernels failed does not count."""
     counted = (boot for boot in surveys(search.history) if not (boot.slices and boot.slices[0].failure))
     return Counter(key for boot in counted for key in _kernel_keys(boot.proposal))
 
@@ -146,7 +149,7 @@ def _kernel_keys(proposal: Proposal) -> list[str]:
 
 
 def _packed(search: Search, kernels: Sequence[Settings]) -> list[Settings]:
-    """A slice tries one kernel of each family. One that has failed beside others gets a slice to itself."""
+    """The kernels packed into slices, one of each family to a slice. One that has failed gets a slice to itself."""
     attempts, families = _attempts(search), dict[str, list[Settings]]()
     for kernel in (kernel for kernel in kernels if not attempts[settings_key(kernel)]):
         families.setdefault(next(iter(kernels_in(kernel))), []).append(kernel)

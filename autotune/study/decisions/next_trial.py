@@ -20,16 +20,16 @@ from autotune.study.decisions.situation import Situation
 
 _MOST_REPEATS = 3
 _LOSING = 1.5
-"""A measurement that takes so many times the leader's is abandoned."""
+"""The multiple of the leader's time after which a measurement is abandoned."""
 _FEWEST_SCREENED = 3
-"""A study measures so many settings beside the baseline where it needs no boot for them, whatever they promise."""
+"""The number of trials that are screened beside the baseline whatever they promise, since they need no boot."""
 _FEW_TRIALS = 20
-"""With fewer trials left, each counts as much as a boot."""
+"""The number of trials left below which each counts as much as a boot."""
 _SCREENING_SHARE = 0.3
-"""Screening goes on while it promises this share of the gain a second that another boot does."""
+"""The share of another boot's gain a second that screening must promise in order to go on."""
 _SPARE_MEASUREMENTS = 8
 _MATTERS_SHARE, _PROBE_SHARE = 0.05, 0.015
-"""A prompt of full length that may take more than the first share of the budget is timed with one of the second."""
+"""Shares of the budget: from which a full-length prompt's time matters, and for timing a shorter one."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class Pruning:
     """What the leader demands of a trial's measurements."""
 
     give_up_after: float | None = None
-    """After so many seconds a measurement has clearly lost."""
+    """The seconds after which a measurement has clearly lost."""
     least_speed: float = -math.inf
-    """A trial may lead from this logarithm of the speed on."""
+    """The logarithm of the lowest speed at which a trial may still lead."""
     leader: Measurement | None = None
 
 
@@ -119,7 +119,10 @@ def prompt_to_time(now: Situation, context: int, longest_timed: int) -> int | No
 
 
 def concurrencies_to_time(now: Situation, boot: Boot) -> list[int]:
-    """Speculation gains less the busier the GPU is. One plain boot of each side shows where it stops paying."""
+    """Higher concurrencies to time on this plain boot, to show where speculation stops paying.
+
+    Mostly there are none.
+    """
     history, shape = now.history, now.problem.deployment.shape
     plain = [other for other in history.boots.values() if other.confirms is not None]
     drafters = {shape(other.proposal.settings).drafter for other in plain}

@@ -10,7 +10,7 @@ from autotune.study.decisions.shortcuts import plainer_retry
 from autotune.study.decisions.situation import Situation
 
 _MOST_FAULTS = 3
-"""After so many faults under one proposal, its settings take the blame after all."""
+"""The number of machine faults under one proposal after which its settings take the blame."""
 
 
 def is_machine_fault(now: Situation, boot: Boot, failure: Failure) -> bool:
@@ -29,7 +29,7 @@ def is_machine_fault(now: Situation, boot: Boot, failure: Failure) -> bool:
 
 
 def fallen_back(problem: Problem, settings: Settings, facts: Facts) -> Failure | None:
-    """A kernel that vLLM replaced with another would be measured as that. Among mixed formats it is expected."""
+    """The failure of a boot in which vLLM replaced the chosen kernel with another. Among mixed formats that is none."""
     kernel, mixed = facts.fell_back, len(problem.deployment.checkpoint.linear_formats) > 1
     if not kernel or mixed or settings.get(knobs.LINEAR) in (None, knobs.AUTO):
         return None

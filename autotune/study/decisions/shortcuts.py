@@ -72,7 +72,7 @@ def _may_profile(problem: Problem) -> bool:
 
 
 def _profiling_is_broken(history: History) -> bool:
-    """A boot that ran out of time for its profile does not count."""
+    """Whether profiling has been seen not to work. A boot that ran out of time for its profile does not count."""
     boots = history.boots.values()
     in_vain = any(boot.profile and not boot.profile.gpu_seconds for boot in boots)
     retried = (history.boots[b.proposal.retry_of] for b in boots if b.served and b.proposal.retry_of is not None)
@@ -82,7 +82,7 @@ def _profiling_is_broken(history: History) -> bool:
 
 def _live_limits_are_broken(history: History) -> bool:
     def tested(boot: Boot) -> bool:
-        """A boot that was retried without both shortcuts counts against importing ahead alone."""
+        """Whether a boot tried live limits. One that was retried without both shortcuts says nothing of them."""
         both_dropped = boot.failure and boot.retry and boot.retry.import_ahead != boot.proposal.import_ahead
         return boot.proposal.live_limits and not both_dropped
 
@@ -94,7 +94,7 @@ def _importing_ahead_is_broken(history: History) -> bool:
 
 
 def _broken(history: History, used: Callable[[Boot], bool], worked: Callable[[Boot], bool]) -> bool:
-    """It has never worked, and either a server ran without its effect, or a retry without it served."""
+    """Whether a shortcut has never worked, and a server ran without its effect or served once it was dropped."""
     boots = history.boots
     if any(used(boot) and worked(boot) for boot in boots.values()):
         return False

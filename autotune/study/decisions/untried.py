@@ -18,7 +18,7 @@ _SLOWER = -0.06
 
 
 def untried_values(search: Search, budget: Budget) -> list[LeftOut]:
-    """Each value is judged as one change to the leader."""
+    """The values that no trial had, with the reasons. Each is judged as one change to the leader."""
     problem, leader = search.problem, search.posterior.ranked[0]
     groups: dict[tuple[str, str], list[Any]] = defaultdict(list)
     for name, knob in problem.space.knobs.items():
@@ -39,7 +39,7 @@ def untried_values(search: Search, budget: Budget) -> list[LeftOut]:
 
 
 def _reason(search: Search, budget: Budget, knob: Knob, settings: Settings, value: Any) -> str:
-    """It is empty for a size that promises nothing, unless the user listed it: those are too many to name."""
+    """Why a value was not tried. Empty for an unpromising size that the user did not list, as those are too many."""
     candidate = next(iter(search.weigh([settings])), None)
     promising = candidate and worth_a_boot(
         search, Budget(budget.total, budget.left), reserve(search, budget), candidate

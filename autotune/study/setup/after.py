@@ -26,12 +26,12 @@ _OF_SETTINGS = (
     *(Cause.WEIGHTS_OOM, Cause.KV_CACHE_TOO_SMALL, Cause.GRAPH_CAPTURE_OOM, Cause.WARMUP_OOM),
     *(Cause.INVALID_CONFIG, Cause.UNSUPPORTED_BACKEND, Cause.WRONG_OUTPUT),
 )
-"""These come back whatever the workload is. The others may have come of the load, or of the host on that day."""
+"""The failures that come back whatever the workload is. Others may have come of the load, or of the host that day."""
 _SET_BY_THE_SEARCH = (knobs.LENGTH, knobs.GRAPH_SIZE, knobs.REPLICAS)
 
 
 class _Changes(NamedTuple):
-    """Each is the change in words, or empty."""
+    """What differs from the earlier study. Each field is the change in words, or empty."""
 
     vllm: str
     driver: str
@@ -149,14 +149,14 @@ def _results(problem: Problem, state: State) -> list[Trial]:
 
 
 def _moved(problem: Problem, before: Problem, trials: list[Trial]) -> list[Trial]:
-    """Those that can be had now, with their settings as changes to the present launch."""
+    """The earlier trials that this study can have too, with their settings as changes to the present launch."""
     carried = ((trial, *_carried(problem, before, trial.settings)) for trial in trials)
     kept = [trial.but(settings=settings, proof=None) for trial, settings, lost in carried if not lost]
     return [trial.but(number=number) for number, trial in enumerate(kept)]
 
 
 def _shape_of(workload: Workload) -> Workload:
-    """Its lengths and its load, without the user's prompts."""
+    """The workload's lengths and load, without the user's prompts."""
     if not workload.rows:
         return workload
     prompt, output = (Span(*[max(round(mean), 1)] * 2) for mean in (workload.mean_prompt, workload.mean_output))

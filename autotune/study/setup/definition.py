@@ -53,7 +53,7 @@ class Definition(Record):
     after: str = ""
     """The folder of the study that this one comes after."""
     accepted_flags: tuple[str, ...] = ()
-    """These flags of the launch are no typing errors, since another vLLM has taken them."""
+    """The flags of the launch that another vLLM has taken, and that are therefore no typing errors."""
 
     def read_source(self, text: str | None = None) -> Launch:
         """The launch file as it is now, or as it would be with this text."""
@@ -188,7 +188,7 @@ def _with_options_of(earlier: Definition, spec: StudySpec) -> StudySpec:
 
 
 def _reusable_workload(earlier: Definition | None, spec: StudySpec) -> Workload | None:
-    """Some objectives keep only a part of the workload that they were given."""
+    """The earlier study's workload, if it can be used again. Some objectives keep only a part of theirs."""
     if earlier is None:
         return None
     whole = earlier.objective.scores_workload and not earlier.objective.chooses_load
@@ -250,7 +250,7 @@ def _with_options(launch: Launch, spec: StudySpec, source: str, notices: list[st
 
 
 def _located(launch: Launch, source: str) -> Launch:
-    """A file's relative paths start where it changes to, or else beside it, or else where autotune runs."""
+    """The launch with absolute paths. They start where the file changes to, or else beside it, or else where we run."""
     return with_absolute_paths(launch, [launch.directory or os.path.dirname(source), "."])
 
 

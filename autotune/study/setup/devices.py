@@ -41,7 +41,7 @@ def named_gpus(option: str | None, launch: Launch, present: list[Gpu]) -> tuple[
 
 
 def usable_gpus(gpus: list[Gpu], named: bool, share: float | None, notices: list[str]) -> list[Gpu]:
-    """Those that are free, and of one model. `share` is the launch's own memory share, if it has one."""
+    """The GPUs that are free, and of one model. `share` is the launch's own memory share, if it has one."""
     busy = [gpu for gpu in gpus if gpu.free_bytes / gpu.total_bytes < min(share or 1, 1 - _DESKTOP_SHARE)]
     if busy and (named or busy == gpus):
         raise InputError(_why_busy(busy[0]))
@@ -50,7 +50,7 @@ def usable_gpus(gpus: list[Gpu], named: bool, share: float | None, notices: list
 
 
 def of_one_model(gpus: list[Gpu], notices: list[str]) -> list[Gpu]:
-    """Scores from different cards cannot be ranked together. Keep the model with the most memory in all."""
+    """The GPUs of the model with the most memory in all, since scores from different cards cannot be ranked together."""
     models = {gpu.name: [other for other in gpus if other.name == gpu.name] for gpu in gpus}
     kept = max(models.values(), key=lambda cards: sum(card.total_bytes for card in cards), default=[])
     if len(models) > 1:
@@ -93,7 +93,7 @@ def with_enough_gpus(launch: Launch, needed: Sequence[Gpu]) -> Launch:
 
 
 def with_wsl_devices(launch: Launch, used: Sequence[Gpu]) -> Launch:
-    """WSL2 gives a container all GPUs or none, so a choice among them must be CUDA's, as it was in the trials."""
+    """The launch with its choice of GPUs made through CUDA under WSL2, which gives a container all GPUs or none."""
     if not (launch.container and any(gpu.wsl for gpu in used)) or launch.container.gpus in ("", "all"):
         return launch
     return on_cards(launch, used)

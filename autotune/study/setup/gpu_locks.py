@@ -13,11 +13,11 @@ from autotune.hardware.gpus import Gpu, device_file
 
 class GpuLocks:
     def __init__(self, holder: str) -> None:
-        """`holder` says what takes them, as in `the study in studies/fast`."""
+        """Start with no GPU locked. `holder` names us to others, as in `the study in studies/fast`."""
         self._holder, self._held = f"{holder} (process {os.getpid()})", dict[str, contextlib.ExitStack]()
 
     def take(self, gpus: Sequence[Gpu], named: bool, notices: list[str]) -> list[Gpu]:
-        """Those that no other study has. One that was `named` cannot just be left out."""
+        """Lock and return the GPUs that no other study has. One that was `named` and is taken is an error."""
         holders = {gpu: holder for gpu in gpus if (holder := self._take(gpu))}
         taken = [f"GPU {gpu.index} is in use by {holder}" for gpu, holder in holders.items()]
         if taken and (named or len(taken) == len(gpus)):
@@ -33,7 +33,7 @@ class GpuLocks:
         self.keep_only([])
 
     def _take(self, gpu: Gpu) -> str:
-        """Empty once the GPU is ours, else who has it.
+        """Lock one GPU. Returns who has it, or an empty text once it is ours.
 
         The user's own lock file names its holder. The GPU's device file is the one that all users of a host share.
         """
@@ -50,7 +50,7 @@ class GpuLocks:
 
 
 def _lock(path: Path, flags: int, files: contextlib.ExitStack, note: str = "") -> bool:
-    """False if another has the lock. A file that cannot be opened, as in a read-only home, guards nothing."""
+    """Take a lock, and return False if another has it. A file that cannot be opened counts as taken by us."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         files.callback(os.close, descriptor := os.open(path, flags, 0o600))

@@ -33,7 +33,7 @@ class Machine:
 def find_machine(
     definition: Definition, allowance: Allowance, secrets: dict[str, str], notices: list[str], locks: GpuLocks | None
 ) -> Machine:
-    """Without `locks` nothing is to run, and a busy GPU is only noted: people plan while their server is up."""
+    """Find the vLLM and the GPUs for a study. Without `locks` nothing is to run, and a busy GPU is only noted."""
     launch, patience, present = definition.launch, allowance.patience or DEFAULT_PATIENCE, list_gpus()
     if allowance.ray_address:
         return _cluster(definition, allowance.ray_address, secrets, patience, notices)

@@ -71,7 +71,7 @@ def _listed_knobs(definition: Definition, deployment: Deployment) -> dict[str, K
 
 
 def _kernels_by_format(definition: Definition, deployment: Deployment) -> dict[str, Knob]:
-    """Where linear layers mix formats, `linear-backend` chooses for the first, and each other gets a knob."""
+    """A knob for each format of linear layers but the first, for which `linear-backend` chooses."""
     linear, pinned = definition.knobs.get(knobs.LINEAR), knobs.LINEAR in map(knob_name, definition.pins)
     if not linear or linear.asked or pinned or not deployment.install.has_key(knobs.LINEAR_PER_FORMAT):
         return {}

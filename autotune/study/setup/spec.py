@@ -69,7 +69,7 @@ _Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value
 
 
 class StudySpec(BaseModel):
-    """Each field is the option of `autotune run` with the same name; docs/options.md describes them."""
+    """The options of a study. Each field is that of `autotune run` with the same name, as in docs/options.md."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 

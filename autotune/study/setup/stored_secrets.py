@@ -12,7 +12,7 @@ from autotune.study.setup.definition import Defined, Definition
 
 
 def with_environment(defined: Defined) -> Defined:
-    """It adds the secrets that the launch leaves to the environment."""
+    """The definition with the secrets that its launch leaves to the environment."""
     return defined._replace(secrets=_from_environment(defined.definition) | defined.secrets)
 
 
@@ -30,7 +30,7 @@ def _from_environment(definition: Definition) -> dict[str, str]:
 
 
 def recover_secrets(definition: Definition) -> dict[str, str]:
-    """They are not stored: take them from the launch file again, or else from the environment."""
+    """The values of the launch's secrets, from its file or else from the environment. No study stores them."""
     secrets = _from_environment(definition)
     if definition.launch.withheld and definition.source:
         with contextlib.suppress(InputError):

@@ -13,7 +13,7 @@ from autotune.study.view import StudyView
 
 
 class Booter:
-    """It runs the plain boots of one study, with a retry where the machine was at fault."""
+    """The runner of one study's plain boots, which retries where the machine was at fault."""
 
     def __init__(self, view: StudyView, recorder: Recorder, pool: Pool) -> None:
         self._view, self._recorder, self._pool = view, recorder, pool
@@ -37,7 +37,7 @@ class Booter:
             self.boot(trial, stress=True)
 
     def boot(self, trial: Trial, stress: bool, for_noise: bool = False) -> Boot:
-        """A boot that is only `for_noise` may be forked from a vLLM that was imported ahead."""
+        """Make one plain boot of a trial. One that is only `for_noise` may be forked from a vLLM imported ahead."""
         reason, ahead = f"confirming trial {trial.number}", for_noise and imports_ahead(self._view.search)
         proposal = Proposal(settings=trial.settings, booted=trial.settings, reason=reason, import_ahead=ahead)
         return self._with_retries(proposal, trial.number, stress)

@@ -11,7 +11,7 @@ from autotune.study.view import StudyView
 
 
 def run_control(lease: Lease, boot: Boot, view: StudyView, recorder: Recorder) -> bool:
-    """It stops the study if this launch fails too. So where it returns, the machine was not at fault."""
+    """Run a control, and stop the study if it fails. So it always returns False: the machine was not at fault."""
     server = RunningServer(lease, boot.but(retry=None), view, recorder, lambda _: view.budget().deadline)
 
     def work() -> None:

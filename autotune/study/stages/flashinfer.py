@@ -28,7 +28,7 @@ def build_flashinfer(problem: Problem, pool: Pool, recorder: Recorder) -> None:
 
 
 def _may_need_it(problem: Problem) -> bool:
-    """An image brings its kernels along, and SM 10 and 11 and MLA take others than those built here."""
+    """Whether to build FlashInfer's kernels ahead. An image brings its own, and SM 10, SM 11 and MLA use others."""
     deployment, sm = problem.deployment, problem.deployment.sm
     fits = sm >= 80 and not 100 <= sm < 120 and deployment.checkpoint.attention != "mla"
     if not (fits and deployment.install.python and deployment.checkpoint.head_size):

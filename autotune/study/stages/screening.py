@@ -31,7 +31,7 @@ class Screening:
         self._machine_fault = False
 
     def run(self) -> bool:
-        """Returns whether the machine was at fault."""
+        """Run the boot, and return whether the machine was at fault."""
         self._server.serve(self._measure_all, self._record_failure)
         return self._machine_fault
 
@@ -81,7 +81,7 @@ class Screening:
         return server.limits and next_trial.limits_to_set(server.problem, settings, server.boot, server.limits)
 
     def _profile_leader(self) -> None:
-        """It comes last, since a server that has been profiled may stay slower."""
+        """Profile the leader, if this boot measured it. That comes last, since a profiled server may stay slower."""
         with self._view.now() as now:
             leader = next_trial.trial_to_profile(now, self._server.boot)
         if leader:
@@ -117,7 +117,7 @@ class Screening:
             return search_deadline(now.search, now.budget, booting=step is Step.BOOTING)
 
     def _record_failure(self, failure: Failure) -> None:
-        """The proposal is retried if the failure may not be its own. Otherwise the failure is a trial."""
+        """Record a failure: as a retry if it may not be the settings' own, and otherwise as a failed trial."""
         server, boot = self._server, self._server.boot
         with self._view.now() as now:
             self._machine_fault = is_machine_fault(now, boot, failure)

@@ -29,7 +29,7 @@ from autotune.study.view import StudyView
 _PROOF_OUTPUT = 8
 
 TimeLeft = Callable[[Step], float]
-"""It gives the seconds after which a step is cut off."""
+"""A function that gives the seconds after which a step is cut off."""
 
 
 class RunningServer:
@@ -110,7 +110,7 @@ class RunningServer:
             return first
 
     def measure(self, task: Task, limits: Limits | None = None) -> Measurement:
-        """The search runs one replica of a layout, on its share of the load."""
+        """Take one measurement. The search runs one replica of a layout, on its share of the load."""
         stands_for = self.shape.replicas / self.servers
         workload = task.workload.times(self.problem.load_share(self.shape) / stands_for)
 
@@ -120,7 +120,7 @@ class RunningServer:
         return method_for(self.problem).measure(send, replace(task, workload=workload, stands_for=stands_for))
 
     def profile(self, trial: Trial, limits: Limits | None) -> None:
-        """One wave is timed, and then profiled. The profiler slows the host, and would overstate the idle time."""
+        """Record where the GPU's time goes. The load is also timed without the profiler, which slows the host."""
         workload, seen = self._state.search_workload, trial.measurements[0]
         observed = workload.rate or self.problem.objective.compares_layouts
         in_flight = (
@@ -146,7 +146,7 @@ class RunningServer:
             return self._lease.worker.count_rows(rows, self.time_left(Step.SIZING))
 
     def warm_up(self) -> None:
-        """It lasts no longer than a measurement should, however long the workload takes."""
+        """Send a warm-up load, which lasts no longer than a measurement should."""
         workload, seconds = self.workload, self._state.calibration.seconds or 1e-9
         wave = seconds * workload.in_flight / workload.requests
         workload = workload.times(
@@ -187,7 +187,7 @@ class RunningServer:
             raise TrialFailedError(Failure(cause=Cause.WRONG_OUTPUT, evidence=corruption))
 
     def _load(self, step: Step, workload: Workload, limits: Limits | None) -> Load:
-        """Each load has text of its own, so that none is served from the prefix cache.
+        """The order for one load. Each has text of its own, so that none is served from the prefix cache.
 
         Boots of the same number measure on the same text, whatever other steps came before.
         """

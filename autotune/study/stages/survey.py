@@ -17,11 +17,11 @@ from autotune.study.recorder import Recorder
 from autotune.study.view import StudyView
 
 _PATIENCE, _LEAST_PATIENCE_SECONDS = 4, 180
-"""A slice may take so many times its estimate, before the others go on without it."""
+"""How long a slice may take before the others go on without it: a multiple of its estimate, and a floor."""
 
 
 def run_survey(lease: Lease, boot: Boot, view: StudyView, recorder: Recorder, host_share: float) -> bool:
-    """Returns whether the machine was at fault."""
+    """Run a survey, and return whether the machine was at fault."""
     with view.now() as now:
         order = _order(now, lease, boot, host_share)
     recorder.show_step(boot.number, Step.SURVEYING)

@@ -56,7 +56,7 @@ def writing(folder: Path | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _interrupts_deferred() -> Iterator[None]:
-    """Ctrl-C and SIGTERM take effect after the block.
+    """Defer Ctrl-C and SIGTERM until the block has ended.
 
     A query that is cut off keeps SQLite's lock for as long as the exception lives, and stopping needs to write.
     """

@@ -29,7 +29,7 @@ def check_writable(folder: Path) -> None:
 
 @contextlib.contextmanager
 def only_driver(folder: Path) -> Iterator[None]:
-    """The lock goes with the process, however that ends."""
+    """Lock the folder against a second run. The lock goes with the process, however that ends."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         _make_private(folder)
@@ -51,7 +51,7 @@ def belongs_to_study(path: Path) -> bool:
 
 
 def _make_private(folder: Path) -> None:
-    """Prompts and logs are the owner's business. A folder that holds other things too is left as it is."""
+    """Keep prompts and logs from other users. A folder that holds other things too keeps its mode."""
     shared = any(not _OWN_FILES.fullmatch(path.name) and path.name != "report.html" for path in folder.iterdir())
     for path in [folder / DATABASE, folder / "logs", *[folder] * (not shared)]:
         with contextlib.suppress(FileNotFoundError, PermissionError):

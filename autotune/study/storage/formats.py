@@ -39,7 +39,10 @@ def migrate(old: optuna.Study, folder: Path) -> None:
 
 
 def _progress(attributes: Stored, study: optuna.Study) -> Stored:
-    """Formats 1 and 2 had one finalist, did not store the step that is due, and may lack the names of the secrets."""
+    """The progress in the present format.
+
+    Older ones had one finalist, and stored neither the due step nor the secrets.
+    """
     old, launch = attributes["progress"], attributes["definition"]["launch"]
     needed = set(launch.get("withheld", ())) - set(launch.get("container", {}).get("passed_env", ()))
     progress: Stored = {"secrets": sorted(needed)} | old

@@ -37,7 +37,7 @@ def is_on_another_vllm(folder: Path, definition: Definition) -> bool:
 
 
 def fingerprint(definition: Definition) -> str:
-    """It hashes what the user asked for. The order of flags and the default space's contents are no part of that."""
+    """A hash of what the user asked for. The order of flags and the default space's contents are no part of that."""
     launch = withhold_secrets(definition.located(definition.launch))[0]
     if inside := launch.container:
         # A path that is mounted under its own name follows from the flags.

@@ -18,7 +18,7 @@ from autotune.search.search import Candidate
 from autotune.study.storage.database import as_attribute, writing
 
 RECORD, NUMBER = "trial", "number"
-"""Optuna numbers a trial when it begins, and autotune when it ends. The second attribute holds autotune's number."""
+"""The names of a trial's attributes: its record, and autotune's number, which counts trials as they end."""
 
 
 @dataclass(frozen=True)

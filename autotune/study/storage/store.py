@@ -32,7 +32,7 @@ _LOG_SPACE = 256 * 2**20
 
 
 class Store:
-    """It reads and writes a study's records. Each write is one transaction."""
+    """The reader and writer of a study's records. Each write is one transaction."""
 
     def __init__(self, study: optuna.Study, folder: Path | None) -> None:
         self.optuna, self.folder = study, folder
