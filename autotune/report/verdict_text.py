@@ -59,9 +59,13 @@ def sureness(result: Result) -> str:
 def finalist_lines(result: Result) -> list[str]:
     """A line for each finalist, in their order, with all that the rule for the winner takes from it."""
     findings = result.verdict.findings if result.verdict else ()
-    return [
-        f"Finalist trial {finding.trial}{' (lossy)' * finding.lossy} {_finding_text(finding)}." for finding in findings
-    ]
+    lines = [f"Finalist trial {f.trial}{' (lossy)' * f.lossy} {_finding_text(f)}." for f in findings]
+    if lines and (reference := result.reference) and reference.number not in result.confirmed:
+        if result.history.failed_under_stress(reference):
+            lines.append("The baseline crashed on a full batch or on its longest prompt.")
+        elif reference.settings:
+            lines.append("The baseline, a repair of your launch, has not been shown to be safe.")
+    return lines
 
 
 def offer_text(result: Result) -> str:

@@ -50,7 +50,7 @@ def usable_gpus(gpus: list[Gpu], named: bool, share: float | None, notices: list
 
 
 def of_one_model(gpus: list[Gpu], notices: list[str]) -> list[Gpu]:
-    """The GPUs of the model with the most memory in all, since scores from different cards cannot be ranked together."""
+    """The GPUs of the model with the most memory in all, since different cards cannot be ranked together."""
     models = {gpu.name: [other for other in gpus if other.name == gpu.name] for gpu in gpus}
     kept = max(models.values(), key=lambda cards: sum(card.total_bytes for card in cards), default=[])
     if len(models) > 1:
