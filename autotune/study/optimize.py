@@ -2,7 +2,7 @@
 
 from autotune.engine import knobs
 from autotune.execution.pool import Pool
-from autotune.search.history import Boot
+from autotune.search.history import Trial
 from autotune.study.decisions.finalists import choose_finalists, closing_settings
 from autotune.study.decisions.outlook import conclude
 from autotune.study.session import Session, open_session
@@ -14,26 +14,27 @@ from autotune.study.verdict import Verdict, is_beaten
 from autotune.study.watcher import Watcher
 
 _MOST_CLOSING_TRIALS = 3
-_MOST_PAIRS, _MOST_PAIRS_TO_SETTLE = 6, 24
-"""The most pairs of plain boots for one finalist: in a round, and in a resume that is to settle an unsure verdict."""
 
 
 def optimize(state: State, store: Store, pool: Pool, watcher: Watcher) -> None:
     """Go on from the step that is due, until the study has its verdict."""
     with open_session(state, store, pool, watcher) as session:
-        loop = SearchLoop(session.view, session.recorder, session.sampler, pool)
+        loop, boots_after_last_round = SearchLoop(session.view, session.recorder, session.sampler, pool), -1
         while state.progress.due != "nothing":
             settles = state.progress.due == "confirm" and state.progress.verdict is not None
             if state.progress.due == "search":
                 _search(session, loop)
-            boots_before = len(state.history.boots)
-            confirm(session.view, session.booter, _MOST_PAIRS_TO_SETTLE if settles else _MOST_PAIRS)
+            baseline = state.history.reference
+            confirm(session.view, session.booter, settles)
             with session.view.now() as now:
                 verdict = conclude(state, now.search, now.budget)
-            if _needs_another_round(verdict, list(state.history.boots.values())[boots_before:]):
-                session.recorder.save(due="search")
-            else:
-                session.recorder.save(verdict=verdict, due="search" if state.progress.searches_on else "nothing")
+            # A round without a boot has learned nothing, so another would only repeat it.
+            again = len(state.history.boots) > boots_after_last_round and _search_was_wrong(state, verdict, baseline)
+            session.recorder.save(
+                verdict=state.progress.verdict if again and verdict.reason is None else verdict,
+                due="search" if again or state.progress.searches_on else "nothing",
+            )
+            boots_after_last_round = len(state.history.boots)
 
 
 def _search(session: Session, loop: SearchLoop) -> None:
@@ -59,7 +60,10 @@ def _measure_closing_trials(session: Session, loop: SearchLoop) -> None:
             session.booter.boot_new(settings)
 
 
-def _needs_another_round(verdict: Verdict, confirming_boots: list[Boot]) -> bool:
-    """Whether the confirmation has shown the search to be wrong: a launch failed, or no finalist gains anything."""
-    all_beaten = verdict.reason is None and bool(verdict.findings) and all(map(is_beaten, verdict.findings))
-    return any(boot.failure or boot.miss or all_beaten for boot in confirming_boots)
+def _search_was_wrong(state: State, verdict: Verdict, baseline: Trial | None) -> bool:
+    """Whether a finalist or the baseline has failed its plain boot, or no finalist gains anything."""
+    history, findings = state.history, verdict.findings
+    if baseline and (history.trials[baseline.number].failure or history.failed_under_stress(baseline)):
+        return True
+    all_beaten = verdict.reason is None and bool(findings) and all(map(is_beaten, findings))
+    return all_beaten or any(finding.safety == "failed" for finding in findings)

@@ -14,7 +14,7 @@ Safety = Literal["safe", "failed", "unchecked"]
 Ending = Literal["budget", "trials", "exhausted"]
 """Why a search stopped."""
 Reason = Literal["gain", "limit", "failure"]
-"""Why a launch changes: for a gain, because the user's misses a limit, or because it fails."""
+"""Why a finalist replaces the baseline: it is better, the baseline misses a limit, or the user's launch fails."""
 _GAINS = ("proved", "likely")
 
 
@@ -35,6 +35,8 @@ class Finalist(Record):
     trial: int
     lossy: bool = False
     """Whether it gives up precision that the baseline has."""
+    exported: bool = False
+    """Whether it is the export of an earlier round."""
     rivals: tuple[int, ...] = ()
     """The trials that it must beat besides the baseline: the best lossless one, and the export of an earlier round."""
     since: int = 0
@@ -99,8 +101,13 @@ def name_winner(baseline: Baseline, findings: Sequence[Finding], searched_out: b
     `searched_out` says that the search has left nothing promising untried.
     """
     candidate = None
+    beat_baseline = {finding.trial for finding in findings if _case_for(finding, [], baseline)}
+    lossless = {finding.trial for finding in findings if not finding.lossy}
     for finding in findings:
-        if case := _case_for(finding, baseline):
+        # A rival stands in the way only if it could be exported itself, except that new losses of precision must pay.
+        rivals = beat_baseline | (lossless if finding.lossy and not finding.exported else set())
+        over_rivals = [gain.status for trial, gain in finding.over_rivals.items() if trial in rivals]
+        if case := _case_for(finding, over_rivals, baseline):
             status, reason = case
             return Verdict(winner=finding.trial, status=status, reason=reason, candidate=candidate, findings=findings)
         if candidate is None and _leads(finding):
@@ -118,17 +125,16 @@ def is_beaten(finding: Finding) -> bool:
     return any(gain.status == "no_gain" for gain in finding.gains)
 
 
-def _case_for(finding: Finding, baseline: Baseline) -> tuple[Status, Reason] | None:
+def _case_for(finding: Finding, over_rivals: list[Status], baseline: Baseline) -> tuple[Status, Reason] | None:
     """How surely a finalist qualifies, and why. None if it does not."""
-    if finding.safety != "safe" or finding.gain is None:
+    if finding.safety != "safe" or finding.gain is None or not all(status in _GAINS for status in over_rivals):
         return None
-    over_rivals = [gain.status for gain in finding.over_rivals.values()]
-    if not all(status in _GAINS for status in over_rivals):
-        return None
-    if baseline.misses_limit != "no":
-        return "proved" if baseline.misses_limit == "surely" and "likely" not in over_rivals else "likely", "limit"
+    if baseline.misses_limit == "surely":
+        return "likely" if "likely" in over_rivals else "proved", "limit"
     if finding.gain.status in _GAINS:
         return "likely" if "likely" in (finding.gain.status, *over_rivals) else "proved", "gain"
+    if baseline.misses_limit == "maybe":
+        return "likely", "limit"
     if baseline.safety == "failed":
         return "proved", "failure"
     if not baseline.is_own and baseline.safety == "unchecked" and not finding.lossy:

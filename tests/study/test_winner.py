@@ -42,6 +42,16 @@ def safe(trial, gain, **over_rivals):
         (OWN, [safe(1, PROVED, t2=LIKELY), safe(2, PROVED)], (1, "likely", "gain", None)),
         (OWN, [safe(1, PROVED, t2=UNSURE), safe(2, PROVED)], (2, "proved", "gain", 1)),
         (OWN, [safe(1, PROVED, t2=NONE), safe(2, UNSURE)], (0, "inconclusive", None, 2)),
+        (OWN, [safe(1, PROVED, t2=UNSURE), Finding(trial=2, safety="unchecked")], (0, "inconclusive", None, 1)),
+        (
+            OWN,
+            [safe(1, PROVED, t2=UNSURE).but(exported=True), Finding(trial=2, safety="unchecked")],
+            (1, "proved", "gain", None),
+        ),
+        (OWN, [safe(1, PROVED, t2=UNSURE).but(exported=True), safe(2, PROVED)], (2, "proved", "gain", 1)),
+        (OWN, [safe(1, PROVED, t2=UNSURE).but(lossy=False), safe(2, UNSURE)], (1, "proved", "gain", None)),
+        (OWN, [safe(1, PROVED, t2=UNSURE).but(lossy=False), safe(2, PROVED)], (2, "proved", "gain", 1)),
+        (OWN.but(misses_limit="maybe"), [safe(1, PROVED)], (1, "proved", "gain", None)),
         (OWN.but(misses_limit="surely"), [safe(1, NONE)], (1, "proved", "limit", None)),
         (OWN.but(misses_limit="maybe"), [safe(1, NONE)], (1, "likely", "limit", None)),
         (OWN.but(misses_limit="surely"), [], (None, "no_gain", None, None)),
@@ -120,6 +130,12 @@ def test_a_launch_that_misses_a_limit_is_replaced_for_that_reason():
     state, _ = study(1, 3600, min_context="32768")
     assert state.progress.verdict.reason == "limit" and state.best.context == 32_768
     assert "because it keeps the limits" in text_of(state) and "beyond the noise" not in text_of(state)
+
+
+def test_a_launch_that_missed_a_limit_by_bad_luck_is_not_replaced_by_a_slower_one():
+    limit = 1.02 * study(1, 260)[0].history.trials[0].measurements[0].tpot_ms.p50
+    state, _ = study(0.8, 3600, {"cutlass": [0.96], "marlin": [1.3, 1.3]}, slo=[f"tpot_p50<={limit:.2f}ms"])
+    assert state.history.boots[2].confirms == 1 and state.best is state.history.trials[0]
 
 
 def test_min_context_counts_for_requests_that_the_launch_cannot_hold():

@@ -31,7 +31,7 @@ def alike_failures(history: History, since: int, other_gpus: bool) -> list[Boot]
 
 
 def control_for(history: History, failures: list[Boot]) -> Proposal | None:
-    """A plain boot of a launch that has served. If that fails too, the settings before it were not to blame."""
+    """After several boots have failed alike, a boot of the baseline. If that fails too, they were not to blame."""
     reference = history.reference or next(iter(history.overruled.values()), None)
     if reference is None or len(failures) < _ALIKE_BEFORE_CONTROL or any(boot.proposal.checks for boot in failures):
         return None

@@ -39,15 +39,14 @@ def choose_finalists(now: Situation) -> tuple[Finalist, ...]:
     # A lossy trial has to beat the lossless ones, and never the other way round, so it comes before them.
     lossy = {trial.number: bool(lossy_changes(search, trial.settings)) for trial in trials}
     order, before = sorted(lossy, key=lambda n: not lossy[n]), {f.trial: f for f in now.progress.finalists}
-    return tuple(
-        Finalist(
-            trial=number,
-            lossy=lossy[number],
-            rivals=[n for n in order[place + 1 :] if lossy[number] > lossy[n] or history.trials[n] is exported],
-            since=before[number].since if number in before else now.first_boot,
-        )
-        for place, number in enumerate(order)
-    ) or tuple(f for f in before.values() if history.trials[f.trial].status == "complete")
+    finalists = []
+    for place, number in enumerate(order):
+        rivals = [n for n in order[place + 1 :] if lossy[number] > lossy[n] or history.trials[n] is exported]
+        # Earlier boots count only against the rivals that they alternated with.
+        since = before[number].since if number in before and {*rivals} <= {*before[number].rivals} else now.first_boot
+        is_export = history.trials[number] is exported
+        finalists.append(Finalist(trial=number, lossy=lossy[number], exported=is_export, rivals=rivals, since=since))
+    return tuple(finalists or (f for f in before.values() if history.trials[f.trial].status == "complete"))
 
 
 def closing_settings(now: Situation) -> Settings | None:
@@ -105,7 +104,10 @@ def _is_unmeasured(search: Search, settings: Settings, leader: Trial) -> bool:
 
 
 def _leader(search: Search, budget: Budget) -> Trial | None:
-    """The best trial that keeps the limits and can be confirmed in time. None if that is the baseline."""
+    """The trial to confirm: the best that keeps the limits, weighed against the time that is left.
+
+    Where the baseline leads, it is a trial that is safe or may yet beat the baseline, or else None.
+    """
     history, posterior = search.history, search.posterior
     reference, safe = history.reference, history.confirmed()
     assert reference

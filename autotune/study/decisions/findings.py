@@ -59,19 +59,20 @@ def gain_over(ours: Contender, theirs: Contender, search_noise: Noise | None = N
 
 
 def find_out(state: State, search: Search, finalist: Finalist) -> Finding:
-    """A finalist's finding as the boots stand. That of a proved export is kept, until it has a new rival."""
+    """A finalist's finding as the boots stand. An export keeps the gains that were proved for it."""
     standing, reference = state.progress.verdict, state.history.reference
     assert reference
     won = standing.finalist if standing and standing.status == "proved" and standing.reason else None
-    if won and won.trial == finalist.trial and set(finalist.rivals) <= set(won.rivals):
-        return won
+    proved = won if won and won.trial == finalist.trial else None
+    if proved and set(finalist.rivals) <= set(proved.rivals):
+        return proved.but(exported=True)
     ours, noise = Contender(state, finalist.trial, finalist.since), search.posterior.boot_noise
     finding = Finding(**dict(finalist), safety=ours.safety)
     if finding.safety != "safe":
         return finding
     baseline, *rivals = (Contender(state, number, finalist.since) for number in (reference.number, *finalist.rivals))
     return finding.but(
-        gain=gain_over(ours, baseline, noise),
+        gain=proved.gain if proved else gain_over(ours, baseline, noise),
         over_rivals={rival.number: gain_over(ours, rival, noise) for rival in rivals if rival.safety != "failed"},
     )
 

@@ -24,7 +24,7 @@ _LOSING = 1.5
 _FEWEST_SCREENED = 3
 """The number of trials that are screened beside the baseline whatever they promise, since they need no boot."""
 _FEW_TRIALS = 20
-"""The number of trials left below which each counts as much as a boot."""
+"""The number of trials left below which trials are the scarce thing, so a screened one is priced as a boot."""
 _SCREENING_SHARE = 0.3
 """The share of another boot's gain a second that screening must promise in order to go on."""
 _SPARE_MEASUREMENTS = 8

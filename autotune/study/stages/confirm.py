@@ -9,12 +9,17 @@ from autotune.study.stages.booter import Booter
 from autotune.study.verdict import Finalist, Verdict, name_winner
 from autotune.study.view import StudyView
 
+_MOST_PAIRS, _MORE_PAIRS_TO_SETTLE = 6, 24
+"""The most pairs of boots for a finalist in a round, and the most that a resume adds to settle an unsure verdict."""
 
-def confirm(view: StudyView, booter: Booter, most_pairs: int) -> None:
+
+def confirm(view: StudyView, booter: Booter, settles: bool) -> None:
     """Confirm the finalists in their order until one wins, and else the baseline. No trial is added."""
     history, finalists = view.state.history, view.state.progress.finalists
     for finalist in finalists:
         booter.make_safe(history.trials[finalist.trial])
+        so_far = len(Contender(view.state, finalist.trial, finalist.since).boots)
+        most_pairs = so_far + _MORE_PAIRS_TO_SETTLE if settles else _MOST_PAIRS
         alternate(functools.partial(_undecided, view, booter, finalist), most_pairs)
         if history.reference and (verdict := _verdict(view)).winner == finalist.trial and verdict.reason != "failure":
             # The summary names the best lossless launch beside a lossy winner, so that should be safe too.
@@ -52,7 +57,7 @@ def _undecided(view: StudyView, booter: Booter, finalist: Finalist) -> list[Entr
         if not _is_decided(gain, "proved"):
             other = Contender(state, number, finalist.since)
             # A launch is stressed only while it may still be what is exported.
-            stress = other.safety == "unchecked" and not other.trial.miss and gain.low <= 1
+            stress = gain.low <= 1 and not any(boot.stressed for boot in state.history.proofs(other.trial))
             opponents.append(Entrant(other, booter, stress))
     return [Entrant(Contender(state, finalist.trial, finalist.since), booter), *opponents] if opponents else []
 

@@ -126,7 +126,7 @@ class SearchLoop:
         return _Begun(lease, Screening(lease, boot, self._view, self._recorder, self._sampler).run)
 
     def _width_to_admit(self, admits: Callable[[Candidate], bool]) -> int:
-        """The free GPUs, or zero to wait. A wider candidate that keeps being passed over makes the others wait."""
+        """The most GPUs that the next boot may take, or zero to wait for a wide candidate long passed over."""
         free, widths = self._pool.availability().free, [c.gpus for c in self._sampler.candidates() if admits(c)]
         if widths[0] <= free:
             self._passed_over = 0

@@ -95,7 +95,7 @@ class Proving:
         self._server.record(confirms=trial.number)
 
     def _reference_for(self, trial: Trial) -> Outcome | None:
-        """The reference as it was last measured."""
+        """The baseline as last measured, against which a trial's limits are checked. None for the baseline itself."""
         history = self._state.history
         if history.reference is None or history.reference.number == trial.number:
             return None

@@ -21,7 +21,7 @@ _ERRORS = (OSError, sqlite3.Error, SQLAlchemyError, optuna.exceptions.StorageInt
 
 
 def sqlite_uri(path: Path, mode: str) -> str:
-    """With a URI, a folder may have any name."""
+    """The URI that opens this file in this mode. The path is escaped, so a folder may have any name."""
     return f"file:{quote(str(path.absolute()))}?mode={mode}"
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import optuna
 from scipy.special import stdtr, stdtrit
 
+from autotune.search.cut import is_lossy
 from autotune.search.problem import Problem
 from autotune.study.storage.database import DATABASE, STUDY_NAME, storage_url, writing
 from autotune.study.storage.optuna_trials import recorded, renumbered
@@ -54,7 +55,7 @@ def _progress(attributes: Stored, study: optuna.Study) -> Stored:
 
 
 def _verdict(old: Stored, since: int, attributes: Stored, study: optuna.Study) -> Stored:
-    winner, finalist, gain, lossless = (old.get(name) for name in ("winner", "finalist", "gain", "lossless"))
+    winner, finalist, gain = (old.get(name) for name in ("winner", "finalist", "gain"))
     verdict: Stored = {"ended": "exhausted", "findings": []} | old
     won = winner is not None and winner == finalist
     if "status" not in old:
@@ -68,7 +69,11 @@ def _verdict(old: Stored, since: int, attributes: Stored, study: optuna.Study) -
     since = old.get("confirmed_from", 0 if "status" in old else since)
     finding = {"trial": finalist, "since": since, "safety": "safe" if gain else "unchecked"}
     verdict["findings"] = [finding | {"gain": gain and gain | {"chance": _chance(gain)}}]
-    if won and lossless not in (None, reference.number):
+    problem = Problem.model_validate(attributes["problem"])
+    exact = [t for t in trials if not is_lossy(t.settings, problem.space.knobs, problem.deployment)]
+    best = problem.objective.best(exact)
+    lossless = old.get("lossless", best and best.number)
+    if trials[finalist] not in exact and lossless not in (None, reference.number):
         boots = (boot for name, boot in attributes.items() if name.startswith("boot_"))
         safe = any(boot.get("confirms") == lossless and boot.get("stressed") for boot in boots)
         verdict["findings"][0] |= {"lossy": True, "rivals": [lossless]}
