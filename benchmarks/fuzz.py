@@ -78,7 +78,7 @@ def attempt(kind, path, data):
 def stretched(data, draw, largest):
     start = draw.randrange(len(data) or 1)
     piece = data[start : start + draw.choice([1, 1, 2, 3, 8, 30, 200])] or b"a"
-    room = draw.choice([20_000, 200_000, largest]) - len(data)
+    room = min(draw.choice([20_000, 200_000, largest]), largest) - len(data)
     return data[:start] + piece * (room // len(piece)) + data[start:]
 
 
@@ -87,7 +87,7 @@ def timed(kind, path, seconds):
     kept, draw, times = [each.read_bytes() for each in sorted(path.with_name("corpus").iterdir())], random.Random(0), []
     signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     # A workload may have gigabytes of rows, and takes time in proportion to them.
-    largest = TYPED_FILE_LIMIT // (4 if kind == "workload" else 1)
+    largest = 40_000 if kind == "workload" else TYPED_FILE_LIMIT
     deadline = time.monotonic() + seconds
     while len(times) < len(kept) or time.monotonic() < deadline:
         data = kept[len(times)] if len(times) < len(kept) else stretched(draw.choice(kept), draw, largest)

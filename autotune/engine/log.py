@@ -101,7 +101,7 @@ class _Reader:
         self._tables, self._layer_counts = 0, dict[str, int]()
 
     def feed(self, chunk: str) -> None:
-        found = [(match, handle) for pattern, handle in _HANDLERS for match in pattern.finditer(chunk)]
+        found = [(match, handle) for pattern, handle in _HANDLERS for match in _once_a_line(pattern, chunk)]
         for match, handle in sorted(found, key=lambda pair: pair[0].start()):
             handle(self, match)
 
@@ -219,6 +219,14 @@ def _chunks(stream: TextIO) -> Iterator[str]:
         # Most of a long log is one access line for each request, and those tell nothing.
         lines = (line for line in (chunk + stream.readline(_CHUNK)).split("\n") if ' HTTP/1.1" ' not in line)
         yield _COLOUR.sub("", "\n".join(lines)) + "\n"
+
+
+def _once_a_line(pattern: re.Pattern[str], chunk: str) -> Iterator[re.Match[str]]:
+    """The first match on each line. Handlers read the whole line, so further ones would only cost time."""
+    position = 0
+    while match := pattern.search(chunk, position):
+        yield match
+        position = chunk.find("\n", match.end() - 1) + 1 or len(chunk)
 
 
 def _line(match: re.Match[str]) -> str:
