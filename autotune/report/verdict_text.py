@@ -17,7 +17,7 @@ def score_text(objective: Objective, score: float) -> str:
 
 def gain_text(gain: Gain) -> str:
     """The interval of the ratio, and what it rests on."""
-    boots = f"{counted(gain.boots, 'confirming boot')} each" if gain.boots else "boots of the search"
+    boots = f"at least {counted(gain.boots, 'confirming boot')} each" if gain.boots else "boots of the search"
     return f"95% interval {gain.low:.2f}x to {gain.high:.2f}x, from {boots}"
 
 
