@@ -94,7 +94,7 @@ def test_a_script_without_end_is_refused(read, text):
         read(f"{text}\nvllm serve m")
 
 
-def test_arithmetic_that_may_end_a_subshell_leaves_its_output_unknown(tmp_path):
+def test_arithmetic_that_fails_in_bash_is_refused(tmp_path):
     (path := tmp_path / "serve.sh").write_text('vllm serve m --seed "$(N=$((08)); echo 1)"')
     with pytest.raises(InputError, match="line 1"):
         read_launch(path)

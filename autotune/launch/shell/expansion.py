@@ -46,8 +46,8 @@ class Words:
         pattern = self._pattern(word)
         return None if pattern is None or len(text) > _LONGEST_MATCHED else fnmatch.fnmatchcase(text, pattern)
 
-    def calculate(self, word: Word) -> int | None:
-        return self._process.calculate(self.join(word))
+    def calculate(self, word: Word, in_word: bool = False) -> int | None:
+        return self._process.calculate(self.join(word), in_word)
 
     def _pattern(self, word: Word) -> str | None:
         """The word as a pattern of `fnmatch`; None if it is unknown, or means something else there."""
@@ -127,7 +127,7 @@ class Words:
                 yield from self._parameter(part, kind)
             case tree.Substitution():
                 yield _Piece(self._capture(part), kind)
-            case tree.Arithmetic(expression) if (number := self.calculate(expression)) is not None:
+            case tree.Arithmetic(expression) if (number := self.calculate(expression, in_word=True)) is not None:
                 yield _Piece(str(number), kind)
             case tree.Arithmetic(expression):
                 yield self._unknown(f"$(({expression.source}))", kind)
@@ -228,7 +228,7 @@ class Words:
         if values is None and not sign:
             return [""] if operator != "length" and not self._unset(parameter, False) else unknown
         if operator == ":":
-            numbers = [self.calculate(operand) for operand in parameter.operands]
+            numbers = [self.calculate(operand, in_word=True) for operand in parameter.operands]
             whole = [self._process.script] * (parameter.name == sign) + list(values or ())
             if None in numbers or ("\0" in whole[0] if not sign else "\0" in self._count(whole)):
                 return unknown

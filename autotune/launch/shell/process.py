@@ -141,10 +141,14 @@ class Process:
         self.reading.notice(self.line, f"{name} builds on its value here{shown}.")
         return self.reading.in_empty_environment(value, unset=own) or ""
 
-    def calculate(self, expression: str) -> int | None:
+    def calculate(self, expression: str, in_word: bool = False) -> int | None:
+        """The expression's value, or None if it is unknown. An error `in_word` makes bash drop the rest of the line."""
+        texts = [expression]
+
         def read(name: str) -> str:
             unset = self.reading.unset(self.line, name) if self.is_left_to_environment(name) else ""
-            return (self.lookup(name) or (unset,))[0]
+            texts.append((self.lookup(name) or (unset,))[0])
+            return texts[-1]
 
         self.reading.spend(self.line, len(expression) / 8)
         try:
@@ -152,7 +156,8 @@ class Process:
         except ZeroDivisionError:
             self.reading.refuse(self.line, "this arithmetic fails in bash. Mend it.")
         except arithmetic.NotFollowedError:
-            self.exits.append(self.fork(None))  # It may be an error, which ends a subshell.
+            if in_word and "\0" not in texts[0] + texts[-1]:
+                self.reading.refuse(self.line, "this arithmetic is not followed, and may fail in bash. Simplify it.")
             changed = rf"({NAME})(?:\[[^\]]*\])?\s*(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--)|(?:\+\+|--)\s*({NAME})"
             for names in re.findall(rf"\b{changed}", expression[:2000]):
                 self.forget("".join(names), f"{''.join(names)} cannot be worked out")
