@@ -16,6 +16,8 @@ from autotune.record import Record
 
 SMALLEST_GAIN = 0.01
 """A gain is proved only if it is surely this large."""
+_SMALLEST_GAIN_OF_ONE_PAIR = 0.15
+"""The same after one boot a side, which shows nothing of the noise. That may be several times what is assumed."""
 NEGLIGIBLE_GAIN = 0.05
 """A gain that is not proved, and is surely below this, counts as none."""
 LIKELY = 0.9
@@ -49,7 +51,8 @@ class Gain(Record):
 
     @property
     def status(self) -> Status:
-        if self.boots and self.low > 1 + SMALLEST_GAIN:
+        least = SMALLEST_GAIN if self.boots > 1 or self.is_exact else _SMALLEST_GAIN_OF_ONE_PAIR
+        if self.boots and self.low > 1 + least:
             return "proved"
         if self.high < 1 + NEGLIGIBLE_GAIN:
             return "no_gain"

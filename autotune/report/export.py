@@ -36,7 +36,7 @@ def caution(result: Result, trial: Trial) -> str:
     if trial.failure:
         return f"Trial {trial.number} failed ({trial.failure.cause}). Do not use it as it is."
     if not trial.settings and trial.number not in result.confirmed:
-        return f"Trial {trial.number} is your own launch. It has served, but no plain boot has stressed it."
+        return f"Trial {trial.number} is your own launch. It has served, but is not confirmed by a plain boot."
     return (
         ""
         if trial.number in result.confirmed

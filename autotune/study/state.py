@@ -34,7 +34,7 @@ class Progress(Record):
     searches_on: bool = False
     """Whether another round follows the confirmation that is due, because the user has allowed more."""
     verdict: Verdict | None = None
-    """The result of the latest round that has ended. It stands while the next one runs."""
+    """The verdict that stands while a further round runs. A round that no finalist won leaves none if it is redone."""
 
 
 class Calibration(Record):

@@ -255,9 +255,9 @@ def test_settings_equal_in_effect_are_not_booted_and_the_summary_says_so(rig):
 @pytest.mark.slow
 def test_a_confirming_boot_that_sends_only_keep_alives_ends_with_the_budget(rig):
     rig.fault("keep_alive", boots=[2])
-    rig.run("--budget", "30s", *EAGER, code=1)
+    rig.run("--budget", "30s", *EAGER)
     study = rig.show()
-    assert study["verdict"] == "inconclusive" and study["seconds"] < 45
+    assert study["verdict"] == "inconclusive" and study["best"]["number"] == 0 and study["seconds"] < 45
 
 
 def test_a_printed_command_is_not_wrapped_and_plan_gives_an_estimate(rig):

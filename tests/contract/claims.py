@@ -9,7 +9,7 @@ from autotune.engine.causes import SIGNS, Cause
 from autotune.engine.deployment import _NEVER_COMPILED
 from autotune.engine.facts import FACT_PATTERNS, KERNEL_TABLE_HEAD
 from autotune.engine.hooks.autotune_launcher import SLOW_IMPORTS
-from autotune.search.objectives.context import _SMALLER_CACHES
+from autotune.search.added_knobs import SMALLER_CACHES
 from autotune.search.space_file import built_in_names, read_space
 
 ROOT = Path(__file__).parents[2]
@@ -82,7 +82,7 @@ def _flags(source, code, spaces):
 
 def _choices(source, spaces):
     listed = {knob.name: knob.values for knob in spaces} | {knobs.SSM_DTYPE: ("bfloat16",)}
-    listed[knobs.KV_DTYPE] += _SMALLER_CACHES
+    listed[knobs.KV_DTYPE] += SMALLER_CACHES
     for name, where in _CHOICES.items():
         text = source.definition(*where)
         for value in (value for value in listed[name] if value != knobs.AUTO):

@@ -104,3 +104,12 @@ def test_a_launch_with_too_many_values_is_refused(tmp_path):
     (path := tmp_path / "serve.sh").write_text(f"vllm serve m --hf-overrides '{{\"a\": {[0] * 20_000}}}'")
     with pytest.raises(InputError, match="limit of 10,000 values"):
         read_launch(path)
+
+
+@pytest.mark.parametrize(
+    "lines", ["declare -i N; A=1", "f() { export A; }; A=1; A=2 f", 'L=(p1 p2); IFS=,; A="${L[@]#p}"']
+)
+def test_what_bash_treats_specially_is_refused(tmp_path, lines):
+    (path := tmp_path / "serve.sh").write_text(f'{lines}\nvllm serve m --served-model-name "$A"')
+    with pytest.raises(InputError, match="line 1"):
+        read_launch(path)

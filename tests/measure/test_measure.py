@@ -71,5 +71,6 @@ def test_bench_counts_tokens_from_usage_and_notices_cut_streams(rig, fault, fail
 
 
 def test_one_boot_each_proves_nothing_on_a_host_that_drifts():
-    assert estimate_gain([[94, 95]], [[52, 52]]).proven and not estimate_gain([[70, 70]], [[52, 52]]).proven
-    assert not estimate_gain([[94, 95]], [[52, 52]], Noise(spread=0.24, freedom=3)).proven
+    assert estimate_gain([[94, 95]], [[52, 52]]).status == "proved"
+    assert estimate_gain([[70, 70]], [[52, 52]]).status == "likely"
+    assert estimate_gain([[94, 95]], [[52, 52]], Noise(spread=0.24, freedom=3)).status != "proved"

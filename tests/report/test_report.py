@@ -22,7 +22,7 @@ def test_a_study_of_format_1_opens_whole(rig):
     assert study.best.trial == 4 and round(study.best.score) == 6794
     assert study.best.args["kv-cache-dtype"] == "fp8" and study.best.argv[-2:] == ["--max-num-seqs", "128"]
     assert list(study.trials["confirmed"]) == [True, True, False, False, True]
-    assert study.optuna.best_trial.params["max-num-seqs"] == "128"
+    assert study.optuna.best_trial.params["max-num-seqs"] == 128
     shown = rig.show()
     assert (round(shown["gain"]["ratio"], 2), shown["boots"], shown["best_lossless"]["number"]) == (1.27, 5, 1)
     for form in ("yaml", "shell", "docker", "compose"):

@@ -63,7 +63,9 @@ def test_an_edited_export_is_kept_and_a_new_winner_goes_beside_it(rig):
     path.write_text(edited := path.read_text() + "port: 9000\n")
     rig.run("--trials", "1", *words)
     done = rig.run("--trials", "2", *words)
-    assert path.read_text() == edited and "You have edited" in done.stderr and "study/best-trial-1.yaml" in done.stdout
+    assert (
+        path.read_text() == edited and "You may have edited" in done.stderr and "study/best-trial-1.yaml" in done.stdout
+    )
     assert all(read_launch(rig.folder / "study" / name)[0].args == {} for name in ("best-trial-1.yaml", "best.sh"))
 
 

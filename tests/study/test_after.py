@@ -32,8 +32,8 @@ def study(scenario, world, earlier=None, install=INSTALL, budget=1800, notices=N
 def tight():
     """A study whose winner has an fp8 cache, however unsure its gain."""
     state = study(SCENARIOS["tight cache"], World(SCENARIOS["tight cache"], 0))
-    verdict = state.progress.verdict
-    state.progress = state.progress.but(verdict=verdict.but(winner=verdict.findings[0].trial))
+    verdict, lossy = state.progress.verdict, next(t for t in state.history.trials if "kv-cache-dtype" in t.settings)
+    state.progress = state.progress.but(verdict=verdict.but(winner=lossy.number))
     return state
 
 

@@ -124,8 +124,8 @@ def test_an_unsure_verdict_of_format_2_is_settled(rig):
     folder, then = restore(rig, "unsure", "e95e156"), shown_then("unsure", "e95e156")
     state = Store.open(folder).load()
     now = as_json(Result(state), Path("study"))
-    assert all(now[key] == then[key] for key in ("verdict", "best", "settling_budget", "finished"))
-    assert now["gain"] == now["gain"] | then["gain"]
+    assert all(now[key] == then[key] for key in ("verdict", "settling_budget", "finished"))
+    assert now["gain"] == now["gain"] | then["gain"] and now["best"] == now["best"] | then["best"]
     resume_simulated(state, ScriptedBench(1.3), state.progress.verdict.settling_budget)
     assert state.progress.verdict.status == "proved" and len(state.history.trials) == len(then["trials"])
     assert not write_best(Result(state), folder) and "marlin" in (folder / "best.yaml").read_text()

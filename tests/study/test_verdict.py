@@ -156,7 +156,7 @@ def test_a_long_value_does_not_stretch_the_summarys_columns(capsys):
 def test_the_users_launch_is_the_export_where_it_stays_even_without_a_plain_boot():
     state, _ = study(1, 260)
     assert state.best is state.history.trials[0] and not state.history.confirmed()
-    assert "no plain boot has stressed it" in export(Result(state), state.best, "yaml")
+    assert "is your own launch" in export(Result(state), state.best, "yaml")
 
 
 def test_the_summary_has_one_column_and_one_figure_where_the_launch_stays():

@@ -90,7 +90,7 @@ def declare(keyword: str, arguments: Sequence[str | Assigned], process: Process)
     if on & set("pfF"):
         process.print(process.unknown(f"{keyword} runs a command"))
         return 0
-    if (on | off) - set("-agnrxAilu") or ("n" in on and keyword != "export"):
+    if (on | off) - set("-agnrxAlu") or ("n" in on and keyword != "export"):
         reading.refuse(process.line, f"`{keyword} {' '.join(options)}` is not followed. Use plain variables.")
     if keyword == "local" and len(state.scopes) == 1:
         return 1
@@ -107,7 +107,7 @@ def declare(keyword: str, arguments: Sequence[str | Assigned], process: Process)
         if name in scope or process.is_left_to_environment(name):
             unexports = "x" in off or "n" in on
             exported = not unexports and (keyword == "export" or "x" in on or variable.exported)
-            opaque = variable.opaque or bool(on & set("Ailu"))
+            opaque = variable.opaque or bool(on & set("Alu"))
             values = (process.unknown(f"`{keyword}` gives {name} an attribute"),) if opaque else variable.values
             readonly = variable.readonly or keyword == "readonly" or "r" in on
             array = variable.array or bool(on & set("aA") and keyword != "export")

@@ -152,6 +152,8 @@ class Words:
             separators = self._separators()
             values = [(separators if "\0" in separators else separators[:1]).join(values)]
         between = _Piece(self._separators()[:1] if sign == "*" else " ", _Kind.BETWEEN)
+        if sign == "@" and operator and self._separators()[:1] != " ":
+            between = self._unknown(parameter.source, _Kind.BETWEEN)  # Bash may then join them by IFS.
         pieces = (_Piece(value if sign == "@" else str(value), kind) for value in values)
         return [each for piece in pieces for each in (between, piece)][1:]
 

@@ -197,8 +197,8 @@ class _Script(Flow):
         yield
         for name, variable in before.items() if process.running else ():
             scope = process.state.scope_of(name)
-            if scope.get(name) != during[name]:
-                # Whether a change by the command outlasts it depends on how that was made.
+            if scope.get(name) is not during[name]:
+                # Whether a change by the command outlasts it depends on how that was made. `export` is one too.
                 scope[name] = Variable(
                     (unknown := process.unknown(f"{name} is changed while it is a prefix"),), unknown
                 )

@@ -28,7 +28,7 @@ class Variable(NamedTuple):
     array: bool = False
     readonly: bool = False
     opaque: bool = False
-    """It has an attribute outside the subset, such as `declare -i`, so nothing that it is given is known."""
+    """It has an attribute outside the subset, such as `declare -u`, so nothing that it is given is known."""
 
 
 class Defined(NamedTuple):

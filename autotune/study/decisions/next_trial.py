@@ -22,7 +22,7 @@ _MOST_REPEATS = 3
 _LOSING = 1.5
 """The multiple of the leader's time after which a measurement is abandoned."""
 _FEWEST_SCREENED = 3
-"""The number of trials that are screened beside the baseline whatever they promise, since they need no boot."""
+"""The number of trials in the study up to which a batch limit may be screened however small its expected gain."""
 _FEW_TRIALS = 20
 """The number of trials left below which trials are the scarce thing, so a screened one is priced as a boot."""
 _SCREENING_SHARE = 0.3
@@ -119,10 +119,7 @@ def prompt_to_time(now: Situation, context: int, longest_timed: int) -> int | No
 
 
 def concurrencies_to_time(now: Situation, boot: Boot) -> list[int]:
-    """Higher concurrencies to time on this plain boot, to show where speculation stops paying.
-
-    Mostly there are none.
-    """
+    """Higher concurrencies to time once for each launch if a finalist adds speculation, to show where it pays."""
     history, shape = now.history, now.problem.deployment.shape
     plain = [other for other in history.boots.values() if other.confirms is not None]
     drafters = {shape(other.proposal.settings).drafter for other in plain}

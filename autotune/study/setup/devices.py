@@ -41,7 +41,7 @@ def named_gpus(option: str | None, launch: Launch, present: list[Gpu]) -> tuple[
 
 
 def usable_gpus(gpus: list[Gpu], named: bool, share: float | None, notices: list[str]) -> list[Gpu]:
-    """The GPUs that are free, and of one model. `share` is the launch's own memory share, if it has one."""
+    """The GPUs that are free, and of one type. `share` is the launch's own memory share, if it has one."""
     busy = [gpu for gpu in gpus if gpu.free_bytes / gpu.total_bytes < min(share or 1, 1 - _DESKTOP_SHARE)]
     if busy and (named or busy == gpus):
         raise InputError(_why_busy(busy[0]))
@@ -50,7 +50,7 @@ def usable_gpus(gpus: list[Gpu], named: bool, share: float | None, notices: list
 
 
 def of_one_model(gpus: list[Gpu], notices: list[str]) -> list[Gpu]:
-    """The GPUs of the model with the most memory in all, since different cards cannot be ranked together."""
+    """The GPUs of the type with the most memory in all, since different cards cannot be ranked together."""
     models = {gpu.name: [other for other in gpus if other.name == gpu.name] for gpu in gpus}
     kept = max(models.values(), key=lambda cards: sum(card.total_bytes for card in cards), default=[])
     if len(models) > 1:

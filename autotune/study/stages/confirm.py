@@ -14,7 +14,7 @@ _MOST_PAIRS, _MORE_PAIRS_TO_SETTLE = 6, 24
 
 
 def confirm(view: StudyView, booter: Booter, settles: bool) -> None:
-    """Confirm the finalists in their order until one wins, and else the baseline. No trial is added."""
+    """Confirm the finalists in their order until one beats the baseline. If none does, make the baseline safe."""
     history, finalists = view.state.history, view.state.progress.finalists
     for finalist in finalists:
         booter.make_safe(history.trials[finalist.trial])
