@@ -91,8 +91,7 @@ class Verdict(Record):
     @property
     def needs_confirming(self) -> bool:
         """Whether it is unsure for want of confirming boots, and not for want of a search."""
-        open_findings = (f for f in self.findings if f.safety != "failed" and not is_beaten(f))
-        return self.unsure and any(open_findings)
+        return self.unsure and any(map(is_open, self.findings))
 
 
 def name_winner(baseline: Baseline, findings: Sequence[Finding], searched_out: bool) -> Verdict:
@@ -115,7 +114,7 @@ def name_winner(baseline: Baseline, findings: Sequence[Finding], searched_out: b
     # The user's own launch changes nothing, so it needs no proof. Any other must be safe.
     usable = baseline.safety == "safe" or (baseline.is_own and baseline.safety == "unchecked")
     winner = baseline.trial if usable and baseline.misses_limit == "no" else None
-    nothing_open = searched_out and all(f.safety == "failed" or is_beaten(f) for f in findings)
+    nothing_open = searched_out and not any(map(is_open, findings))
     status = "no_gain" if nothing_open and (winner is not None or baseline.misses_limit != "no") else "inconclusive"
     return Verdict(winner=winner, status=status, candidate=candidate, findings=findings)
 
@@ -123,6 +122,11 @@ def name_winner(baseline: Baseline, findings: Sequence[Finding], searched_out: b
 def is_beaten(finding: Finding) -> bool:
     """Whether a finalist has been shown to gain nothing over the baseline or over one of its rivals."""
     return any(gain.status == "no_gain" for gain in finding.gains)
+
+
+def is_open(finding: Finding) -> bool:
+    """Whether a finalist has neither failed nor been beaten."""
+    return finding.safety != "failed" and not is_beaten(finding)
 
 
 def _case_for(finding: Finding, over_rivals: list[Status], baseline: Baseline) -> tuple[Status, Reason] | None:

@@ -8,7 +8,7 @@ from autotune.study.decisions.budget import Budget, first_plain_boot, least_stud
 from autotune.study.decisions.findings import baseline_of, findings_of
 from autotune.study.decisions.untried import untried_values
 from autotune.study.state import State
-from autotune.study.verdict import Finding, Verdict, is_beaten, name_winner
+from autotune.study.verdict import Finding, Verdict, is_open, name_winner
 
 _OPEN_GAIN = 0.015
 """While an untried setting is expected to gain this much, the baseline is not called the best."""
@@ -27,9 +27,7 @@ def conclude(state: State, search: Search, budget: Budget) -> Verdict:
         return verdict
     needed = Seconds() if verdict.winner in history.confirmed() else first_plain_boot(search, history.reference)
     if verdict.needs_confirming:
-        needed += _time_to_confirm(
-            search, next(f for f in verdict.findings if f.safety != "failed" and not is_beaten(f))
-        )
+        needed += _time_to_confirm(search, next(filter(is_open, verdict.findings)))
     elif not searched_out:
         needed += least_study(search, untried)
     return _with_settling_budget(verdict, budget, needed.high)
