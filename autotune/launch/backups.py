@@ -8,12 +8,12 @@ from autotune.writing import write_output
 
 
 def backups_of(path: Path) -> list[Path]:
-    """The oldest comes first."""
+    """The file's backups, oldest first."""
     return list(itertools.takewhile(Path.is_file, (_backup(path, number) for number in itertools.count(1))))
 
 
 def keep_backup(path: Path) -> Path:
-    """Give a backup that holds the file as it is now. None is ever replaced."""
+    """Back up the file, unless an identical backup exists, and return the backup's path. None is ever overwritten."""
     text, backups = path.read_bytes(), backups_of(path)
     if (backup := next((kept for kept in backups if kept.read_bytes() == text), None)) is None:
         write_output(backup := _backup(path, len(backups) + 1), text.decode(), like=path)

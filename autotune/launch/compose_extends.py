@@ -31,7 +31,7 @@ def with_bases(service: Service, document: dict[str, Any], line: int, reading: R
 
 
 def _anchored(service: Service, folder: Path) -> Service:
-    """A base's relative paths start beside its own file."""
+    """The base service with its relative paths resolved against `folder`, where its own file is."""
 
     def anchored(item: Any, is_path: bool) -> Any:
         if isinstance(item, dict):

@@ -47,7 +47,7 @@ COMPOSE_OPTIONS: dict[str, tuple[str, type]] = {
 }
 """Keys of a service, with the option of `run` that means the same."""
 _LIMITS = {"cpus": "cpus", "memory": "mem_limit", "pids": "pids_limit"}
-"""It maps each key under `deploy.resources.limits` to the key of a service that means the same."""
+"""The keys under `deploy.resources.limits`, each with the key of a service that means the same."""
 _ALSO_READ = "image container_name restart ports volumes environment env_file entrypoint command gpus ulimits networks"
 
 _VARIABLE = re.compile(r"\$\$|\$([A-Za-z_]\w*)|\$\{(\w+)(?:(:?[-?+])((?:[^{}]|\{[^{}]*\})*))?\}")
@@ -178,7 +178,7 @@ def _mount(volume: Any, document: dict[str, Any], scope: Scope, reading: Reading
 
 
 def _full_name(key: str, details: dict[str, Any], document: dict[str, Any], reading: Reading) -> str:
-    """Compose puts the project's name before that of a volume or network that it creates."""
+    """The full name of a volume or network. Compose prefixes the project's name to those that it creates."""
     return str(details.get("name") or (key if details.get("external") else f"{project_name(document, reading)}_{key}"))
 
 

@@ -162,7 +162,7 @@ def _set_dotted(dotted: Args, mention: Mention) -> None:
 
 
 def _take_trailing_model(mentions: list[Mention]) -> list[str]:
-    """A model that follows the flags looks like one value too many for the flag before it."""
+    """Take out a model that follows the flags, where it looks like one value too many for the flag before it."""
     for mention in mentions:
         wanted = 0 if mention.negated or _SWITCH.fullmatch(mention.name) else 1
         if len(mention.values) == wanted + 1 and not _LIST_FLAG.fullmatch(mention.name):

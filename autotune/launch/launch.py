@@ -16,7 +16,7 @@ APPTAINER = ("apptainer", "singularity")
 class Container(Record):
     image: str
     runtime: str = ""
-    """`docker` or `podman`; empty where the user's file does not say."""
+    """The container runtime, `docker` or `podman`. Empty if the user's file does not say."""
     mounts: tuple[str, ...] = ()
     options: tuple[tuple[str, ...], ...] = ()
     """Other options of `run` that trials keep, such as ("--shm-size", "4g")."""
@@ -28,10 +28,10 @@ class Container(Record):
     name: str = ""
     ports: tuple[str, ...] = ()
     networks: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """These are a compose file's networks, by their full names, each with its definition there."""
+    """A compose file's networks by their full names, each with its definition there."""
     restart: str = ""
     gpus: str = ""
-    """`all`, `count=N`, or a list of cards."""
+    """The GPUs asked for: `all`, `count=N`, or a list of cards."""
 
     @property
     def on_host_network(self) -> bool:
@@ -47,7 +47,7 @@ class Container(Record):
 
 
 def counted_gpus(gpus: str) -> int | None:
-    """How many a container's `gpus` asks for, where it leaves the choice of cards to the runtime."""
+    """The N of a container's `count=N`, which leaves the choice of GPUs to the runtime. None for any other form."""
     if not gpus.startswith("count="):
         return None
     if not (count := gpus.removeprefix("count=")).isdecimal() or len(count) > 4:

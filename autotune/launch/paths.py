@@ -16,7 +16,7 @@ _NO_FILE = re.compile(r"(?i)(name|endpoints|^root-path)$")
 
 
 def with_absolute_paths(launch: Launch, folders: Sequence[str]) -> Launch:
-    """A relative path starts in the first of these folders that has it. A container's own paths stay as they are."""
+    """The launch with absolute paths, each in the first of `folders` that has it. A container's are left alone."""
 
     def absolute(name: str, text: str) -> str:
         if not (_READ.search(name) or _WRITTEN.search(name) or text.startswith(("./", "../"))) or text[:1] == "/":
@@ -28,7 +28,7 @@ def with_absolute_paths(launch: Launch, folders: Sequence[str]) -> Launch:
 
 
 def with_mounts(launch: Launch, named: Launch) -> Launch:
-    """The launch's container is given each path of the host that `named` has, at the same place."""
+    """The launch with each host path in `named` mounted at the same place in its container."""
     if (container := launch.container) is None:
         return launch
     wanted: dict[str, bool] = {}

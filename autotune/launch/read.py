@@ -31,8 +31,9 @@ def read_launch(
     variables: Mapping[str, str] | None = None,
     withheld: tuple[str, ...] = (),
 ) -> tuple[Launch, list[str]]:
-    """The launch and notices. `service` chooses among several, by name or line. `text` stands in for the file's.
+    """Read a launch file, and return the launch and notices.
 
+    `service` chooses among several servers, by name or line. `text` stands in for the file's contents.
     `variables` are those of `--var`. The launch's `withheld` variables need no value.
     """
     reading = new_reading(path, variables, withheld)
@@ -130,7 +131,7 @@ def _read(text: str, kind: str, reading: Reading) -> None:
 
 
 def _read_inner_script(text: str, parameters: Sequence[str], scope: Scope, reading: Reading, path: str) -> None:
-    """Shell text that a command holds, as in `bash -c`, or a script that it runs."""
+    """Read the shell text that a command holds, as in `bash -c`, or a script that it runs."""
     script = reading.known(text) if "vllm" in text else text.replace("\0", "")
     read_script(script, parameters, scope, reading, path, scope.line)
 

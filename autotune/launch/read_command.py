@@ -59,7 +59,7 @@ def read_command(words: list[str], scope: Scope, reading: Reading) -> None:
 
 
 def read_container(entry: list[str] | None, command: list[str], scope: Scope, reading: Reading) -> None:
-    """`entry` is None where the image's own entry point runs. The official one is `vllm serve`."""
+    """Read a container's command. `entry` is None for the image's own entry point, `vllm serve` in the official one."""
     assert scope.container
     if entry is None and not (command and starts_program(["", *command], 1)):
         named = {mention.name for mention in find_mentions(command)[1]}
@@ -70,7 +70,7 @@ def read_container(entry: list[str] | None, command: list[str], scope: Scope, re
 
 
 def _read_script(words: list[str], scope: Scope, reading: Reading) -> None:
-    """A script that the command runs. One that does not mention vLLM is a step before the launch."""
+    """Read a script that the command runs. One that does not mention vLLM is skipped, as a step before the launch."""
     name, *parameters = words
     if (path := scope.file_on_host(reading, name)) is None:
         shown = reading.in_empty_environment(name) or "a script"
@@ -151,7 +151,7 @@ def _found(wrappers: list[str], command: list[str], words: list[str], scope: Sco
 
 
 def _without_unknown_secrets(words: list[str], reading: Reading) -> tuple[list[str], list[str]]:
-    """A key that comes from the environment need not be known: it is left to the environment."""
+    """Drop the secret flags whose values come from the environment. Returns their variables and the other words."""
     withheld, dropped = [], set[int]()
     for mention in find_mentions(words)[1]:
         if (variable := secret_variable(mention.name)) and any(map(reading.unknowns_in, mention.values)):

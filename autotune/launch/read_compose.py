@@ -20,7 +20,7 @@ _UP_OPTIONS_WITH_VALUES = ("--pull", "-t", "--timeout", "--wait-timeout", "--exi
 
 
 def read_compose(document: dict[str, Any], text: str, reading: Reading) -> None:
-    """A file by one of the default names has its override on top, as `docker compose up` would have it."""
+    """Read a compose file. One with a default name gets its override file on top, as with `docker compose up`."""
     override = reading.path.with_suffix(f".override{reading.path.suffix}")
     if override.is_file() and reading.path.name in _DEFAULT_NAMES:
         document = merged(document, _document(override, reading))
@@ -30,7 +30,7 @@ def read_compose(document: dict[str, Any], text: str, reading: Reading) -> None:
 
 
 def read_compose_command(words: Sequence[str], scope: Scope, reading: Reading) -> None:
-    """`docker compose up` in a script or a unit. `words` follow `compose`."""
+    """Read the project that `docker compose up` starts in a script or a unit. `words` follow `compose`."""
     if "up" not in words:
         return
     options, chosen = _command_options([reading.known(word) for word in words])

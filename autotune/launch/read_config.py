@@ -14,7 +14,7 @@ _FLAGS = Path(__file__).with_name("vllm_flags.txt")
 
 
 def config_words(config: dict[Any, Any]) -> list[str]:
-    """Unlike vLLM, this honours `key: false`, which is what its author meant."""
+    """A config's keys as command-line words. Unlike vLLM, this honours `key: false`, which is what its author meant."""
     words = []
     for key, value in config.items():
         name = flag_name(str(key).strip().lower())

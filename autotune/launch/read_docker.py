@@ -42,7 +42,7 @@ _DROPPED = re.compile(
 class Run(NamedTuple):
     inside: Scope
     entry: list[str] | None
-    """It is None where the image's own entry point runs."""
+    """The entry point, or None for the image's own."""
     command: list[str]
 
 

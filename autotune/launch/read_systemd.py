@@ -64,7 +64,7 @@ def read_systemd(text: str, reading: Reading) -> None:
 
 
 def _settings(text: str, reading: Reading) -> Iterator[tuple[int, str, str]]:
-    """A comment may stand inside a continued line."""
+    """The line, key and value of each setting, with continued lines joined. A comment may stand between those."""
     start, pending, path = 0, "", reading.path.absolute()
     filled = {"%": "%", "h": str(Path.home()), "Y": str(path.parent), "y": str(path)}
     if not path.stem.endswith("@"):  # A template's name is complete only with its instance.
@@ -99,7 +99,7 @@ def _split(value: str, line: int, reading: Reading) -> list[str]:
 
 
 def _expand(word: str, env: dict[str, str], line: int, reading: Reading) -> list[str]:
-    """`$NAME` alone becomes several words, and `${NAME}` never does."""
+    """Expand a word's variables as systemd does: `$NAME` alone is split into words, and `${NAME}` never is."""
 
     def value(name: str) -> str:
         text = given[name] if name in (given := ChainMap(env, reading.variables)) else reading.unset(line, name)

@@ -101,7 +101,7 @@ def _read_recipe(document: dict[str, Any], text: str, reading: Reading) -> None:
 
 
 def _read_vllm_recipe(document: dict[str, Any], text: str, reading: Reading) -> None:
-    """A recipe of vllm-project/recipes gives one server for each variant, with the features that are on by default."""
+    """Read a recipe of vllm-project/recipes: one server for each variant, with the features that are on by default."""
     model, features = document["model"], document.get("features") or {}
     opt_in = document.get("opt_in_features") or []
     if (document.get("meta") or {}).get("tasks") == ["omni"]:
@@ -134,7 +134,7 @@ def _read_vllm_recipe(document: dict[str, Any], text: str, reading: Reading) -> 
 
 
 def _filled(text: str, placeholder: str, values: dict[str, Any], line: int, reading: Reading) -> str:
-    """A value may hold placeholders too."""
+    """The text with its placeholders filled in. A value may hold placeholders too."""
     known = {name: scalar_text(value) for name, value in (values | reading.variables).items() if value is not None}
 
     def filled(match: re.Match[str]) -> str:

@@ -15,9 +15,9 @@ _DROPPED = (
     *("stdbuf", "timeout", "tini", "dumb-init", "nice", "ionice", "chrt"),
 )
 _PLACING = ("systemd-run", "systemd-inhibit", "srun", "prlimit")
-"""These put the server under limits or a scheduler, which exports then lack."""
+"""Wrappers that put the server under limits or a scheduler, which exports then lack."""
 _KEPT = ("uv", "uvx", "conda", "mamba", "micromamba", "poetry", "pixi", "taskset", "numactl", *APPTAINER)
-"""These decide which vLLM runs, or on which cores."""
+"""Wrappers that trials keep, since they decide which vLLM runs, or on which cores."""
 _WRAPPERS = (*_DROPPED, *_PLACING, *_KEPT)
 _PROGRAM = re.compile(r"vllm|python[\d.]*|docker|podman|nerdctl|.+\.sh|" + "|".join(SHELLS))
 _TAKE_A_NAME = ("-n", "--name", "-p", "--prefix", "--with", "--from", "--python", "-u", "-e", "--unit", "-J")
@@ -26,7 +26,7 @@ _ISOLATING = ("-e", "--cleanenv", "-C", "--containall", "--compat", "--net", "--
 
 class Unwrapped(NamedTuple):
     kept: list[str]
-    """These words of the wrappers stay before the command in trials."""
+    """The wrappers' words that stay before the command in trials."""
     command: list[str]
     scope: Scope
 
@@ -59,13 +59,16 @@ def starts_program(words: list[str], index: int) -> bool:
 
 
 def _starts_command(words: list[str], index: int) -> bool:
-    """The plain wrappers take only options, their values, numbers and assignments before their command."""
+    """Whether the wrapped command starts at `index`.
+
+    The plain wrappers take only options, their values, numbers and assignments before it.
+    """
     is_own = re.match(r"[-+\d\0]|\w+=", words[index]) or re.fullmatch(r"-[ugCUcnpoesk]|--[a-z]+", words[index - 1])
     return starts_program(words, index) or (os.path.basename(words[0]) in _DROPPED and not is_own)
 
 
 def _environment_after(program: str, own: list[str], scope: Scope, reading: Reading) -> Scope:
-    """`env` can remove variables, and `sudo` removes all unless it is told to keep them."""
+    """The scope after a wrapper. `env` can remove variables, and `sudo` removes all unless it is told to keep them."""
     env, options = scope.env, {word.partition("=")[0] for word in own if word.startswith("-")}
     reading.known("".join(word for word in own if program in ("env", "sudo") and not re.match(r"\w+=", word)))
     if program == "env":
@@ -93,7 +96,7 @@ def _option_values(words: list[str], *names: str) -> list[str]:
 
 
 def _systemd_run(words: list[str], scope: Scope) -> Scope:
-    """A scope inherits the shell's variables, and a service does not."""
+    """The scope after `systemd-run`. The shell's variables are inherited with `--scope`, and not by a service."""
     properties = _assignments(_option_values(words, "-p", "--property"))
     given = [*_option_values(words, "-E", "--setenv"), *properties.pop("Environment", "").split()]
     env = {name: value for name, value in scope.env.items() if "--scope" in words or name in given}
@@ -104,7 +107,10 @@ def _systemd_run(words: list[str], scope: Scope) -> Scope:
 def _apptainer(
     words: list[str], scope: Scope, reading: Reading, runs_vllm: bool, command: list[str]
 ) -> tuple[list[str], Scope]:
-    """Apptainer shares the host's network and variables, so it can stand before `vllm` as any wrapper does."""
+    """Apptainer's words without `--env`, and the scope inside it.
+
+    It shares the host's network and variables, so it can stand before `vllm` as any wrapper does.
+    """
     direct = "exec" in words and command[:1] != [] and os.path.basename(command[0]) not in SHELLS
     if runs_vllm and "pull" not in words and "build" not in words and (not direct or set(words) & set(_ISOLATING)):
         reading.refuse(

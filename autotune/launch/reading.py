@@ -23,9 +23,9 @@ class Unknown:
     line: int
     why: str
     variable: str = ""
-    """Set where the value is just a variable that the file leaves to the environment."""
+    """The variable's name, if the value is just a variable that the file leaves to the environment."""
     demanded: bool = False
-    """The launch does not start without that variable, as with `${NAME:?}`."""
+    """Whether the launch fails without that variable, as with `${NAME:?}`."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ class Found:
 class Reading:
     path: Path
     read_script: Callable[[str, Sequence[str], "Scope", "Reading", str], None]
-    """It reads shell text, given its arguments and its `$0`."""
+    """The reader of shell text, given its arguments and its `$0`."""
     read_compose: Callable[[Sequence[str], "Scope", "Reading"], None]
-    """It reads the files of `docker compose`, given the words after that. Files of any kind may lead to these two."""
+    """The reader of `docker compose`, given the words after that. Files of any kind may need this and `read_script`."""
     variables: dict[str, str] = field(default_factory=dict)
     """The values of `--var`. They stand for the environment and the arguments that the file is run with."""
     withheld: tuple[str, ...] = ()
-    """These variables are known to be withheld, so their values may stay unknown."""
+    """The variables that are known to be withheld, whose values may therefore stay unknown."""
     texts: list[str] = field(default_factory=list)
     """The contents of the file and of those that it brings in."""
     found: list[Found] = field(default_factory=list)
@@ -75,7 +75,7 @@ class Reading:
 
     @contextlib.contextmanager
     def nested(self, line: int, path: Path | None = None) -> Iterator[None]:
-        """One call, shell or file deeper. With `path`, that is the file being read until the block ends."""
+        """Enter a call, shell or file, up to a limit of depth. `path` is the file being read until the block ends."""
         if self._depth > _MOST_DEPTH:
             self.refuse(line, "calls or files are nested too deeply here. Start vLLM directly.")
         outer, self.path, self._depth = self.path, path or self.path, self._depth + 1
@@ -83,7 +83,7 @@ class Reading:
         self.path, self._depth = outer, self._depth - 1
 
     def include(self, path: str | Path) -> str:
-        """The text of a further file."""
+        """Read a further file and return its text."""
         if os.path.normpath(path) in self.written:
             raise InputError(f"{self.path} writes {path} as it runs, and the file is never run. Write the values out.")
         self.texts.append(read_text(Path(path)))
@@ -97,7 +97,7 @@ class Reading:
         return self._marker(Unknown(line, f"${variable} is not set in the file", variable, demanded))
 
     def opaque(self, text: str) -> str:
-        """An unknown value for the same reason as this one, which no empty environment decides."""
+        """A new unknown value with the same reason as the one in `text`, which no empty environment resolves."""
         first, *_ = self.unknowns_in(text) or [Unknown(1, "a value cannot be worked out")]
         return self.unknown(first.line, first.why)
 
@@ -150,14 +150,14 @@ class Scope:
         return found if found and os.path.isfile(found) else None
 
     def host_path(self, reading: Reading, path: str) -> str:
-        """Relative paths start where the file has changed to, or else beside it."""
+        """The absolute path on the host. A relative one starts in the script's working directory, or else beside it."""
         if "\0" in path or ("\0" in self.directory and not path.startswith(("/", "~"))):
             return self.directory + path
         return os.path.normpath(os.path.join(reading.path.absolute().parent, self.directory, os.path.expanduser(path)))
 
 
 def read_env_file(path: str | Path, reading: Reading) -> dict[str, str]:
-    """`NAME=value` lines, as docker, compose and systemd take them."""
+    """Read a file of `NAME=value` lines, as docker, compose and systemd take them."""
     lines = re.findall(r"^[ \t]*+(?:export +)?([A-Za-z_]\w*)[ \t]*=[ \t]*(.*\S)?", reading.include(path), re.MULTILINE)
     quoted = {name: re.fullmatch(r"""(["'])(.*)\1(\s+#.*)?""", value) for name, value in lines}
     return {name: match[2] if (match := quoted[name]) else re.split(r"\s#", value)[0].rstrip() for name, value in lines}

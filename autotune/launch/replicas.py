@@ -17,7 +17,7 @@ def on_gpus(launch: Launch, gpus: Sequence[str], by_cuda: bool) -> Launch:
 
 
 def as_replica(launch: Launch, index: int) -> Launch:
-    """The ports of replicas count up from the launch's own."""
+    """The launch as replica number `index`. The replicas' ports count up from the launch's own."""
     inside, args = launch.container, dict(launch.args)
     # On the host's network a container publishes nothing, and vLLM's own port is the host's.
     ports = inside.ports if inside and not inside.on_host_network else ()
@@ -32,5 +32,5 @@ def as_replica(launch: Launch, index: int) -> Launch:
 
 
 def _shifted(published: str, by: int) -> str:
-    """It moves the host's port in `[address:]host:container`."""
+    """`[address:]host:container` with `by` added to the host's port."""
     return re.sub(r"([0-9]+)(?=:[0-9]+(/\w+)?$)", lambda port: str(int(port[1]) + by), published)

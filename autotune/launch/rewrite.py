@@ -23,7 +23,7 @@ _MORE_NUMBERS = r"""(?:(?:[ \t]+|,\s*|\n\s*- )["']?\d+["']?(?![\w>]))*"""
 _MOST_ATTEMPTS = 600
 
 Read = Callable[[str], Launch]
-"""It gives the launch that the file would hold with this text."""
+"""A function from a file's text to the launch that it holds."""
 
 
 def rewrite_source(raw: str, read: Read, args: dict[str, Any], env: dict[str, str | None]) -> str:

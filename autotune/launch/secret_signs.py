@@ -36,7 +36,7 @@ _UUID = re.compile(r"(?<!GPU-)(?<!MIG-)\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{1
 
 @functools.lru_cache(4096)
 def is_secret(name: str, value: str | None = None) -> bool:
-    """It tells whether the value is a secret. Without a value, the name alone decides."""
+    """Whether the value is a secret. Without a value, the name alone decides."""
     if _named_as_secret(name, value):
         return True
     if not value:
@@ -61,7 +61,7 @@ def is_harmless(name: str, value: str) -> bool:
 
 
 def _is_path(text: str) -> bool:
-    """A key in base64 may begin with a slash too."""
+    """Whether the text is a path. A random-looking one must exist, since a key in base64 may begin with a slash too."""
     return os.path.lexists(text) if text[:1] == "/" and _holds_token(text) else bool(_PATH.fullmatch(text))
 
 
@@ -116,7 +116,7 @@ def _sign_in(name: str) -> str:
 
 
 def _looks_random(value: str) -> bool:
-    """Twenty letters and digits in a row that change between those kinds more often than words do."""
+    """Whether the value holds a UUID, or 20 or more characters that mix digits and cases more than words do."""
     if re.match(r"[~.]?/[\w.-]+/|\w+://", value):
         return False  # Paths and addresses hold hashes, such as a snapshot's.
     for run in re.findall(r"[A-Za-z0-9+]{20,}", value):

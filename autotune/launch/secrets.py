@@ -18,7 +18,7 @@ PLACEHOLDER = re.compile(r"\$\{(\w+)\}")
 _SECRET_FLAG = re.compile(r"api-k(?:ey?)?|hf-t(?:o|ok|oke|oken)?")
 _FLAG_WITH_KEYS = re.compile(rf"(--(?:{_SECRET_FLAG.pattern.replace('-', '[-_]')})\b)((?: +(?![-\\$])[^\s,]+)+)")
 _SHORTEST_HIDDEN = 6
-"""Hiding a shorter value wherever it occurs would shred the numbers in a log."""
+"""The length of the shortest value to redact. Hiding a shorter one everywhere would shred the numbers in a log."""
 
 
 def secret_variable(flag: str) -> str | None:
@@ -77,7 +77,7 @@ def redact(text: str, secrets: Mapping[str, str]) -> str:
 
 
 def redact_source(text: str, launch: Launch) -> str:
-    """The same for the file that this launch was read from, which may hold further keys and other servers."""
+    """Redact the text of the file that this launch was read from, which may hold further keys and other servers."""
     keys = [value for flag, value in launch.args.items() if secret_variable(flag) and not isinstance(value, bool)]
     values = [str(key) for listed in keys for key in (listed if isinstance(listed, list) else [listed])]
     values += withhold_secrets(launch)[1].values()
@@ -111,7 +111,7 @@ def _placeholder(path: tuple[str, ...], value: Any, secrets: dict[str, str]) -> 
 
 
 def _withheld_words(place: str, words: tuple[str, ...], secrets: dict[str, str]) -> tuple[str, ...]:
-    """A word is named by its own `NAME=`, or else by the option before it."""
+    """The words with placeholders for secrets. A value's name is its own `NAME=`, or else the option before it."""
     kept = []
     for before, word in zip(("", *words), words, strict=False):
         if named := re.fullmatch(r"([\w-]+)=(.*)", word, re.DOTALL):
@@ -128,7 +128,7 @@ def _withheld_words(place: str, words: tuple[str, ...], secrets: dict[str, str])
 
 
 def _without_secrets(steps: str, secrets: dict[str, str]) -> str:
-    """An entry point's steps are stored, so each secret that they set is taken from the environment instead."""
+    """An entry point's steps, which are stored, with each secret that they set taken from the environment instead."""
     for name in secrets:
         steps = re.sub(rf"""\b{re.escape(name)}=(?:'[^']*'|"[^"]*"|[^\s;&|])+""", f'{name}="${name}"', steps)
     options = re.findall(r"""(--[\w-]+) +["']?([^\s"'$-][^\s"']*)""", steps)

@@ -36,7 +36,7 @@ def as_shell(launch: Launch, header: Sequence[str] = ()) -> str:
 
 
 def as_script_of_several(launches: Sequence[Launch], header: Sequence[str]) -> str:
-    """The script ends when one of the servers does, and ends the others with it."""
+    """A script that runs several servers. It ends when one of them does, and stops the others."""
     bodies = (_with_runtime(launch) if launch.container else _on_host(launch) for launch in launches)
     started = "".join(f"(\n{body}) &\n" for body in bodies)
     return f"{_SHEBANG}{_comments(header)}trap 'kill $(jobs -p) 2>/dev/null; wait' EXIT\n{started}wait -n\n"
@@ -78,7 +78,7 @@ def _with_runtime(launch: Launch) -> str:
 
 
 def as_compose(launch: Launch, header: Sequence[str] = (), replicas: Sequence[Launch] = ()) -> str:
-    """With `replicas`, each of those is a service in the launch's place."""
+    """The launch as a compose file. With `replicas`, each of those is a service in the launch's place."""
     launch = in_container(launch)
     container = launch.container
     assert container
@@ -153,7 +153,7 @@ def in_container(launch: Launch, image: str = DEFAULT_IMAGE) -> Launch:
 
 
 def _published_on(launch: Launch) -> str | None:
-    """What stands before the port in `--publish`. None where the server listens on something that it cannot name."""
+    """The address prefix for `--publish`. None for a Unix socket or a host name, which that option cannot take."""
     try:
         address = ipaddress.ip_address(str(launch.args.get("host", "0.0.0.0")).replace("localhost", "127.0.0.1"))
     except ValueError:
@@ -212,7 +212,7 @@ def _add_option(service: dict[str, Any], option: tuple[str, ...]) -> bool:
 
 
 def _comments(lines: Sequence[str]) -> str:
-    """Whatever the lines hold stays a comment."""
+    """The lines as comments, with unprintable characters blanked so that nothing can escape from one."""
     printable = ("".join(letter if letter.isprintable() else " " for letter in line) for line in lines)
     return "".join(f"# {line}".rstrip() + "\n" for line in printable)
 

@@ -48,7 +48,7 @@ class _Evaluation:
     def __init__(self, expression: str, read: Callable[[str], str], write: Callable[[str, str], None]) -> None:
         self._tokens, self._read, self._write = ["", "", *reversed(_TOKEN.findall(expression))], read, write
         self._skipping = False
-        """The operand being read is one that `&&`, `||` or `?:` does not evaluate."""
+        """Whether the operand being read is one that `&&`, `||` or `?:` does not evaluate."""
 
     def expect(self, token: str) -> None:
         if self._next() != token:

@@ -34,7 +34,7 @@ class NoBuiltinError(Exception):
 
 
 def run_builtin(words: list[str], process: Process) -> int | None:
-    """The command's exit status, or None if only running it would tell."""
+    """Run a builtin and return its exit status, or None if only really running it would tell."""
     state = process.state
     match words:
         case ["true" | ":" | "false" | "sleep", *_]:
@@ -83,7 +83,7 @@ def run_builtin(words: list[str], process: Process) -> int | None:
 
 
 def declare(keyword: str, arguments: Sequence[str | Assigned], process: Process) -> int:
-    """`export`, `declare`, `typeset`, `local` and `readonly`."""
+    """Run `export`, `declare`, `typeset`, `local` or `readonly`, and return its exit status."""
     state, reading = process.state, process.reading
     options = [word for word in arguments if isinstance(word, str) and word[:1] in ("-", "+")]
     on, off = ({letter for word in options if word[0] == sign for letter in word[1:]} for sign in "-+")
@@ -189,7 +189,7 @@ def _jump(keyword: str, argument: str, process: Process) -> None:
 
 
 def _read(command: str, words: list[str], process: Process) -> None:
-    """Any of the words may name a variable that the command sets. Only those of an option such as -p do not."""
+    """Mark the variables that `read` or its kin sets as unknown. Any word may name one, except an option's value."""
     implied = {"read": ["REPLY"], "getopts": ["OPTARG", "OPTIND"], "wait": []}.get(command, ["MAPFILE"])
     after = zip(["", *words], words, strict=False)
     named = [word for before, word in after if not re.fullmatch(r"-\w*[dinNptu]", before) or command != "read"]

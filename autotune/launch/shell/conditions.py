@@ -16,7 +16,7 @@ _BINARY = ("=", "==", "!=", "<", ">", "-nt", "-ot", "-ef", *NUMERIC)
 _UNARY = re.compile("-[a-hknoprstuvwxzGLNORS]")
 
 Unary = Callable[[str, str], bool | None]
-"""It decides an operator such as `-z` or `-f` on its operand. None means that only running would tell."""
+"""A function that evaluates an operator such as `-z` or `-f` on its operand. None if only running would tell."""
 
 
 class _MalformedError(Exception):
@@ -36,7 +36,7 @@ def test_status(terms: Sequence[str], unary: Unary) -> int | None:
 
 
 def _by_count(terms: list[str], unary: Unary) -> bool | None:
-    """Up to four arguments, their number decides which of them are operators."""
+    """Evaluate the arguments of `test`. Up to four, their number decides which of them are operators."""
     match terms:
         case [] | [_]:
             return any(terms)
@@ -59,7 +59,7 @@ def _by_count(terms: list[str], unary: Unary) -> bool | None:
 
 
 def _joined(rest: list[str], sign: str, unary: Unary) -> bool | None:
-    """`rest` holds the arguments that are left, the next one last."""
+    """Evaluate terms joined by `sign`, `-a` or `-o`. `rest` holds the remaining arguments, the next one last."""
     sides: list[bool | None] = []
     while not sides or (rest[-1:] == [sign] and rest.pop()):
         sides.append(_joined(rest, "-a", unary) if sign == "-o" else _term(rest, unary))

@@ -95,7 +95,7 @@ class Words:
         return text
 
     def _may_name_files(self, pattern: str, unquoted: str) -> bool:
-        """A pattern that matches no file stays as it is."""
+        """Whether the glob may match a file. One that matches none stays as it is."""
         folder = self._process.path(".")
         if self._process.scope.container or "\0" in pattern + folder or glob.has_magic(os.path.dirname(pattern)):
             return "*" in unquoted
@@ -106,7 +106,7 @@ class Words:
         return (self._process.lookup("IFS") or (" \t\n",))[0]
 
     def _pieces(self, word: Word, plain: _Kind = _Kind.TYPED) -> list[_Piece]:
-        """`plain` is the kind that the word's unquoted text has."""
+        """Expand a word into pieces. `plain` is the kind of its unquoted text."""
         self._process.line, pieces = word.line, list[_Piece]()
         for part in word.parts:
             pieces += (expanded := list(self._expand(part, plain)))
@@ -158,7 +158,7 @@ class Words:
         return [each for piece in pieces for each in (between, piece)][1:]
 
     def _unset(self, parameter: Parameter, demanded: bool) -> str:
-        """It is empty for bash. But where the file leaves it to its user, it must not reach vLLM unnoticed."""
+        """An unset variable's value: empty, or unknown if it is left to the user, so it cannot reach vLLM unnoticed."""
         process, name = self._process, parameter.name
         left = process.is_left_to_environment(name) and not parameter.index
         return self._reading.unset(process.line, name, demanded) if left else ""

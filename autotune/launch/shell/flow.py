@@ -13,16 +13,16 @@ from autotune.launch.shell.state import FAILURE, Defined, State, Uncounted
 from autotune.launch.shell.tree import Node
 
 _EXACT_TURNS = 100
-"""After so many turns of a loop, whatever still changes is taken as unknown."""
+"""The loop iterations that are followed exactly. After those, whatever still changes is taken as unknown."""
 
 
 class Flow(ABC):
-    """It runs compound commands. The subclass runs simple ones."""
+    """The interpreter of compound commands. The subclass runs simple ones."""
 
     def __init__(self, process: Process) -> None:
         self.process, self.reading, self.words = process, process.reading, Words(process, self._capture)
         self.in_condition = False
-        """A failure here does not count for `set -e`."""
+        """Whether a condition is running, where a failure does not count for `set -e`."""
         self.substitutions = 0
         self._status_before_test: int | None = 0
 
@@ -81,7 +81,7 @@ class Flow(ABC):
             self.run(item)
 
     def _fallible(self, node: Node) -> None:
-        """The commands whose failure `set -e` acts on."""
+        """Run a command of a kind whose failure `set -e` acts on."""
         process, state = self.process, self.process.state
         match node:
             case tree.Command():
@@ -148,7 +148,7 @@ class Flow(ABC):
 
     @contextlib.contextmanager
     def _loop(self, line: int) -> Iterator[list[State]]:
-        """It gives the list of the paths that leave the loop."""
+        """Enter a loop, yielding the list of the paths that leave it. They are merged at its end."""
         self.process.loops.append(([], []))
         yield self.process.loops[-1][0]
         self.process.follow(self.process.loops.pop()[0], line)
@@ -160,7 +160,7 @@ class Flow(ABC):
         continued.clear()
 
     def _repeats(self, before: State, exact: bool, line: int) -> bool:
-        """Whether a further turn could bring nothing new. Unless `exact`, the state first takes in the one before."""
+        """Whether a loop has reached a fixed point. Unless `exact`, the state is first merged with the one before."""
         if not exact and self.process.running:
             self.process.state.merge(before, line, self.reading)
         return not self.process.running or self.process.state == before

@@ -141,7 +141,7 @@ class _Parser(Scanner):
         return tree.Case(subject, tuple(items))
 
     def _tests(self, sign: str) -> Node:
-        """Inside `[[ ... ]]`, unlike between commands, `&&` binds more tightly than `||`."""
+        """Parse tests joined by `sign`. In `[[ ... ]]`, unlike between commands, `&&` binds more tightly than `||`."""
         tests: list[Node] = []
         while not tests or self._next_line().take(re.escape(sign)):
             tests.append(self._tests("&&") if sign == "||" else self._test())
@@ -194,7 +194,7 @@ class _Parser(Scanner):
         return Assignment(head[1], value, line, self.text[head.start() : self.at], bool(head[3]), indexed)
 
     def _argument(self) -> Word:
-        """Bash expands `~` in any argument that looks like an assignment, as in `-e HF_HOME=~/hub`."""
+        """Parse an argument. Bash expands `~` in any that looks like an assignment, as in `-e HF_HOME=~/hub`."""
         if (head := self.take(f"{NAME}=")) is None:
             return self._word()
         value = self.word(tildes=":")

@@ -23,13 +23,13 @@ class Process:
     def __init__(self, reading: Reading, scope: Scope, parameters: Sequence[str], script: str) -> None:
         self.reading, self.scope, self.line = reading, scope, scope.line
         self.script = self.file = script
-        """These are `$0`, and `$BASH_SOURCE`."""
+        """The values of `$0` and `$BASH_SOURCE`."""
         given = {} if scope.container else {n: text for n, text in reading.variables.items() if not n.isdecimal()}
         variables = {name: Variable((value,), name in scope.env) for name, value in (given | scope.env).items()}
         variables |= {"IFS": Variable((" \t\n",)), "OPTIND": Variable(("1",))}
         self.state = State([variables], tuple(parameters), (scope.directory,), scope.activate, scope.conda_root)
         self.running = True
-        """It is False on a path that has jumped elsewhere, as after `exit` or `break`."""
+        """Whether the current path is live. It is not after a jump, such as `exit` or `break`."""
         self.exits: list[State] = []
         self.returns: list[State] | None = None
         self.loops: list[tuple[list[State], list[State]]] = []
@@ -48,7 +48,7 @@ class Process:
         paths += filter(None, [self.leave()])
 
     def follow(self, paths: Iterable[State | None], line: int = 0) -> None:
-        """Go on from all of these paths at once."""
+        """Merge these paths and continue from the result."""
         live = [path for path in paths if path]
         self.state, self.running = live[0] if live else self.state, bool(live)
         for other in live[1:]:
@@ -59,14 +59,14 @@ class Process:
         return self.state.copy(status)
 
     def by_status(self) -> tuple[State | None, State | None]:
-        """Leave the path, as the one on which the last command succeeded and the one on which it failed."""
+        """Leave the current path, and return it split in two: where the last command succeeded, and where it failed."""
         if self.running and self.state.status is None:
             failed, self.state.status = self.fork(FAILURE), 0
             return self.leave(), failed
         return (None, self.leave()) if self.state.status else (self.leave(), None)
 
     def may_exit(self, name: str) -> None:
-        """Bash stops here unless the variable is set, which is left to whoever runs the script."""
+        """Record that bash exits here unless the variable is set, which is left to whoever runs the script."""
         self.reading.notice(self.line, f"the script needs ${name} from its environment.")
         self.exits.append(replace(self.state, status=FAILURE))
 
@@ -127,12 +127,12 @@ class Process:
         scope[name] = old._replace(values=values, array=old.array or isinstance(value, tuple), exported=exported)
 
     def forget(self, name: str, why: str) -> None:
-        """The variable gets a value that is not known."""
+        """Give the variable an unknown value."""
         if re.fullmatch(NAME, name) and not self.state.variable(name).readonly:
             self.assign(name, (self.unknown(why),) if self.state.variable(name).array else self.unknown(why))
 
     def extended(self, name: str, value: str) -> str:
-        """A variable that extends itself, as a search path does, builds on the user's own value."""
+        """The value with the user's own filled in, if the variable extends itself as a search path does."""
         extends = {unknown.variable for unknown in self.reading.unknowns_in(value)} == {name}
         if not (extends and self.reading.in_empty_environment(value)) or self.scope.container or is_secret(name):
             return value

@@ -34,14 +34,14 @@ class Scanner(ABC):
     """A position in a script, from which words are read. The subclass reads commands."""
 
     def __init__(self, text: str, line: int = 0) -> None:
-        """With `line`, the text stands elsewhere than in the launch file, and all of it counts as that line."""
+        """Scan `text`. With `line`, the text is from outside the launch file, and all of it counts as that line."""
         self.text, self.at, self._fixed_line = text, 0, line
         self._line_ends = [] if line else [match.start() for match in re.finditer("\n", text)]
         self._parts_left = [_MOST_PARTS]
 
     @abstractmethod
     def block(self, end: str) -> Sequence:
-        """The commands up to `end`, which is passed. An empty `end` is that of the text."""
+        """Parse the commands up to and including `end`. An empty `end` means the end of the text."""
 
     @property
     def line(self) -> int:

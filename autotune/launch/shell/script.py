@@ -24,7 +24,7 @@ _CUT_SHORT = (
     "the command is cut short: bash ends it at a comment, a blank line, or a missing or spaced backslash. Mend that."
 )
 _Place = tuple[int, str]
-"""A test, by its line and its text."""
+"""A test's identity: its line and its text."""
 
 
 def read_script(text: str, parameters: Sequence[str], scope: Scope, reading: Reading, path: str, line: int) -> None:
@@ -59,7 +59,7 @@ class _Script(Flow):
     def __init__(self, process: Process, text: str, doubted: set[_Place]) -> None:
         super().__init__(process)
         self._text, self._own, self._doubted = text, True, doubted
-        """`_own` is False while sourced or evaluated text runs."""
+        """`_own` says whether the script's own text is running, and not sourced or evaluated text."""
         self.last_assumed: _Place | None = None
         """The last test, if it was decided by taking the environment as empty."""
         self._input: str | None = None
@@ -107,7 +107,7 @@ class _Script(Flow):
         return True if is_there else None
 
     def run_traps(self, *signals: str) -> None:
-        """Each action may or may not run: functions and subshells inherit traps by rules of their own."""
+        """Run the traps, each as one that may not run: functions and subshells inherit traps by rules of their own."""
         process, status = self.process, self.process.state.status
         for signal, action in sorted(process.state.traps):
             if (signal in signals or not (signals or signal in ("ERR", "EXIT"))) and not self._in_trap:
@@ -184,7 +184,7 @@ class _Script(Flow):
 
     @contextlib.contextmanager
     def _prefixed(self, assignments: tuple[tree.Assignment, ...]) -> Iterator[None]:
-        """Assignments before a command are its environment, and end with it."""
+        """Export the assignments before a command for as long as that command runs."""
         process, names = self.process, {assignment.name for assignment in assignments}
         before = {name: process.state.scope_of(name).get(name) for name in names}
         for assignment in assignments:
@@ -264,7 +264,7 @@ class _Script(Flow):
             process.jump(process.exits, None)
 
     def _keep_prelude(self, command: tree.Command) -> None:
-        """The steps that a container's entry point takes before vLLM must run in each trial too."""
+        """Store the steps that a container's entry point takes before vLLM, since each trial must run them too."""
         found = self.reading.found[-1]
         steps = re.sub(r"(&&|;)\Z", "", self._text[: command.start].rstrip(" \t\\\n"))
         if command.start is None or not self._own or re.search(r"(\||(?<!\S)(!|time))\Z", steps):
@@ -287,7 +287,7 @@ class _Script(Flow):
 
     @contextlib.contextmanager
     def _entered(self, file: str, parameters: list[str] | None) -> Iterator[None]:
-        """A function or a sourced file, which `return` leaves. Without `parameters` it shares its caller's."""
+        """Enter a function or a sourced file, which `return` leaves. Without `parameters` it shares its caller's."""
         process = self.process
         outer, line, own = (process.returns, process.file), process.line, process.state.parameters
         returns = process.returns = []
@@ -312,7 +312,7 @@ class _Script(Flow):
             self._run_text(self.reading.known(text))
 
     def _source(self, name: str, parameters: list[str]) -> None:
-        """A file that sets up an environment is noted, and any other is followed."""
+        """Run `source`. A file that activates an environment is only noted, and any other is followed."""
         process, state, base = self.process, self.process.state, os.path.basename(name)
         if base == "activate" and not process.scope.container:
             if parameters:  # Only conda's takes a name.

@@ -24,15 +24,15 @@ class Variable(NamedTuple):
     values: tuple[str, ...] | None
     """One value, or the elements of an array. None if it is declared and not set."""
     exported: bool | str = False
-    """It is an unknown value where that depends on a condition."""
+    """Whether it is exported, or an unknown value if that depends on a condition."""
     array: bool = False
     readonly: bool = False
     opaque: bool = False
-    """It has an attribute outside the subset, such as `declare -u`, so nothing that it is given is known."""
+    """Whether it has an attribute outside the subset, such as `declare -u`, which makes all its values unknown."""
 
 
 class Defined(NamedTuple):
-    """A function."""
+    """A shell function's definition."""
 
     body: Node
     file: str
@@ -48,7 +48,7 @@ class State:
     activate: str = ""
     conda_root: str = ""
     functions: dict[str, Defined | None] = field(default_factory=dict)
-    """None stands for a function whose definition depends on a condition."""
+    """The functions by name. None stands for one whose definition depends on a condition."""
     options: frozenset[str] = frozenset()
     traps: frozenset[tuple[str, str]] = frozenset()
     """Each signal with an action that may be set for it."""

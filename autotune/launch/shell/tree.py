@@ -18,7 +18,7 @@ class Parameter:
     source: str
     index: "Word | None" = None
     operator: str = ""
-    """It is `length` for `${#NAME}`."""
+    """The operator, such as `:-`, or `length` for `${#NAME}`."""
     operands: tuple["Word", ...] = ()
 
 
@@ -63,7 +63,7 @@ class Word:
 class Assignment:
     name: str
     value: Word | tuple[Word, ...]
-    """A tuple is an array."""
+    """The value, or a tuple of elements for an array."""
     line: int
     source: str
     appends: bool = False
@@ -75,14 +75,14 @@ class Redirect:
     descriptor: str
     operator: str
     target: Word
-    """For a here-document, the parser puts the body here once it has reached that."""
+    """The word after the operator. The parser replaces it with a here-document's body on reaching that."""
 
 
 @dataclass(frozen=True)
 class Command:
     assignments: tuple[Assignment, ...]
     words: tuple[Word | Assignment, ...]
-    """Only `export` and its kin have assignments among their arguments."""
+    """The command's name and arguments. Only `export` and its kin have assignments among them."""
     redirects: tuple[Redirect, ...]
     line: int
     start: int | None
@@ -139,7 +139,7 @@ class While:
     until: bool = False
     first: Arithmetic | None = None
     step: Arithmetic | None = None
-    """These two are the first and the third expression of `for ((...))`."""
+    """The third expression of `for ((...))`, as `first` is the first."""
 
 
 @dataclass(frozen=True)
