@@ -24,7 +24,7 @@ _CACHES = (".cache/vllm", ".cache/flashinfer", ".cache/huggingface", ".triton")
 
 
 def with_runtime(launch: Launch) -> Launch:
-    """Where the launch names no runtime, the installed one that already has the image, or else the first."""
+    """The launch with a container runtime: its own, else one that has the image, else the first that is installed."""
     if (container := launch.container) is None:
         return launch
     wanted = [container.runtime] if container.runtime else ["docker", "podman"]
@@ -45,7 +45,7 @@ def image_id(container: Container) -> str:
 
 
 def with_shared_memory(container: Container) -> Container:
-    """vLLM's workers talk through it, and a runtime's default of 64 MB is too little."""
+    """The container with enough shared memory for vLLM's workers. A runtime's default of 64 MB is too little."""
     if any(option[0] in ("--ipc", "--shm-size") for option in container.options):
         return container
     return container.but(options=(*container.options, ("--shm-size", "8g")))
@@ -87,7 +87,7 @@ def trial_options(container: Container, name: str, port: int, control: Path) -> 
 
 @functools.cache
 def _own_network(program: str) -> list[str]:
-    """The options that put a trial on a network of trials alone. Where that cannot be made, its key guards it."""
+    """The options that put a trial on a network for trials only. If none can be made, its API key guards it."""
     isolated = "isolate=true" if program == "podman" else "com.docker.network.bridge.enable_icc=false"
     for words in (["create", "--opt", isolated], ["inspect"], ["create"]):
         if not run_runtime([program, "network", *words, NETWORK]).returncode:
@@ -131,7 +131,7 @@ def _devices(program: str, gpus: Sequence[Gpu]) -> list[str]:
 
 
 def _cache_mounts(container: Container, env: dict[str, str]) -> list[str]:
-    """Keep the caches that the user does not mount, or every trial would download and compile anew."""
+    """Mounts for the caches that the user does not mount, without which every trial would download and compile anew."""
     mounted = [Path(mount.split(":")[1]) for mount in container.mounts if ":" in mount]
     for path in (path for path in mounted if f"{path}:{path}" in container.mounts and not path.exists()):
         path.mkdir(parents=True)  # It is a cache of the launch's own, and podman makes none.

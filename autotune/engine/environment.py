@@ -38,7 +38,7 @@ NOT_FOR_TRIALS = (
     "VLLM_LOGGING_CONFIG_PATH",
 )
 READ_AFTER_IMPORTING = ("VLLM_TEST_FORCE_FP8_MARLIN", "VLLM_NVFP4_GEMM_BACKEND")
-"""vLLM looks at these only as it loads a model, so servers that differ in them can share one import."""
+"""Variables that vLLM reads only as it loads a model, so servers that differ in them can share one import."""
 
 
 def cache_folder() -> Path:
@@ -46,7 +46,7 @@ def cache_folder() -> Path:
 
 
 def trial_key(launch: Launch, secrets: dict[str, str]) -> str:
-    """A trial has an API key if the launch has one, and whenever it listens on a container's network."""
+    """A trial's API key, or empty. It has one if the launch does, and whenever it listens on a container's network."""
     key = secrets.get(API_KEY, "")
     if key and key.isascii() and key.isprintable():
         return key
@@ -56,7 +56,7 @@ def trial_key(launch: Launch, secrets: dict[str, str]) -> str:
 
 @functools.cache
 def _own_key() -> str:
-    """It is kept, since up to vLLM 0.26 another key means another compilation."""
+    """A generated API key. It is cached on disk, since up to vLLM 0.26 a new key means a new compilation."""
     path, key = cache_folder() / "trial-key", token_urlsafe()
     with contextlib.suppress(OSError):
         if path.exists():
@@ -73,7 +73,7 @@ def trial_env(launch: Launch, secrets: dict[str, str]) -> dict[str, str]:
 
 
 def server_env(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str]) -> dict[str, str]:
-    """For the process that is started on the host: vLLM itself, or its container runtime."""
+    """The environment of the process that is started on the host: vLLM itself, or its container runtime."""
     inherited = {
         name: value for name, value in os.environ.items() if name not in NOT_FOR_TRIALS and not name.startswith("RAY_")
     }

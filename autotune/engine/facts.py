@@ -6,7 +6,7 @@ from autotune.record import Record
 
 
 class Facts(Record):
-    """None stands for what the log did not say. Memory is per GPU."""
+    """The values parsed from a boot's log, with None for those that it lacks. Memory is per GPU."""
 
     version: str | None = None
     max_model_len: int | None = None
@@ -37,10 +37,10 @@ class Facts(Record):
     tried_to_allocate_mib: float | None = None
 
     kernels: dict[str, str] = Field(default_factory=dict)
-    """It names the kernel of each kind of layer: `attention`, `linear` and `moe`."""
+    """The kernel chosen for each kind of layer: `attention`, `linear` and `moe`."""
     compile_seconds: float | None = None
     first_run_seconds: float | None = None
-    """The first run after compiling builds the kernels that are not cached."""
+    """The duration of the first run after compiling, which builds the kernels that are not cached."""
     capture_seconds: int | None = None
     compile_cache_hit: bool | None = None
 
@@ -79,7 +79,7 @@ _MAX_MODEL_LEN = rf"Using max model len (?P<max_model_len>{_N})"
 _COMPILE_SECONDS = rf"torch\.compile (?:took|takes) (?P<compile_seconds>{_X}) s in total"
 _FIRST_RUN = rf"Initial profiling/warmup run took (?P<first_run_seconds>{_X}) s"
 FIRST_LINE_WINS = (_MAX_MODEL_LEN, _COMPILE_SECONDS, _FIRST_RUN)
-"""A drafter logs these too, after the model has."""
+"""Patterns whose first match counts, since a drafter logs the same lines after the model."""
 
 # A group fills the field of its name, and as a rule the last line wins. Each pattern starts with literal text,
 # which is what lets a regular expression skip through a gigabyte.
@@ -149,4 +149,4 @@ FACT_PATTERNS = [
 ]
 KERNEL_TABLE_HEAD = r"layer +\| +count +\| +backend"
 KERNEL_TABLE_ROW = r"\| +(?P<count>\d+) +\| +(?P<kernel>\w+)[^|\n]*\| +(?P<modules>[^\n]*)"
-"""From 0.35, one table names every kernel. A drafter prints a second."""
+"""A row of the table that names every kernel, from vLLM 0.35 on. A drafter prints a second table."""

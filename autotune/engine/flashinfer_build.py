@@ -28,22 +28,25 @@ class BuildOrder(Record):
 class BuildState(Record):
     state: Literal["running", "built", "failed"]
     evidence: str = ""
-    """It is empty where FlashInfer is not installed."""
+    """The last error line of a failed build. Empty if FlashInfer is not installed."""
 
 
 def builds_fp8_ahead(sm: int) -> bool:
-    """On Hopper an fp8 cache takes other kernels, and FlashAttention reads it too."""
+    """Whether to prebuild the fp8 cache's kernels. Not on Hopper, where it takes others and FlashAttention reads it."""
     return sm != 90
 
 
 def most_jobs() -> int:
-    """Ninja would start a compiler on every core, and each takes gigabytes. Half of both stay with the servers."""
+    """The limit on parallel compilers, which leaves half of the cores and of the free memory to the servers.
+
+    Ninja would start one on every core, and each takes gigabytes.
+    """
     return max(min(len(os.sched_getaffinity(0)) // 2, int(psutil.virtual_memory().available / 2 / _BYTES_A_JOB)), 1)
 
 
 @contextlib.contextmanager
 def builds_resting() -> Iterator[None]:
-    """Every background build on this host rests while the block runs."""
+    """Pause every background build on this host while the block runs."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(FileNotFoundError):  # Then none has ever run.
             fcntl.flock(stack.enter_context((cache_folder() / "measuring.lock").open()), fcntl.LOCK_SH)

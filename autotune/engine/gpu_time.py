@@ -18,7 +18,7 @@ FAMILIES = (ATTENTION, RECURRENT, LINEAR, EXPERTS, COMMUNICATION, SAMPLING)
 _TAKING_SECONDS, _ANSWERING_SECONDS = 5, 300
 
 GpuSeconds = dict[str, float]
-"""The time of a load, by family. Sampling includes the output head, and is all that does not grow with the layers."""
+"""A load's GPU seconds by kernel family. Sampling is all that does not grow with the layers, output head included."""
 
 # The first match counts. Inductor names its small kernels after their neighbours, so their names say nothing.
 _PATTERNS = {
@@ -42,12 +42,12 @@ class Trace(Record):
 
 
 def start_profile(control: Path, tick: Callable[[], None]) -> None:
-    """Raises ValueError where this vLLM gives no profile. `tick` may raise to stop the wait."""
+    """Start the profiler. Raises ValueError if this vLLM gives no profile. `tick` may raise to stop the wait."""
     _ask(control, "start", tick)
 
 
 def stop_profile(control: Path, tick: Callable[[], None]) -> Trace:
-    """The first rank stands for all."""
+    """Stop the profiler and return the first rank's trace, which stands for all ranks."""
     return Trace.model_validate(_ask(control, "stop", tick))
 
 
@@ -68,7 +68,7 @@ def _ask(control: Path, step: str, tick: Callable[[], None]) -> Any:
 
 
 def by_family(trace: Trace) -> GpuSeconds:
-    """A small kernel, such as a norm or a quantization, counts with the next one that has a family."""
+    """Sum a trace by kernel family. A small kernel, such as a norm, counts with the next one that has a family."""
     named = [next((f for f, pattern in _PATTERNS.items() if re.search(pattern, n, re.I)), "") for n in trace.names]
     seconds: GpuSeconds = defaultdict(float)
     families, in_layers = [], False

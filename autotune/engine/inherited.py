@@ -16,17 +16,17 @@ from autotune.record import Record
 
 class Inherited(Record):
     settings: dict[str, str] = Field(default_factory=dict)
-    """These become part of the launch, and hold for the whole study."""
+    """The variables that become part of the launch, and hold for the whole study."""
     of_host: dict[str, str] = Field(default_factory=dict)
-    """Search paths, and how models are downloaded. Like vLLM itself, they are taken anew whenever the study runs."""
+    """The variables for search paths and model downloads. Like vLLM itself, they are taken anew on each run."""
     unstored: tuple[str, ...] = ()
     """The variables whose values may be secret, which are taken anew too."""
     program: str = ""
-    """Where `PATH` led for the launch's command."""
+    """The absolute path of the launch's command, as found on `PATH`."""
 
 
 def read_inherited(launch: Launch) -> Inherited:
-    """A container inherits only the variables that its launch hands on."""
+    """Read what the launch inherits from this shell. A container gets only the variables that its launch passes on."""
     inside, overridden = launch.container, {*launch.env, *launch.withheld, *NOT_FOR_TRIALS, *QUIET_AND_LOCAL}
     names = sorted(inside.passed_env if inside else filter(bears_on_vllm, os.environ))
     given = {name: os.environ[name] for name in names if name in os.environ and name not in overridden}
@@ -55,7 +55,7 @@ def with_inherited(launch: Launch, inherited: Inherited, secrets: dict[str, str]
 
 
 def with_install(launch: Launch, inherited: Inherited) -> Launch:
-    """The launch on the host as it starts the same vLLM from any shell."""
+    """The launch with its program's full path and the host's variables, so that any shell starts the same vLLM."""
     if inherited.program:
         # A virtual environment also holds the tools that vLLM builds its kernels with.
         script = Path(inherited.program).with_name("activate")

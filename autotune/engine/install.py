@@ -29,11 +29,11 @@ _ASK_VERSION = (
 class Flag(Record):
     choices: tuple[str, ...] = ()
     switch: bool = False
-    """It takes no value."""
+    """Whether the flag takes no value."""
     negatable: bool = False
     alias_of: str = ""
     keys: tuple[str, ...] = ()
-    """For a JSON flag whose keys are tuned, those that its default shows."""
+    """The keys that the flag's default shows, for a JSON flag whose keys are tuned."""
 
 
 class Install(Record):
@@ -43,7 +43,7 @@ class Install(Record):
     """The interpreter behind the command, where the command is vLLM's own script."""
     image_id: str = ""
     suffix_decoding: bool = False
-    """The package that vLLM needs for it is known to be there."""
+    """Whether `arctic_inference`, which vLLM needs for suffix decoding, is known to be installed."""
 
     @property
     def cpu_only(self) -> bool:

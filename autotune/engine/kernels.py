@@ -91,11 +91,11 @@ SCHEMES = {
 }
 """Each format's key in `linear_backend_per_quant`."""
 WEIGHT_ONLY = ("marlin", "humming")
-"""These kernels read quantized weights and compute in 16 bits."""
+"""The kernels that read quantized weights and compute in 16 bits."""
 NVFP4_BY_VARIABLE = ("cutlass", "marlin", "flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_cudnn")
-"""Releases without --linear-backend take these from a variable."""
+"""The NVFP4 kernels that releases without --linear-backend select by an environment variable."""
 KERNEL_KNOBS = {"linear-backend": "linear", "moe-backend": "moe", "attention-backend": "attention"}
-"""Each with the layer that the log names."""
+"""The flags that select a kernel, each with the name of its kind of layer in the log's facts."""
 
 
 def why_not(knob: str, value: str, checkpoint: Checkpoint, sm: int) -> str:
@@ -121,7 +121,7 @@ def _why_not_for(value: str, gates: _Gates, subject: str, sm: int) -> str:
 
 
 def auto_computes_natively(checkpoint: Checkpoint, sm: int) -> bool:
-    """Whether vLLM's own choice is made for arithmetic: in the checkpoint's format, or Hopper's Machete."""
+    """Whether vLLM's default kernel is compute-optimized: native to the checkpoint's format, or Machete on Hopper."""
     needed = {"fp8": 89, "fp8_block": 89, "nvfp4": 100, "mxfp4": 100}.get(checkpoint.format)
     return sm == 90 if checkpoint.format == "int_weights" else bool(needed and sm >= needed)
 
@@ -161,7 +161,7 @@ def is_quantized_kv(dtype: str) -> bool:
 
 
 def kv_dtype_bytes(dtype: str) -> float:
-    """A cached number takes so many bytes in this quantized type."""
+    """The bytes for each element of a KV cache of this quantized type."""
     bits = [int(digit) for digit in re.findall(r"(?:[kv_]|fp|int)([2348])", re.sub(r"e\dm\d|over\d", "", dtype))] or [8]
     # Formats under a byte keep a scale for each small group of numbers.
     return min(sum(bits) / len(bits) / 8 + 0.06, 1.0)

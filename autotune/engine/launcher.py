@@ -14,7 +14,7 @@ from autotune.engine.process_group import ProcessGroup
 
 
 class Launcher:
-    """Good for any number of servers that share one environment. `python` is vLLM's, to import it ahead."""
+    """A process that starts servers which share one environment. With vLLM's `python`, it imports vLLM ahead."""
 
     def __init__(self, env: dict[str, str], python: str = "") -> None:
         self.env, self._one_at_a_time = env, threading.Lock()
@@ -39,7 +39,7 @@ class Launcher:
         return self._process.poll() is None
 
     def start(self, order: dict[str, Any], tick: Callable[[], None]) -> ProcessGroup | None:
-        """The server's process group; None if the launcher died. `tick` may raise to stop the wait."""
+        """Start a server and return its process group; None if the launcher died. `tick` may raise to stop the wait."""
         with self._one_at_a_time:
             return self._start(order, tick) if self._lifeline >= 0 else None
 
@@ -69,7 +69,7 @@ class Launcher:
 
 
 class Launchers:
-    """A worker's two launchers, one that has vLLM imported and one that does not. Each is kept while it fits."""
+    """A worker's two launchers, with and without vLLM imported. Each is reused until its environment changes."""
 
     def __init__(self, python: str) -> None:
         self._python, self._lock = python, threading.Lock()

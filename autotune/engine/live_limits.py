@@ -28,14 +28,17 @@ class LiveLimits:
         self._folder, self._endpoint = folder, endpoint
 
     def applied(self) -> Limits | None:
-        """None if the hook is not at work."""
+        """The limits that the scheduler last confirmed, or None if the hook is not running."""
         try:
             return Limits(*json.loads((self._folder / "applied.json").read_text()))
         except (OSError, ValueError):
             return None
 
     def apply(self, limits: Limits) -> bool:
-        """The scheduler looks at the file when a request finds it idle, so send some until one does."""
+        """Set the limits, and return whether the scheduler confirmed them.
+
+        It reads the file only when a request finds it idle, so this sends requests until one does.
+        """
         if self.applied() == limits:
             return True
         give_order(self._folder / "wanted.json", json.dumps(limits))

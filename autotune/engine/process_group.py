@@ -7,7 +7,7 @@ import psutil
 
 
 class ProcessGroup:
-    """Its id is that of its leader, so while the leader is unreaped, no stranger's group can have it."""
+    """A server's process group. Its id is its leader's, so no other group can have it while the leader is unreaped."""
 
     def __init__(self, leader: psutil.Process) -> None:
         self._leader = leader
@@ -15,7 +15,7 @@ class ProcessGroup:
 
     @classmethod
     def led_by(cls, pid: int, parent: int) -> "ProcessGroup | None":
-        """None unless that process leads a group, and is a child of `parent`."""
+        """The group that process `pid` leads. None unless it leads one and is a child of `parent`."""
         with contextlib.suppress(psutil.Error, OSError, ValueError, OverflowError):
             if (leader := psutil.Process(pid)).ppid() == parent and os.getpgid(pid) == pid:
                 return cls(leader)
@@ -25,7 +25,7 @@ class ProcessGroup:
         return _is_alive(self._leader)
 
     def members(self) -> list[psutil.Process]:
-        """Once the leader has been reaped, only those that were seen before count."""
+        """The group's live processes. Once the leader has been reaped, only those that were seen before count."""
         found = set()
         for pid in psutil.pids():
             with contextlib.suppress(psutil.Error, OSError):

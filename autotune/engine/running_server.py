@@ -22,7 +22,7 @@ from autotune.launch.reading import Scope
 from autotune.launch.variables import bears_on_vllm
 
 _DEFAULT_SHM_BYTES = 64 * 2**20
-"""A runtime's default is no choice of the user's, and too little for many settings."""
+"""A runtime's default size of shared memory. It is not the user's choice, and too little for many settings."""
 _HOST_OPTIONS = {
     "CapAdd": "--cap-add",
     "CapDrop": "--cap-drop",
@@ -39,7 +39,7 @@ _SET_BY_THE_RUNTIME = ("HOSTNAME", "HOME", "TERM", "container")
 
 
 def read_running(which: str | None) -> tuple[Launch, list[str]]:
-    """`which` is a process id or a container. Without it, there must be exactly one server."""
+    """A running server's launch, and notices. `which` is a process id, a container, or None for the only server."""
     which = which or _only_server()
     if which.isdecimal() and len(which) < 10 and psutil.pid_exists(int(which)):
         if (held_by := container_of(int(which))) is None:
@@ -179,7 +179,7 @@ def _inspect(runtime: str, kind: str, name: str) -> dict[str, Any]:
 
 
 def _read(words: list[str], scope: Scope, name: str, started: float, notices: list[str]) -> tuple[Launch, list[str]]:
-    """`started` is when the server began, in seconds since the epoch."""
+    """The launch in a server's command, and notices. `started` is the server's start, in seconds since the epoch."""
     reading = new_reading(Path(name))
     read_command(words, scope, reading)
     if not reading.found:

@@ -40,7 +40,7 @@ _SHUTDOWN_SECONDS = 3
 
 
 class Hooks(NamedTuple):
-    """The scripts of `hooks/` that run inside a server."""
+    """Which scripts of `hooks/` run inside a server."""
 
     live_limits: bool
     profile: bool
@@ -57,7 +57,7 @@ class Server:
         self._cleanup = container.removal_command(launch.container, self._folder.name) if launch.container else []
         self.endpoint = Endpoint(f"http://127.0.0.1:{self._port}", trial_key(launch, secrets))
         self.control = self._folder / "control"
-        """The hooks take their orders from files in this folder."""
+        """The folder in which the hooks find their order files."""
         self.control.mkdir()
         # A container may run as another user. The parent folder keeps the host's other users out.
         self.control.chmod(0o777)
@@ -180,7 +180,7 @@ class Server:
         return sum(len(line) for line in self.log().splitlines() if "shared memory broadcast" not in line)
 
     def _work_done(self) -> float:
-        """CPU seconds, and a second for each 10 MB read or written: a download uses little CPU."""
+        """The work done so far: CPU seconds, plus one per 10 MB read or written, since a download uses little CPU."""
         work = 0.0
         for member in self._group.members() if self._group else ():
             with contextlib.suppress(psutil.Error, OSError, ValueError):

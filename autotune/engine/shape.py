@@ -9,20 +9,20 @@ class Shape(NamedTuple):
     seqs: int
     tokens: int
     length: int
-    """The context is zero where it is `auto`."""
+    """The context length, or zero if it is `auto`."""
     compiled: bool
     decode_graphs: int
     """The largest step of decoding alone that has a CUDA graph, in tokens."""
     prefill_graphs: int
-    """The same for steps that read a prompt."""
+    """The largest step with prefill that has a CUDA graph, in tokens."""
     share: float
     kv_bytes: int
-    """Zero unless the cache has a fixed size."""
+    """The KV cache's fixed size, or zero if it has none."""
     kv_dtype: str
     tensor_parallel: int
     model_shards: int
     gpus: int
-    """One server takes so many."""
+    """The number of GPUs that one server takes."""
     replicas: int = 1
     drafter: str = ""
     draft_depth: int = 0
@@ -42,5 +42,5 @@ class Shape(NamedTuple):
 
     @property
     def engines(self) -> int:
-        """So many schedulers share the load: the ranks of data parallelism, in all replicas."""
+        """The number of schedulers that share the load: the data-parallel ranks of all replicas."""
         return self.all_gpus // self.model_shards

@@ -15,11 +15,11 @@ _LEFT_OUT = (
 )
 _LEAST_LENGTH = 8192
 _NOMINAL_SHARE = 0.02
-"""The cache has a fixed size, so vLLM only checks that this much is free."""
+"""A slice's GPU memory utilization. Its cache has a fixed size, so vLLM only checks that this much is free."""
 
 
 def slice_launch(deployment: Deployment, settings: Settings, batch: int, longest: int, cache_bytes: int) -> Launch:
-    """`batch` requests of up to `longest` tokens run on it at once."""
+    """The launch of a slice that runs `batch` requests of up to `longest` tokens at once."""
     shape, model_slice = deployment.shape(settings), deployment.checkpoint.slice
     assert model_slice
     context = shape.length or deployment.checkpoint.max_length or _LEAST_LENGTH

@@ -23,19 +23,19 @@ def as_config(value: Any, launch: Launch) -> Config:
 
 
 def depth_of(config: Config) -> int:
-    """Without a number, vLLM takes the drafter's own, which is usually one."""
+    """The number of speculative tokens. It defaults to one, since vLLM takes the drafter's own, usually one."""
     depth = config.get(DEPTH, 1) if config else 0
     return depth if type(depth) is int and depth >= 0 else 1
 
 
 def drafter_of(config: Config) -> str:
-    """It is equal for configs that differ only in depth, and empty without speculation."""
+    """The drafter's identity: the config as JSON, without its depth. Empty without speculation."""
     rest = {key: value for key, value in config.items() if key not in (DEPTH, _RATES, _LENGTH)}
     return json.dumps(rest, sort_keys=True) if config else ""
 
 
 def copies_text(drafter: str) -> bool:
-    """Such a drafter runs no model, and proposes only where the text repeats."""
+    """Whether this is an n-gram or suffix drafter, which runs no model and proposes only where the text repeats."""
     return any(f'"method": "{method}' in drafter for method in ("ngram", "suffix"))
 
 
@@ -53,7 +53,7 @@ def at_each_depth(config: Config) -> list[Config]:
 
 
 def is_synthetic(config: Config) -> bool:
-    """Then vLLM accepts drafts by chance, and its answers are wrong."""
+    """Whether acceptance is synthetic: vLLM then accepts drafts at random, and its answers are wrong."""
     return config.get("rejection_sample_method") == "synthetic"
 
 
@@ -76,7 +76,7 @@ def drafter_cache(config: Config, target: Checkpoint, drafts: dict[str, Checkpoi
 
 
 def drafter_bytes(config: Config, target: Checkpoint, drafts: dict[str, Checkpoint]) -> float:
-    """The weights that a drafter loads, until a boot has shown them."""
+    """The estimated size of a drafter's weights, used until a boot has shown the real one."""
     if not has_weights(config):
         return 0
     if known := drafts.get(str(config.get("model"))):

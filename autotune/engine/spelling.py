@@ -16,7 +16,7 @@ from autotune.launch.paths import with_mounts
 
 
 def full_flag_name(name: str, install: Install) -> str | None:
-    """vLLM also takes aliases and unique prefixes, but a later version may not."""
+    """The full name for a flag, its alias or a unique prefix, or None. A later vLLM may not take the short forms."""
     head, dot, keys = name.partition(".")
     matches = [head] if head in install.flags else [flag for flag in install.flags if flag.startswith(head)]
     if len(matches) != 1:

@@ -37,12 +37,12 @@ class Scrape:
     started: float
 
     def follows(self, earlier: "Scrape") -> bool:
-        """It is False once the server has been restarted."""
+        """Whether this scrape is of the same server run as `earlier`, with no restart between them."""
         return self.started == earlier.started and self.prompts.count >= earlier.prompts.count
 
 
 def read_scrape(text: str) -> Scrape:
-    """Raises ValueError for text that is not vLLM's metrics."""
+    """Parse the text of `/metrics`. Raises ValueError if it is not vLLM's."""
     totals: dict[str, float] = defaultdict(float)
     buckets: dict[str, dict[float, float]] = defaultdict(lambda: defaultdict(float))
     wanted = (PROMPTS, OUTPUTS, "vllm:num_requests_", "vllm:prefix_cache_", _STARTED)

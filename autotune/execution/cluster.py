@@ -44,10 +44,10 @@ class _ClusterPool(Pool):
 
 
 class Cluster:
-    """Ray is imported inside each method: its settings must be in place first."""
+    """The study's actors on a Ray cluster. Ray is imported inside each method: its settings must be in place first."""
 
     def __init__(self, gpus: int) -> None:
-        """With no GPUs, each node's CPU is one slot."""
+        """Start an actor on each of `gpus` GPUs. With no GPUs, each node's CPU is one slot."""
         import ray
 
         nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
@@ -85,7 +85,7 @@ class Cluster:
         return max(Counter(placed.node for placed in self._actors).values())
 
     def keep(self, gpus: Sequence[Gpu]) -> None:
-        """An actor ends with its last handle, and its GPU goes back to the cluster."""
+        """Release all GPUs but these to the cluster, by dropping their actors' handles, which ends the actors."""
         self._actors = [placed for placed in self._actors if placed.gpu is None or placed.gpu in gpus]
 
     def probe(self, launch: Launch, secrets: dict[str, str], drafts: tuple[str, ...]) -> Probed:

@@ -20,11 +20,11 @@ class Slot:
     gpu: Gpu | None = None
     node: str = ""
     distances: dict[int, int] = field(default_factory=dict)
-    """To the node's other GPUs, by index; lower is better connected."""
+    """The link distance to each of the node's other GPUs, by index. Lower is better connected."""
     shows_node: bool = False
     busy: bool = False
     faults: int = 0
-    """So many of its latest boots in a row met a fault of the machine."""
+    """The number of its latest consecutive boots that met a fault of the machine."""
 
     def __str__(self) -> str:
         return (f"GPU {self.gpu.index}" if self.gpu else "CPU") + (
@@ -55,7 +55,7 @@ class Availability:
     widest: int
     free: int
     free_and_sound: int
-    """This leaves out the GPUs whose last boot met a fault."""
+    """Like `free`, without the GPUs whose last boot met a fault."""
     parallel: bool
 
 
@@ -94,7 +94,7 @@ class Pool:
         return Lease(slots)
 
     def release(self, lease: Lease, machine_fault: bool = False) -> list[Slot]:
-        """Returns the slots that are now set aside: they fail too often, or their node is lost."""
+        """Free the lease, and return the slots that are now set aside: they fail too often, or their node is lost."""
         for slot in lease.slots:
             slot.busy, slot.faults = False, slot.faults + 1 if machine_fault else 0
         # Every node is asked, since Ray gives one up only some seconds after its boots have failed.

@@ -19,7 +19,7 @@ _POOLING_OPTIONS = {"pooling", "embed", "embedding", "classify", "score", "rewar
 
 class Probed(NamedTuple):
     launch: Launch
-    """It has its container runtime chosen, and the shell's settings among its variables."""
+    """The launch with its container runtime chosen, and the shell's settings among its variables."""
     inherited: Inherited
     install: Install
     checkpoint: Checkpoint

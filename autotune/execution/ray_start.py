@@ -99,7 +99,7 @@ def _start_keeper() -> int:
 
 @contextlib.contextmanager
 def _own_signals() -> Iterator[None]:
-    """Ray replaces the handler for SIGTERM with one that exits at once, both in Python and below it."""
+    """Keep our SIGTERM handler. Ray would replace it with one that exits at once, both in Python and in native code."""
     handler, install = signal.getsignal(signal.SIGTERM), signal.signal
     try:
         with mock.patch(

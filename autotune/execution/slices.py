@@ -69,7 +69,7 @@ class _Slice:
         self._boot, self._workload, self._deadline, self._ready = boot, order.workload, deadline, False
 
     def boot(self) -> None:
-        """The warm-up has the real lengths, since kernels compile and tune themselves on first use."""
+        """Boot the slice and warm it up at the real lengths, since kernels compile and tune themselves on first use."""
         limit = min(self._deadline, time.monotonic() + (self._boot.time_left or float("inf")))
         with self._noting_failure():
             self.worker.boot(self._boot.but(time_left=limit - time.monotonic()))

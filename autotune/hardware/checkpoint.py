@@ -12,14 +12,14 @@ _POOLING = re.compile(r".*(Classification|Embedding|Reward|Bert|Roberta)(Model|M
 
 
 class Checkpoint(Record):
-    """Zero stands for a size that the metadata does not give."""
+    """A model's architecture, sizes and formats. Zero stands for a size that the metadata does not give."""
 
     architecture: str = ""
     pooling: bool = False
-    """It embeds, ranks or classifies, and generates no text."""
+    """Whether the model embeds, ranks or classifies, and generates no text."""
     max_length: int = 0
     length_before_yarn: int = 0
-    """It is set where YaRN's factor is part of `max_length`, as in vLLM up to 0.29."""
+    """The context length before YaRN's factor, which `max_length` includes as in vLLM up to 0.29. Zero if no YaRN."""
     layers: int = 0
     heads: int = 0
     kv_heads: int = 0
@@ -33,9 +33,9 @@ class Checkpoint(Record):
     format: Format = "none"
     linear_formats: tuple[Format, ...] = ()
     expert_format: Format | None = None
-    """These two are set where the checkpoint mixes formats."""
+    """The experts' format. This and `linear_formats` are set only if the checkpoint mixes formats."""
     quantized_kv: bool = False
-    """The checkpoint asks for an fp8 KV cache, which `auto` then is."""
+    """Whether the checkpoint asks for an fp8 KV cache, which the type `auto` then means."""
     moe: bool = False
     attention: Literal["full", "sliding", "hybrid", "mla"] = "full"
     full_layers: int = 0
@@ -58,7 +58,7 @@ class Checkpoint(Record):
         return self.model_dump(include=_SHAPE | known) == other.model_dump(include=_SHAPE | known)
 
     def has_shape_of(self, other: "Checkpoint") -> bool:
-        """It holds for a fine-tune, which may have added a few tokens."""
+        """Whether the two have the same shape and format, as a fine-tune does. It may have added a few tokens."""
         compared = _SHAPE - {"vocabulary"} | {"format", "attention"}
         return self.model_dump(include=compared) == other.model_dump(include=compared)
 
@@ -126,7 +126,7 @@ def _attention_kind(text: Config, layers: int) -> tuple[Any, int]:
 
 
 def _max_length(text: Config, rope: Config, positions: int) -> int:
-    """Gemma 3 states its length with the factor in it."""
+    """The context length with RoPE scaling applied. Gemma 3's stated length already includes the factor."""
     kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor") or 1
     if kind == "yarn":
         return int((rope.get("original_max_position_embeddings") or positions) * factor)

@@ -30,9 +30,9 @@ class Gpu(Record):
     """Compute capability: 89 for 8.9."""
     driver: str
     unified: bool = False
-    """It shares the host's memory, as the GB10 of a DGX Spark does. Such a host freezes when that runs out."""
+    """Whether it shares the host's memory, as the GB10 of a DGX Spark does. Such a host freezes when that runs out."""
     wsl: bool = False
-    """Its host is WSL2."""
+    """Whether the host is WSL2."""
 
     @property
     def kept_for_host(self) -> float:
@@ -44,7 +44,7 @@ class GpuReading(Record):
     """The state of a trial's GPUs at one moment."""
 
     free_bytes: int | None = None
-    """The fullest of them has so much free."""
+    """The free memory of the fullest GPU."""
     joules: float | None = None
     clock_mhz: int | None = None
     throttled: bool = False
@@ -78,7 +78,7 @@ def find_gpus(names: str, present: Sequence[Gpu], setting: str = "--gpu") -> lis
 
 
 def read_gpus(gpus: Sequence[Gpu]) -> GpuReading:
-    """Empty if a card is lost: its server's failure will say so."""
+    """Read the state of these GPUs. The reading is empty if a card is lost: its server's failure will say so."""
     handles = [_optional(pynvml.nvmlDeviceGetHandleByIndex, gpu.index) for gpu in gpus if _started()]
     if not handles or None in handles:
         return GpuReading()
@@ -105,13 +105,13 @@ def compute_pids(gpu: Gpu) -> list[int]:
 
 
 def device_file(gpu: Gpu) -> Path | None:
-    """WSL2 has none."""
+    """The GPU's device file, or None if it has none, as on WSL2."""
     minor = _optional(pynvml.nvmlDeviceGetMinorNumber, pynvml.nvmlDeviceGetHandleByIndex(gpu.index))
     return None if minor is None else Path(f"/dev/nvidia{minor}")
 
 
 def link_distance(one: Gpu, other: Gpu) -> int:
-    """0 for NVLink; otherwise NVML's level of their closest common PCIe ancestor, where lower is closer."""
+    """The distance between two GPUs: 0 for NVLink, else NVML's level of their common PCIe ancestor. Lower is closer."""
     handles = [pynvml.nvmlDeviceGetHandleByIndex(gpu.index) for gpu in (one, other)]
     status = _optional(pynvml.nvmlDeviceGetP2PStatus, *handles, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
     if status == pynvml.NVML_P2P_STATUS_OK:
@@ -171,7 +171,7 @@ def _throttled(handle: Any) -> bool:
 
 
 def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
-    """Consumer cards and WSL2 lack many of NVML's counters."""
+    """The result of an NVML query, or None if it fails. Consumer cards and WSL2 lack many counters."""
     with contextlib.suppress(pynvml.NVMLError):
         return query(*arguments)
     return None

@@ -41,7 +41,7 @@ def read_checkpoint(model: str, revision: str | None, env: Mapping[str, str], ov
 
 
 def overridden(config: Config, overrides: Config) -> Config:
-    """As in vLLM, an override under `text_config` or the like changes single keys."""
+    """The config with the overrides applied. As in vLLM, one under `text_config` or the like changes single keys."""
     nested = {key for key, value in overrides.items() if isinstance(value, dict) and isinstance(config.get(key), dict)}
     merged = {key: overridden(config[key], overrides[key]) for key in nested if key.endswith("_config")}
     return config | overrides | merged

@@ -8,7 +8,7 @@ from autotune.record import Record
 Config = dict[str, Any]
 _FEWEST_LAYERS, _MOST_LAYERS = 4, 16
 _CLOSE_ENOUGH = 0.1
-"""The shares of the kinds of layers may differ from the whole model's by so much in all."""
+"""The tolerated total difference between a slice's shares of each kind of layer and the whole model's."""
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "num_layers")
 _PERIODS = (
     *("full_attention_interval", "sliding_window_pattern", "global_attn_every_n_layers", "decoder_sparse_step"),
@@ -21,11 +21,11 @@ _LEADING_DENSE_LAYERS = ("first_k_dense_replace", "num_dense_layers")
 class ModelSlice(Record):
     layers: int
     overrides: Config
-    """These keys of `--hf-overrides` cut the model to it."""
+    """The keys of `--hf-overrides` that cut the model down to this slice."""
 
 
 def slice_of(config: Config) -> ModelSlice | None:
-    """None where the model has too few layers, or where they lean on each other."""
+    """The slice for a model's config. None if it has too few layers, or if its layers share a KV cache."""
     nested = next((key for key in ("text_config", "llm_config") if isinstance(config.get(key), dict)), None)
     text = config[nested] if nested else config
     depth_key = next((key for key in _DEPTH_KEYS if type(text.get(key)) is int), None)
@@ -62,7 +62,7 @@ def _values_by_layer(text: Config, layers: int) -> Config:
 
 
 def _implied_layer_types(text: Config, layers: int) -> Config:
-    """Transformers works this list out for the whole model, and then insists that it has one entry for each layer."""
+    """The implied `layer_types`. Transformers derives it for the whole model, then demands one entry per layer."""
     period, other = text.get("full_attention_interval"), "linear_attention"
     if not period and text.get("sliding_window") and text.get("use_sliding_window", True):
         period = text.get("sliding_window_pattern") or 2 * (text.get("model_type") == "gemma2")

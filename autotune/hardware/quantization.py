@@ -13,7 +13,7 @@ class Formats(NamedTuple):
     main: Format
     linear: tuple[Format, ...] = ()
     experts: Format | None = None
-    """This and `linear` are set only where formats are mixed."""
+    """The experts' format. This and `linear` are set only if formats are mixed."""
 
 
 def formats_of(quantization: Config) -> Formats:
@@ -30,7 +30,7 @@ def formats_of(quantization: Config) -> Formats:
 
 
 def _targets(quantization: Config) -> Iterator[tuple[Format, str]]:
-    """Each format with a layer, or a pattern of layers, that has it."""
+    """Pairs of a format and the layer, or pattern of layers, that has it."""
     if isinstance(layers := quantization.get("quantized_layers"), dict) and layers:
         yield from ((_by_name(details), name) for name, details in layers.items())
         return

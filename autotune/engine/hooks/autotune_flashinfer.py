@@ -20,7 +20,7 @@ import psutil
 
 NOT_INSTALLED = 3
 LONGEST_REST = 120
-"""A server that needs one of these kernels waits for the build, so the build must not wait for it without end."""
+"""The longest pause in seconds. A server that needs one of these kernels waits for the build, so a pause must end."""
 
 
 def build(dtype: str, head_size: int, modules: list[str]) -> None:
@@ -45,7 +45,10 @@ def is_measuring(lock: str) -> bool:
 
 
 def signal_descendants(number: int) -> None:
-    """Ninja gives each compiler a process group of its own. A second round catches those that were just starting."""
+    """Signal every descendant process, twice, to catch those that were just starting.
+
+    One signal to the group would not do, since Ninja gives each compiler a process group of its own.
+    """
     for _ in range(2):
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):

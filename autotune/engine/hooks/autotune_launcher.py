@@ -35,7 +35,7 @@ SLOW_IMPORTS = (
 
 
 def take_orders(lifeline: int, answers: int, import_ahead: bool) -> dict[str, Any] | None:
-    """Returns an order only in the process that is to become its server."""
+    """Fork a keeper for each order on standard input. Returns an order only in the process that becomes its server."""
     os.set_inheritable(answers, False)
     if import_ahead:
         for module in SLOW_IMPORTS:
@@ -91,7 +91,7 @@ def watch(server: int, output: int, lifeline: int, folder: Path) -> None:
 
 
 def append(log: BinaryIO, data: bytes) -> None:
-    """Keep the start, which has the facts, and the end, which has the failure."""
+    """Append to the log. Past the size limit, keep its start, with the facts, and its end, with the failure."""
     if log.tell() > LOG_LIMIT:
         log.seek(-LOG_LIMIT // 4, os.SEEK_END)
         data = b"\n[autotune: the middle of this log was dropped]\n" + log.read() + data

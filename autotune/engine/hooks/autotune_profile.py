@@ -22,7 +22,7 @@ running: list[Any] = []
 
 
 class GpuProfile:
-    """It adds nothing to the worker. Naming it is what has this module imported there."""
+    """An empty worker extension. Naming it makes vLLM import this module in each worker."""
 
 
 def start() -> dict[str, Any]:
@@ -35,7 +35,7 @@ def start() -> dict[str, Any]:
 
 
 def stop() -> dict[str, Any]:
-    """The kernels in the order in which they ran. Where several overlap, that time counts once."""
+    """Stop the profiler and list the kernels in the order in which they ran. Overlapping time counts once."""
     import torch
 
     torch.cuda.synchronize()
@@ -62,7 +62,10 @@ def next_order() -> Path:
 
 
 def obey(*_: object) -> None:
-    """The profiler belongs to the main thread, which gets here by a signal, while it waits for requests."""
+    """The signal handler that starts or stops the profiler, which belongs to the main thread.
+
+    That thread gets the signal while it waits for requests.
+    """
     import torch
 
     order = next_order()

@@ -19,7 +19,7 @@ GROUP = "__grp__"
 
 
 def share_kernels(builds: Path) -> None:
-    """The file `builds` grows whenever a kernel is in no cache, and so has to be built."""
+    """Patch Triton's cache to copy kernels from other caches. The file `builds` grows by a byte for each miss."""
     manager = importlib.import_module("triton.runtime.cache").FileCacheManager
     compilations = Path(importlib.import_module("vllm.envs").VLLM_CACHE_ROOT, "torch_compile_cache")
     caches = [Path.home() / ".triton/cache"]
@@ -42,7 +42,7 @@ def share_kernels(builds: Path) -> None:
 
 
 def files_of(entry: Path) -> list[Path]:
-    """A group, which lists the files of one kernel, comes after them: it is the sign that they are complete."""
+    """The files of a cache entry. The group file, which lists a kernel's files and marks them complete, is last."""
     return sorted(filter(Path.is_file, entry.glob("*")), key=lambda file: file.name.startswith(GROUP))
 
 
