@@ -1,4 +1,4 @@
-"""The files that users type, read the same way everywhere."""
+"""Reading the text and YAML files that users write, the same way everywhere."""
 
 import contextlib
 import difflib
@@ -27,7 +27,7 @@ class _Decimal(float):
 
 
 class _LastKeyWins(yaml.CSafeLoader):
-    """Only true and false are switches, as in YAML 1.2. Hashes, versions and dates stay as they were typed."""
+    """A YAML loader with only true and false as booleans, as in YAML 1.2. Hashes, versions and dates stay as typed."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
@@ -55,7 +55,7 @@ for _tag in ("int", "float", "timestamp"):
 
 class _KeysOnce(_LastKeyWins):
     def construct_document(self, node: yaml.Node) -> Any:
-        """The keys are checked first, since merging one mapping into another repeats them by design."""
+        """Refuse duplicate keys, then build the document. The check comes first, since merges repeat keys by design."""
         nodes = [node]
         while nodes:
             if isinstance(inner := nodes.pop(), yaml.MappingNode):
@@ -84,7 +84,7 @@ def read_text(path: Path, limit: int = TYPED_FILE_LIMIT) -> str:
 
 
 def read_lines(path: Path, limit: int, longest_line: int) -> Iterator[str]:
-    """The same text a line at a time, for a file that may be large."""
+    """The text of `read_text` a line at a time, for a file that may be large."""
     with _reading(path):
         if path.stat().st_size > limit:
             raise InputError(f"{path} is larger than the limit of {limit // 2**30} GiB. Give a part of it.")
@@ -109,7 +109,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _without_nul(text: str) -> str:
-    """UTF-16 without a byte-order mark passes for UTF-8 that is full of them."""
+    """The text, or UnicodeError if it has a NUL. UTF-16 without a byte-order mark passes for UTF-8 full of NULs."""
     if "\0" in text:
         raise UnicodeError
     return text
@@ -157,7 +157,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def check_characters(value: Any, name: object) -> None:
-    """An escape such as \\ud83d, or a stray byte in an argument, gives text that cannot be stored or sent."""
+    """Refuse lone surrogates, which cannot be stored or sent. They come from escapes like \\ud83d, or stray bytes."""
     if re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False, default=str)):
         raise InputError(f"{name} holds a broken character, such as half an emoji. Remove or retype it.")
 

@@ -45,7 +45,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_budget(seconds: float) -> str:
-    """As it would be typed after --budget."""
+    """The duration as it would be typed after --budget."""
     hours, rest = divmod(round(seconds), 3600)
     return "".join(f"{count}{unit}" for count, unit in zip((hours, *divmod(rest, 60)), "hms", strict=True) if count)
 

@@ -15,7 +15,7 @@ from autotune.errors import InputError
 
 @contextlib.contextmanager
 def replacing(path: Path, mode: int = 0o666, like: Path | None = None) -> Iterator[Path]:
-    """Give an empty draft to be filled, which takes the file's place in one step if the block ends well.
+    """Replace a file atomically: yield an empty draft, which takes the file's place if the block raises nothing.
 
     A file that exists keeps its owner and its mode. A new one has `mode`, less the umask. A copy of the file `like`,
     which may hold secrets, has that file's mode if it is new, and is no more open than that if it is not.
@@ -66,7 +66,7 @@ def check_output(path: Path, new: bool = False) -> None:
 
 
 def _new_draft(path: Path, mode: int) -> Path:
-    """Drafts are named by their process, so that those of one that was killed can be cleared away."""
+    """Create an empty draft beside the file. It is named by process id, so that a killed one's can be cleared away."""
     prefix = f".{path.name[:40]}.draft-"
     for left in path.parent.glob(f"{glob.escape(prefix)}*"):
         if (pid := left.name.removeprefix(prefix).partition("-")[0]).isdecimal() and not psutil.pid_exists(int(pid)):

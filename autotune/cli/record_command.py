@@ -53,7 +53,7 @@ def _scrape(endpoint: Endpoint) -> Scrape:
 
 
 def _context(endpoint: Endpoint) -> int | None:
-    """The metrics' last bucket has no upper end, and the context is that. Asking for it may need a key."""
+    """The model's context length, which bounds the metrics' last bucket. None if asking fails, as it may need a key."""
     with contextlib.suppress(EndpointError):
         return endpoint.models[endpoint.model]
     return None

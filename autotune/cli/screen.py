@@ -1,4 +1,4 @@
-"""Printing. Nothing is read as markup, since names and log lines may hold anything."""
+"""Terminal output. Nothing is read as markup, since names and log lines may hold anything."""
 
 import json
 import re
@@ -17,7 +17,7 @@ _LONGEST_AMONG_NUMBERS = 32
 
 
 def inert(text: str) -> str:
-    """The text is returned without the control characters that would steer a terminal."""
+    """The text with spaces in place of the control characters that would steer a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", " ", text)
 
 
@@ -34,7 +34,7 @@ def print_json(data: Any) -> None:
 
 
 def print_table(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> None:
-    """Columns in `right` are aligned as numbers. A long value there, such as JSON, becomes a note below the table."""
+    """Print a table. Columns in `right` are right-aligned, and a long value there, such as JSON, becomes a footnote."""
     notes: dict[str, str] = {}
 
     def fitted(column: int, cell: str) -> str:
@@ -78,7 +78,7 @@ def print_summary(summary: "Summary") -> None:
 
 
 def _wrapped(text: str) -> str:
-    """Between words, where a terminal would break inside one."""
+    """The text wrapped at spaces to the terminal's width, since the terminal itself would break words."""
     if not sys.stdout.isatty():
         return text
     return textwrap.fill(text, shutil.get_terminal_size().columns, break_long_words=False, break_on_hyphens=False)

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from autotune.measure.workload import Workload
 
 _SHARES = (0.01, 0.05, 0.1, 0.5)
-"""Bursts are compared at these quantiles of the time that a number of requests take to arrive."""
+"""The quantiles at which bursts are compared, of the time that a number of requests take to arrive."""
 _GAPS_DRAWN = 400_000
-"""All the runs to choose from have so many gaps together, which bounds the time that the choice takes."""
+"""The total number of gaps in all candidate runs, which bounds the time that choosing one takes."""
 
 
 def send_times(workload: Workload) -> Iterator[float]:
-    """Seconds from the start: the trace's own, or else a Poisson process that is the same for every trial."""
+    """The send times in seconds from the start: the trace's own, or a Poisson process, the same for every trial."""
     if workload.replays:
         return ((row.at or 0) - (workload.rows[0].at or 0) for row in workload.rows)
     rate, draw = workload.rate or 1, random.Random(0)

@@ -19,12 +19,12 @@ _RESOLUTION = 1.05
 _LEAST_STEP, _MOST_STEP = 1.1, 6.0
 _NEAR_THE_LIMIT = 0.8
 _NOISE = 1.05
-"""A latency this close to its limit could fall on the other side in another run."""
+"""The noise factor: a latency this close to its limit could fall on the other side in another run."""
 _LEAST_SECONDS_AT_A_RATE, _ENOUGH_AT_A_RATE = 10, 2000
 _FIRST_IN_FLIGHT, _LEAST_IN_FLIGHT = 8, 0.1
-"""A search for a rate starts where so many requests would be in flight, and gives up below the second."""
+"""The expected requests in flight at which a search for a rate starts, and below which it gives up."""
 _FAILED = 10.0
-"""This is the ratio of a load under which requests fail."""
+"""The ratio of latency to limit that stands for a load under which requests fail."""
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,13 @@ class CapacitySearch:
     slos: Sequence[Slo]
     kind: Kind
     thorough: bool
-    """Its result is to be stated, and not only ranked. Several requests then lie beyond each percentile."""
+    """Whether the result is to be reported, and not only ranked. Several requests then lie beyond each percentile."""
     least_requests: int = 0
     long_seconds: float = 60
-    """A thorough probe of a rate near the capacity may last so long. Shorter ones miss the rare, long queues."""
+    """The duration of a thorough probe of a rate near the capacity. Shorter ones miss the rare, long queues."""
 
     def steady(self, load: float, seconds_each: float, long: bool = True) -> Workload:
-        """A workload whose ramp is left out. A request is expected to take `seconds_each`."""
+        """The workload at this load, with a ramp that is not timed. A request is expected to take `seconds_each`."""
         least = max(self.least_requests, *(slo.least_requests * (3 if self.thorough else 1) for slo in self.slos))
         waves, workload = 3 if self.thorough else 2, self.workload.but(replays=False, adjustable=())
         if self.kind == "users":
@@ -177,7 +177,7 @@ class CapacitySearch:
 
 
 def bracket(curve: Sequence[Probe]) -> tuple[Probe | None, Probe | None]:
-    """The lowest load that missed, and the highest below it that did not."""
+    """The probes at the highest load that kept the limits and at the lowest that missed them."""
     missed = min((probe for probe in curve if not probe.kept), key=lambda probe: probe.load, default=None)
     return max((probe for probe in curve if probe.kept), key=lambda probe: probe.load, default=None), missed
 
@@ -198,7 +198,10 @@ def _doubt(curve: Sequence[Probe], probe: Probe) -> float:
 
 
 def _crossing(curve: list[Probe], kept: Probe, missed: Probe) -> float:
-    """Past a full cache or batch, the wait grows in a straight line with the load. Below that it is a smooth curve."""
+    """The estimated load at which the latency reaches its limit, between `kept` and `missed`.
+
+    Past a full cache or batch, the wait grows linearly with the load. Below that it is a smooth curve.
+    """
     above = sorted((probe for probe in curve if missed.ratio < probe.ratio < _FAILED), key=lambda probe: probe.load)
     aim = _between(kept, missed, 1)
     if missed.queue_grows:

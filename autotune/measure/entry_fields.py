@@ -19,7 +19,7 @@ REQUEST_FIELDS = frozenset(
     stop_token_ids structured_outputs suffix temperature thinking_token_budget tool_choice tools top_k top_logprobs
     top_p truncate_prompt_tokens vllm_xargs""".split()  # noqa: SIM905
 )
-"""These are sent on. A log's other fields may hold keys, which must not reach the study's database."""
+"""The request fields that are sent on. A log's other fields may hold keys, which must not reach the database."""
 _NAMES = {
     "prompt": "prompt question instruction",
     "max_tokens": "maxtokens maxcompletiontokens maxnewtokens",
@@ -52,12 +52,12 @@ def is_column(name: str) -> bool:
 
 
 class EntryReader:
-    """It turns entries into rows, and counts what it leaves out. A bad entry raises ValueError with the fix."""
+    """A converter of entries to rows, which counts what it leaves out. A bad entry raises ValueError with the fix."""
 
     def __init__(self) -> None:
         self.unsent: Counter[str] = Counter()
         self.failed = 0
-        """So many requests of a trace got no answer."""
+        """The number of a trace's requests that had no prompt or no answer."""
         self.concurrency: int | None = None
         self.time_unit: float | None = None
         """The seconds in a unit of the times, where the file says so."""
@@ -131,7 +131,7 @@ def _trace_row(fields: dict[str, Any], output: int | None) -> Row:
 
 
 def _conversation(turns: Any) -> Row | None:
-    """ShareGPT's form. Each recorded answer gives the length of the one to generate."""
+    """The row for a ShareGPT conversation. Each recorded answer gives the length of the one to generate."""
     if not (isinstance(turns, list) and all(isinstance(t, dict) and {"from", "value"} <= t.keys() for t in turns)):
         raise ValueError('"conversations" must be a list of objects with "from" and "value"')
     system: list[dict[str, str]] = []
@@ -151,7 +151,7 @@ def _conversation(turns: Any) -> Row | None:
 
 
 def _from_cell(name: str, text: str) -> Any:
-    """In a table, and in some logs, numbers and lists are text."""
+    """Parse a field that came as text, as numbers and lists do in a table and in some logs."""
     if _IS_NUMBER.fullmatch(name):
         number = _number(text)
         if number is None:
@@ -165,14 +165,14 @@ def _from_cell(name: str, text: str) -> Any:
 
 
 def _number(text: str) -> float | None:
-    """It may have a decimal comma. None also where a comma may as well group thousands."""
+    """Parse a number, which may have a decimal comma. None for other text, or if the comma could group thousands."""
     text = text.strip().lower()
     plain = re.fullmatch(r"-?\d+([.,]\d+)?(e[-+]?\d\d?)?", text) and not re.fullmatch(r"[1-9]\d{0,2},\d{3}", text)
     return float(text.replace(",", ".")) if plain and len(text) < 100 else None
 
 
 def _count(value: Any, name: str, least: int = 1) -> int:
-    """A spreadsheet may group the digits, and pandas writes a column with gaps as decimals."""
+    """Parse a whole number. A spreadsheet may group the digits, and pandas writes a column with gaps as decimals."""
     text = str(value).strip()
     if re.fullmatch(r"[1-9]\d{0,2}([,.'\s]\d{3})+", text) and isinstance(value, str):
         text = "" if text.endswith(".000") else re.sub(r"\D", "", text)

@@ -14,12 +14,12 @@ from autotune.errors import InputError
 from autotune.files import read_lines, read_text
 
 FILE_LIMIT, ARRAY_LIMIT = 4 * 2**30, 256 * 2**20
-"""Lines are read as a stream, and an array is read whole."""
+"""The size limits in bytes: for lines, which are streamed, and for a JSON array, which is read whole."""
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _MOST_TITLE_LINES = 20
 
 Wanted = Callable[[int], bool]
-"""It tells from an entry's place in the file whether to parse it."""
+"""A predicate on an entry's index in the file, which says whether to parse it."""
 
 
 class Entry(NamedTuple):
@@ -44,7 +44,7 @@ class Lines:
 
 
 def read_entries(file: Lines, is_column: Callable[[str], bool], wanted: Wanted) -> Iterator[Entry]:
-    """A table's header is the first line that has a name which `is_column` knows."""
+    """The file's entries. A table's header is the first line with a name that `is_column` knows."""
     lines, path = iter(file), file.path
     head = list(itertools.islice(lines, _MOST_TITLE_LINES))
     first = next((line.strip() for line in head if line.strip()), "{}")

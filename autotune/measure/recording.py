@@ -12,7 +12,7 @@ from autotune.engine.traffic_metrics import Histogram, Scrape
 _MOST_ROWS = 20_000
 _LEAST_REUSE = 0.02
 _PULL_TO_MIDDLE = 0.05
-"""It is weak, and decides only what the scrapes leave open."""
+"""The weight that pulls each bucket's mean to its middle. It is weak, and decides only what the scrapes leave open."""
 
 
 @dataclass
@@ -22,11 +22,11 @@ class Recording:
     context: int | None = None
     seconds: list[float] = field(default_factory=lambda: [0.0])
     finished: list[int] = field(default_factory=lambda: [0])
-    """So many requests had ended at each of those times."""
+    """The number of requests that had ended at each time in `seconds`."""
     in_flight: list[float] = field(default_factory=list)
     prompts: list[Histogram] = field(default_factory=list)
     outputs: list[Histogram] = field(default_factory=list)
-    """These two hold what each scrape added."""
+    """The output lengths that each scrape added, as `prompts` has the prompt lengths."""
 
     def add(self, scrape: Scrape, seconds: float) -> None:
         self.prompts.append(scrape.prompts.since(self.last.prompts))
@@ -52,7 +52,7 @@ class Recording:
         return (self.last.prefix_hits - self.first.prefix_hits) / queries if queries > 0 else 0
 
     def rows(self) -> list[dict[str, Any]]:
-        """Very many requests are thinned out, and the time shrinks with them, so that the rate stays."""
+        """The trace's rows. Very many are thinned out, and the time shrinks with them, so that the rate stays."""
         count, draw = min(self.requests, _MOST_ROWS), random.Random(0)
         prompts = draw.sample(_lengths(self.prompts, count, self.context), count)
         outputs = draw.sample(_lengths(self.outputs, count, self.context), count)
@@ -72,7 +72,7 @@ class Recording:
 
 
 def _lengths(steps: list[Histogram], count: int, context: int | None) -> list[int]:
-    """So many lengths, each the mean of its bucket.
+    """`count` lengths that follow the histograms, each the mean of its bucket.
 
     A histogram gives each bucket's count, and only the sum of all lengths. But each scrape adds another mix of
     buckets with another sum, and least squares finds the means from those.

@@ -14,7 +14,7 @@ from autotune.units import counted
 
 MOST_READ = 200_000
 MOST_ROWS = 2000
-"""A measurement lasts seconds, so a study keeps so many rows."""
+"""The most rows that a study keeps, since a measurement lasts only seconds."""
 _BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 1024, 2048, 8, 4, 2, 1)
 _LATEST_EPOCH_SECONDS = 1e11
 
@@ -22,13 +22,13 @@ _LATEST_EPOCH_SECONDS = 1e11
 class RequestFile(NamedTuple):
     rows: list[Row]
     total: int
-    """The file has so many requests, of which `rows` may be a part."""
+    """The number of requests in the file, of which `rows` may be a part."""
     concurrency: int | None
     notices: list[str]
 
 
 def read_requests(path: Path, from_the_start: bool = False) -> RequestFile:
-    """Of a very large file it reads runs of rows from all over, or else the first rows."""
+    """Read a workload file. A very large one gives runs of rows from all over, or with `from_the_start` its first."""
     file, reader, rows = Lines(path), EntryReader(), list[Row]()
     lines = sum(1 for _ in file)
     share = min(MOST_READ / max(lines, 1), ARRAY_LIMIT / max(file.size, 1), 1)
@@ -72,7 +72,7 @@ def _partly_read(path: Path, count: int, from_the_start: bool) -> str:
 
 
 def _time_unit(rows: list[Row], reader: EntryReader, path: Path, notices: list[str]) -> float:
-    """Mooncake's form counts whole milliseconds, and the others count seconds."""
+    """The seconds in a unit of the file's times. Mooncake's form counts whole milliseconds, and the others seconds."""
     if reader.time_unit or rows[0].at is None:
         return reader.time_unit or 1
     whole = all(float(row.at or 0).is_integer() for row in rows)
@@ -83,7 +83,7 @@ def _time_unit(rows: list[Row], reader: EntryReader, path: Path, notices: list[s
 
 
 def _in_order(rows: list[Row], unit: float) -> list[Row]:
-    """Only rows with times or shared blocks keep their numbers, since only their order matters."""
+    """The rows by time, in seconds from the first. They keep their numbers only if they have times or blocks."""
     if rows[0].at is None:
         ordered = any(row.blocks for row in rows)
         return rows if ordered else [row.but(number=None) for row in rows]
@@ -96,7 +96,7 @@ def _in_order(rows: list[Row], unit: float) -> list[Row]:
 
 
 def _with_block_size(rows: list[Row], path: Path) -> list[Row]:
-    """A trace does not say how long its blocks are, but their number for each length does."""
+    """The rows with the block size of their `hash_ids`. A trace omits it, so it is inferred from the lengths."""
     if not (hashed := [row for row in rows if row.blocks and not row.block_tokens][:MOST_ROWS]):
         return rows
     fits = Counter({size: sum(abs(len(row.blocks) - row.length / size) < 1 for row in hashed) for size in _BLOCK_SIZES})

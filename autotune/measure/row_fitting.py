@@ -12,7 +12,7 @@ from autotune.measure.workload import Span, Workload
 from autotune.record import Record
 
 DEFAULT_CAP = 512
-"""A request without `max_tokens` gets this one, or a model that rambles would fill the context."""
+"""The `max_tokens` of a request that has none, without which a model that rambles would fill the context."""
 _CAP_FOR_RANDOM_WEIGHTS = 128
 _LEAST_ROOM_A_TURN = 16
 _FOR_THE_TOKENIZER = (
@@ -106,10 +106,10 @@ def _with_limit(row: Row, random_weights: bool, changes: Counter[str]) -> Row:
 
 
 def _within_context(row: Row, context: int, usual_output: int, changes: Counter[str]) -> Row | None:
-    """A cap is lowered to fit. A conversation loses its last turns, and a request that is too long is left out."""
+    """The row cut to fit the context, by a lower cap or fewer turns. None if its first request is too long."""
 
     def room(turns: Sequence[Turn]) -> int:
-        """What is left for the answers. Later turns are not tokenized, so this errs on the safe side."""
+        """The tokens left for the answers. Later turns are not tokenized, so this errs on the safe side."""
         return context - row.length - sum(len(turn.content.encode()) // 2 + 32 for turn in turns)
 
     def fits(turns: Sequence[Turn]) -> bool:

@@ -9,9 +9,9 @@ from pydantic import Field
 from autotune.record import Record
 
 LETTERS_A_TOKEN = 4
-"""English has about so many. This is used only until a server has counted."""
+"""The approximate characters per token of English. It is used only until a server has counted."""
 _OUTPUT_COST = 4
-"""A token costs about so many times more to write than to read."""
+"""The approximate cost of an output token, in prompt tokens."""
 
 
 class Turn(Record):
@@ -28,17 +28,17 @@ class Row(Record):
     """`prompt` or `messages`, and the request's other fields. A trace gives lengths only, and leaves it empty."""
     max_tokens: int | None = None
     capped: bool = False
-    """The model ends the answer, and `max_tokens` is its limit. Otherwise that is the answer's exact length."""
+    """Whether `max_tokens` is only a limit, and the model ends the answer. Otherwise it is the exact length."""
     later_turns: tuple[Turn, ...] = ()
     prompt_tokens: int | None = None
-    """It comes from the trace, or from the server's tokenizer."""
+    """The prompt's length, from the trace or from the server's tokenizer."""
     blocks: tuple[int, ...] = ()
     block_tokens: int = 0
-    """The prompt begins with these blocks of so many tokens. Blocks of one number are the same text."""
+    """The tokens in each of `blocks`, with which the prompt begins. Blocks with the same id are the same text."""
     at: float | None = None
-    """It was sent so many seconds after the file's first."""
+    """The send time, in seconds after the file's first request."""
     number: int | None = None
-    """This is its place among the file's requests, where their order matters."""
+    """The row's index among the file's requests, if their order matters."""
 
     @property
     def length(self) -> int:
@@ -57,7 +57,7 @@ class Row(Record):
 
 
 def sample_rows(rows: Sequence[Row], count: int, keep_rate: bool = False) -> tuple[Row, ...]:
-    """So many rows that stand for all, in the file's order."""
+    """A representative sample of `count` rows, in the file's order."""
     if count >= len(rows):
         return tuple(rows)
     if rows[0].number is not None:

@@ -12,11 +12,11 @@ _TARGET_SECONDS = 5.0
 # Shares of the budget, for one measurement.
 _TARGET_SHARE = 1 / 60
 _OWN_LENGTHS_SHARE = 1 / 100
-"""Above this, lengths that the user did not choose are replaced by shorter ones."""
+"""The budget share of a measurement above which lengths that the user did not choose are shortened."""
 _MORE_REQUESTS_SHARE = 1 / 15
-"""Up to this, requests are added for a percentile, or for a sample of a file."""
+"""The budget share of a measurement up to which requests are added for a percentile, or for a sample of a file."""
 _LAST_RESORT_SHARE, _SHORTENED_SHARE = 1 / 8, 1 / 40
-"""Above the first, the search shortens a preset's lengths to the second."""
+"""The budget share of a measurement above which the search shortens a preset's lengths, and the share it then takes."""
 
 _SMALLEST_SCALE = 1 / 32
 _LEAST_PROMPT, _LEAST_OUTPUT = 16, 8
@@ -28,7 +28,7 @@ _ROWS_WANTED = 16
 class Sizing:
     workload: Workload
     seconds: float
-    """One measurement on the baseline takes so long, as far as the pilot runs tell."""
+    """The duration of one measurement on the baseline, estimated from the pilot runs."""
     shortened: Workload | None = None
     """What the search sends instead, where the budget has no room for the user's lengths in every trial."""
 
@@ -45,7 +45,7 @@ def size_workload(
     least_requests: int = 1,
     keep_lengths: bool = False,
 ) -> Sizing:
-    """`run` serves a workload and returns its seconds. The workload must fit the context."""
+    """Size a workload, which must fit the context, for the budget. `run` serves a workload and returns its seconds."""
     if workload.rate:
         run(workload.warm_up())
         sized = _with_requests(workload, workload.requests)

@@ -27,7 +27,7 @@ def context_tradeoff(result: Result) -> list[Trial]:
 
 
 def limits_grid(result: Result, best: Trial) -> dict[tuple[int, int], Trial]:
-    """It gives the trials that share the winner's other settings, by seqs and batched tokens."""
+    """The trials that share the winner's other settings, by seqs and batched tokens."""
 
     def others(trial: Trial) -> Settings:
         # The graph size and a fitted length follow the limits.
@@ -39,7 +39,7 @@ def limits_grid(result: Result, best: Trial) -> dict[tuple[int, int], Trial]:
 
 
 def memory_use(result: Result, trial: Trial) -> dict[str, float]:
-    """GiB on one GPU, as the boot's log and NVML gave them."""
+    """The GiB of one GPU by use, as the boot's log and NVML gave them."""
     proofs = result.proofs(trial)
     facts = proofs[0].facts if proofs else result.history.facts(trial)
     parts = {

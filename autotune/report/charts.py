@@ -14,9 +14,9 @@ class Dot(NamedTuple):
     y: float
     label: str
     role: str = ""
-    """`best` or `baseline`, which are drawn larger."""
+    """`best` or `baseline` for a dot that is drawn larger, and otherwise empty."""
     misses: bool = False
-    """It misses a limit, and is drawn hollow."""
+    """Whether it misses a limit, and so is drawn hollow."""
 
 
 class Limit(NamedTuple):
@@ -40,7 +40,7 @@ class _Axis:
 
 
 def scatter(dots: Sequence[Dot], line: Sequence[Dot], x_name: str, y_name: str, limits: Sequence[Limit] = ()) -> str:
-    """The line is drawn in steps, through its dots in their order."""
+    """A scatter plot as SVG. `line` is drawn in steps, through its dots in their order."""
     across = _Axis([dot.x for dot in (*dots, *line)] + [limit.x for limit in limits], _LEFT, _WIDTH - _RIGHT)
     up = _Axis([dot.y for dot in (*dots, *line)], _HEIGHT - _BOTTOM, _TOP)
     parts = []

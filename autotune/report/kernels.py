@@ -24,7 +24,7 @@ _LONGEST_REASON = 160
 class KernelRow:
     kernel: Settings
     predicted: float | None
-    """The speed, as a ratio, where the GPU is the limit."""
+    """The predicted speed-up as a ratio, for a load that is GPU-bound."""
     trial: int | None
     refused: str | None
 
@@ -53,7 +53,7 @@ def kernel_rows(result: Result) -> list[KernelRow]:
 
 
 def kernel_table(result: Result) -> list[tuple[str, ...]]:
-    """It has a heading, unless it is empty."""
+    """The table of kernels, with a heading unless it is empty."""
 
     def cells(row: KernelRow) -> tuple[str, ...]:
         changed = {name: v for name, v in row.kernel.items() if v != result.deployment.value({}, name)}
@@ -73,7 +73,10 @@ def time_shares(profile: Profile) -> dict[str, float]:
 
 
 def profiled_sides(result: Result) -> dict[str, Profile]:
-    """A winner that only plain boots have run is stood for by a trial with its kernels and CUDA graphs."""
+    """The profiles of the baseline and the winner, by label.
+
+    For a trial that only plain boots have run, the nearest one with its kernels and CUDA graphs stands in.
+    """
     reference, best, taken = result.reference, result.best, profiles(result.history)[::-1]
 
     def of(trial: Trial) -> Profile | None:

@@ -53,7 +53,7 @@ class SourceFile:
         return {name: tuned.get(name) for name in _differing(inherited | self._then_in_study, tuned)}
 
     def _undone(self, text: str) -> str:
-        """A backup that gives this very text is the original. Failing that, the tuned values are set back."""
+        """The text with one export undone: the backup that gives this very text, or else the tuned values set back."""
         now, trials = self._read(text), self._result.history.trials
         held = [t for t in trials if all(now.values.get(name) == value for name, value in self.changes(t).items())]
         held.sort(key=lambda trial: -len(self.changes(trial)))

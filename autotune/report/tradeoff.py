@@ -17,7 +17,10 @@ TRADEOFF_NOTE = (
 
 
 def tradeoff_chart(result: Result, roles: dict[int, str], folder: Path) -> str:
-    """A trial that sought its capacity has a dot for each load. A limit on each token is drawn by its own statistic."""
+    """The trade-off chart as SVG, with a dot for each trial, or for each load of a search for capacity.
+
+    The speed for one user is taken at the statistic of the TPOT limit, if there is one.
+    """
     slos = result.objective.slos
     statistic = next((slo.statistic for slo in slos if slo.metric == "tpot"), "p50")
 
