@@ -46,7 +46,8 @@ class Contest:
         if table == "slow-boots":
             self.scenario = self.scenario._replace(slow_reading=SLOW_BOOT)
         self.world = (ContraryWorld if table == "contrary" else World)(self.scenario, seed)
-        self.definition, problem = pose(self.scenario, seed)
+        # The optimum may use all of the memory, and no rival leaves any free.
+        self.definition, problem = pose(self.scenario, seed, headroom="0")
         # Every tuner must keep the launch's context, also where the launch itself cannot boot.
         self.problem = problem.but(objective=problem.objective.but(min_context=problem.deployment.shape({}).length))
         self._known = {}

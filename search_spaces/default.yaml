@@ -18,8 +18,8 @@ knobs:
     [auto, FLASH_ATTN, FLASHINFER, TRITON_ATTN, B12X, FLASH_ATTN_MLA, FLASHMLA, FLASHINFER_MLA,
      CUTLASS_MLA, TRITON_MLA]
 
-  # fp8 doubles the cache and rounds what it holds, so it counts as lossy.
-  kv-cache-dtype: [auto, fp8]
+  # 8 bits double the cache and round what it holds, so they are lossy, and win only if the answers stay close.
+  kv-cache-dtype: [auto, fp8, int8_per_token_head]
 
   # Requests and tokens in one step. One boot screens many values of both.
   max-num-seqs: {min: 1, max: 1024, factor: 2}
@@ -50,6 +50,8 @@ knobs:
 
   # Hybrid models. For null, vLLM takes FlashInfer where that runs.
   gdn-prefill-backend: [null, triton, cutedsl]
+  # Their recurrent states take half the memory in 16 bits, which is lossy too.
+  mamba-ssm-cache-dtype: [auto, float16]
 
   # Workloads that reuse prefixes. Caching costs a hybrid memory; offloading keeps so many GiB on the host.
   enable-prefix-caching: [true, false]

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from autotune.cli.bench_soak import soak_server
 from autotune.cli.bench_view import print_bench
 from autotune.cli.screen import warn
 from autotune.cli.server_access import reach_server
@@ -18,7 +19,7 @@ from autotune.measure.measurement import Measurement
 from autotune.measure.row_fitting import count_rows, fit_rows
 from autotune.measure.sizing import fit_context, size_workload
 from autotune.measure.workload import Workload
-from autotune.study.setup.definition import Allowance, slos_of, workload_of
+from autotune.study.setup.definition import Allowance, slos_of, soak_of, workload_of
 from autotune.study.setup.spec import StudySpec, build_spec
 from autotune.units import format_seconds
 
@@ -31,6 +32,7 @@ def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool)
     """Measure the server, and return whether every request succeeded within the limits."""
     spec, notices = build_spec(options), list[str]()
     slos, workload = slos_of(spec), workload_of(spec, notices, whole_file=True)
+    soak_seconds = soak_of(spec)
     if spec.capacity and not slos:
         raise InputError(f"--capacity {spec.capacity} needs the limits to keep. Add one, as in --slo 'ttft_p95<=2s'.")
     if spec.budget and not spec.capacity:
@@ -58,12 +60,15 @@ def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool)
         else:
             workload = _sized(search, send)
             measurement = send(workload)
+        soak, deadline = None, None
+        if soak_seconds is not None and not stopped:
+            soak = soak_server(endpoint, workload, soak_seconds, send)
     measurement = measurement.but(error=redact(measurement.error, {"API_KEY": endpoint.api_key}))
     met = search.probe(0, measurement).kept if slos else None
-    print_bench(measurement, workload, search, met, as_json)
+    print_bench(measurement, workload, search, met, soak, as_json)
     if stopped:
         raise stopped
-    return not (measurement.failed_requests or measurement.stalled or met is False)
+    return not (measurement.failed_requests or measurement.stalled or met is False or (soak and soak.failure))
 
 
 def _find_capacity(

@@ -3,13 +3,20 @@
 from autotune.cli.screen import print_json, print_table, say, warn
 from autotune.measure.capacity import CapacitySearch
 from autotune.measure.measurement import Capacity, Measurement
+from autotune.measure.soak import Soak
 from autotune.measure.workload import Workload
 from autotune.report.doubts import measurement_doubts, percentile_doubts
+from autotune.report.safety_text import soak_json, soak_text
 from autotune.units import format_figure
 
 
 def print_bench(
-    measurement: Measurement, workload: Workload, search: CapacitySearch, met: bool | None, as_json: bool
+    measurement: Measurement,
+    workload: Workload,
+    search: CapacitySearch,
+    met: bool | None,
+    soak: Soak | None,
+    as_json: bool,
 ) -> None:
     capacity = measurement.capacity
     sent = f"Requests of {workload.lengths}" if capacity else str(workload)
@@ -20,14 +27,22 @@ def print_bench(
         warn(f"{measurement.failed_requests} requests failed. {measurement.error or 'The server stopped sending.'}")
     if as_json:
         figures = {"workload": sent, "requests_per_second": measurement.requests_per_second, "slo_met": met}
-        return print_json(measurement.model_dump() | figures)
+        return print_json(measurement.model_dump() | figures | {"soak": soak_json(soak)})
     if capacity:
         say(_capacity_text(capacity, measurement, search), bold=True)
         say(f"{sent}, at each load without its ramp.")
-        return _print_curve(capacity, search)
+        _print_curve(capacity, search)
+    else:
+        _print_load(measurement, workload)
+        if met is not None:
+            say("It keeps the limits." if met else f"It misses the limits: {_misses(measurement, search)}.", bold=True)
+    return say(soak_text(soak), bold=True) if soak else None
+
+
+def _print_load(measurement: Measurement, workload: Workload) -> None:
     speed, seconds = measurement.output_tokens_per_second, measurement.seconds
     say(f"{speed:,.1f} output tokens a second, over {seconds:.1f} s", bold=True)
-    say(sent + f", after a ramp of {workload.ramp}" * bool(workload.ramp))
+    say(f"{workload}" + f", after a ramp of {workload.ramp}" * bool(workload.ramp))
     latencies = {
         "first token": measurement.ttft_ms,
         "each token": measurement.tpot_ms,
@@ -35,9 +50,6 @@ def print_bench(
     }
     rows = [(name, *(f"{ms:,.1f}" for ms in (of.p50, of.p95, of.p99))) for name, of in latencies.items()]
     print_table([("ms", "p50", "p95", "p99"), *rows], right=(1, 2, 3))
-    if met is not None:
-        say("It keeps the limits." if met else f"It misses the limits: {_misses(measurement, search)}.", bold=True)
-    return None
 
 
 def _capacity_text(capacity: Capacity, measurement: Measurement, search: CapacitySearch) -> str:

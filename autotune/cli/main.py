@@ -121,6 +121,7 @@ def report(study: Path, output: Path | None) -> None:
 @options.workload
 @options.limits
 @click.option("--budget", metavar="TIME", help="For --capacity: the most time to take. Default: 20m.")
+@click.option("--soak", metavar="TIME", help="Then send mixed traffic for so long. It may crash a fragile server.")
 @options.as_json
 def bench(url: str, api_key: str, as_json: bool, **given: Any) -> int:
     """Measure a server that is already up, or find its capacity."""

@@ -67,6 +67,12 @@ limits = _group(
     ),
 )
 
+_safety = _group(
+    click.option(
+        "--max-kl", type=float, metavar="NATS", help="How far answers may diverge from the baseline's. Default: 0.05."
+    ),
+    click.option("--soak", metavar="TIME", help="Mixed traffic that a launch must survive. Default: a short one."),
+)
 _patience = click.option("--patience", metavar="TIME", help="How long a server may show no progress. Default: 5m.")
 _gpu = click.option("--gpu", metavar="LIST", help="0 or 0,1 as in nvidia-smi, UUIDs, all, or none for the CPU.")
 _objective = click.option(
@@ -91,6 +97,7 @@ comparison = _group(
     click.option("--service", multiple=True, metavar="NAME|LINE", help="The same for a server of a launch file."),
     var,
     _objective,
+    _safety,
     limits,
     workload,
     _gpu,
@@ -119,7 +126,8 @@ study = _group(
     click.option(
         "--min-speed", type=float, metavar="SHARE", help="For context: single-stream speed to keep. Default: 0.5."
     ),
-    click.option("--headroom", metavar="SIZE", help="GPU memory to leave free, as in 1GiB."),
+    click.option("--headroom", metavar="SIZE", help="GPU memory to leave free. Default: the baseline's, up to 1GiB."),
+    _safety,
     limits,
     _switch("--per-gpu", "Rank by throughput per GPU."),
     workload,

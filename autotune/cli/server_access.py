@@ -6,6 +6,8 @@ from autotune.engine.endpoint import Endpoint, EndpointError
 from autotune.errors import InputError
 from autotune.launch.secrets import redact
 
+_PATIENCE = 600
+
 
 class Reached(NamedTuple):
     endpoint: Endpoint
@@ -15,7 +17,7 @@ class Reached(NamedTuple):
 def endpoint_of(url: str, api_key: str) -> Endpoint:
     if not ((api_key := api_key.strip()).isascii() and api_key.isprintable()):
         raise InputError("--api-key holds a character that no key can have. Copy it again.")
-    endpoint = Endpoint(url if "://" in url else f"http://{url}", api_key)
+    endpoint = Endpoint(url if "://" in url else f"http://{url}", api_key, _PATIENCE)
     if "@" in endpoint.url:
         raise InputError("--url holds a user or a password, which vLLM does not take. Give its key with --api-key.")
     return endpoint

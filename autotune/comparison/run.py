@@ -74,19 +74,22 @@ def confirm_pair(pair: Pair, stores: Sequence[Store], pools: Sequence[Pool], wat
 
 def _first_boot(side: Side, booter: Booter) -> None:
     """Give a side its stressed boot. One that failed in an earlier run gets another, since it may have been mended."""
+    calibration = side.state.calibration
     if side.trial is None:
         booter.boot_new(side.settings)
-    elif side.failure or not side.boots:
+    elif side.failure or not side.boots or (calibration.side_a and calibration.has_deep_reference and not side.quality):
         booter.boot(side.trial, stress=True)
 
 
 def _share_calibration(pair: Pair, side: Side, recorder: Recorder) -> None:
-    """Both sides get the requests that were sized first. B must give A's answers, if it has A's weights."""
+    """Both sides get the requests that were sized first, and B gets A's answers to be measured against."""
     own, other = side.state.calibration, (pair.a if side is pair.b else pair.b).state.calibration
     if other.workload and not own.workload:
         recorder.calibrate(workload=other.workload, seconds=other.seconds)
-    if side is pair.b and other.answers and pair.same_weights and own.answers != other.answers:
-        recorder.calibrate(answers=other.answers, checks_output=other.checks_output)
+    if side is pair.b:
+        recorder.calibrate(reference=other.reference, checks_output=other.checks_output, side_a=pair.side_a)
+    else:
+        recorder.calibrate(common_context=pair.b.deployment.shape({}).length or None)
 
 
 def _key(pair: Pair) -> str:

@@ -47,6 +47,8 @@ OPTIONS = (
     "patience",
     "out",
     "tolerance",
+    "max_kl",
+    "soak",
 )
 
 

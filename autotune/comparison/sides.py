@@ -3,13 +3,17 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from autotune.engine import knobs
 from autotune.engine.causes import Failure
 from autotune.engine.deployment import Deployment
 from autotune.engine.knobs import Settings
+from autotune.measure.quality import Quality
+from autotune.measure.soak import Soak
 from autotune.report.result import Result
+from autotune.search.cut import is_lossy
 from autotune.search.history import Boot, Trial
 from autotune.study.decisions.findings import Contender
-from autotune.study.state import State
+from autotune.study.state import SideA, State
 
 
 @dataclass
@@ -46,6 +50,16 @@ class Side:
         return self.contender.boots if self.trial else []
 
     @property
+    def soak(self) -> Soak | None:
+        return next(reversed(self.state.history.soaks(self.trial)), None) if self.trial else None
+
+    @property
+    def quality(self) -> Quality | None:
+        """Its answers against A's, also where they were too far from them."""
+        boots = () if self.stored else reversed(self.state.history.boots.values())
+        return next((boot.quality for boot in boots if boot.quality), None)
+
+    @property
     def failed_boot(self) -> Boot | None:
         """Its last boot that came to an end, if that failed."""
         ended = (boot for boot in reversed(self.state.history.boots.values()) if not boot.retry)
@@ -72,7 +86,12 @@ class Pair:
         return self.a.deployment.has_weights_of(self.b.deployment)
 
     @property
-    def b_is_garbled(self) -> bool:
-        """Whether B cannot predict plain English where A can. That counts against any checkpoint."""
-        ours, theirs = self.b.state.calibration, self.a.state.calibration
-        return bool(theirs.checks_output and ours.answers and not ours.answers.error and not ours.checks_output)
+    def side_a(self) -> SideA:
+        """What B is held to. A stored study's reference answers are those of its baseline, and not its winner's."""
+        a, b = self.a, self.b
+        if a.stored:
+            lossy = bool(a.trial and a.state.calibration.has_deep_reference and Result(a.state).lossy(a.trial))
+        else:
+            own = {name: b.deployment.value({}, name) for name in knobs.KNOBS}
+            lossy = bool(a.boots) and is_lossy(own, {}, a.deployment)
+        return SideA(same_weights=self.same_weights, more_precise=lossy and self.same_weights, soak=a.soak)

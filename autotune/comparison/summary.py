@@ -7,12 +7,12 @@ from typing import Any
 from autotune.comparison.sides import Pair, Side
 from autotune.comparison.verdict import Verdict
 from autotune.engine.advice import advise
-from autotune.engine.causes import Cause
+from autotune.engine.causes import Cause, Failure
 from autotune.engine.facts import Facts
 from autotune.launch.launch import Launch
-from autotune.measure.output_check import find_corruption
 from autotune.report.doubts import measurement_doubts, workload_doubts
 from autotune.report.result import Result
+from autotune.report.safety_text import quality_json, quality_text, soak_json, soak_text
 from autotune.report.setup import workload_text
 from autotune.report.summary import Row, Summary, figure_rows
 from autotune.search.space import shown_value
@@ -34,7 +34,7 @@ def summarize_comparison(pair: Pair, verdict: Verdict) -> Summary:
         table.append(("Nothing differs in the launches", "", ""))
     summary = Summary(_sentence(pair, verdict), _basis(pair, verdict), [*table, *_measured_rows(pair)])
     summary.remarks = [f"A is {a.source}, and B is {b.source}."] * (not a.stored)
-    summary.remarks += filter(None, [*map(_why_failed, pair.to_boot), _output_check(pair)])
+    summary.remarks += filter(None, [*map(_why_failed, pair.to_boot), _answers(pair), *map(_soaked, pair.to_boot)])
     if b.boots:
         summary.remarks.append(f"Each measurement is {workload_text(b.state)}.")
     boots = sum(len(side.state.history.boots) for side in pair.to_boot)
@@ -65,6 +65,7 @@ def as_json(pair: Pair, verdict: Verdict) -> dict[str, Any]:
         "unit": pair.b.state.problem.objective.unit,
         "workload": str(pair.b.state.workload),
         "differences": {name: {"a": ours, "b": theirs} for name, (ours, theirs) in differences(pair).items()},
+        "quality": quality_json(pair.b.quality),
         "a": _describe(pair.a),
         "b": _describe(pair.b),
         "warnings": summary.warnings,
@@ -100,12 +101,13 @@ def _launched(side: Side) -> dict[str, Any]:
 def _sentence(pair: Pair, verdict: Verdict) -> str:
     a, b, gain, objective = pair.a, pair.b, verdict.gain, pair.b.state.problem.objective
     ours, theirs = ("Today the winner", "its stored figure") if a.stored else ("B", "A")
-    if pair.b_is_garbled or (b.failure and b.failure.cause is Cause.WRONG_OUTPUT):
-        return f"{ours} answers wrongly."
+    if b.failure and b.failure.cause is Cause.WRONG_OUTPUT:
+        return f"{ours} answers wrongly{_under(b.failure)}."
     if b.failure:
-        return f"{ours} fails ({b.failure.cause}){', and so does A' * bool(a.failure)}."
+        return f"{ours} fails{_under(b.failure)} ({b.failure.cause}){', and so does A' * bool(a.failure)}."
     if a.failure and verdict.status != "worse":
-        return f"A fails ({a.failure.cause}), so B cannot be judged against it.{' B serves.' * bool(b.boots)}"
+        serves = " B serves." * bool(b.boots)
+        return f"A fails{_under(a.failure)} ({a.failure.cause}), so B cannot be judged against it.{serves}"
     if gain is None:
         return "The budget ended before both sides were measured."
     what = objective.merit_label if gain.is_exact else objective.speed_label
@@ -120,6 +122,10 @@ def _sentence(pair: Pair, verdict: Verdict) -> str:
         "worse": f"{ours} is more than {within} behind {theirs}: {figure}.",
         "inconclusive": f"{ours} has {figure}, and the budget could not tell if that is within {within} of {theirs}.",
     }[verdict.status]
+
+
+def _under(failure: Failure) -> str:
+    return f" under {failure.traffic}" * bool(failure.traffic)
 
 
 def _basis(pair: Pair, verdict: Verdict) -> str:
@@ -156,22 +162,28 @@ def _why_failed(side: Side) -> str:
     return f"{side.name}: {failure.evidence} {advise(failure, boot.facts)}{log}"
 
 
-def _output_check(pair: Pair) -> str:
-    ours, theirs = pair.a.state.calibration, pair.b.state.calibration
-    if not (ours.checks_output and ours.answers and theirs.answers and pair.b.boots) or pair.b.failure:
-        return ""
-    if pair.b_is_garbled:
-        return "B cannot predict plain English, and A can. Its weights or its kernels are broken."
+def _answers(pair: Pair) -> str:
+    a, b = pair.a, pair.b
+    if (quality := b.quality) is None:
+        unmeasured = a.stored and b.boots and a.state.calibration.checks_output
+        return "The study has no answers at depth, so today's were checked only for garbage." if unmeasured else ""
+    figures = quality_text(quality, "the study's baseline" if a.stored else "A")
     if pair.same_weights:
-        return "The answers pass the output check."
-    if difference := find_corruption(ours.answers, theirs.answers):
-        return f"The checkpoints differ, and so do their answers, which does not count against B. {difference}"
-    return "The checkpoints differ, but their answers are as close as those of two kernels."
+        return figures
+    differ = (
+        "The checkpoints differ" if quality.divergences else "The tokenizers differ, so the answers are not compared"
+    )
+    judged = "" if b.state.problem.objective.max_kl and quality.divergences else ", and only garbage counts against B"
+    return f"{differ}{judged}. {figures}"
+
+
+def _soaked(side: Side) -> str:
+    return f"{side.name}: {soak_text(side.soak)}" if side.soak and not side.failure else ""
 
 
 def _doubts(pair: Pair) -> list[str]:
     a, b = pair.a, pair.b
-    doubts = [note for side in pair.to_boot for note in side.state.progress.notes if not pair.b_is_garbled]
+    doubts = [note for side in pair.to_boot for note in side.state.progress.notes]
     for side in (side for side in pair.to_boot if side.boots):
         measurements = [m for boot in side.boots for m in boot.measurements]
         doubts += [*workload_doubts(side.state), *measurement_doubts(measurements, side.state.workload)]
@@ -210,6 +222,7 @@ def _describe(side: Side) -> dict[str, Any]:
         "kernels": facts.kernels,
         "weights_gib": facts.weights_gib,
         "free_bytes": Result(side.state).figures(side.trial).free_bytes if side.trial and boots else None,
+        "soak": soak_json(side.soak),
         "cause": failure.cause.value if failure else None,
         "evidence": failure.evidence if failure else None,
     }

@@ -31,16 +31,18 @@ class Verdict:
 
 def judge(pair: Pair) -> Verdict:
     a, b, objective = pair.a, pair.b, pair.b.state.problem.objective
-    if b.failure or pair.b_is_garbled:
+    if b.failure:
         return Verdict("failed", clear=True)
     if not (a.boots and b.boots):
         return Verdict("inconclusive", clear=bool(a.failure))
     ours, theirs = (side.contender.speeds(objective, side.boots) for side in (b, a))
-    noise, gain, drift = Noise.of([ours, theirs]), gain_over(b.contender, a.contender), 0.0
-    if a.stored and not gain.is_exact:
+    noise, drift = Noise.of([ours, theirs]), 0.0
+    if a.stored and not objective.exact_ratio(b.contender.trial, a.contender.trial):
         # No boot of today can narrow the stored figure's own doubt, so that joins the allowance, not the interval.
         gain = estimate_gain(ours, theirs, theirs_is_fixed=True)
         drift = max(priors.DAY_DRIFT, _STORED_LUCK * noise.spread / math.sqrt(len(a.boots)))
+    else:
+        gain = gain_over(b.contender, a.contender)
     floor = (1 - pair.tolerance) * math.exp(-drift)
     allowance, (missed, excess) = 1 - pair.tolerance - floor, _newly_missed(pair)
     if gain.high < floor:

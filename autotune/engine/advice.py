@@ -45,7 +45,10 @@ _ADVICE = {
     Cause.DISK_FULL: "The disk is full. Free space where the model and compile caches are kept.",
     Cause.TIMEOUT: "The server stopped making progress. A first boot that compiles may need a higher "
     "VLLM_ENGINE_READY_TIMEOUT_S; a hang with several GPUs often needs NCCL_P2P_DISABLE=1.",
-    Cause.WRONG_OUTPUT: "The server ran, but its answers differ from the baseline's. Do not use this setting.",
+    Cause.WRONG_OUTPUT: "The server ran, but its answers are garbled or too far from the baseline's. Do not use this "
+    "setting.",
+    Cause.MEMORY_GROWTH: "The server's memory keeps growing, so it would run out in the end. Remove "
+    "--speculative-config if there is one, then try another --attention-backend or another release of vLLM.",
     Cause.REQUEST_FAILED: "The server refused or cut short a request. Check that the workload fits --max-model-len.",
     Cause.WORKER_LOST: "The process that ran the trial was lost. Check that machine's memory and logs.",
     Cause.UNKNOWN: "This error is not one that autotune knows. The line shown is the first that failed.",

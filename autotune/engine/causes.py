@@ -29,6 +29,7 @@ class Cause(StrEnum):
     DISK_FULL = "disk_full"
     TIMEOUT = "timeout"
     WRONG_OUTPUT = "wrong_output"
+    MEMORY_GROWTH = "memory_growth"
     REQUEST_FAILED = "request_failed"
     WORKER_LOST = "worker_lost"
     UNKNOWN = "unknown"
@@ -38,11 +39,11 @@ OUT_OF_MEMORY = frozenset({Cause.GRAPH_CAPTURE_OOM, Cause.WARMUP_OOM, Cause.RUNT
 INCURABLE = frozenset(
     {Cause.MODEL_ACCESS, Cause.MODEL_UNSUPPORTED, Cause.DRIVER, Cause.BROKEN_INSTALL, Cause.DISK_FULL}
 )
-"""No setting helps with these."""
+"""The causes that no setting can cure."""
 
 
 MISSING_KERNELS = r"No module named '(?:humming|flashinfer|flash_attn|deep_gemm|deep_ep|b12x|conch|cutlass|hpc)"
-"""These packages are optional, so this is the cause only where it is the error that ended the boot."""
+"""The error of a missing kernel package. These are optional, so it is the cause only if it ended the boot."""
 
 
 class Failure(Record):
@@ -51,6 +52,8 @@ class Failure(Record):
     """The line that shows it."""
     suspects: tuple[str, ...] = ()
     """The flags that the evidence points at."""
+    traffic: str = ""
+    """The kind of traffic that a server which had served did not survive."""
 
 
 class Sign(NamedTuple):

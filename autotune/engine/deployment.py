@@ -66,6 +66,10 @@ class Deployment(Record):
             other.checkpoint
         )
 
+    @property
+    def random_weights(self) -> bool:
+        return bool(self.given("load-format") == "dummy")
+
     def given(self, knob: str) -> Any:
         """The launch's own value, or None."""
         if knob.startswith("env."):

@@ -9,6 +9,7 @@ import time
 import urllib.error
 import urllib.request
 from collections import defaultdict
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -58,11 +59,12 @@ def metric_samples(text: str, prefixes: tuple[str, ...]) -> list[Sample]:
 
 
 class Endpoint:
-    def __init__(self, url: str, api_key: str = "") -> None:
+    def __init__(self, url: str, api_key: str = "", patience: float = 3600) -> None:
+        """A request that gets no byte for `patience` seconds fails."""
         self.url = url.rstrip("/").removesuffix("/v1")
-        self.api_key = api_key
+        self.api_key, self._patience = api_key, patience
         self.last_answer = 0.0
-        self._tokenized: dict[str, list[int]] = {}
+        self._tokenized: dict[tuple[str, bool], list[int]] = {}
         # HTTP_PROXY would apply to loopback too.
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -86,16 +88,39 @@ class Endpoint:
     def get(self, path: str, timeout: float = 30) -> str:
         return self._send(path, None, timeout)
 
-    def post(self, path: str, body: dict[str, Any], timeout: float = 300) -> Any:
+    def post(self, path: str, body: dict[str, Any]) -> Any:
         try:
-            return json.loads(self._send(path, json.dumps({"model": self.model, **body}).encode(), timeout))
+            return json.loads(self._send(path, body, self._patience))
         except ValueError:
             raise EndpointError(f"{path} did not answer with JSON") from None
 
-    def tokenize(self, text: str) -> list[int]:
-        if text not in self._tokenized:
-            self._tokenized[text] = list(self.post("/tokenize", {"prompt": text})["tokens"])
-        return self._tokenized[text]
+    def stream(self, path: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+        """An empty choice once the request is taken, and then each streamed choice. Closing it cancels the request."""
+        finished = False
+        with self._opened(path, body | {"stream": True}, self._patience) as reply:
+            yield {}
+            for event in (json.loads(line[5:]) for line in reply if line.startswith((b"data: {", b"data:{"))):
+                self.last_answer = time.monotonic()
+                if event.get("error"):
+                    raise EndpointError(f"the stream carried an error: {event['error']}")
+                for choice in event.get("choices") or ():
+                    finished = finished or bool(choice.get("finish_reason"))
+                    yield choice
+        if not finished:
+            raise EndpointError("the stream ended without a finish reason")
+
+    def tokenize(self, text: str, special_tokens: bool = True) -> list[int]:
+        if (key := (text, special_tokens)) not in self._tokenized:
+            body = {"prompt": text, "add_special_tokens": special_tokens}
+            self._tokenized[key] = list(self.post("/tokenize", body)["tokens"])
+        return self._tokenized[key]
+
+    def cache_tokens(self) -> int | None:
+        """The tokens that the KV cache holds, if the server's metrics tell."""
+        with contextlib.suppress(EndpointError, ValueError, LookupError):
+            labels = metric_samples(self.get("/metrics"), ("vllm:cache_config_info",))[0].labels
+            return int(labels.get("kv_cache_size_tokens") or int(labels["num_gpu_blocks"]) * int(labels["block_size"]))
+        return None
 
     def counters(self) -> Counters:
         """Summed over engines; zero where the server has no metrics."""
@@ -107,14 +132,20 @@ class Endpoint:
         positions = sorted(filter(str.isdigit, totals), key=int)
         return Counters.model_validate(totals | {"accepted": [totals[position] for position in positions]})
 
-    def _send(self, path: str, body: bytes | None, timeout: float) -> str:
+    def _send(self, path: str, body: dict[str, Any] | None, timeout: float) -> str:
+        with self._opened(path, body, timeout) as reply:
+            text, self.last_answer = str(reply.read().decode(errors="replace")), time.monotonic()
+            return text
+
+    @contextlib.contextmanager
+    def _opened(self, path: str, body: dict[str, Any] | None, timeout: float) -> Iterator[Any]:
         headers = {"Content-Type": "application/json"}
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
+        data = None if body is None else json.dumps({"model": self.model, **body}).encode()
         try:
-            with self._opener.open(urllib.request.Request(self.url + path, body, headers), timeout=timeout) as reply:
-                text, self.last_answer = str(reply.read().decode(errors="replace")), time.monotonic()
-                return text
+            with self._opener.open(urllib.request.Request(self.url + path, data, headers), timeout=timeout) as reply:
+                yield reply
         except urllib.error.HTTPError as error:
             kind = RefusedError if error.code < 500 or error.code == 501 else EndpointError
             raise kind(f"{path} answered {error.code}: {error.read(2000).decode(errors='replace')}") from None

@@ -33,6 +33,9 @@ _DECODE_GRAPHS = "compilation-config.max_decode_cudagraph_capture_requests"
 AUTO = "auto"
 REPLICAS, EXPERT_PARALLEL = "replicas", "enable-expert-parallel"
 """The first is no flag of vLLM's: it counts servers, each on GPUs of its own."""
+ASYNC = "async-scheduling"
+SET_BY_THE_SEARCH = (LENGTH, GRAPH_SIZE, REPLICAS, ASYNC)
+"""The knobs that a trial may set although they are not in its space."""
 UNCOMPILED: Settings = {EAGER: False, GRAPH_MODE: "FULL_DECODE_ONLY", COMPILE_MODE: 0}
 """These settings give CUDA graphs for decoding, without torch.compile."""
 
@@ -228,7 +231,9 @@ def _packed_cache_speed(dtype: str, _: Conditions) -> float:
 
 def _coarsens_kv(dtype: Any, deployment: Setup) -> bool:
     before, after = deployment.shape({}).kv_dtype, deployment.shape({KV_DTYPE: dtype}).kv_dtype
-    return kernels.is_quantized_kv(after) and after.removesuffix("_e4m3") != before.removesuffix("_e4m3")
+    if not kernels.is_quantized_kv(after) or after.removesuffix("_e4m3") == before.removesuffix("_e4m3"):
+        return False
+    return not kernels.is_quantized_kv(before) or kernels.kv_dtype_bytes(after) <= kernels.kv_dtype_bytes(before)
 
 
 def _quantizes(method: Any, deployment: Setup) -> bool:
@@ -467,9 +472,10 @@ KNOBS: dict[str, KnobSpec] = {
         default=AUTO,
         omits_default=True,
         why_not_by_default=_why_not_hybrid,
-        is_lossy=lambda dtype, deployment: str(dtype).endswith("16") and dtype != deployment.given(SSM_DTYPE),
+        is_lossy=lambda dtype, on: dtype not in (None, AUTO, "float32", on.given(SSM_DTYPE)),
         spread=priors.MINOR_KNOB_SPREAD,
     ),
+    ASYNC: KnobSpec(compiles=False, may_fail=False, in_shape=True, spread=priors.MINOR_KNOB_SPREAD),
     PREFIX_CACHING: KnobSpec(
         why_not_by_default=_why_not_prefix_caching,
         why_not_for=_without_reuse,

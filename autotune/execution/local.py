@@ -5,7 +5,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import TypeVar
 
 from autotune.engine.causes import Cause, Failure
@@ -29,11 +29,14 @@ from autotune.execution.worker import (
 )
 from autotune.hardware.gpus import Gpu, read_gpus, starved_host
 from autotune.launch.secrets import redact
+from autotune.measure.exam import Answers, Exam, take_exam
 from autotune.measure.load import ClientLostError, LoadClient
 from autotune.measure.measurement import Measurement
-from autotune.measure.output_check import Answers, Questions, collect_answers
 from autotune.measure.row_fitting import Counted, count_rows
 from autotune.measure.rows import Row
+from autotune.measure.soak import Round, Sent
+from autotune.measure.soak_rounds import send_round
+from autotune.threads import in_thread
 from autotune.units import GIB
 
 _MEMORY_SLACK = 256 * 2**20
@@ -65,7 +68,7 @@ class LocalWorker:
         orders = [order.but(gpus=order.gpus[index * width :][:width]) for index in range(order.replicas)]
         # Each has other GPUs in its environment, and so a launcher of its own.
         self._replicas = [self._helper(Launchers(self._install.python)) for _ in orders[1:]]
-        others = [_in_thread(functools.partial(w._start, o)) for w, o in zip(self._replicas, orders[1:], strict=True)]
+        others = [in_thread(functools.partial(w._start, o)) for w, o in zip(self._replicas, orders[1:], strict=True)]
         try:
             booted = self._start(orders[0])
             for other in others:
@@ -94,7 +97,7 @@ class LocalWorker:
                 evidence = "autotune_limits did not confirm the new batch limits."
                 raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence=evidence))
             self._await(lambda: self._client.prepare_for(server.endpoint, load.workload))
-            patience = self._patience * (1 + load.workload.longest // _TOKENS_PER_PATIENCE)
+            patience = self._patience_for(load.workload.longest)
             servers = [worker._server for worker in (self, *self._replicas) if worker._server]
             endpoints, built = [each.endpoint for each in servers], sum(map(Server.kernels_built, servers))
             measurement = self._client.measure(
@@ -135,9 +138,14 @@ class LocalWorker:
             return BuildState(state="failed", evidence=str(error))
         return self._build.state()
 
-    def answer(self, questions: Questions, time_left: float) -> Answers:
+    def answer(self, exam: Exam, time_left: float) -> Answers:
         with self._serving(time_left) as server:
-            return self._await(lambda: collect_answers(server.endpoint, questions))
+            return self._await(lambda: take_exam(server.endpoint, exam), exam.depth)
+
+    def soak(self, order: Round, time_left: float) -> Sent:
+        with self._serving(time_left) as server:
+            sent = self._await(lambda: send_round(server.endpoint, order), order.context)
+            return sent.but(free_bytes=read_gpus(self._gpus).free_bytes, evidence=redact(sent.evidence, self._secrets))
 
     def count_rows(self, rows: Sequence[Row], time_left: float) -> Counted:
         with self._serving(time_left) as server:
@@ -193,16 +201,19 @@ class LocalWorker:
         self._deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
         self._tick()
 
-    def _await(self, ask: Callable[[], Reply]) -> Reply:
-        """Requests block, so they go in a thread that can be left behind. It ends when its server does."""
-        reply = _in_thread(ask)
+    def _await(self, ask: Callable[[], Reply], longest_prompt: int = 0) -> Reply:
+        """Wait for blocking requests. Their thread can be left behind, and ends when its server does."""
+        reply, patience = in_thread(ask), self._patience_for(longest_prompt)
         assert self._server
         endpoint, started = self._server.endpoint, time.monotonic()
         while not wait([reply], timeout=0.05).done:
             self._tick()
-            if time.monotonic() - max(started, endpoint.last_answer) > self._patience:
-                raise self._stall(self._patience)
+            if time.monotonic() - max(started, endpoint.last_answer) > patience:
+                raise self._stall(patience)
         return reply.result()
+
+    def _patience_for(self, longest_prompt: int) -> float:
+        return self._patience * (1 + longest_prompt // _TOKENS_PER_PATIENCE)
 
     def _stall(self, seconds: float) -> TrialFailedError:
         stall = Failure(cause=Cause.TIMEOUT, evidence=f"The server sent nothing for {seconds:.0f} s.")
@@ -234,16 +245,3 @@ class LocalWorker:
             raise TrialFailedError(
                 server.failure() if server.ended() else server.reading().failure or refused
             ) from None
-
-
-def _in_thread(call: Callable[[], Reply]) -> Future[Reply]:
-    reply: Future[Reply] = Future()
-
-    def run() -> None:
-        try:
-            reply.set_result(call())
-        except Exception as error:
-            reply.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return reply

@@ -20,10 +20,11 @@ from autotune.execution.worker import (
     SurveyOrder,
     TrialFailedError,
 )
+from autotune.measure.exam import Answers, Exam
 from autotune.measure.measurement import Measurement
-from autotune.measure.output_check import Answers, Questions
 from autotune.measure.row_fitting import Counted
 from autotune.measure.rows import Row
+from autotune.measure.soak import Round, Sent
 
 _GRACE_SECONDS = 45
 
@@ -53,8 +54,11 @@ class RayWorker:
                 return cast(BuildState, ray.get(actor.call.remote("build_flashinfer", order), timeout=5))
         return BuildState(state="running")
 
-    def answer(self, questions: Questions, time_left: float) -> Answers:
-        return cast(Answers, self._call("answer", questions, time_left))
+    def answer(self, exam: Exam, time_left: float) -> Answers:
+        return cast(Answers, self._call("answer", exam, time_left))
+
+    def soak(self, order: Round, time_left: float) -> Sent:
+        return cast(Sent, self._call("soak", order, time_left))
 
     def count_rows(self, rows: Sequence[Row], time_left: float) -> Counted:
         return cast(Counted, self._call("count_rows", rows, time_left))

@@ -12,10 +12,11 @@ from autotune.engine.gpu_time import GpuSeconds
 from autotune.engine.live_limits import Limits
 from autotune.hardware.gpus import Gpu
 from autotune.launch.launch import Launch
+from autotune.measure.exam import Answers, Exam
 from autotune.measure.measurement import Measurement
-from autotune.measure.output_check import Answers, Questions
 from autotune.measure.row_fitting import Counted
 from autotune.measure.rows import Row
+from autotune.measure.soak import Round, Sent
 from autotune.measure.workload import Workload
 from autotune.record import Record
 
@@ -24,7 +25,7 @@ class BootOrder(Record):
     launch: Launch
     gpus: tuple[Gpu, ...]
     replicas: int = 1
-    """So many servers divide the GPUs between them, and share each load."""
+    """The number of servers, which divide the GPUs between them and share each load."""
     live_limits: bool = False
     profile: bool = False
     import_ahead: bool = False
@@ -35,9 +36,9 @@ class BootOrder(Record):
 class Booted(Record):
     facts: Facts
     limits: Limits | None = None
-    """Those that the scheduler started with, if they can be changed."""
+    """The batch limits that the scheduler started with, if they can be changed."""
     neighbours: int = 0
-    """Other processes on its GPUs."""
+    """The number of other processes on its GPUs."""
 
 
 class Load(Record):
@@ -49,7 +50,7 @@ class Load(Record):
     time_left: float | None = None
     """Seconds after which the budget has no room for it."""
     scored: bool = False
-    """Builds in the background rest while it runs."""
+    """Whether its speed counts, so that builds in the background must rest while it runs."""
 
 
 class SurveyOrder(Record):
@@ -58,14 +59,14 @@ class SurveyOrder(Record):
     boots: tuple[BootOrder, ...]
     workload: Workload
     gpu_bytes: float
-    """Each takes about so much of each GPU."""
+    """The memory that one slice takes of each GPU."""
     host_share: float = 1
-    """They may take this share of the host's free memory and cores."""
+    """The share of the host's free memory and cores that the slices may take."""
     time_left: float
 
 
 class SliceOutcome(Record):
-    """It has neither time nor a failure where the budget ran out."""
+    """The GPU time or the failure of one slice. It has neither if the budget ran out."""
 
     gpu_seconds: GpuSeconds = Field(default_factory=dict)
     failure: Failure | None = None
@@ -91,29 +92,31 @@ class OutOfTimeError(Exception):
 
 
 class Worker(Protocol):
-    """Every method but `stop` may raise TrialFailedError or OutOfTimeError."""
+    """A runner of one server at a time. Every method but `stop` may raise TrialFailedError or OutOfTimeError."""
 
     def boot(self, order: BootOrder) -> Booted: ...
 
     def measure(self, load: Load) -> Measurement: ...
 
     def profile(self, load: Load) -> GpuSeconds:
-        """It is empty where this vLLM gives no profile."""
+        """The GPU time of a load by family of kernels. Empty where this vLLM gives no profile."""
 
     def survey(self, order: SurveyOrder) -> list[SliceOutcome]:
-        """No other server may run on this worker."""
+        """Boot and profile slices. No other server may run on this worker meanwhile."""
 
     def build_flashinfer(self, order: BuildOrder) -> BuildState:
         """Begin the build in the background, unless that has been done, and tell how it stands. Any thread may ask."""
 
-    def answer(self, questions: Questions, time_left: float) -> Answers: ...
+    def answer(self, exam: Exam, time_left: float) -> Answers: ...
+
+    def soak(self, order: Round, time_left: float) -> Sent: ...
 
     def count_rows(self, rows: Sequence[Row], time_left: float) -> Counted: ...
 
     def stop(self) -> Stopped: ...
 
     def phase(self) -> str:
-        """It names the phase of the boot in progress. This and `cancel` may be called from another thread."""
+        """The phase of the boot in progress. This and `cancel` may be called from another thread."""
 
     def cancel(self) -> None: ...
 

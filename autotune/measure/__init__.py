@@ -1,1 +1,1 @@
-"""Workloads, the load client, statistics and the output check."""
+"""Workloads, the load client, statistics, the quality of answers, and the soak."""

@@ -35,14 +35,19 @@ class Fitted(NamedTuple):
     notices: list[str]
 
 
+def tokens_of(endpoint: Endpoint, row: Row) -> list[int]:
+    """The tokens of a row's first prompt, through the server's chat template if it has messages."""
+    if isinstance(prompt := row.body.get("prompt"), list):
+        return prompt
+    return list(endpoint.post("/tokenize", {k: row.body[k] for k in _FOR_THE_TOKENIZER if k in row.body})["tokens"])
+
+
 def count_rows(endpoint: Endpoint, rows: Sequence[Row]) -> Counted:
     def count(row: Row) -> int | str:
         if not has_tokenizer or not row.body or isinstance(row.body.get("prompt"), list):
             return row.length
         try:
-            return int(
-                endpoint.post("/tokenize", {k: row.body[k] for k in _FOR_THE_TOKENIZER if k in row.body})["count"]
-            )
+            return len(tokens_of(endpoint, row))
         except RefusedError as error:
             return str(error)[:300]
 

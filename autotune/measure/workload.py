@@ -140,6 +140,11 @@ class Workload(Record):
             vocabulary=self.vocabulary,
         )
 
+    def full_context(self, requests: int, context: int) -> "Workload":
+        """Requests that each fill the context, nearly all of it with the prompt."""
+        output = min(8, context // 2)
+        return self.burst(requests, context - output, output)
+
     def crowd(self, requests: int, context: int) -> "Workload":
         """Short prompts, with answers long enough for all of them to be decoded in one step."""
         return self.burst(requests, min(8, context // 2), min(max(self.output_tokens.high, 8), 128, context // 2))

@@ -19,16 +19,16 @@ def write_best(result: Result, folder: Path) -> list[str]:
     """Write the winner's files and the candidate's. Returns a notice for each file that had to be left alone."""
     if result.verdict is None:
         return []
-    notices = []
+    notices, launches = [], {"best": result.best, "candidate": result.candidate, "lossless": result.lossless_export()}
     for suffix, form in _FORMS.items():
-        for stem, trial in (("best", result.best), ("candidate", result.candidate)):
+        for stem, trial in launches.items():
             own = path = folder / f"{stem}{suffix}"
             try:
                 if trial:
                     path, text = _place(own, trial), _with_checksum(export(result, trial, form))
                     if _is_unedited(path) and not (path.exists() and _text(path) == text):
                         write_file(path, text, 0o777 if form == "shell" else 0o666)
-                elif stem == "candidate" and _is_unedited(own):
+                elif stem != "best" and _is_unedited(own):
                     own.unlink(missing_ok=True)
             except OSError as error:
                 raise StudyError(f"Cannot write {path}: {error.strerror}. Free some space, and resume.") from None

@@ -11,6 +11,8 @@ from autotune.launch.replicas import as_replica
 from autotune.launch.variables import locates_install
 from autotune.launch.write import as_compose, as_script_of_several, as_shell, as_yaml, in_container, not_held
 from autotune.report.result import Result
+from autotune.report.sacrifices import sacrifice_text
+from autotune.report.safety_text import quality_text
 from autotune.report.speculation_text import SYNTHETIC
 from autotune.report.verdict_text import headline, offer_text, sureness
 from autotune.search.history import Trial
@@ -32,7 +34,7 @@ def chosen_trial(result: Result, number: int | None) -> Trial:
 
 
 def caution(result: Result, trial: Trial) -> str:
-    """Empty for a trial that has been proved."""
+    """A warning about a trial that has failed or is not confirmed. Empty for any other."""
     if trial.failure:
         return f"Trial {trial.number} failed ({trial.failure.cause}). Do not use it as it is."
     if not trial.settings and trial.number not in result.confirmed:
@@ -108,7 +110,7 @@ def export(result: Result, trial: Trial, form: str) -> str:
 
 
 def _in_official_image(launch: Launch, result: Result) -> Launch:
-    """It keeps the host's models, which it would otherwise download again."""
+    """The launch in vLLM's own image. It keeps the host's models, which it would otherwise download again."""
     deployment, hub = result.deployment, Path.home() / ".cache/huggingface"
     name = "vllm/vllm-openai" + "-cpu" * (not deployment.gpus)
     downloads = {name: value for name, value in result.inherited.of_host.items() if not locates_install(name)}
@@ -136,6 +138,8 @@ def _header(result: Result, trial: Trial) -> list[str]:
         deployment.install.image_id and f"Image: {deployment.install.image_id}",
         "Lossy: it keeps numbers at a lower precision than the launch it came from." * result.lossy(trial),
         *([headline(result), sureness(result)] if result.verdict and trial is result.best else []),
+        sacrifice_text(result, trial),
+        quality_text(quality) if (quality := result.quality(trial)) else "",
         offer_text(result) * (trial is result.candidate),
         caution(result, trial),
     ]

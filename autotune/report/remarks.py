@@ -3,11 +3,15 @@
 import math
 from pathlib import Path
 
+from autotune.engine.advice import advise
+from autotune.engine.facts import Facts
 from autotune.engine.kernels import is_quantized_kv
 from autotune.report.analysis import context_tradeoff
 from autotune.report.export import NEEDS_BALANCER
 from autotune.report.kernels import host_limit_remark
 from autotune.report.result import Result
+from autotune.report.sacrifices import headroom_text, sacrifice_text
+from autotune.report.safety_text import quality_text, soak_text
 from autotune.report.setup import workload_text
 from autotune.report.speculation_text import speculation_remarks
 from autotune.report.verdict_text import finalist_lines, missed_text, score_text
@@ -21,7 +25,9 @@ _MOST_VALUES_SHOWN, _MOST_LINES = 8, 16
 
 
 def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
-    said, verdict, first = finalist_lines(result), result.verdict, result.history.trials[0]
+    said, first = [sacrifice_text(result, best), *finalist_lines(result)], result.history.trials[0]
+    if (death := result.own_death()) and not first.failure:
+        said.append(f"Your launch under {death.traffic}: {death.evidence} {advise(death, Facts())}")
     if first.failure and reference.settings:
         said.append(
             f"Your launch failed ({first.failure.cause}): {first.failure.evidence} The baseline here is the first "
@@ -29,7 +35,8 @@ def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
         )
     for trial in result.failed_finalists():
         if trial.number and trial.failure:
-            said.append(f"Trial {trial.number} failed its plain boot ({trial.failure.cause}), and is ruled out.")
+            why = f"Under {trial.failure.traffic}: " * bool(trial.failure.traffic) + trial.failure.evidence
+            said.append(f"Trial {trial.number} failed its plain boot ({trial.failure.cause}), and is ruled out. {why}")
     if reference.miss > 0:
         said.append(f"The baseline misses {missed_text(reference)}.")
     if brought := contributions(result.problem, result.history, best.settings):
@@ -39,12 +46,14 @@ def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
     said += speculation_remarks(result, best, reference)
     if (replicas := result.replicas(best)) > 1:
         said.append(f"It is {replicas} servers, which were confirmed together. {NEEDS_BALANCER}")
-    said += [host_limit_remark(result), _precision(result, best)]
-    if other := result.best_lossless():
+    soak = result.soak(best)
+    said += [host_limit_remark(result), _precision(result, best), soak_text(soak) if soak else ""]
+    said += [headroom_text(result, best), *_lossy_refusals(result)]
+    if (other := result.best_lossless()) and other is not reference:
         proved = "confirmed" if other.number in result.confirmed else "not confirmed by a plain boot"
         score = score_text(result.objective, result.figures(other).score)
         said.append(f"Best lossless: trial {other.number}, {score} ({proved}): {describe_settings(other.settings)}.")
-    elif verdict and result.lossy(best):
+    elif result.verdict and result.lossy(best):
         said.append("No lossless setting that was tried beats the baseline. A study with --lossless tries more.")
     if result.objective.scores_workload:
         said.append(_workload(result))
@@ -103,7 +112,8 @@ def limit_remarks(result: Result, nearest: Trial) -> list[str]:
 def failure_remarks(result: Result, folder: Path) -> list[str]:
     latest = {trial.failure.cause: (trial, trial.failure) for trial in result.history.trials if trial.failure}
     return [
-        f"Trial {trial.number} failed ({cause}): {failure.evidence} {result.advice(trial)}"
+        f"Trial {trial.number} failed{f' under {failure.traffic}' * bool(failure.traffic)} ({cause}): "
+        f"{failure.evidence} {result.advice(trial)}"
         + (f" Log: {log_path(folder, trial.boot)}" if trial.boot is not None else "")
         for cause, (trial, failure) in latest.items()
     ]
@@ -126,8 +136,22 @@ def _precision(result: Result, best: Trial) -> str:
     else:
         kept = f"; the {kv_dtype} KV cache is your launch's own" * is_quantized_kv(kv_dtype)
         text = f"No change lowers the precision{kept}." * bool(best.settings)
-    checked = result.state.calibration.checks_output and result.verdict
-    return f"{text} Its answers passed the output check, before and after the load.".strip() if checked else text
+    if quality := result.quality(best):
+        return f"{text} {quality_text(quality)}".strip()
+    shallow = result.verdict and result.state.calibration.checks_output and best is not result.reference
+    return text + " Its answers were checked for corruption, but not compared with the baseline's at depth." * bool(
+        shallow
+    )
+
+
+def _lossy_refusals(result: Result) -> list[str]:
+    """A sentence for each lossy trial that the search dropped for its answers."""
+    dropped = (t for t in result.history.trials if t.failure and result.lossy(t) and t not in result.failed_finalists())
+    return [
+        f"Trial {trial.number} ({describe_settings(trial.settings)}) is ruled out. {trial.failure.evidence}"
+        for trial in dropped
+        if trial.failure and result.quality(trial) and not trial.measurements
+    ]
 
 
 def _workload(result: Result) -> str:

@@ -6,7 +6,9 @@ from statistics import fmean, geometric_mean, median
 from typing import Any
 
 from autotune.engine.advice import advise
+from autotune.engine.causes import Failure
 from autotune.engine.container import with_shared_memory
+from autotune.engine.facts import Facts
 from autotune.engine.inherited import Inherited
 from autotune.engine.knobs import Settings
 from autotune.engine.speculation import without_synthetic_acceptance
@@ -14,16 +16,19 @@ from autotune.engine.spelling import launch_with
 from autotune.launch.launch import Launch
 from autotune.launch.secrets import withhold_secrets
 from autotune.measure.measurement import Measurement
+from autotune.measure.quality import Quality
 from autotune.measure.slo import Slo
+from autotune.measure.soak import Soak
 from autotune.search.cut import is_lossy
 from autotune.search.history import Boot, Outcome, Trial
 from autotune.study.setup.devices import names_cards, on_cards, with_enough_gpus, with_wsl_devices
 from autotune.study.state import State
+from autotune.study.verdict import is_beaten
 
 
 @dataclass(frozen=True)
 class Figures:
-    """Of one launch, from its confirming boots where it has any."""
+    """The figures of one launch, from its confirming boots where it has any."""
 
     score: float
     throughput: float
@@ -32,6 +37,8 @@ class Figures:
     ttft_p95_ms: float
     tpot_p95_ms: float
     e2e_p95_ms: float
+    stream_speed: float
+    """The tokens a second that one request sees under the workload."""
     single_stream: float | None
     cache_tokens: int | None
     free_bytes: int | None
@@ -75,7 +82,7 @@ class Result:
             else []
         )
         energy = [m.tokens_per_joule for m in loads if m.tokens_per_joule]
-        long_prompts = [outcome.proof for outcome in (*proofs, trial) if outcome.proof]
+        free = [each.free_bytes for each in (*loads, trial.proof, *self.history.soaks(trial)) if each]
         return Figures(
             score=self.objective.score(Outcome(measurements=loads, context=context), gpus) or 0,
             throughput=geometric_mean(max(m.output_tokens_per_second / m.servers, 1e-6) for m in loads) * replicas,
@@ -84,24 +91,43 @@ class Result:
             ttft_p95_ms=median(m.ttft_ms.p95 for m in loads),
             tpot_p95_ms=median(m.tpot_ms.p95 for m in loads),
             e2e_p95_ms=median(m.e2e_ms.p95 for m in loads),
+            stream_speed=geometric_mean(max(m.stream_speed, 1e-6) for m in loads),
             single_stream=geometric_mean(m.stream_speed for m in streams) if streams else None,
-            cache_tokens=(proofs[0].facts if proofs else self.history.facts(trial)).capacity,
-            free_bytes=min((m.free_bytes for m in (*loads, *long_prompts) if m.free_bytes is not None), default=None),
+            cache_tokens=self.facts(trial).capacity,
+            free_bytes=min((each for each in free if each is not None), default=None),
             tokens_per_joule=fmean(energy) if energy else None,
         )
+
+    def facts(self, trial: Trial) -> Facts:
+        return proofs[0].facts if (proofs := self.proofs(trial)) else self.history.facts(trial)
+
+    def quality(self, trial: Trial) -> Quality | None:
+        """The trial's answers against the baseline's, from its latest boot that measured them."""
+        own = (b for b in reversed(self.history.boots.values()) if trial.number == b.confirms or b.number == trial.boot)
+        return next((boot.quality for boot in own if boot.quality), None)
+
+    def soak(self, trial: Trial) -> Soak | None:
+        """The soak that made the trial safe."""
+        return next((boot.soak for boot in reversed(self.history.proofs(trial)) if boot.soak), None)
+
+    def own_death(self) -> Failure | None:
+        """How the user's launch failed under some kind of traffic, if it did."""
+        own = (boot for boot in self.history.boots.values() if not (boot.proposal.settings or boot.retry))
+        failures = (boot.failure or (boot.soak and boot.soak.failure) for boot in own)
+        return next((failure for failure in failures if failure and failure.traffic), None)
 
     def observed_ms(self, trial: Trial, slo: Slo) -> float:
         return slo.observed_ms(self.objective.timed(trial.but(measurements=self.measurements(trial))))
 
     def launch(self, trial: Trial) -> Launch:
-        """The trial's launch includes what it was given beyond its settings: enough GPUs, and shared memory."""
+        """The trial's launch, with what it was given beyond its settings: enough GPUs, and shared memory."""
         launch = without_synthetic_acceptance(launch_with(self.deployment, trial.settings))
         used = self.deployment.gpus[: self.problem.gpus(trial.settings)]
         launch = with_wsl_devices(with_enough_gpus(launch, used), used)
         return launch.but(container=launch.container and with_shared_memory(launch.container))
 
     def exported(self, trial: Trial) -> Launch:
-        """That launch for any shell: on the cards that it was measured on, and without what a knob removed."""
+        """The launch for any shell: on the cards that it was measured on, and without what a knob removed."""
         launch, used = (
             withhold_secrets(self.launch(trial))[0],
             self.deployment.gpus[: self.problem.gpus(trial.settings)],
@@ -125,10 +151,18 @@ class Result:
         return is_lossy(trial.settings, self.problem.space.knobs, self.deployment)
 
     def best_lossless(self) -> Trial | None:
-        """The lossless finalist that a lossy winner had to beat."""
-        findings = self.verdict.findings if self.verdict and self.best and self.lossy(self.best) else ()
-        trials = (self.history.trials[finding.trial] for finding in findings if finding.safety != "failed")
-        return next((trial for trial in trials if not self.lossy(trial)), None)
+        """Beside a lossy winner, the best lossless launch: a finalist that has not lost, or else the baseline."""
+        if not (self.verdict and self.best and self.reference and self.lossy(self.best)):
+            return None
+        misses = self.reference.miss
+        usable = (f for f in self.verdict.findings if f.safety != "failed" and (misses or not is_beaten(f)))
+        trials = [*(self.history.trials[finding.trial] for finding in usable), self.reference]
+        return next((trial for trial in trials if trial.status == "complete" and not self.lossy(trial)), None)
+
+    def lossless_export(self) -> Trial | None:
+        """That launch if it is fit for production: it is safe, or it is the user's own."""
+        trial = self.best_lossless()
+        return trial if trial and (trial.number in self.confirmed or not trial.settings) else None
 
     def standing(self, trial: Trial) -> str:
         status = "confirmed" if trial.number in self.confirmed else trial.status
@@ -176,6 +210,7 @@ class Result:
             "e2e_p95_ms": measured and measured.e2e_p95_ms,
             "tokens_per_joule": measured and measured.tokens_per_joule,
             "capacity": capacity.model_dump() if capacity else None,
+            "kl": (quality := self.quality(trial)) and quality.worst and quality.worst.kl,
             "kv_cache_tokens": self.history.facts(trial).capacity,
             "accepted_drafts": list(self.measurements(trial)[0].accepted_drafts) if trial.measurements else [],
             "kernels": self.history.facts(trial).kernels,

@@ -30,12 +30,12 @@ class Summary:
     """A heading, each knob that changes, and the figures; for the baseline too, where it differs."""
     kernels: list[Row] = field(default_factory=list)
     time: list[Row] = field(default_factory=list)
-    """These two are tables with a heading."""
+    """The table of where a step's time goes. Like that of the kernels, it has a heading."""
     remarks: list[str] = field(default_factory=list)
     untried: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     commands: list[tuple[str, str]] = field(default_factory=list)
-    """What each is for, and the command."""
+    """The commands to run next, each after what it is for."""
 
 
 def summarize(result: Result, folder: Path) -> Summary:
@@ -56,6 +56,8 @@ def summarize(result: Result, folder: Path) -> Summary:
     summary.commands = _resume_commands(result, folder)
     if result.candidate:
         summary.commands.append(("To try the candidate", run_command(result, result.candidate, folder, "candidate")))
+    if lossless := result.lossless_export():
+        summary.commands.append(("To lose no precision", run_command(result, lossless, folder, "lossless")))
     if best and result.verdict:
         summary.commands.append(("Run it with", run_command(result, best, folder, "best")))
     return summary

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.report.kernels import kernel_rows, profiled_sides, time_shares
 from autotune.report.result import Result
+from autotune.report.sacrifices import sacrifices
+from autotune.report.safety_text import quality_json, soak_json
 from autotune.report.summary import summarize
 from autotune.search.space import value_text
 from autotune.units import format_budget
@@ -19,6 +21,7 @@ _NESTED = ("settings", "changes", "kernels", "capacity")
 def as_json(result: Result, folder: Path) -> dict[str, Any]:
     trials = [result.describe(trial) for trial in result.history.trials]
     summary, verdict, deployment = summarize(result, folder), result.verdict, result.deployment
+    best = result.best
     boot_fields = {"number", "where", "gpus", "confirms", "served", "screened", "started", "boot_seconds", "seconds"}
     return {
         "objective": result.objective.name,
@@ -36,6 +39,10 @@ def as_json(result: Result, folder: Path) -> dict[str, Any]:
         "candidate": result.candidate and trials[result.candidate.number],
         "finalists": [finding.model_dump(exclude={"since"}) for finding in verdict.findings] if verdict else [],
         "gain": verdict.gain.model_dump() if verdict and verdict.gain else None,
+        "gives_up": [each._asdict() for each in sacrifices(result, best)] if best else [],
+        "quality": quality_json(result.quality(best) if best else None),
+        "soak": soak_json(result.soak(best) if best else None),
+        "own_launch_fails_under": (death := result.own_death()) and death.traffic,
         "settling_budget": format_budget(verdict.settling_budget) if verdict and verdict.settling_budget else None,
         "untried": [left.model_dump() for left in verdict.untried] if verdict else [],
         "kernels": list(map(asdict, kernel_rows(result))),

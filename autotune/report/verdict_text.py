@@ -28,6 +28,12 @@ def missed_text(trial: Trial) -> str:
 
 
 def headline(result: Result) -> str:
+    """The result in a sentence or two. If the user's launch fails under some kind of traffic, that comes first."""
+    death = result.own_death()
+    return (f"Your launch fails under {death.traffic} ({death.cause}). " if death else "") + _outcome(result)
+
+
+def _outcome(result: Result) -> str:
     best, reference, verdict = result.best, result.reference, result.verdict
     if best is None or reference is None:
         return _nothing_exported(result)
@@ -62,7 +68,7 @@ def finalist_lines(result: Result) -> list[str]:
     lines = [f"Finalist trial {f.trial}{' (lossy)' * f.lossy} {_finding_text(f)}." for f in findings]
     if lines and (reference := result.reference) and reference.number not in result.confirmed:
         if result.history.failed_under_stress(reference):
-            lines.append("The baseline crashed on a full batch or on its longest prompt.")
+            lines.append("The baseline failed its soak.")
         elif reference.settings:
             lines.append("The baseline, a repair of your launch, has not been shown to be safe.")
     return lines

@@ -5,8 +5,8 @@ from autotune.engine.deployment import Deployment
 from autotune.search.objective import Objective
 from autotune.search.space import Knob
 
-SMALLER_CACHES = ("int8_per_token_head", "turboquant_k8v4", "nvfp4", "turboquant_4bit_nc")
-"""KV cache types beyond fp8. Those of 3 bits lose more than the output check can tell, so a user must ask for them."""
+SMALLER_CACHES = ("turboquant_k8v4", "nvfp4", "turboquant_4bit_nc")
+"""KV cache types for a longer context. Those of 3 bits lose too much to be worth a boot unless a user asks."""
 
 
 def added_knobs(objective: Objective, listed: dict[str, Knob], deployment: Deployment) -> dict[str, Knob]:
@@ -33,5 +33,4 @@ def _for_context(listed: dict[str, Knob], deployment: Deployment) -> dict[str, K
         added[knobs.COMPILE_MODE] = Knob(name=knobs.COMPILE_MODE, values=(None, 0), when=when)
     if deployment.gpus and cache and not cache.asked:
         added[knobs.KV_DTYPE] = cache.but(values=(*cache.values, *SMALLER_CACHES))
-        added[knobs.SSM_DTYPE] = listed.get(knobs.SSM_DTYPE) or Knob(name=knobs.SSM_DTYPE, values=("bfloat16",))
     return added

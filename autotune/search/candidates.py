@@ -91,6 +91,4 @@ def is_free_move(search: Search, leader: Settings, settings: Settings) -> bool:
     """Whether the settings differ from the leader's only in knobs of the space whose values the user did not list."""
     space = search.problem.space.knobs
     changed = {name for name in settings.keys() | leader if settings.get(name) != leader.get(name)}
-    return all(
-        name in space and not space[name].asked for name in changed - {knobs.LENGTH, knobs.GRAPH_SIZE, knobs.REPLICAS}
-    )
+    return all(name in space and not space[name].asked for name in changed - set(knobs.SET_BY_THE_SEARCH))

@@ -110,6 +110,12 @@ def lossy_changes(search: Search, settings: Settings) -> list[str]:
     return [name for name in changed if is_lossy({name: settings[name]}, problem.space.knobs, problem.deployment)]
 
 
+def best_lossless(search: Search) -> Trial | None:
+    """The best trial that keeps the baseline's precision, unless that is the baseline."""
+    best = next((t for t in search.posterior.finalists() if not lossy_changes(search, t.settings)), None)
+    return None if best is search.history.reference else best
+
+
 def with_own_context(search: Search, settings: Settings) -> Settings:
     """The settings with the user's own context, where a repair has shortened that and these settings have the room."""
     deployment = search.problem.deployment

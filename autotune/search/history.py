@@ -12,6 +12,8 @@ from autotune.engine.facts import Facts
 from autotune.engine.gpu_time import GpuSeconds
 from autotune.engine.knobs import Settings
 from autotune.measure.measurement import Measurement
+from autotune.measure.quality import Quality
+from autotune.measure.soak import Soak
 from autotune.record import Record
 
 
@@ -24,10 +26,12 @@ class Step(StrEnum):
 
     BOOTING = "booting"
     CHECKING = "checking answers"
+    EXAMINING = "measuring quality"
     SIZING = "sizing the workload"
     WARMING_UP = "warming up"
     MEASURING = "measuring"
     STRESSING = "stressing"
+    SOAKING = "soaking"
     LONG_PROMPT = "serving a long prompt"
     PROFILING = "profiling"
     SURVEYING = "surveying kernels"
@@ -48,11 +52,17 @@ class Proposal(Record):
     slice_batch: int = 0
     stressed: bool = False
     """Whether this is a stressed plain boot that yields a new trial."""
+    for_answers: bool = False
+    """Whether this boot only gives the reference answers, and yields no trial."""
     checks: tuple[int, ...] = ()
     """For a control, the failed boots that it checks. If it fails too, their settings were not to blame."""
     retry_of: int | None = None
     faults: int = 0
     """How often the machine has failed under this proposal."""
+
+    @property
+    def yields_trial(self) -> bool:
+        return not (self.checks or self.slices or self.for_answers)
 
 
 class Outcome(Record):
@@ -123,6 +133,9 @@ class Boot(Outcome):
     screened: bool = False
     """Whether its batch limits could be changed while it ran."""
     stressed: bool = False
+    """Whether it has passed the whole soak and the measure of quality, as a launch must before it is exported."""
+    soak: Soak | None = None
+    quality: Quality | None = None
     neighbours: int = 0
     single_stream: Measurement | None = None
     speed_at: dict[int, float] = Field(default_factory=dict)
@@ -144,7 +157,7 @@ class Boot(Outcome):
 
     @property
     def searches(self) -> bool:
-        return self.confirms is None and not (self.proposal.stressed or self.proposal.checks or self.proposal.slices)
+        return self.confirms is None and self.proposal.yields_trial and not self.proposal.stressed
 
 
 class History:
@@ -165,7 +178,7 @@ class History:
         self._answered.add(trial.boot)
 
     def put_boot(self, boot: Boot) -> None:
-        """A plain boot, or wrong output after the load, overrules what screening saw."""
+        """Add or replace a boot. A plain boot overrules what screening saw, as do a late death and wrong output."""
         self.version += 1
         self.boots[boot.number] = boot
         failed = {"failure": boot.failure, "score": None, "boot": boot.number}
@@ -174,7 +187,7 @@ class History:
             if before := self.overruled.pop(number, None):
                 self.trials[before.number] = before
         if boot.confirms is None:
-            if boot.failure and boot.failure.cause is Cause.WRONG_OUTPUT:
+            if boot.failure and (boot.failure.cause is Cause.WRONG_OUTPUT or boot.failure.traffic):
                 self.trials[:] = [trial.but(**failed) if trial.boot == boot.number else trial for trial in self.trials]
             return
         trial = self.trials[boot.confirms]
@@ -218,7 +231,15 @@ class History:
     def proofs(self, trial: Trial, since: int = 0) -> list[Boot]:
         """The plain boots, from number `since` on, that measured this trial afresh."""
         boots = (boot for boot in self.boots.values() if boot.confirms == trial.number and boot.number >= since)
-        return [boot for boot in boots if boot.measurements and not boot.failure]
+        return [b for b in boots if b.measurements and not b.failure and b.proposal.settings == trial.settings]
+
+    def soaks(self, trial: Trial) -> list[Soak]:
+        """The soaks of this trial as it now is, oldest first."""
+        own = (boot for boot in self.boots.values() if boot.confirms == trial.number or boot.number == trial.boot)
+        first = (boot for boot in own if boot.confirms is not None or trial is self.reference)
+        return [
+            boot.soak for boot in first if boot.soak and (boot.searches or boot.proposal.settings == trial.settings)
+        ]
 
     def confirmed(self) -> set[int]:
         """The trials that are safe to export: each has passed a stressed plain boot, and keeps the limits."""
@@ -226,7 +247,7 @@ class History:
         return {number for number in proved if number is not None and self.trials[number].status == "complete"}
 
     def failed_under_stress(self, trial: Trial) -> bool:
-        """Whether a plain boot of a trial that is not safe has crashed on its full batch or its longest prompt."""
+        """Whether a plain boot of a trial that is not safe has failed in its soak."""
         failed = (boot for boot in self.boots.values() if boot.confirms == trial.number and boot.failure)
         crashed = any(Step.STRESSING in boot.steps and not boot.retry for boot in failed)
         return crashed and trial.number not in self.confirmed()

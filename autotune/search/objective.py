@@ -34,7 +34,11 @@ class Objective(Record):
     name: str = "throughput"
     slos: tuple[Slo, ...] = ()
     min_context: int | None = None
-    headroom: int = 0
+    headroom: int | None = None
+    """The bytes of GPU memory to leave free. With None, as many as the baseline leaves, up to 1 GiB."""
+    max_kl: float | None = None
+    soak: float | None = None
+    """The seconds of mixed traffic that a launch must survive. These two are None where the user gave none."""
     streams: int = 1
     """The number of requests of full length that must fit at once."""
 

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 
 from autotune.engine import knobs
-from autotune.engine.causes import Cause, Failure
+from autotune.engine.causes import OUT_OF_MEMORY, Cause, Failure
 from autotune.engine.facts import Facts
 from autotune.engine.kernels import KERNEL_KNOBS
 from autotune.engine.knobs import Settings
 from autotune.engine.spelling import can_spell
+from autotune.search.headroom import highest_share
 from autotune.search.problem import Problem
-from autotune.search.rules import highest_share
 
 _SAFE_SHARE = 0.95
 
@@ -36,6 +36,8 @@ class _Remedies:
 
     def for_failure(self, failure: Failure) -> Iterator[Settings]:
         shape, facts = self._shape, self._facts
+        if failure.traffic and failure.cause not in (*OUT_OF_MEMORY, Cause.HOST_OOM, Cause.TOOLCHAIN):
+            yield from self._survive()
         match failure.cause:
             case Cause.KV_CACHE_TOO_SMALL:
                 yield from self._make_room()
@@ -78,6 +80,15 @@ class _Remedies:
                 yield from ({name: knobs.AUTO} for name in failure.suspects)
                 yield {knobs.SPECULATION: None} | self._automatic_kernels()
                 yield {knobs.KV_DTYPE: knobs.AUTO}
+
+    def _survive(self) -> Iterator[Settings]:
+        """Remedies for a server that died, hung or garbled an answer under some kind of traffic, the cheapest first."""
+        if self._problem.deployment.gpus and self._problem.deployment.value(self._settings, knobs.ASYNC) is not False:
+            yield {knobs.ASYNC: False}
+        yield {knobs.SPECULATION: None} | self._automatic_kernels() if knobs.ATTENTION not in self._settings else {}
+        yield {knobs.TOKENS: min(self._shape.tokens, max(1024, self._shape.seqs, self._facts.block_size or 0))}
+        yield {knobs.ATTENTION: "TRITON_ATTN"} if self._problem.deployment.gpus else {}
+        yield {knobs.SPECULATION: None, knobs.EAGER: True}
 
     def _make_room(self) -> Iterator[Settings]:
         problem, shape, estimate = self._problem, self._shape, self._facts.estimated_max_model_len

@@ -9,7 +9,9 @@ from autotune.engine.causes import OUT_OF_MEMORY, Cause, Failure
 from autotune.engine.facts import Facts
 from autotune.engine.knobs import Settings
 from autotune.engine.shape import Shape
+from autotune.search.cut import is_lossy
 from autotune.search.earlier import Earlier
+from autotune.search.headroom import highest_safe_share
 from autotune.search.history import History, settings_key
 from autotune.search.models.memory import MemoryModel, block_size
 from autotune.search.problem import Problem
@@ -22,19 +24,11 @@ Rule = Callable[[Settings, Shape], bool]
 _MEMORY_MARGIN = 1.02
 
 
-def highest_share(problem: Problem) -> float:
-    """The memory share that leaves the headroom free, beside what other processes hold."""
-    spare = problem.objective.headroom + priors.OUTSIDE_THE_SHARE
-    return min(
-        ((gpu.free_bytes - spare - gpu.kept_for_host) / gpu.total_bytes for gpu in problem.deployment.gpus), default=1
-    )
-
-
 class Rules:
     def __init__(self, problem: Problem, history: History, memory: MemoryModel) -> None:
         self._problem, self._deployment, self._memory = problem, problem.deployment, memory
         self._floor = problem.objective.context_floor(history.reference)
-        self._highest_share = highest_share(problem)
+        self._highest_share = highest_safe_share(problem, history)
         self._working = [trial.settings for trial in history.trials if not trial.failure]
         self._working_shapes = {self._deployment.shape(settings) for settings in self._working[-200:]}
         self._proven = {(name, value_text(value)) for settings in self._working for name, value in settings.items()}
@@ -66,7 +60,7 @@ class Rules:
             if found.refused:
                 self._learned[key], self._taught_by[key] = self._rule_for_values(found.kernel), "its slice"
         self._doubted: list[Rule] = []
-        """What these rules match may serve, but is unlikely to."""
+        """Rules for settings that may serve, but are unlikely to."""
         own = self._deployment.shape({}).share
         ran_out = any(not t.settings and t.failure and t.failure.cause in OUT_OF_MEMORY for t in history.trials)
         if ran_out and self._only_lower_served(own):
@@ -89,6 +83,8 @@ class Rules:
     def why_not(self, settings: Settings, shape: Shape) -> str:
         if not self.is_valid(settings, shape):
             return "does not go together with the other settings on this machine"
+        if self._problem.space.lossless and is_lossy(settings, self._problem.space.knobs, self._deployment):
+            return "is lossy, and the answers cannot be measured"
         if not self.fits(shape):
             return "leaves too little memory for the context"
         broken = next((key for key, rule in self._learned.items() if rule(settings, shape)), None)
@@ -165,6 +161,9 @@ class Rules:
         elif failure.cause is Cause.GPU_BUSY and (most := facts.max_gpu_memory_utilization):
             self._learned["busy"] = lambda _, shape: shape.share > most
         if blamed := self._blame(settings, failure):
+            # Many late deaths need asynchronous scheduling too, so the same values may still run without it.
+            if failure.traffic and failure.cause not in OUT_OF_MEMORY:
+                blamed |= {knobs.ASYNC: self._deployment.value(settings, knobs.ASYNC)}
             self._learned[settings_key(blamed)] = self._rule_for_values(blamed)
 
     def _rule_for_values(self, blamed: Settings) -> Rule:

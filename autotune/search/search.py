@@ -95,7 +95,9 @@ class Search:
         )
         # A trial's own settings may differ from those proposed, by a length that was fitted.
         boots = (
-            boot for boot in history.boots.values() if boot.number not in history.excused and not boot.proposal.slices
+            boot
+            for boot in history.boots.values()
+            if boot.number not in history.excused and not (boot.proposal.slices or boot.proposal.for_answers)
         )
         self.booted = {settings_key(boot.proposal.settings) for boot in boots}
         if history.reference:

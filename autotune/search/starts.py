@@ -5,6 +5,9 @@ from autotune.engine.knobs import Settings
 from autotune.engine.live_limits import Limits
 from autotune.search.problem import Problem
 
+USEFUL_SEQS = 16
+"""The requests at once that a study for the longest context keeps, unless fewer bring much more."""
+
 
 def starting_points(problem: Problem, leader: Settings) -> list[Settings]:
     if not problem.objective.scores_workload:
@@ -19,7 +22,8 @@ def starting_points(problem: Problem, leader: Settings) -> list[Settings]:
 
 def _with_most_cache(problem: Problem, leader: Settings) -> list[Settings]:
     """The leader with every change that frees memory for the cache, with and without torch.compile."""
-    seqs = [count for count in problem.choices(knobs.SEQS, {}) if count and count >= problem.objective.streams]
+    wanted = max(min(USEFUL_SEQS, problem.limits(leader).seqs), problem.objective.streams)
+    seqs = [count for count in problem.choices(knobs.SEQS, {}) if count and count >= wanted]
     lean: Settings = ({knobs.SEQS: min(seqs)} if seqs else {}) | {knobs.TOKENS: 1024}
     lean |= {knobs.TEXT_ONLY: True} if knobs.TEXT_ONLY in problem.space.knobs else {}
     return [problem.tidy(leader | lean | graphs) for graphs in ({}, knobs.UNCOMPILED)]

@@ -41,6 +41,7 @@ def _search(session: Session, loop: SearchLoop) -> None:
     """Measure the baseline, search, and store the finalists."""
     ended = loop.measure_baseline()
     if session.view.state.history.reference:
+        session.booter.take_reference()
         ended = loop.search()
         _measure_closing_trials(session, loop)
     with session.view.now() as now:

@@ -5,10 +5,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from autotune.engine.deployment import Deployment
 from autotune.engine.knobs import Settings
 from autotune.execution.pool import Lease, Slot
 from autotune.search.history import Boot, Outcome, Proposal, Step, Trial
+from autotune.search.problem import Problem
 from autotune.search.search import Candidate
 from autotune.study.clock import Clock
 from autotune.study.running import Running, RunningBoot
@@ -61,11 +61,12 @@ class Recorder:
             self._state.calibration = self._state.calibration.but(**changes)
             self._store.put(calibration=self._state.calibration)
 
-    def correct(self, deployment: Deployment) -> None:
+    def correct(self, problem: Problem) -> None:
+        """Replace the problem with one that a running server has corrected."""
         with self._lock:
-            if deployment is not self._state.problem.deployment:
-                self._state.problem = self._state.problem.but(deployment=deployment)
-                self._store.put(problem=self._state.problem)
+            if problem != self._state.problem:
+                self._state.problem = problem
+                self._store.put(problem=problem)
 
     def sample(self, admits: Callable[[Candidate], bool]) -> AskedTrial:
         with self._lock:
@@ -80,7 +81,7 @@ class Recorder:
         """
         with self._lock:
             number, now = len(self._history.boots), self._clock.elapsed()
-            if asked is None and confirms is None and not (proposal.checks or proposal.slices):
+            if asked is None and confirms is None and proposal.yields_trial:
                 asked = self._trials.enqueue(proposal.settings)
             boot = Boot(
                 number=number,
@@ -90,7 +91,7 @@ class Recorder:
                 where=str(lease),
                 gpus=len(lease.slots),
                 started=now,
-                retry=None if proposal.slices else proposal.but(retry_of=number),
+                retry=None if proposal.slices or proposal.for_answers else proposal.but(retry_of=number),
             )
             self.put_boot(boot)
             self._running[number] = RunningBoot(lease, proposal, now, asked)
@@ -149,7 +150,9 @@ class Recorder:
         verdict, reference = self._state.progress.verdict, self._history.reference
         if verdict is None or verdict.winner is None or reference is None:
             return False
-        return trial in (verdict.winner, reference.number) and verdict.winner in self._history.confirmed()
+        # A winner from before there was a soak has yet to pass one.
+        soaked = trial != verdict.winner or bool(self._history.soaks(self._history.trials[verdict.winner]))
+        return trial in (verdict.winner, reference.number) and verdict.winner in self._history.confirmed() and soaked
 
     def _gpu_seconds(self) -> float:
         return self._ended_gpu_seconds + sum(b.gpu_seconds(self._clock.elapsed()) for b in self._running.values())

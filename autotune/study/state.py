@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from autotune.measure.output_check import Answers
+from autotune.measure.exam import Answers
 from autotune.measure.sizing import target_seconds, work
+from autotune.measure.soak import Soak
 from autotune.measure.workload import Workload
 from autotune.record import Record
 from autotune.search.history import History, Trial
@@ -37,6 +38,14 @@ class Progress(Record):
     """The verdict that stands while a further round runs. A round that no finalist won leaves none if it is redone."""
 
 
+class SideA(Record):
+    """What side B of a comparison needs to know of side A, whose reference answers it shares."""
+
+    same_weights: bool
+    more_precise: bool
+    soak: Soak | None = None
+
+
 class Calibration(Record):
     """The sized workload and the reference answers, which the first server that runs fixes."""
 
@@ -45,8 +54,17 @@ class Calibration(Record):
     """A workload with shorter requests, which the search sends where the budget has no room for the real ones."""
     seconds: float | None = None
     """How long the workload is expected to take on the baseline."""
-    answers: Answers | None = None
+    reference: Answers | None = None
+    """The baseline's answers: first to a few short questions, and then at depth."""
     checks_output: bool = False
+    """Whether the baseline's answers are those of a working model, so that others can be judged."""
+    common_context: int | None = None
+    """In a comparison, the shorter context of the two sides."""
+    side_a: SideA | None = None
+
+    @property
+    def has_deep_reference(self) -> bool:
+        return self.checks_output and bool(self.reference and self.reference.repeats)
 
 
 @dataclass
@@ -75,8 +93,25 @@ class State:
     def pace(self) -> Pace:
         slowdown = work(self.workload) / work(self.search_workload)
         return Pace(
-            (self.calibration.seconds or 5) / slowdown, slowdown, repeat_seconds=2.4 * target_seconds(self.budget)
+            (self.calibration.seconds or 5) / slowdown,
+            slowdown,
+            repeat_seconds=2.4 * target_seconds(self.budget),
+            check_seconds=max(self.budget / 60, 5),
         )
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the baseline has yet to give its answers at depth, and may be able to."""
+        calibration = self.calibration
+        unusable = calibration.reference is not None and not calibration.checks_output
+        return not (self.problem.deployment.random_weights or unusable or calibration.has_deep_reference)
+
+    @property
+    def baseline_soak(self) -> Soak | None:
+        """The soak that shows which features the baseline handles."""
+        if side_a := self.calibration.side_a:
+            return side_a.soak
+        return next(iter(self.history.soaks(self.history.reference)), None) if self.history.reference else None
 
     @property
     def best(self) -> Trial | None:

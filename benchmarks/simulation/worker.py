@@ -1,5 +1,6 @@
 """A worker over a simulated world, with a clock of its own."""
 
+import functools
 import math
 import random
 
@@ -8,9 +9,12 @@ from autotune.engine.flashinfer_build import BuildState, builds_fp8_ahead
 from autotune.engine.live_limits import Limits
 from autotune.execution.pool import Pool, Slot
 from autotune.execution.worker import Booted, OutOfTimeError, SliceOutcome, Stopped, TrialFailedError
+from autotune.measure.exam import USUAL_DEPTH, Answers
 from autotune.measure.measurement import Latency, Measurement
-from autotune.measure.output_check import Answers
+from autotune.measure.passages import Passage, Question, Step
 from autotune.measure.row_fitting import Counted
+from autotune.measure.soak import Kind, Sent
+from autotune.measure.soak_text import SLOWEST_CONVERSATION, USUAL_CONVERSATION
 from autotune.study.optimize import optimize
 from autotune.study.run import goes_on, reopened
 from autotune.study.setup.definition import Allowance
@@ -29,7 +33,7 @@ _FAMILIES = {"linear": ["linear"], "experts": ["moe"], "attention": ["attention"
 
 
 class SimulatedWorker:
-    """`first_boot` is how many times longer the first boot takes than it would later, on its cold caches."""
+    """A worker that only advances a clock. Its first boot takes `first_boot` times as long, on cold caches."""
 
     def __init__(self, world, seed, repeat_noise=0.025, boot_noise=0.015, first_boot=1):
         self.world, self.now, self.gpu_seconds = world, 0.0, 0.0
@@ -37,6 +41,8 @@ class SimulatedWorker:
         self._repeat_noise, self._boot_noise, self._slowness = repeat_noise, boot_noise, first_boot
         self._cached, self._imported_with, self._facts = set(), None, None
         self._config = world.resolve({"max-model-len": 1})
+        self.divergence = {}
+        """The KL divergence at depth of each type of cache, by its bytes for a number. By default none has any."""
         self.loads, self._build_began, self._replicas = [], None, 1
 
     def boot_seconds(self, config, ahead=False, cached=True):
@@ -170,9 +176,47 @@ class SimulatedWorker:
         self._cached |= {("attention", "FLASHINFER", fp8_cache) for fp8_cache in kinds}
         return BuildState(state="built")
 
-    def answer(self, questions, time_left):
-        self._spend(1, time_left)
-        return Answers(forced=[-11.0 if self.world.is_garbage(self._config) else -3.0])
+    def answer(self, exam, time_left):
+        """Two passages stand for all. Reading the deep one takes its true time, and its questions at most theirs."""
+        config, kl = self._config, self.divergence.get(self._config.cache_bytes_each, 0)
+        passages = [_passage("near", 300, self.world.is_garbage(config), kl / 4)]
+        seconds = 1
+        if exam.depth:
+            reading = self._seconds_of(1, min(exam.depth, USUAL_DEPTH), 2)
+            asking = self._seconds_of(min(config.seqs, 32), 128, 8) * 224 / min(config.seqs, 32)
+            seconds += reading + min(asking, 2 * max(exam.seconds, reading)) * (1.25 if exam.is_reference else 1)
+            seconds += exam.seconds * 2 * (exam.depth >= 1.5 * USUAL_DEPTH)
+            passages.append(_passage("deep", USUAL_DEPTH, self.world.is_garbage(config), kl))
+        self._spend(seconds, time_left)
+        return Answers(passages=passages, repeats=passages * exam.is_reference)
+
+    def soak(self, order, time_left):
+        """Each round takes about the time of its requests, within the limits that the real rounds keep."""
+        short, speed = self._seconds_of(1, 64, 12), order.reading_speed
+        if order.kind is Kind.CONVERSATIONS:
+            usual = min(order.context, USUAL_CONVERSATION)
+            speed = usual / self._seconds_of(1, usual, 72)
+            reading = max(
+                min(usual / speed, SLOWEST_CONVERSATION * order.seconds), min(order.context / speed, order.seconds)
+            )
+        elif order.kind is Kind.MIXED:
+            reading = max(min(order.capacity, 4 * order.context, speed * order.seconds / 2), 4096) / speed + 5 * short
+        elif order.kind is Kind.FULL_CACHE:
+            fits = order.capacity <= speed * order.seconds and order.seqs * order.context > order.capacity
+            reading = fits * (order.capacity / speed + 8 * short)
+        else:
+            tokens = {Kind.ODD: order.step, Kind.CANCELLED: 2048, Kind.LOGPROBS: 6144}.get(order.kind, 0)
+            reading = min(tokens / speed, order.seconds) + 4 * short
+        self._spend(reading + short, time_left)
+        if failure := self.late_death(self._config, order.kind):
+            raise TrialFailedError(failure)
+        return Sent(requests=1, reading_speed=speed, free_bytes=self.world.free_bytes(self._config))
+
+    def late_death(self, config, kind):
+        """The failure of a launch under a kind of traffic. No simulated launch has one, unless a test says so."""
+
+    def _seconds_of(self, requests, prompt, output):
+        return self.world.seconds(self._config, self._facts.kv_cache_tokens, (requests, prompt, output, requests))
 
     def count_rows(self, rows, time_left):
         return Counted(lengths=[row.length for row in rows])
@@ -190,6 +234,14 @@ class SimulatedWorker:
         self.gpu_seconds += allowed * self._config.shards * self._config.ranks * self._replicas
         if allowed < seconds:
             raise OutOfTimeError
+
+
+@functools.cache
+def _passage(kind, depth, garbage, kl):
+    """Eight questions, each answered by one of two tokens, at odds that are about `kl` from even."""
+    token, likelier = 7 if garbage else 1, 0.5 + math.sqrt(1 - math.exp(-2 * kl)) / 2
+    step = Step(token=token, top={token: math.log(likelier), token + 1: math.log(1 - likelier)})
+    return Passage(kind=kind, text=(1, 2), questions=[Question(cut=1, steps=depth - 1)] * 8, replies=[(step,)] * 8)
 
 
 def _flashinfer_builds(config):

@@ -156,6 +156,10 @@ class World:
             return facts, _failure(Cause.GRAPH_CAPTURE_OOM if config.compiled else Cause.WARMUP_OOM)
         return facts, None
 
+    def free_bytes(self, config):
+        """What a busy server leaves free. A cache of a fixed size leaves plenty."""
+        return int(GIB * (8 if config.cache_bytes else self.card.gib * (1 - config.share) - self._spare_gib))
+
     def refusal(self, config):
         if config.fp8_cache and config.attention == "FLASH_ATTN" and self.card.sm != 90:
             return _failure(Cause.UNSUPPORTED_BACKEND, "attention-backend", "kv-cache-dtype")

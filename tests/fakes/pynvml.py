@@ -55,7 +55,9 @@ def nvmlSystemGetDriverVersion():
 
 def nvmlDeviceGetMemoryInfo(index, version):
     total = int(float(os.environ.get("FAKE_GPU_GIB", 24)) * 2**30)
-    return SimpleNamespace(total=total, reserved=0, free=total // 12 if _held(index) else total)
+    told = Path(os.environ["FAKE_STATE"], f"free-{index}")
+    in_use = int(told.readlink().name) if told.is_symlink() else total // 12
+    return SimpleNamespace(total=total, reserved=0, free=in_use if _held(index) else total)
 
 
 def nvmlDeviceGetComputeRunningProcesses(index):

@@ -9,20 +9,50 @@ from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.shape import Shape
 from autotune.search.added_knobs import SMALLER_CACHES
+from autotune.search.cut import is_lossy
 from autotune.search.history import Trial
 from autotune.search.models.features import Features
 from autotune.search.models.posterior import Posterior
 from autotune.search.models.surrogate import TIE, Array, chance_above_zero, expected_gain
 from autotune.search.objectives.context import Context
-from autotune.search.starts import starting_points
+from autotune.search.starts import USEFUL_SEQS, starting_points
 
 _SPEED_TIEBREAK, _STEP_TIEBREAK = 0.05, 0.004
-"""Of settings that reach about as far, the one that decodes and reads prompts faster is tried first."""
+"""Weights that put first, of settings that reach about as far, the one that decodes and reads prompts faster."""
+_PRICE_OF_HALF_THE_SEQS = 0.025
+"""The context that each halving of the requests at once must bring, below `USEFUL_SEQS`."""
+_PRICE_OF_A_LOSS = 0.05
+_PRICE_OF_SPEED, _FREE_SLOWDOWN = 0.15, 0.1
+"""Half the speed must bring about 9% more context. A tenth less is within the noise."""
 
 
 class ContextPosterior(Posterior):
+    """It ranks by the context less the price of what a setting gives up, so that each sacrifice must pay."""
+
+    def _merit(self, trial: Trial) -> float:
+        return self._objective.merit(trial) - self._price_of(trial)
+
     def _expected_merit(self, shape: Shape) -> float:
-        return math.log(max(self.context(shape), 1))
+        return math.log(max(self.context(shape), 1)) - self._price(shape, 0)
+
+    def _price_of(self, trial: Trial) -> float:
+        assert self.history.reference
+        return self._price(self.features_of(trial).shape, self.speed(trial) - self.speed(self.history.reference))
+
+    def _price(self, shape: Shape, speed: float) -> float:
+        """The logarithm of the context that a shape must gain. `speed` is its own over the baseline's, likewise."""
+        assert self.history.reference
+        own = self.features_of(self.history.reference).shape
+        halvings = max(math.log2(min(own.seqs, USEFUL_SEQS) / shape.seqs), 0)
+        changes = dict(shape.others - own.others) | (
+            {knobs.KV_DTYPE: shape.kv_dtype} if shape.kv_dtype != own.kv_dtype else {}
+        )
+        lossy = is_lossy(changes, {}, self.problem.deployment)
+        return (
+            _PRICE_OF_HALF_THE_SEQS * halvings
+            + _PRICE_OF_A_LOSS * lossy
+            + _PRICE_OF_SPEED * max(-speed - _FREE_SLOWDOWN, 0)
+        )
 
     def _in_score(self, points: Sequence[Features], in_speed: Array) -> Array:
         assert isinstance(self._objective, Context)
@@ -30,17 +60,29 @@ class ContextPosterior(Posterior):
         assert reference
         mean, spread = self.ahead(points, of=reference)
         fast_enough = chance_above_zero(mean - math.log(self._objective.min_speed or 1e-9), spread)
-        contexts = np.array([max(self.context(point.shape), 1) for point in points], dtype=float)
-        longer = np.log(contexts) - (math.log(self._reach(leader)) if leader.status == "complete" else 0)
-        error = priors.CAPACITY_ERROR if self.memory.trusted else priors.ADVISORY_CAPACITY_ERROR
-        at_the_maximum = contexts >= (self.problem.deployment.checkpoint.max_length or math.inf)
-        in_context = expected_gain(longer - TIE, np.full(len(points), error))
-        gain = np.where(at_the_maximum & (longer <= 0), in_speed, in_context)
+        spared = self._price_of(leader) - np.array([self._price(p.shape, m) for p, m in zip(points, mean, strict=True)])
+        longest = self.problem.deployment.checkpoint.max_length
+        if leader.status == "complete" and 0 < longest <= (leader.context or 0):
+            # The context is reached, so what is left to gain is speed, and whatever was given up for nothing.
+            holds = [self._chance_to_reach(point.shape, longest) for point in points]
+            gain = np.maximum(in_speed * (spared > -TIE) + spared, 0) * holds
+        else:
+            contexts = np.array([max(self.context(point.shape), 1) for point in points], dtype=float)
+            longer = np.log(contexts) - (math.log(self._reach(leader)) if leader.status == "complete" else 0)
+            error = priors.CAPACITY_ERROR if self.memory.trusted else priors.ADVISORY_CAPACITY_ERROR
+            gain = expected_gain(longer + spared - TIE, np.full(len(points), error))
         if not self._needs_more_than_fp8():
             held = self.features_of(leader).shape.kv_dtype
             gain *= [point.shape.kv_dtype == held or point.shape.kv_dtype not in SMALLER_CACHES for point in points]
         steps = np.log2([point.shape.tokens for point in points])
         return np.asarray(gain * fast_enough * np.exp(_SPEED_TIEBREAK * mean + _STEP_TIEBREAK * steps))
+
+    def _chance_to_reach(self, shape: Shape, context: int) -> float:
+        """The chance that a shape holds the context. Until it is seen, compiling may take no memory."""
+        tokens = context * self._objective.streams
+        return max(
+            self.memory.chance_to_hold(shape, tokens), 0.5 * ((self.memory.capacity_at_best(shape) or 0) >= tokens)
+        )
 
     def _needs_more_than_fp8(self) -> bool:
         """Whether a cache type smaller than fp8 is worth trying: fp8 has been tried, and falls short of the maximum."""

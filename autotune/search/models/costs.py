@@ -15,6 +15,7 @@ from autotune.engine.flashinfer_build import builds_fp8_ahead
 from autotune.engine.kernels import KERNEL_KNOBS, attention_for, is_quantized_kv
 from autotune.engine.knobs import Settings
 from autotune.measure.measurement import Measurement
+from autotune.measure.soak import default_seconds
 from autotune.search.history import Boot, History, Step, Trial
 from autotune.search.methods import method_for
 from autotune.search.models.surrogate import Array
@@ -72,7 +73,9 @@ class Pace:
     slowdown: float = 1
     """How many times longer one of the confirmation takes, where the search has shortened the lengths."""
     repeat_seconds: float = 12
-    """A measurement is repeated until they add up to this."""
+    """The time up to which a measurement is repeated."""
+    check_seconds: float = 60
+    """About the most time for long prompts in one round of the soak, or in the measure of quality."""
 
     def repeats(self, measurements: Sequence[Measurement]) -> bool:
         """Whether to measure once more."""
@@ -227,6 +230,17 @@ class Costs:
         stresses = [boot.steps[Step.STRESSING] for boot in boots if Step.STRESSING in boot.steps]
         guess = Seconds(min(self._quickest_load / 2, 5), min(2 * self.load, STRESS_SECONDS), min(6 * self.load, 30))
         self._stress = Seconds.about(stresses[-1], 1.3) if stresses else guess
+        unseen = Seconds.about(min(pace.check_seconds, 2 * self.load), 2)
+        exams = [boot.steps[Step.EXAMINING] for boot in boots if Step.EXAMINING in boot.steps]
+        self.examining = Seconds(0.4, 0.8, 1.2) * exams[-1] if exams else Seconds()
+        """The time of the measure of quality. The baseline's first one also asks some questions twice."""
+        passes = [boot.soak.first_pass_seconds for boot in boots if boot.soak and not boot.soak.failure]
+        self.first_pass = Seconds(0.5, 0.9, 1.3) * passes[-1] if passes else unseen * 2
+        """The time in which the soak sends each kind of traffic once."""
+        asked, spent = problem.objective.soak, max((boot.started + (boot.seconds or 0) for boot in boots), default=0)
+        lasting = max(self.first_pass.likely, default_seconds(spent))
+        soaking = Seconds(self.first_pass.low, lasting, max(self.first_pass.high, lasting))
+        self._stress += self.examining + (soaking if asked is None else Seconds(1, 1, 1.1) * asked)
         prompts = [m for of in (*history.trials[-_RECENT:], *boots) for m in [of.proof] if m]
         self._prompts = prompts + [boot.long_prompt for boot in history.boots.values() if boot.long_prompt]
 

@@ -22,19 +22,19 @@ from autotune.search.problem import Problem
 _MOST_OBSERVATIONS = 160
 _EARLIER_BOOTS = -1000
 _MISS_PENALTY = 2
-"""Missing a latency limit by 10% counts as 20% less speed."""
+"""The factor by which a missed latency limit counts as lost speed."""
 _MERIT_STEP = math.log(1.02)
 
 
 class Identity(NamedTuple):
-    """Candidates with the same identity would score alike."""
+    """What two candidates share if they would score alike."""
 
     key: Key
     merit: int
 
 
 class Posterior:
-    """Call `update` after the history has changed. The history must have a reference."""
+    """The fitted model of speed, for a history that has a reference. Call `update` after that has changed."""
 
     def __init__(self, problem: Problem, workload: Workload, history: History, plain_boots_count: bool) -> None:
         """Plain boots count as observations unless they serve other lengths than the search."""
@@ -74,7 +74,7 @@ class Posterior:
         return self._of_trial[trial.number]
 
     def accepted_drafts(self, drafter: str) -> tuple[float, ...]:
-        """By position, over the drafter's runs on this text. It is empty before the first."""
+        """The drafts accepted at each position, over the drafter's runs on this text. Empty before the first."""
         return self._encoder.accepted.get(drafter, ())
 
     def is_new_in_release(self, point: Features, choice: int) -> bool:
@@ -111,12 +111,12 @@ class Posterior:
 
     def lead(self, trial: Trial, other: Trial) -> float:
         """How much better the trial is than the other, as a logarithm: in merit where that differs, else in speed."""
-        merit = self._objective.merit(trial) - self._objective.merit(other)
+        merit = self._merit(trial) - self._merit(other)
         return merit if abs(merit) > TIE / 2 else self.speed(trial) - self.speed(other)
 
     def finalists(self) -> Iterator[Trial]:
         """The trials that keep every limit, best first. Of those that tie, the fewest changes come first."""
-        waiting, merit = [trial for trial in self.ranked if trial.status == "complete"], self._objective.merit
+        waiting, merit = [trial for trial in self.ranked if trial.status == "complete"], self._merit
         while waiting:
             ties = [t for t in waiting if merit(t) >= merit(waiting[0]) - TIE / 2]
             fastest = max(map(self.speed, ties))
@@ -134,6 +134,9 @@ class Posterior:
         capacity = self.memory.capacity(shape)
         return longest if capacity is None else self._objective.usable_length(capacity, longest)
 
+    def _merit(self, trial: Trial) -> float:
+        return self._objective.merit(trial)
+
     def _expected_merit(self, shape: Shape) -> float:
         return 0
 
@@ -142,7 +145,7 @@ class Posterior:
         return in_speed
 
     def _rank(self, trial: Trial) -> tuple[float, ...]:
-        return trial.status == "abandoned", trial.miss, -self._objective.merit(trial), -self.speed(trial)
+        return trial.status == "abandoned", trial.miss, -self._merit(trial), -self.speed(trial)
 
     def _usable_trials(self) -> list[Trial]:
         """The trials that were measured; of very many, the first, the best and the latest."""
@@ -153,7 +156,7 @@ class Posterior:
         return list({t.number: t for t in [usable[0], *best[:half], *usable[-half:]]}.values())
 
     def _observations(self, trials: list[Trial]) -> list[Observation]:
-        """One for each trial and each of its plain boots. The noise is estimated on the way."""
+        """An observation for each trial and each of its plain boots. The noise is estimated on the way."""
         self._noise = self._repeat_noise(trials)
         observations = [self._observation(trial, trial.measurements, trial.boot or 0) for trial in trials]
         speeds = {trial.number: [self._speeds(trial.measurements)] for trial in trials}
@@ -167,7 +170,7 @@ class Posterior:
         return observations
 
     def _earlier_observations(self) -> Iterator[Observation]:
-        """Their boots get numbers that no boot of this study has."""
+        """The observations of the earlier study. Their boots get numbers that no boot of this study has."""
         for trial, point in zip(self._earlier.trials, self._earlier.points(), strict=True):
             yield self._observation(trial, trial.measurements, _EARLIER_BOOTS - (trial.boot or 0), point)
 

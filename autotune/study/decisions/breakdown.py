@@ -18,13 +18,18 @@ def alike_failures(history: History, since: int, other_gpus: bool) -> list[Boot]
     measured = {trial.boot for trial in history.trials if trial.measurements and not trial.failure}
     streak: list[Boot] = []
     for boot in (history.boots[number] for number in range(len(history.boots) - 1, since - 1, -1)):
-        if boot.seconds is None or boot.proposal.slices:
+        if boot.seconds is None or boot.proposal.slices or boot.proposal.for_answers:
             continue
         if other_gpus and boot.retry and boot.retry.faults > boot.proposal.faults:
             continue
         if streak and not streak[0].searches and boot.searches and not boot.failure:
             continue  # A search boot takes shortcuts, so it does not show that a plain one can serve.
-        if not boot.failure or boot.number in measured or (streak and _words(boot) != _words(streak[0])):
+        if (
+            not boot.failure
+            or boot.failure.traffic
+            or boot.number in measured
+            or (streak and _words(boot) != _words(streak[0]))
+        ):
             break
         streak.append(boot)
     return streak[::-1]

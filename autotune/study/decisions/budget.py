@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from autotune.engine.knobs import Settings
 from autotune.measure.statistics import SMALLEST_GAIN, boots_to_settle
+from autotune.search.changes import best_lossless, lossy_changes
 from autotune.search.history import Trial
 from autotune.search.models.costs import Seconds
 from autotune.search.search import Candidate, Search
@@ -42,7 +43,7 @@ class Reserve:
     safe: Seconds = Seconds()  # noqa: RUF009
     """The time for the leader's first plain boot, without which it cannot be exported."""
     sure: float = 0
-    """The seconds for the boots after that, which tell how sure its gain is."""
+    """The seconds for the boots after that, which tell how sure its gain is and make its lossless rival safe."""
     has_gain: bool = False
     out_of_reach: bool = False
     """Whether the leader's plain boot cannot end in time. Nothing is then held, since another's may be quicker."""
@@ -57,12 +58,14 @@ def reserve(search: Search, budget: Budget) -> Reserve:
     # A repair of a launch that does not boot is a gain too.
     if not leader.settings or safe.low > budget.deadline:
         return Reserve(out_of_reach=safe.low > budget.deadline)
+    lossless = best_lossless(search) if lossy_changes(search, leader.settings) else None
+    beside = first_plain_boot(search, lossless).likely if lossless and lossless.number not in history.confirmed() else 0
     if leader is reference or not needs_comparing(search, leader):
-        return Reserve(safe, 0, has_gain=True)
+        return Reserve(safe, beside, has_gain=True)
     ours, theirs = (search.costs.plain_boot(trial).likely for trial in (leader, reference))
     wanted = boots_to_settle(math.exp(search.posterior.lead(leader, reference)), search.posterior.boot_noise)
     pairs = max(min(wanted, _MOST_PAIRS_HELD, int(_CONFIRMING_SHARE * budget.total / (ours + theirs))), 1)
-    sure = ours * max(pairs - max(len(history.proofs(leader)), 1), 0)
+    sure = ours * max(pairs - max(len(history.proofs(leader)), 1), 0) + beside
     return Reserve(safe, sure + theirs * max(pairs - len(history.proofs(reference)), 0), has_gain=True)
 
 
@@ -103,6 +106,11 @@ def may_screen(search: Search, budget: Budget, held: Reserve, candidate: Candida
     if cheap or not held.has_gain or candidate.gain >= LARGE_GAIN:
         return candidate.cost.likely + min(plain.low, held.safe.low if held.has_gain else math.inf) <= budget.deadline
     return 2 * candidate.cost.likely + max(plain.likely, held.safe.high) + held.sure <= budget.left
+
+
+def may_soak_baseline(search: Search, budget: Budget) -> bool:
+    """Whether the baseline's first boot has time for a soak, beside the least study that is of use."""
+    return (search.costs.first_pass + least_study(search)).likely <= budget.left
 
 
 def search_deadline(search: Search, budget: Budget, booting: bool) -> float:

@@ -9,7 +9,7 @@ from autotune.engine import knobs
 from autotune.engine.knobs import Settings
 from autotune.measure.statistics import NEGLIGIBLE_GAIN, boots_to_settle
 from autotune.search.acquisition import best_candidates
-from autotune.search.changes import lossy_changes, undone, with_own_context, without_idle_changes
+from autotune.search.changes import best_lossless, lossy_changes, undone, with_own_context, without_idle_changes
 from autotune.search.history import Trial, settings_key
 from autotune.search.models.costs import Seconds
 from autotune.search.models.surrogate import TIE, chance_above_zero
@@ -32,7 +32,7 @@ def choose_finalists(now: Situation) -> tuple[Finalist, ...]:
     leader = _leader(search, now.budget)
     exported = history.trials[standing.winner] if standing and standing.winner is not None else None
     trials = [_tidiest(search, now.budget, leader)] if leader else []
-    if trials and lossy_changes(search, trials[0].settings) and (lossless := _best_lossless(search)):
+    if trials and lossy_changes(search, trials[0].settings) and (lossless := best_lossless(search)):
         lossless = _tidiest(search, now.budget, lossless)
         trials = [*trials * _can_tell_apart(search, now.budget, trials[0], lossless), lossless]
     trials += [exported] if exported and exported is not history.reference else []
@@ -86,7 +86,7 @@ def _lossless_twin(search: Search, trial: Trial) -> Settings | None:
     """The trial without its lossy changes, if that promises to beat every lossless trial so far."""
     posterior, lossy = search.posterior, lossy_changes(search, trial.settings)
     twin = search.to_boot(undone(search, trial.settings, lossy))
-    point, rival = posterior.features(twin), _best_lossless(search) or search.history.reference
+    point, rival = posterior.features(twin), best_lossless(search) or search.history.reference
     if not (lossy and rival and search.rules.allow(twin, point.shape)):
         return None
     if search.problem.objective.scores_workload:
@@ -130,12 +130,6 @@ def _leader(search: Search, budget: Budget) -> Trial | None:
         return leader
     better = [trial for trial in ranked[:_MOST_WEIGHED] if posterior.lead(trial, reference) > TIE]
     return max([leader, *better], key=lambda trial: _gain_in_time(search, budget, trial))
-
-
-def _best_lossless(search: Search) -> Trial | None:
-    """The best trial that keeps the baseline's precision, unless that is the baseline."""
-    best = next((t for t in search.posterior.finalists() if not lossy_changes(search, t.settings)), None)
-    return None if best is search.history.reference else best
 
 
 def _tidied(search: Search, trial: Trial, measured_only: bool) -> Settings:

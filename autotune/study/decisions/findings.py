@@ -63,7 +63,7 @@ def find_out(state: State, search: Search, finalist: Finalist) -> Finding:
     standing, reference = state.progress.verdict, state.history.reference
     assert reference
     won = standing.finalist if standing and standing.status == "proved" and standing.reason else None
-    proved = won if won and won.trial == finalist.trial else None
+    proved = won if won and won.trial == finalist.trial and won.trial in state.history.confirmed() else None
     if proved and set(finalist.rivals) <= set(proved.rivals):
         return proved.but(exported=True)
     ours, noise = Contender(state, finalist.trial, finalist.since), search.posterior.boot_noise

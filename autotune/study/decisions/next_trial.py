@@ -9,6 +9,7 @@ from autotune.engine.live_limits import Limits
 from autotune.measure.measurement import Measurement
 from autotune.measure.sizing import target_seconds
 from autotune.search.candidates import earlier_winner
+from autotune.search.cut import is_lossy
 from autotune.search.history import Boot, Trial
 from autotune.search.limits import other_limits
 from autotune.search.models.costs import Pace
@@ -61,6 +62,14 @@ def repeats(measurements: Sequence[Measurement], speed: float, pace: Pace, bar: 
     """Whether to measure once more. Only a setting that may lead is worth that."""
     may_lead = not measurements[-1].abandoned and math.log(speed) > bar.least_speed
     return may_lead and len(measurements) < _MOST_REPEATS and pace.repeats(measurements)
+
+
+def has_new_loss(now: Situation, settings: Settings) -> bool:
+    """Whether the settings have a lossy value that no boot has passed the measure of quality with."""
+    problem = now.problem
+    passed = [boot.proposal.settings for boot in now.history.boots.values() if boot.quality and not boot.failure]
+    new = {name: value for name, value in settings.items() if all(other.get(name) != value for other in passed)}
+    return is_lossy(new, problem.space.knobs, problem.deployment)
 
 
 def next_limits(now: Situation, sampler: Sampler, boot: Boot, limits: Limits, screened: int) -> Candidate | None:

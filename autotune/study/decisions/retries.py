@@ -4,6 +4,7 @@ from autotune.engine import knobs
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.facts import Facts
 from autotune.engine.knobs import Settings
+from autotune.search.headroom import kept_free, lowered_share
 from autotune.search.history import Boot, Proposal
 from autotune.search.problem import Problem
 from autotune.study.decisions.shortcuts import plainer_retry
@@ -54,8 +55,24 @@ def plain_retry(now: Situation, boot: Boot, failure: Failure, is_first: bool) ->
         return proposal.but(import_ahead=False)
     # A length that the search fitted can miss on a plain boot, which may compile and so leave less room.
     searched = boot.confirms is not None and now.history.trials[boot.confirms].settings
-    fitted = is_first and proposal.settings == searched and knobs.LENGTH in proposal.settings
+    fitted = (
+        is_first and searched and knobs.LENGTH in searched and proposal.settings[knobs.LENGTH] == searched[knobs.LENGTH]
+    )
     if failure.cause is Cause.KV_CACHE_TOO_SMALL and estimate and fitted:
         shorter = proposal.settings | {knobs.LENGTH: now.problem.objective.usable_length(estimate, estimate)}
         return proposal.but(settings=shorter, booted=shorter)
     return None
+
+
+def headroom_retry(now: Situation, boot: Boot) -> Proposal | None:
+    """The same launch with a lower memory share, if all that it missed in its soak was the memory to leave free."""
+    problem, settings = now.problem, boot.proposal.settings
+    shape, missed = problem.deployment.shape(settings), [name for name, miss in boot.violations.items() if miss > 0]
+    if missed != ["headroom"] or not (settings and boot.soak and problem.space.may_change(knobs.SHARE)):
+        return None
+    share = lowered_share(problem, shape.share, kept_free(problem, now.history) - (boot.soak.free_bytes or 0))
+    lower = settings | {knobs.SHARE: share}
+    if knobs.LENGTH in problem.objective.own_knobs:
+        lower[knobs.LENGTH] = now.search.posterior.context(problem.deployment.shape(lower))
+    fits = share > 0 and not shape.kv_bytes and now.search.rules.fits(problem.deployment.shape(lower))
+    return boot.proposal.but(settings=lower, booted=lower, stressed=False, faults=0) if fits else None

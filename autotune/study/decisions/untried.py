@@ -10,7 +10,7 @@ from autotune.engine.knobs import Settings
 from autotune.search.samplers.choice import SAMPLERS
 from autotune.search.search import Candidate, Search
 from autotune.search.space import Knob, LeftOut, value_text
-from autotune.study.decisions.budget import Budget, reserve, time_needed, worth_a_boot
+from autotune.study.decisions.budget import Budget, may_boot, reserve, time_needed, worth_a_boot
 from autotune.units import format_seconds
 
 _MOST_WEIGHED = 256
@@ -48,7 +48,8 @@ def _reason(search: Search, budget: Budget, knob: Knob, settings: Settings, valu
     ahead = float(search.posterior.ahead([point], of=leader).mean[0])
     # The search would also look at a likely loser, in case its guess is wrong. That is no gain to hold out to the user.
     loses = ahead < _SLOWER and search.problem.objective.scores_workload and not leader.miss
-    if candidate and promising and (search.bonus(settings) or not loses):
+    fits = candidate and budget.trials_left > 0 and may_boot(search, budget, reserve(search, budget), candidate)
+    if candidate and promising and not fits and (search.bonus(settings) or not loses):
         return _why_unaffordable(search, budget, candidate)
     if knobs.spec_of(knob.name).is_size and not knob.asked:
         return ""
@@ -60,7 +61,7 @@ def _reason(search: Search, budget: Budget, knob: Knob, settings: Settings, valu
     if not SAMPLERS[search.problem.sampler].follows_model:
         return f"--sampler {search.problem.sampler} did not reach it"
     if ahead >= _SLOWER:
-        return "promises too little"
+        return "was not reached" if promising else "promises too little"
     ratio = math.exp(ahead)
     return "expected to be slower, " + (f"about {ratio:.1f}x" if ratio >= 0.1 else "under 0.1x")
 

@@ -27,7 +27,6 @@ _OF_SETTINGS = (
     *(Cause.INVALID_CONFIG, Cause.UNSUPPORTED_BACKEND, Cause.WRONG_OUTPUT),
 )
 """The failures that come back whatever the workload is. Others may have come of the load, or of the host that day."""
-_SET_BY_THE_SEARCH = (knobs.LENGTH, knobs.GRAPH_SIZE, knobs.REPLICAS)
 
 
 class _Changes(NamedTuple):
@@ -63,7 +62,9 @@ def with_earlier(problem: Problem, state: State, notices: list[str]) -> Problem:
     changes = _changes(problem, state)
     failures_hold = not any(changes._replace(workload=""))
     results = _results(problem, state) if problem.objective.option == before.objective.option else []
-    causes = _OF_SETTINGS if failures_hold else () if changes.device else OUT_OF_MEMORY
+    causes = list(_OF_SETTINGS if failures_hold else () if changes.device else OUT_OF_MEMORY)
+    if problem.objective.max_kl != before.objective.max_kl:
+        causes = [cause for cause in causes if cause is not Cause.WRONG_OUTPUT]
     failed = [t for t in history.judged() if t.failure and t.failure.cause in causes and t.boot is not None]
     # Installing a package cures a failure, and shows as no change.
     failed = [t for t in failed if t.failure and not re.search(MISSING_KERNELS, t.failure.evidence)]
@@ -129,7 +130,7 @@ def _why_lost(problem: Problem, name: str, value: Any) -> str:
     if space.lossless and is_lossy({name: value}, space.knobs, deployment):
         return "it is lossy, and --lossless is set"
     knob = space.knobs.get(name)
-    if name in _SET_BY_THE_SEARCH or (knob and (value in knob.values or knobs.spec_of(name).is_size)):
+    if name in knobs.SET_BY_THE_SEARCH or (knob and (value in knob.values or knobs.spec_of(name).is_size)):
         return ""
     cuts = (cut.reason for cut in space.left_out if cut.knob == name and (not cut.values or value in cut.values))
     return next(cuts, "it is not in this study's space")

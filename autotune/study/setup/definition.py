@@ -173,6 +173,11 @@ def workload_of(
     return build_workload(asked, notices, usual_concurrency, whole_file, earlier)
 
 
+def soak_of(spec: StudySpec) -> float | None:
+    with reading("soak"):
+        return parse_seconds(spec.soak) if spec.soak else None
+
+
 def slos_of(spec: StudySpec) -> list[Slo]:
     with reading("slo"):
         return [Slo.parse(text) for text in spec.slo]
@@ -258,15 +263,14 @@ def _objective(spec: StudySpec, earlier: Objective | None) -> Objective:
     with reading("min-context"):
         min_context = parse_count(spec.min_context) if spec.min_context else None
     with reading("headroom"):
-        headroom = parse_bytes(spec.headroom or "0")
+        headroom = parse_bytes(spec.headroom) if spec.headroom else None
     kind = objective_class(spec.objective)
     if spec.per_gpu and "per_gpu" not in kind.model_fields:
         raise InputError(f"--per-gpu ranks by throughput, and the objective is {spec.objective}. Leave it out.")
     if spec.capacity and not kind.chooses_load:
         raise InputError(f"--capacity {spec.capacity} goes with --objective capacity. Add that, or leave it out.")
-    objective = kind(
-        name=kind.option, slos=slos_of(spec), min_context=min_context, headroom=headroom, **kind.fields_from(dict(spec))
-    )
+    limits = {"min_context": min_context, "headroom": headroom, "max_kl": spec.max_kl, "soak": soak_of(spec)}
+    objective = kind(name=kind.option, slos=slos_of(spec), **limits, **kind.fields_from(dict(spec)))
     if earlier and earlier.option == spec.objective:
         return earlier.but(**{name: getattr(objective, name) for name in objective.model_dump(exclude_defaults=True)})
     return objective

@@ -9,8 +9,8 @@ from autotune.measure.sizing import fit_context
 from autotune.measure.workload import MOST_CONCURRENCY
 from autotune.search.added_knobs import added_knobs
 from autotune.search.cut import cut_space
+from autotune.search.headroom import highest_share
 from autotune.search.problem import Problem
-from autotune.search.rules import highest_share
 from autotune.search.space import Knob
 from autotune.search.space_file import knob_name
 from autotune.study.setup.definition import Definition
@@ -122,7 +122,7 @@ def _with_share_for_headroom(problem: Problem) -> Problem:
     """The usual memory shares may all be too high to leave it."""
     knob, highest = problem.space.knobs.get(knobs.SHARE), math.floor(highest_share(problem) * 100) / 100
     if highest < 0.05:
-        headroom = problem.objective.headroom / GIB
+        headroom = (problem.objective.headroom or 0) / GIB
         raise InputError(
             f"Nothing of the GPU is left beside a --headroom of {headroom:.1f}GiB. Lower it, or free memory."
         )

@@ -91,6 +91,8 @@ class StudySpec(BaseModel):
     min_context: _Text = None
     min_speed: float = Field(0.5, ge=0, le=1)
     headroom: _Text = None
+    max_kl: float | None = Field(None, gt=0)
+    soak: _Text = None
 
     space: _Text = None
     tune: _Texts = ()

@@ -17,6 +17,7 @@ def confirm(view: StudyView, booter: Booter, settles: bool) -> None:
     """Confirm the finalists in their order until one beats the baseline. If none does, make the baseline safe."""
     history, finalists = view.state.history, view.state.progress.finalists
     for finalist in finalists:
+        booter.take_reference()
         booter.make_safe(history.trials[finalist.trial])
         so_far = len(Contender(view.state, finalist.trial, finalist.since).boots)
         most_pairs = so_far + _MORE_PAIRS_TO_SETTLE if settles else _MOST_PAIRS

@@ -1,11 +1,11 @@
-"""A plain boot of a launch that has served before, after several others have failed alike."""
+"""Boots that yield no trial: a control after several have failed alike, and one for the reference answers."""
 
 from autotune.engine.advice import advise
-from autotune.engine.causes import Failure
 from autotune.errors import StudyError
 from autotune.execution.pool import Lease
 from autotune.search.history import Boot
 from autotune.study.recorder import Recorder
+from autotune.study.stages.answers import Examiner
 from autotune.study.stages.server import RunningServer
 from autotune.study.view import StudyView
 
@@ -15,13 +15,10 @@ def run_control(lease: Lease, boot: Boot, view: StudyView, recorder: Recorder) -
     server = RunningServer(lease, boot.but(retry=None), view, recorder, lambda _: view.budget().deadline)
 
     def work() -> None:
-        server.check_output()
+        Examiner(server, view.state, recorder).check()
         server.warm_up()
 
-    def record(failure: Failure) -> None:
-        server.boot = server.boot.but(failure=failure)
-
-    boot = server.serve(work, record)
+    boot = server.serve(work, lambda failure: server.record(failure=failure))
     if failure := boot.failure:
         log = recorder.log_path(boot.number)
         raise StudyError(
@@ -29,3 +26,10 @@ def run_control(lease: Lease, boot: Boot, view: StudyView, recorder: Recorder) -
             f"{failure.evidence} {advise(failure, boot.facts)}" + (f" Log: {log}" if log else "")
         )
     return False
+
+
+def run_for_answers(lease: Lease, boot: Boot, view: StudyView, recorder: Recorder) -> Boot:
+    server = RunningServer(lease, boot, view, recorder, lambda _: view.budget().deadline)
+    examiner = Examiner(server, view.state, recorder)
+
+    return server.serve(examiner.take_reference, lambda failure: server.record(failure=failure))

@@ -22,7 +22,7 @@ def build_flashinfer(problem: Problem, pool: Pool, recorder: Recorder) -> None:
     workers = {slot.node: slot.worker for slot in reversed(pool.slots)}.values()
     builds = [worker.build_flashinfer(order) for worker in workers]
     if builds and all(build.state == "built" for build in builds):
-        recorder.correct(deployment.but(flashinfer_built=True))
+        recorder.correct(problem.but(deployment=deployment.but(flashinfer_built=True)))
     for build in (build for build in builds if build.evidence):
         recorder.note(f"FlashInfer could not be built ahead, so its first boot will try. {build.evidence}")
 

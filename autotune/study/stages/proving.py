@@ -1,19 +1,23 @@
 """One plain boot of a finalist, exactly as it would be exported."""
 
+import math
+
 from autotune.engine.causes import Failure
 from autotune.execution.pool import Lease
 from autotune.measure.measurement import Measurement
 from autotune.measure.sizing import target_seconds
 from autotune.measure.workload import Workload
+from autotune.search.headroom import kept_free
 from autotune.search.history import Boot, Outcome, Step, Trial
 from autotune.search.methods import Task, method_for
-from autotune.search.models.costs import STRESS_SECONDS
 from autotune.study.decisions.budget import spare_in_plain_boot
 from autotune.study.decisions.next_trial import concurrencies_to_time
 from autotune.study.decisions.retries import plain_retry
 from autotune.study.recorder import Recorder
+from autotune.study.stages.answers import Examiner
 from autotune.study.stages.calibration import calibrate_workload
 from autotune.study.stages.server import RunningServer
+from autotune.study.stages.soaking import soak_for_export
 from autotune.study.view import StudyView
 
 
@@ -21,6 +25,7 @@ class Proving:
     def __init__(self, lease: Lease, boot: Boot, view: StudyView, recorder: Recorder, stress: bool) -> None:
         self._view, self._state, self._recorder, self._stress = view, view.state, recorder, stress
         self._server = RunningServer(lease, boot, view, recorder, lambda _: view.budget().deadline)
+        self._examiner = Examiner(self._server, view.state, recorder)
 
     def run(self) -> Boot:
         """Run the boot. It has a `retry` if it was cut off, or if its failure may not be the launch's own."""
@@ -28,7 +33,7 @@ class Proving:
 
     def _prove(self) -> None:
         server, state = self._server, self._state
-        server.check_output()
+        self._examiner.check()
         if state.calibration.workload is None:
             calibrate_workload(server, state, self._recorder)
         server.warm_up()
@@ -37,31 +42,37 @@ class Proving:
             self._add_own_trial(self._measure(state.search_workload) if state.calibration.shortened else measurements)
         assert server.boot.confirms is not None
         trial = state.history.trials[server.boot.confirms]
-        context = min(server.context, trial.context or server.context) if trial.proof else server.context
-        stressed = self._stress_test(measurements[-1], trial, context) if self._stress else {}
         with self._view.now() as now:
             higher = concurrencies_to_time(now, server.boot)
         speed_at = self._time_concurrencies(higher)
-        server.check_output()
+        if self._stress:
+            self._stress_test(measurements[-1], trial)
+        else:
+            self._examiner.check()
         boot = server.boot.but(
-            measurements=tuple(measurements), context=context, speed_at=speed_at, retry=None, **stressed
+            measurements=tuple(measurements),
+            context=server.usable_context,
+            speed_at=speed_at,
+            retry=None,
+            stressed=self._stress,
         )
         # The first boot settles the limits. Later ones refine the gain, and would disqualify by chance.
-        violations = state.problem.objective.violations(boot, self._reference_for(trial)) if self._stress else {}
-        server.boot = boot.but(violations=violations)
+        server.boot = boot.but(violations=self._violations(boot, trial) if self._stress else {})
 
-    def _stress_test(self, measured: Measurement, trial: Trial, context: int) -> dict[str, object]:
-        """Serve one request alone, a full batch and the longest prompt, and return the boot's fields for them."""
+    def _stress_test(self, measured: Measurement, trial: Trial) -> None:
+        """Serve one request alone and the soak. Quality is measured last, since traffic may be what spoils it."""
         server, workload = self._server, self._state.workload
-        alone = (
-            measured
-            if workload.in_flight == 1 and not server.problem.objective.compares_layouts
-            else server.run(Step.STRESSING, workload.single_stream())
-        )
-        crowd = workload.crowd(server.shape.seqs * server.servers, context).but(sampled=not server.random_weights)
-        server.run(Step.STRESSING, crowd, give_up_after=STRESS_SECONDS)
-        proof = (trial.boot == server.boot.number and trial.proof) or server.fill_context(context)
-        return {"single_stream": alone, "proof": proof, "stressed": True}
+        is_alone = workload.in_flight == 1 and not server.problem.objective.compares_layouts
+        server.record(single_stream=measured if is_alone else server.run(Step.STRESSING, workload.single_stream()))
+        self._examiner.take_reference()
+        if not soak_for_export(server, self._view, trial.proof if trial.boot == server.boot.number else None).failure:
+            self._examiner.measure()
+
+    def _violations(self, boot: Boot, trial: Trial) -> dict[str, float]:
+        problem, reference = self._state.problem, self._reference_for(trial)
+        violations, free = problem.objective.violations(boot, reference), boot.soak.free_bytes if boot.soak else None
+        least = kept_free(problem, self._state.history) if reference else problem.objective.headroom
+        return violations | ({"headroom": math.log(least / max(free, least / 3))} if least and free is not None else {})
 
     def _time_concurrencies(self, concurrencies: list[int]) -> dict[int, float]:
         speeds, seconds = {}, 2 * target_seconds(self._state.budget)

@@ -10,12 +10,14 @@ from autotune.search.history import Boot, Outcome, Step
 from autotune.search.methods import Task, method_for
 from autotune.search.samplers.base import Sampler
 from autotune.study.decisions import next_trial
-from autotune.study.decisions.budget import search_deadline, spare_in_search
+from autotune.study.decisions.budget import may_soak_baseline, search_deadline, spare_in_search
 from autotune.study.decisions.retries import fallen_back, is_machine_fault, search_retry
 from autotune.study.decisions.shortcuts import LIMITS_HOOK
 from autotune.study.recorder import Recorder
+from autotune.study.stages.answers import Examiner
 from autotune.study.stages.calibration import calibrate_workload
 from autotune.study.stages.server import RunningServer
+from autotune.study.stages.soaking import soak_baseline
 from autotune.study.view import StudyView
 
 _MOST_TIMED_PROMPTS = 6
@@ -25,6 +27,7 @@ class Screening:
     def __init__(self, lease: Lease, boot: Boot, view: StudyView, recorder: Recorder, sampler: Sampler) -> None:
         self._view, self._recorder, self._sampler = view, recorder, sampler
         self._server = RunningServer(lease, boot, view, recorder, self._time_left)
+        self._examiner = Examiner(self._server, view.state, recorder)
         self._trying: Settings | None = None
         self._trials = 0
         self._next_boot_rate: float | None = None
@@ -41,17 +44,32 @@ class Screening:
             raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence=f"{LIMITS_HOOK} is not at work."))
         if failure := fallen_back(server.problem, proposal.settings, server.boot.facts):
             raise TrialFailedError(failure)
-        server.check_output()
+        self._examiner.check()
+        with self._view.now() as now:
+            new_loss = self._view.state.calibration.has_deep_reference and next_trial.has_new_loss(
+                now, proposal.settings
+            )
+        if new_loss:
+            self._examiner.measure()
         if self._view.state.calibration.workload:
             server.warm_up()
         else:
             calibrate_workload(server, self._view.state, self._recorder)
         self._run_trial(proposal.settings)
-        self._time_long_prompt()
+        if server.is_baseline and not self._study_baseline():
+            return
         while (settings := self._next_settings()) is not None:
             self._run_trial(settings)
-        server.check_output()
+        self._examiner.check()
         self._profile_leader()
+
+    def _study_baseline(self) -> bool:
+        """Take from the baseline what others are held to. Returns whether its server can go on."""
+        self._examiner.take_reference()
+        self._time_long_prompt()
+        with self._view.now() as now:
+            has_time = may_soak_baseline(now.search, now.budget)
+        return not (has_time and soak_baseline(self._server, self._view).failure)
 
     def _run_trial(self, settings: Settings) -> None:
         server, objective = self._server, self._server.problem.objective
@@ -89,7 +107,7 @@ class Screening:
 
     def _time_long_prompt(self) -> None:
         server, reference, timed = self._server, self._view.state.history.reference, 0
-        if not reference or reference.proof or reference.boot != server.boot.number:
+        if not reference or reference.proof:
             return
         for _ in range(_MOST_TIMED_PROMPTS):
             with self._view.now() as now:

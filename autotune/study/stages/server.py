@@ -13,11 +13,12 @@ from autotune.engine.spelling import launch_with
 from autotune.errors import StudyError
 from autotune.execution.pool import Lease
 from autotune.execution.worker import BootOrder, Load, OutOfTimeError, TrialFailedError
+from autotune.measure.exam import Answers, Exam
 from autotune.measure.measurement import Measurement
-from autotune.measure.output_check import Questions, find_corruption, why_unusable
 from autotune.measure.row_fitting import Counted
 from autotune.measure.rows import Row
 from autotune.measure.sizing import target_seconds
+from autotune.measure.soak import Round, Sent
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, Profile, Step, Trial
 from autotune.search.methods import Task, method_for
@@ -25,8 +26,6 @@ from autotune.search.models.host_limit import ungraphed_share
 from autotune.search.problem import Problem
 from autotune.study.recorder import Recorder
 from autotune.study.view import StudyView
-
-_PROOF_OUTPUT = 8
 
 TimeLeft = Callable[[Step], float]
 """A function that gives the seconds after which a step is cut off."""
@@ -51,7 +50,7 @@ class RunningServer:
 
     @property
     def servers(self) -> int:
-        return 1 if self.boot.searches or self.boot.proposal.checks else self.shape.replicas
+        return 1 if self.boot.searches or not self.boot.proposal.yields_trial else self.shape.replicas
 
     @property
     def context(self) -> int:
@@ -68,7 +67,25 @@ class RunningServer:
 
     @property
     def random_weights(self) -> bool:
-        return bool(self.problem.deployment.given("load-format") == "dummy")
+        return self.problem.deployment.random_weights
+
+    @property
+    def usable_context(self) -> int:
+        """The context that its launch would be exported with. vLLM fits `auto` without any slack."""
+        history, proposal = self._state.history, self.boot.proposal
+        own = history.reference if self.is_baseline else None
+        trial = own if self.boot.confirms is None else history.trials[self.boot.confirms]
+        fitted = trial and (trial.proof or proposal.for_answers or not self.shape.length) and trial.context
+        return min(self.context, fitted or self.context)
+
+    @property
+    def is_baseline(self) -> bool:
+        """Whether it runs the launch that the others are measured against, or one that may become that."""
+        reference, boot = self._state.history.reference, self.boot
+        if self._state.calibration.side_a or reference is None:
+            return not self._state.calibration.side_a
+        own = boot.confirms == reference.number or (boot.searches and boot.number == reference.boot)
+        return own or boot.proposal.for_answers
 
     def serve(self, work: Callable[[], None], on_failure: Callable[[Failure], None]) -> Boot:
         """Boot, do the work and stop. However that ends, the boot is recorded."""
@@ -158,33 +175,24 @@ class RunningServer:
         self.run(Step.WARMING_UP, workload.warm_up(min(target_seconds(self._state.budget) / wave, 1)))
 
     def fill_context(self, length: int) -> Measurement:
-        output = min(_PROOF_OUTPUT, length // 2)
-        workload = self.problem.workload.burst(self.problem.objective.streams, length - output, output)
-        return self.run(Step.LONG_PROMPT, workload)
+        return self.run(Step.LONG_PROMPT, self.problem.workload.full_context(self.problem.objective.streams, length))
 
-    def check_output(self) -> None:
-        """The first server's answers become the reference for all others, and for itself after the load."""
-        calibration, note = self._state.calibration, self._recorder.note
-        if self.random_weights:
-            note("The output check says nothing here, because the weights are random.")
-        if self.random_weights or (calibration.answers and not calibration.checks_output):
-            return
-        tools = bool(self.problem.deployment.given("tool-call-parser"))
-        asked = self.problem.workload
-        questions = Questions(
-            context=self.context, tools=tools, reused_tokens=round(asked.mean_prompt) * asked.may_reuse
-        )
-        with self._doing(Step.CHECKING):
-            answers = self._lease.worker.answer(questions, self.time_left(Step.CHECKING))
-        if calibration.answers is None:
-            unusable = why_unusable(answers)
-            self._recorder.calibrate(answers=answers, checks_output=not unusable)
-            if unusable:
-                note(unusable)
-            elif tools and not answers.tool_calls:
-                note("The baseline made no tool call when asked for one, so tool calls are not checked.")
-        elif corruption := find_corruption(calibration.answers, answers):
-            raise TrialFailedError(Failure(cause=Cause.WRONG_OUTPUT, evidence=corruption))
+    def answer(self, step: Step, exam: Exam) -> Answers:
+        with self._doing(step):
+            return self._lease.worker.answer(exam, self.time_left(step))
+
+    def send(self, order: Round) -> Sent:
+        with self._doing(Step.SOAKING):
+            return self._lease.worker.soak(order, self.time_left(Step.SOAKING))
+
+    @contextlib.contextmanager
+    def under(self, traffic: str) -> Iterator[None]:
+        """Name this kind of traffic in a failure of the server within the block."""
+        try:
+            yield
+        except TrialFailedError as error:
+            lost = error.failure.cause is Cause.WORKER_LOST
+            raise TrialFailedError(error.failure if lost else error.failure.but(traffic=traffic)) from None
 
     def _load(self, step: Step, workload: Workload, limits: Limits | None) -> Load:
         """The order for one load. Each has text of its own, so that none is served from the prefix cache.
@@ -211,7 +219,8 @@ class RunningServer:
         self.limits = booted.limits
         if self._state.history.reference is None:
             seqs, tokens = booted.limits and booted.limits.seqs, booted.facts.max_num_batched_tokens
-            self._recorder.correct(self.problem.deployment.corrected(proposal.booted, seqs, tokens))
+            deployment = self.problem.deployment.corrected(proposal.booted, seqs, tokens)
+            self._recorder.correct(self.problem.but(deployment=deployment))
         self.record(
             facts=booted.facts,
             served=True,

@@ -23,7 +23,9 @@ def current_attributes(study: optuna.Study) -> Stored:
     if attributes["format"] == FORMAT:
         return attributes
     attributes = {"calibration" if name == "yardstick" else name: value for name, value in attributes.items()}
-    return attributes | {"format": FORMAT, "progress": _progress(attributes, study)}
+    # The answers of the old output check fit no question of today's, so the next run takes new ones.
+    calibration = {name: value for name, value in attributes.get("calibration", {}).items() if name != "answers"}
+    return attributes | {"calibration": calibration, "format": FORMAT, "progress": _progress(attributes, study)}
 
 
 def migrate(old: optuna.Study, folder: Path) -> None:

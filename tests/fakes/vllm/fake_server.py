@@ -3,16 +3,17 @@ import contextlib
 import json
 import os
 import time
-import zlib
 from pathlib import Path
 
 from vllm import faults, triton_kernels
+from vllm.fake_model import FakeModel, tokenize
+from vllm.late_faults import Traffic
 
 
 class FakeServer:
     """Graphs make it four times as fast, Marlin a third faster, and more sequences run side by side."""
 
-    def __init__(self, args, scheduler, length, fault):
+    def __init__(self, args, scheduler, length, capacity, fault):
         self.args, self.scheduler, self.length, self.fault = args, scheduler, length, fault
         self.step = float(os.environ.get("FAKE_STEP", 0.002)) * (4 if args.get("enforce-eager") else 1)
         self.step *= 0.75 if args.get("linear-backend") == "marlin" else 1
@@ -21,6 +22,7 @@ class FakeServer:
         self.accepted = [float(os.environ.get("FAKE_ACCEPTED", 0)) * 0.6**position for position in range(depth)]
         self.step *= (1 + 0.15 * depth) / (1 + sum(self.accepted))
         self.streamed, self.served, self.salts = 0, [], set()
+        self.model, self.traffic = FakeModel(args, fault), Traffic(args, length, capacity, fault)
 
     async def serve(self):
         server = await asyncio.start_server(self.connection, self.args["host"], self.args["port"], backlog=2048)
@@ -36,7 +38,7 @@ class FakeServer:
             body = json.loads(await reader.readexactly(int(headers.get("content-length", 0))) or "{}")
             too_long = len(body.get("prompt", "")) + body.get("max_tokens", 0) > self.length
             status = "400 Bad Request" if too_long and isinstance(body["prompt"], list) else "200 OK"
-            if "prompt_logprobs" in body:
+            if body.get("logprobs"):
                 status = await self.check_status() or status
             key = self.args.get("api-key") or os.environ.get("VLLM_API_KEY")
             if (
@@ -46,15 +48,23 @@ class FakeServer:
             ):
                 return writer.write(b"HTTP/1.1 401 Unauthorized\r\nConnection: close\r\n\r\n")
             writer.write(f"HTTP/1.1 {status}\r\nConnection: close\r\n\r\n".encode())
-            if body.get("stream") and status == "200 OK":
-                await self.stream(body, writer)
-            else:
-                answer = await self.answer(head.split()[1], body)
-                writer.write((answer if isinstance(answer, str) else json.dumps(answer)).encode())
+            path, garbled = head.split()[1], False
+            if generates := path.endswith("completions") and status == "200 OK":
+                garbled = await self.traffic.begin(body)
+            try:
+                if generates and body.get("stream"):
+                    await self.stream(body, reader, writer, garbled)
+                else:
+                    answer = await self.answer(path, body, garbled) if status == "200 OK" else {}
+                    writer.write((answer if isinstance(answer, str) else json.dumps(answer)).encode())
+            finally:
+                self.traffic.open.remove(len(body.get("prompt", ()))) if generates else None
             await writer.drain()
 
     async def check_status(self):
-        """What becomes of a request of the output check."""
+        """What becomes of a request for log-probabilities."""
+        if self.args.get("max-logprobs") == 0:
+            return "400 Bad Request"
         if self.fault.endswith("_check"):
             Path(os.environ["FAKE_STATE"], "checking").touch()
         if self.fault == "crash_check":
@@ -62,7 +72,7 @@ class FakeServer:
         await asyncio.sleep(3600 * (self.fault == "hang_check"))
         return "500 Internal Server Error" if self.fault == "refuse_check" else None
 
-    async def answer(self, path, body):
+    async def answer(self, path, body, garbled):
         if path == "/v1/models":
             names = [self.args["model"], *filter(None, [self.args.get("lora-modules", "").partition("=")[0]])]
             return {"data": [{} if self.fault == "no_id" else {"id": n, "max_model_len": self.length} for n in names]}
@@ -71,28 +81,35 @@ class FakeServer:
         if path == "/metrics":
             return f'vllm:num_requests_running{{engine="0"}} {len(self.scheduler.running)}\n' + self.histograms()
         if path == "/tokenize":
-            tokens = [
-                zlib.crc32(word.encode()) % 20_000 for word in str(body.get("messages") or body["prompt"]).split()
-            ]
+            tokens = tokenize(str(body.get("messages") or body["prompt"]))
             return {"tokens": tokens, "count": len(tokens)}
-        if path == "/v1/chat/completions":
-            arguments = '{"city' if self.fault == "bad_tool" else '{"city": "Oslo"}'
-            call = {"id": "1", "function": {"name": "get_weather", "arguments": arguments}}
-            return {"choices": [{"message": {"tool_calls": [call]}}]}
         if path != "/v1/completions":
             return ""
         async with self.admitted():
-            wrong = self.fault == "garbage" or (self.fault == "garbage_after_load" and self.streamed)
+            wrong = garbled or self.fault == "garbage" or (self.fault == "garbage_after_load" and self.streamed)
             wrong = wrong or (self.fault == "garbage_when_warm" and body.get("cache_salt") in self.salts)
             self.salts.add(body.get("cache_salt"))
-            forced = [None, *({str(token): {"logprob": -11.0 if wrong else -3.0}} for token in body["prompt"][1:])]
-            token = "token_id:9" if wrong else "token_id:1"
-            steps = {"tokens": [token] * body["max_tokens"], "top_logprobs": [{token: -0.1}] * body["max_tokens"]}
-            return {"choices": [{"prompt_logprobs": forced, "logprobs": steps}]}
+            steps = list(self.model.continue_(body["prompt"], body["max_tokens"], wrong))
+            logprobs = {
+                "tokens": [f"token_id:{token}" for token, _ in steps],
+                "top_logprobs": [{f"token_id:{token}": value for token, value in top.items()} for _, top in steps],
+            }
+            scored = [None] * len(body["prompt"]) if "prompt_logprobs" in body else None
+            return {"choices": [{"prompt_logprobs": scored, "logprobs": logprobs}]}
+
+    def chat_delta(self, body, part):
+        """A third of an answer."""
+        if "tools" in body:
+            arguments = ["", '{"city', "" if self.fault == "bad_tool" else '": "Oslo"}'][part]
+            return {
+                "tool_calls": [{"index": 0, "function": {"name": "get_weather" * (not part), "arguments": arguments}}]
+            }
+        return {"content": ['{"city":', ' "Oslo"', "}"][part] if "response_format" in body else "a b"}
 
     def histograms(self):
         generated = sum(usage["completion_tokens"] for usage in self.served)
-        lines = [f"vllm:generation_tokens_total {generated}"]
+        lines = [f"vllm:generation_tokens_total {generated}", f"vllm:num_preemptions_total {self.traffic.preemptions}"]
+        lines.append(f'vllm:cache_config_info{{kv_cache_size_tokens="{self.traffic.capacity}"}} 1')
         for position, share in enumerate(self.accepted):
             accepted = share * generated / (1 + sum(self.accepted))
             lines.append(f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{position="{position}"}} {accepted}')
@@ -114,20 +131,21 @@ class FakeServer:
         finally:
             self.scheduler.finish(request)
 
-    async def stream(self, body, writer):
+    async def stream(self, body, reader, writer, garbled):
+        in_soak = "stream_options" not in body
         self.streamed += 1
         is_long = len(body.get("prompt", "")) > 0.9 * self.length
         if (self.fault == "crash" and self.streamed > 2) or (self.fault == "crash_long" and is_long):
             print(faults.log_of("logs/runtime_oom_long_prompt"), flush=True)
             os._exit(1)
         await asyncio.sleep(3600 * (self.fault == "hang_request"))
-        if self.fault == "late_kernel" and body["max_tokens"] > 24:  # A warm-up asks for no more.
+        if self.fault == "late_kernel" and body["max_tokens"] > 24 and not in_soak:  # A warm-up asks for no more.
             triton_kernels.load_kernel("packed_decode", build_seconds=2)
         while self.fault == "keep_alive":
             writer.write(b": ping\n\n")
             await writer.drain()
             await asyncio.sleep(0.2)
-        if os.environ.get("FAKE_KEEP"):
+        if os.environ.get("FAKE_KEEP") and not in_soak:
             with Path(os.environ["FAKE_STATE"], "requests.jsonl").open("a") as kept:
                 print(json.dumps(body | {"at": time.monotonic()}), file=kept)
         # Left to itself, the model ends its answer early.
@@ -138,10 +156,15 @@ class FakeServer:
             await writer.drain()
         async with self.admitted():
             # Several tokens to a chunk, as speculation sends them.
-            for reason in (None, None, None if self.fault == "truncate" else "length"):
-                await asyncio.sleep(self.step * count / 3)
-                choice = ({"delta": {"content": "a b"}} if chat else {"text": "a b"}) | {"finish_reason": reason}
-                writer.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+            ending = "stop" if body.keys() & {"tools", "response_format"} and self.fault != "thinks" else "length"
+            text = self.model.text(body["prompt"], count, garbled) if in_soak and not chat else "a b"
+            for part, reason in enumerate((None, None, None if self.fault == "truncate" else ending)):
+                await asyncio.sleep((min(self.step, 0.001) if in_soak else self.step) * count / 3)
+                if in_soak and reader.at_eof():
+                    self.traffic.cancelled += 1
+                    return
+                choice = {"delta": self.chat_delta(body, part)} if chat else {"text": text}
+                writer.write(f"data: {json.dumps({'choices': [choice | {'finish_reason': reason}]})}\n\n".encode())
                 await writer.drain()
         if self.fault != "truncate":
             self.served.append(usage := {"prompt_tokens": len(chat or body["prompt"]), "completion_tokens": count})

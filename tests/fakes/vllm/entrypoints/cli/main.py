@@ -104,7 +104,7 @@ def size_cache(args, config, seqs, tokens):
         )
     log(f"GPU KV cache size: {capacity:,} tokens")
     log(f"Maximum concurrency for {length:,} tokens per request: {capacity / length:.2f}x")
-    return length
+    return length, capacity
 
 
 def main():
@@ -140,7 +140,7 @@ def main():
     seqs = args.get("max-num-seqs", min(256, tokens))
     log("Using FLASH_ATTN attention backend out of potential backends: ['FLASH_ATTN', 'FLASHINFER', 'TRITON_ATTN'].")
     model = json.loads(Path(args["model"], "config.json").read_text()) | args.get("hf-overrides", {})
-    length = size_cache(args, model, seqs, tokens)
+    length, capacity = size_cache(args, model, seqs, tokens)
     triton_kernels.use_cache_of_compilation(args)
     triton_kernels.load_kernel("chunk_gated_delta_rule")
     module, _, name = args.get("scheduler-cls", "").rpartition(".")
@@ -155,7 +155,7 @@ def main():
         if flag in args and not Path(args[flag]).exists():
             fail(f"The supplied {flag} ({args[flag]}) appears path-like, but doesn't exist!")
     log(f"Starting vLLM server on http://{args['host']}:{args['port']}")
-    return asyncio.run(FakeServer(args, scheduler, length, fault).serve())
+    return asyncio.run(FakeServer(args, scheduler, length, capacity, fault).serve())
 
 
 if __name__ == "__main__":

@@ -1,0 +1,167 @@
+"""The soak's rounds of plain text."""
+
+import contextlib
+import functools
+import itertools
+import math
+import random
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from autotune.engine.endpoint import Endpoint, EndpointError, RefusedError
+from autotune.measure.exam import MOST_LOGPROBS, continue_prompt
+from autotune.measure.natural_text import PROSE
+from autotune.measure.passages import Writer
+from autotune.measure.quality import is_garbled
+from autotune.measure.soak import Round, Sent
+from autotune.threads import all_at_once
+
+_PATTERN, _EXPECTED = "\n" + " red green blue yellow black white" * 4 + " red green", "blueyellow"
+"""A prompt ends in this pattern, which any working model continues, so that a garbled answer shows."""
+_ANSWER = 12
+_TURNS, USUAL_CONVERSATION, SLOWEST_CONVERSATION = 6, 32_768, 4
+"""A conversation reaches this length in so many turns, unless that takes this many times a round's seconds."""
+_LONG_PROMPTS, _LEAST_LONG = 4, 1024
+_MOST_STREAMS = 256
+
+
+class WrongAnswerError(Exception):
+    """A server that lives gave an answer that cannot be right."""
+
+
+class TextTraffic:
+    """The requests of one round. Each public method without arguments sends one kind."""
+
+    def __init__(self, endpoint: Endpoint, order: Round) -> None:
+        self._endpoint, self._order, self._draw = endpoint, order, random.Random(order.seed)
+        self._context, self._answer = order.context - 1, min(_ANSWER, order.context // 4)
+        self.requests = 0
+        try:
+            writer = Writer(endpoint)
+            self._head, self._text, self._ending = writer.head, writer.tokens(PROSE), writer.tokens(_PATTERN)
+        except (RefusedError, LookupError, TypeError):
+            self._head, self._text, self._ending = [], list(range(300, 1300)), []  # The server has no tokenizer.
+
+    def conversations(self) -> Sent:
+        """Two conversations side by side, each turn of which begins with the turn before."""
+        order, began, longest = self._order, time.monotonic(), self._context - self._answer
+        salts, length, speed = [uuid.uuid4().hex for _ in range(2)], 0, 0.0
+        while length < longest:
+            added = max(
+                math.ceil(min(longest, USUAL_CONVERSATION) / _TURNS), length // 2 * (length >= USUAL_CONVERSATION)
+            )
+            allowed = order.seconds * (SLOWEST_CONVERSATION if length < USUAL_CONVERSATION else 1)
+            if speed and (sent := time.monotonic()) - began + added / speed > allowed:
+                break
+            sent, length = time.monotonic(), min(length + added, longest)
+            lengths = length, max(length // 8, 1)
+            all_at_once(self._asking(each, salt=salt) for each, salt in zip(lengths, salts, strict=True))
+            speed = added / (time.monotonic() - sent)
+        short = f"they reached {length:,} of {order.context:,} tokens in the time" * (length < longest)
+        return Sent(reading_speed=length / (time.monotonic() - began), unreached=short)
+
+    def mixed(self) -> Sent:
+        """Long prompts arrive while short ones are being answered, and more short ones after them."""
+        order = self._order
+        room = min((order.capacity or math.inf) * 0.9, order.reading_speed * order.seconds / 2) / _LONG_PROMPTS
+        length = int(min(max(room, _LEAST_LONG), self._context - self._answer))
+        lengths = [length - self._draw.randrange(length // 16 + 1) for _ in range(_LONG_PROMPTS)]
+        lengths += [self._draw.randint(1, min(length, 128)) for _ in range(4)]
+        self.beside_a_stream(lambda: all_at_once(map(self._asking, lengths)))
+        return Sent()
+
+    def odd(self) -> Sent:
+        """Prompts that look like a step of decoding, end at the edge of a block, or leave one token for a last step."""
+        order, longest = self._order, self._context - self._answer
+        for length in sorted({1, 2, order.draft_depth + 1}):
+            self._ask_twice(length)
+        all_at_once(self._asking(min(length, longest)) for length in (15, 16, 17, 127, 128, 129))
+        if order.step < min(longest, order.reading_speed * order.seconds):
+            self._asking(order.step + 1)()
+        return Sent()
+
+    def cancelled(self) -> Sent:
+        """Requests are dropped while their prompts are read and while they are answered, beside one that stays."""
+
+        def drop(length: int, events: int) -> None:
+            with contextlib.closing(self._stream(self.prompt(length), min(self._context - length, 256))) as stream:
+                list(itertools.islice(stream, events))
+
+        short, long = min(64, self._context // 2), min(_LEAST_LONG, self._context // 2)
+        calls = [self._asking(short)]
+        calls += (functools.partial(drop, *each) for each in ((short, 2), (short, 3), (long, 1), (long, 2)))
+        all_at_once(calls)
+        self._asking(short)()
+        return Sent()
+
+    def full_cache(self) -> Sent:
+        """Prompts that nearly fill the cache, with answers that overlap and outgrow it."""
+        order, before = self._order, self._endpoint.counters().preemptions
+        if not (capacity := order.capacity):
+            return Sent(unreached="the size of the cache is not known")
+        if order.seqs * order.context <= capacity or order.seqs == 1:
+            return Sent()  # No traffic can make this launch preempt.
+        answer = min(capacity // order.step + 48, self._context // 2)
+        # The answers together must be longer than a prompt, since up to one prompt's room stays free.
+        count = min(max(math.isqrt(2 * capacity // answer), capacity // (self._context - answer)) + 1, order.seqs)
+        if count > _MOST_STREAMS or capacity > order.reading_speed * order.seconds:
+            return Sent(unreached=f"its {capacity:,} tokens are too many to fill in the time")
+        length = max(min(capacity // count - answer // 4, self._context - answer), 1)
+        all_at_once(self._asking(length, answer) for _ in range(count + 1))
+        return Sent(unreached="the server preempted no request" * (self._endpoint.counters().preemptions == before))
+
+    def beside_a_stream(self, send: Callable[[], Any]) -> Any:
+        """Call `send` while a sampled answer is being decoded, so that its requests join a mixed batch."""
+        length = min(32, self._context // 2)
+        sampling = {"temperature": 0.8, "top_p": 0.9}
+        with contextlib.closing(self._stream(self.prompt(length), min(64, self._context - length), **sampling)) as own:
+            list(itertools.islice(own, 2))
+            return all_at_once([send, lambda: _text_of(own)])[0]
+
+    def prompt(self, length: int) -> list[int]:
+        frame = len(self._head) + len(self._ending)
+        body = itertools.islice(itertools.cycle(self._text), length - frame if length > frame else length)
+        return [*self._head, *body, *self._ending] if length > frame else list(body)
+
+    def _asking(self, length: int, tokens: int = 0, salt: str = "") -> Callable[[], None]:
+        return functools.partial(self._ask, self.prompt(length), tokens or self._answer, salt or uuid.uuid4().hex)
+
+    def _ask(self, prompt: list[int], tokens: int, salt: str) -> None:
+        text = _text_of(self._stream(prompt, tokens, cache_salt=salt))
+        has_pattern = self._ending and prompt[-len(self._ending) :] == self._ending and tokens >= _ANSWER
+        if not (self._order.judges_text and has_pattern) or _continues_pattern(text):
+            return
+        # An answer that is as odd without the cache is the model's own, unless it is empty or one letter over and over.
+        if len(set(text.strip())) < 2 or _continues_pattern(_text_of(self._stream(prompt, self._answer))):
+            raise WrongAnswerError(f"A prompt of {len(prompt):,} tokens got an empty or garbled answer: {text[:60]!r}.")
+
+    def _ask_twice(self, length: int) -> None:
+        """Send a prompt too short for the pattern. Its answer's last token must also follow when all is read anew."""
+        prompt, salt = (self._head + self._text)[:length], uuid.uuid4().hex
+        if self._order.judges_text:
+            with contextlib.suppress(RefusedError):  # Log-probabilities have a round of their own.
+                *first, last = continue_prompt(self._endpoint, prompt, 3, MOST_LOGPROBS, salt)
+                prompt += [step.token for step in first]
+                if is_garbled(continue_prompt(self._endpoint, prompt, 1, MOST_LOGPROBS, f"{salt}-again")[0], last):
+                    raise WrongAnswerError(f"A prompt of {length} tokens got a garbled answer.")
+        self._asking(length, 3)()
+
+    def _stream(self, prompt: list[int], tokens: int, **fields: Any) -> Any:
+        self.requests += 1
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "cache_salt": uuid.uuid4().hex}
+        return self._endpoint.stream(
+            "/v1/completions", body | {"ignore_eos": True, "skip_special_tokens": False} | fields
+        )
+
+
+def _text_of(choices: Iterable[dict[str, Any]]) -> str:
+    try:
+        return "".join(choice.get("text") or "" for choice in choices)
+    except TypeError:
+        raise EndpointError("a stream carried something other than text") from None
+
+
+def _continues_pattern(text: str) -> bool:
+    return _EXPECTED in "".join(text.lower().split())

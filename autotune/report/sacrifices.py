@@ -1,0 +1,72 @@
+"""What a launch gives up against the baseline, to be set beside its gain."""
+
+from typing import NamedTuple
+
+from autotune.engine import knobs
+from autotune.report.result import Result
+from autotune.report.safety_text import kl_text
+from autotune.search.headroom import highest_share, kept_free
+from autotune.search.history import Trial
+from autotune.units import GIB, format_figure
+
+_NOISE = 1.1
+"""A speed or a latency must be worse by this ratio, or the noise between boots could explain it."""
+_LEAST_MEMORY = GIB / 4
+
+
+class Sacrifice(NamedTuple):
+    what: str
+    baseline: float
+    launch: float
+    text: str
+
+
+def sacrifices(result: Result, trial: Trial) -> list[Sacrifice]:
+    if (reference := result.reference) is None or trial.number == reference.number or trial.score is None:
+        return []
+    before, after, found = result.figures(reference), result.figures(trial), []
+
+    def note(what: str, old: float | None, new: float | None, unit: str, worse_by: float = 1) -> None:
+        """`worse_by` is the ratio of old to new from which it counts. It is below 1 where less is better."""
+        if old and new and (old > new * worse_by if worse_by >= 1 else old < new * worse_by):
+            shown = (f"{figure:,}" if isinstance(figure, int) else format_figure(figure) for figure in (old, new))
+            found.append(Sacrifice(what, old, new, f"{what} ({' to '.join(shown)}{unit})"))
+
+    if result.lossy(trial) and (quality := result.quality(trial)) and (worst := quality.worst):
+        found.append(Sacrifice("quality", quality.noise, worst.kl, f"quality (a KL divergence of {kl_text(worst.kl)})"))
+    theirs, ours = result.deployment.shape(reference.settings), result.deployment.shape(trial.settings)
+    note("requests at once", theirs.seqs * theirs.engines, ours.seqs * ours.engines, "")
+    if result.objective.scores_workload:
+        note("throughput", before.throughput, after.throughput, " tok/s", _NOISE)
+    note("speed of each request", before.stream_speed, after.stream_speed, " tok/s", _NOISE)
+    note("first-token time", before.ttft_p95_ms, after.ttft_p95_ms, " ms", 1 / _NOISE)
+    note("context", before.context, after.context, " tokens")
+    if before.free_bytes and after.free_bytes and before.free_bytes - after.free_bytes > _LEAST_MEMORY:
+        note("free memory", before.free_bytes / GIB, after.free_bytes / GIB, " GiB")
+    return found
+
+
+def sacrifice_text(result: Result, trial: Trial) -> str:
+    if result.reference is None or trial.number == result.reference.number or trial.score is None:
+        return ""
+    listed = ", ".join(sacrifice.text for sacrifice in sacrifices(result, trial))
+    return f"It gives up {listed}." if listed else "It gives up nothing that was measured."
+
+
+def headroom_text(result: Result, trial: Trial) -> str:
+    """The context that the default headroom costs a study for the longest one. Empty if it costs none."""
+    problem, shape = result.problem, result.deployment.shape(trial.settings)
+    facts, knob, context = result.facts(trial), problem.space.knobs.get(knobs.SHARE), trial.context or 0
+    if problem.objective.scores_workload or problem.objective.headroom is not None or not knob or shape.kv_bytes:
+        return ""
+    kept, free = kept_free(problem, result.history), result.figures(trial).free_bytes or 0
+    highest = max((share for share in knob.values if share and share <= highest_share(problem)), default=0)
+    more = (highest - shape.share) * result.deployment.gpus[0].total_bytes if result.deployment.gpus else 0
+    if not (kept and facts.kv_available_gib and free - more < kept):
+        return ""
+    longer = int(context * (1 + min(more, free) / (facts.kv_available_gib * GIB)))
+    tokens = min(longer, result.deployment.checkpoint.max_length or longer) - context
+    return (
+        f"Leaving {kept / GIB:.1f} GiB of the GPU free, as your launch does, costs about {tokens:,} tokens of context. "
+        "--headroom 0 takes them."
+    ) * (tokens > 0)

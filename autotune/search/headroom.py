@@ -1,0 +1,47 @@
+"""The GPU memory that a winner must leave free, and the memory shares that leave it."""
+
+import math
+
+from autotune import priors
+from autotune.search.history import History
+from autotune.search.problem import Problem
+from autotune.units import GIB
+
+_SLACK = 64 * 2**20
+"""The free memory of one launch varies by about this much from boot to boot."""
+
+
+def kept_free(problem: Problem, history: History) -> int:
+    """The bytes of `--headroom`, or else as many as the baseline left free under its soak, up to 1 GiB."""
+    if problem.objective.headroom is not None:
+        return problem.objective.headroom
+    return min(max((_left_by_baseline(history) or 0) - _SLACK, 0), GIB)
+
+
+def highest_share(problem: Problem) -> float:
+    """The memory share that leaves `--headroom` free, beside what other processes hold."""
+    spare = (problem.objective.headroom or 0) + priors.OUTSIDE_THE_SHARE
+    return min(
+        ((gpu.free_bytes - spare - gpu.kept_for_host) / gpu.total_bytes for gpu in problem.deployment.gpus), default=1
+    )
+
+
+def highest_safe_share(problem: Problem, history: History) -> float:
+    """The highest memory share that should leave enough free, going by what the baseline's left."""
+    free, reference = _left_by_baseline(history), history.reference
+    if free is None or reference is None or problem.objective.headroom is not None:
+        return highest_share(problem)
+    spare = (free - kept_free(problem, history)) / problem.deployment.gpus[0].total_bytes
+    return min(highest_share(problem), problem.deployment.shape(reference.settings).share + spare)
+
+
+def lowered_share(problem: Problem, share: float, missing_bytes: float) -> float:
+    """The share that frees these bytes too, in whole points."""
+    return math.floor(100 * (share - (missing_bytes + _SLACK) / problem.deployment.gpus[0].total_bytes)) / 100
+
+
+def _left_by_baseline(history: History) -> int | None:
+    if (reference := history.reference) is None:
+        return None
+    seen = history.soaks(reference) or reference.measurements
+    return min((each.free_bytes for each in seen if each.free_bytes is not None), default=None)

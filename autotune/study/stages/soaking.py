@@ -1,0 +1,75 @@
+"""The soak of one server: a full batch, a prompt of the full context, and then mixed traffic."""
+
+from autotune.engine import knobs
+from autotune.engine.causes import Cause
+from autotune.execution.worker import TrialFailedError
+from autotune.measure.measurement import Measurement
+from autotune.measure.soak import LONGEST_DEFAULT, Kind, Plan, Round, Sent, Soak, default_seconds, run_soak
+from autotune.search.history import Step
+from autotune.search.models.costs import STRESS_SECONDS
+from autotune.study.stages.server import RunningServer
+from autotune.study.view import StudyView
+
+_ROUNDS_OF_TIME_LEFT = 8
+"""A round's long prompts take no more than one part in so many of the time that is left."""
+
+
+def soak_baseline(server: RunningServer, view: StudyView) -> Soak:
+    """Send the baseline each kind of traffic once, to learn what it handles and how much memory it leaves free."""
+    return _mixed_traffic(server, view, [_full_batch(server, server.usable_context)], repeats=False)
+
+
+def soak_for_export(server: RunningServer, view: StudyView, proof: Measurement | None) -> Soak:
+    """The whole soak. `proof` is the prompt of full length, if this boot has already served one."""
+    batch = _full_batch(server, server.usable_context)
+    with server.under("a prompt of the full context"):
+        server.record(proof=(proof := proof or server.fill_context(server.usable_context)))
+    return _mixed_traffic(server, view, [batch, proof], repeats=True)
+
+
+def _full_batch(server: RunningServer, context: int) -> Measurement:
+    seqs = server.problem.deployment.shape(server.boot.proposal.settings).seqs
+    crowd = server.workload.crowd(seqs * server.servers, context).but(sampled=not server.random_weights)
+    with server.under("a full batch"):
+        return server.run(Step.STRESSING, crowd, give_up_after=STRESS_SECONDS)
+
+
+def _mixed_traffic(server: RunningServer, view: StudyView, loads: list[Measurement], repeats: bool) -> Soak:
+    """Run and record the soak. The launch fails with it, unless it is the baseline and only a feature was at fault."""
+
+    def send(order: Round) -> Sent:
+        try:
+            return server.send(order)
+        except TrialFailedError as error:
+            if error.failure.cause is Cause.WORKER_LOST:
+                raise
+            return Sent(failure=error.failure)
+
+    soak = run_soak(_plan(server, view, repeats), send, view.clock.elapsed)
+    free = [each for each in (soak.free_bytes, *(load.free_bytes for load in loads)) if each is not None]
+    server.record(soak=(soak := soak.but(free_bytes=min(free, default=None))))
+    if soak.failure and not (soak.died_of_feature and server.is_baseline):
+        raise TrialFailedError(soak.failure)
+    return soak
+
+
+def _plan(server: RunningServer, view: StudyView, repeats: bool) -> Plan:
+    state, deployment, settings = view.state, server.problem.deployment, server.boot.proposal.settings
+    asked, left, shape = state.problem.objective.soak, server.time_left(Step.SOAKING), deployment.shape(settings)
+    with view.now() as now:
+        spare = now.budget.left - now.search.costs.examining.high
+    seconds = (min(default_seconds(view.clock.elapsed()), spare) if asked is None else asked) * repeats
+    first = Round(
+        seed=server.boot.number * 10_000,
+        context=server.usable_context,
+        capacity=server.boot.facts.capacity,
+        seqs=shape.seqs,
+        step=shape.tokens,
+        draft_depth=shape.draft_depth,
+        seconds=min(max(state.pace.check_seconds, seconds / 3), left / _ROUNDS_OF_TIME_LEFT),
+        judges_text=state.calibration.checks_output and not server.random_weights,
+    )
+    features = [Kind.STRUCTURED, Kind.LOGPROBS, *[Kind.TOOLS] * bool(deployment.given("tool-call-parser"))]
+    features += [Kind.IMAGES] * (deployment.checkpoint.multimodal and not deployment.value(settings, knobs.TEXT_ONLY))
+    most = LONGEST_DEFAULT if asked is None else asked
+    return Plan(first=first, features=features, baseline=state.baseline_soak, least_seconds=seconds, most_seconds=most)

@@ -1,0 +1,29 @@
+"""Blocking calls in threads that can be left behind, so that a hung server never holds up an exit."""
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+
+def in_thread(call: Callable[[], Result]) -> Future[Result]:
+    result: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result
+
+
+def all_at_once(calls: Iterable[Callable[[], Result]]) -> list[Result]:
+    """The results of the calls, which run side by side. The first error is raised without waiting for the others."""
+    running = list(map(in_thread, calls))
+    for ended in wait(running, return_when=FIRST_EXCEPTION).done:
+        ended.result()
+    return [each.result() for each in running]
