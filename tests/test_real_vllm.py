@@ -22,8 +22,8 @@ from autotune.launch.flags import parse_flags
 from autotune.launch.launch import Launch
 from autotune.launch.read import read_launch
 from autotune.launch.write import as_compose, as_docker, as_shell, as_yaml
-from autotune.measure.output_check import Questions, collect_answers, find_corruption
-from benchmarks.output_check import WRONG_ROPE
+from autotune.measure.exam import Exam, take_exam
+from benchmarks.quality import SHORT_WINDOW, refusal
 from benchmarks.servers import CPU_FLAGS, SMALL_MODEL, serving
 from tests.processes import has_ended, kill_group
 from tests.ray_nodes import LOCAL_ONLY, cluster
@@ -86,7 +86,8 @@ def test_a_study_through_ray_and_then_its_best_yaml(real, model):
     assert len(routes) > 2 and all(at.ip == "127.0.0.1" and "answered 404" in said for at, said in routes.items())
     study = real.show()
     assert study["best"]["settings"]["max-num-seqs"] == 8 and study["best"]["confirmed"]
-    assert study["boot_details"][0]["screened"] and "passed the output check" in output
+    assert study["boot_details"][0]["screened"] and "It survived a full batch" in output
+    assert study["quality"]["kl"] < 0.001
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -154,14 +155,14 @@ def test_vllms_own_parser_reads_each_export_as_intended(tmp_path):
     assert readings == [[launch.model, False, False, 32768, *list(args.values())[3:]]] * 3
 
 
-def test_the_output_check_tells_drift_from_corruption(model):
+def test_the_measure_of_quality_tells_drift_from_damage_at_depth(model):
     def answers(flags):
         with serving(VLLM, model, f"{CPU_FLAGS} {flags}") as endpoint:
-            return collect_answers(endpoint, Questions(context=512, reused_tokens=300))
+            return take_exam(endpoint, Exam(context=1024, depth=1024, is_reference=True, seconds=10))
 
-    reference = answers("")
-    assert find_corruption(reference, answers("--dtype bfloat16 --max-num-seqs 2 --max-num-batched-tokens 48")) == ""
-    assert "moved" in find_corruption(reference, answers(WRONG_ROPE))
+    reference, windowed = answers(""), answers(SHORT_WINDOW)
+    assert refusal(reference, answers("--dtype bfloat16 --max-num-seqs 3 --max-num-batched-tokens 200")) == ""
+    assert "depth" in refusal(reference, windowed) and refusal(windowed, reference) == ""
 
 
 @pytest.fixture

@@ -26,8 +26,7 @@ _NEAR_QUESTIONS, _DEEP_QUESTIONS, _FACTS = 64, 128, 32
 _BLOCK = 704
 """Prose and code take turns in blocks of this many tokens. Over two of them, 128 questions are 11 tokens apart, and so
 end at every place within a block of the cache."""
-_COLOURS = ("amber", "violet", "silver", "crimson", "olive", "indigo", "golden", "scarlet")
-_THINGS = ("heron", "anchor", "lantern", "meadow")
+_LETTERS = "BCDFGHJKLMNPQRSTVWXZ"
 
 Tokens = tuple[int, ...]
 
@@ -100,8 +99,8 @@ class Writer:
     def deep(self, depth: int, few: bool, facts_only: bool) -> Passage:
         """Facts, then prose and code. The questions continue its last part, or ask for one of the facts."""
         draw, facts = random.Random(0), []
-        for colour, thing in list(itertools.product(_COLOURS, _THINGS))[: min(_FACTS, depth // 64)]:
-            asked, code = f"\nThe code of the {colour} {thing} is", f" {draw.randrange(10**5, 10**6)}"
+        for _ in range(min(_FACTS, depth // 64)):
+            asked, code = f"\nCode {''.join(draw.sample(_LETTERS, 4))}-", str(draw.randrange(10**4, 10**5))
             facts.append((self.tokens(asked), self.tokens(code)))
         text = self.head + [token for asked, code in facts for token in (*asked, *code)] + self.tokens("\n\n")
         sources = [self.tokens(source) for source in natural_texts(depth // 2)]

@@ -23,7 +23,7 @@ _PATTERN, _EXPECTED = "\n" + " red green blue yellow black white" * 4 + " red gr
 _ANSWER = 12
 _TURNS, USUAL_CONVERSATION, SLOWEST_CONVERSATION = 6, 32_768, 4
 """A conversation reaches this length in so many turns, unless that takes this many times a round's seconds."""
-_LONG_PROMPTS, _LEAST_LONG = 4, 1024
+_LONG_PROMPTS, _LEAST_LONG = 4, 512
 _MOST_STREAMS = 256
 
 
@@ -67,9 +67,12 @@ class TextTraffic:
         order = self._order
         room = min((order.capacity or math.inf) * 0.9, order.reading_speed * order.seconds / 2) / _LONG_PROMPTS
         length = int(min(max(room, _LEAST_LONG), self._context - self._answer))
-        lengths = [length - self._draw.randrange(length // 16 + 1) for _ in range(_LONG_PROMPTS)]
-        lengths += [self._draw.randint(1, min(length, 128)) for _ in range(4)]
-        self.beside_a_stream(lambda: all_at_once(map(self._asking, lengths)))
+        # The first answer must last until the last prompt has been read.
+        answer = min(self._answer + _LONG_PROMPTS * length // order.step, self._context // 4)
+        length = min(length, self._context - answer)
+        calls = [self._asking(length - self._draw.randrange(length // 16 + 1), answer) for _ in range(_LONG_PROMPTS)]
+        calls += (self._asking(self._draw.randint(1, min(length, 128))) for _ in range(4))
+        self.beside_a_stream(lambda: all_at_once(calls))
         return Sent()
 
     def odd(self) -> Sent:
@@ -89,7 +92,8 @@ class TextTraffic:
             with contextlib.closing(self._stream(self.prompt(length), min(self._context - length, 256))) as stream:
                 list(itertools.islice(stream, events))
 
-        short, long = min(64, self._context // 2), min(_LEAST_LONG, self._context // 2)
+        order, short = self._order, min(64, self._context // 2)
+        long = max(int(min(order.step + short, order.reading_speed * order.seconds / 8, self._context // 2)), short)
         calls = [self._asking(short)]
         calls += (functools.partial(drop, *each) for each in ((short, 2), (short, 3), (long, 1), (long, 2)))
         all_at_once(calls)
@@ -116,9 +120,9 @@ class TextTraffic:
         """Call `send` while a sampled answer is being decoded, so that its requests join a mixed batch."""
         length = min(32, self._context // 2)
         sampling = {"temperature": 0.8, "top_p": 0.9}
-        with contextlib.closing(self._stream(self.prompt(length), min(64, self._context - length), **sampling)) as own:
-            list(itertools.islice(own, 2))
-            return all_at_once([send, lambda: _text_of(own)])[0]
+        own = self._stream(self.prompt(length), min(64, self._context - length), **sampling)
+        list(itertools.islice(own, 2))
+        return all_at_once([send, lambda: _text_of(own)])[0]
 
     def prompt(self, length: int) -> list[int]:
         frame = len(self._head) + len(self._ending)

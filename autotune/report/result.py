@@ -112,7 +112,11 @@ class Result:
 
     def own_death(self) -> Failure | None:
         """How the user's launch failed under some kind of traffic, if it did."""
-        own = (boot for boot in self.history.boots.values() if not (boot.proposal.settings or boot.retry))
+        own = (
+            boot
+            for boot in self.history.boots.values()
+            if not boot.proposal.settings and (boot.searches or not boot.retry)
+        )
         failures = (boot.failure or (boot.soak and boot.soak.failure) for boot in own)
         return next((failure for failure in failures if failure and failure.traffic), None)
 

@@ -44,7 +44,7 @@ def _outcome(result: Result) -> str:
     if best.number == reference.number and not _own_launch_crashed(result):
         return _launch_stays(result, verdict, reference, score)
     if gain is None or best.number == reference.number:
-        return f"Trial {best.number} gives {score}. The baseline failed its plain boot, so no gain can be stated."
+        return f"Trial {best.number} gives {score}. The baseline failed, so no gain can be stated."
     if gain.is_exact:
         return f"Trial {best.number} serves {score}, {gain.ratio:.2f}x the baseline's {result.objective.merit_label}."
     before = result.objective.figure(result.figures(reference).score)

@@ -30,7 +30,7 @@ def test_a_slower_launch_is_told_apart_in_both_orders(files):
     assert worse["b"]["kernels"] == {"attention": "FLASH_ATTN"} and worse["a"]["boots"] == worse["b"]["boots"] <= 4
 
     said = files.call("compare", "eager.sh", "graphs.sh", *SMALL_LOAD).stdout
-    assert "B is better than A" in said and "pass the output check" in said and "Attention kernel" in said
+    assert "B is better than A" in said and "the KL divergence is 0.0000" in said and "Attention kernel" in said
     assert "The context is shorter: 1,024 tokens against 2,048" in said
     booted = len(files.boots())
     assert files.call("compare", "eager.sh", "graphs.sh", *SMALL_LOAD).stdout.split("\n")[1] == said.split("\n")[1]

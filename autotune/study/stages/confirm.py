@@ -23,8 +23,9 @@ def confirm(view: StudyView, booter: Booter, settles: bool) -> None:
         most_pairs = so_far + _MORE_PAIRS_TO_SETTLE if settles else _MOST_PAIRS
         alternate(functools.partial(_undecided, view, booter, finalist), most_pairs)
         if history.reference and (verdict := _verdict(view)).winner == finalist.trial and verdict.reason != "failure":
-            # The summary names the best lossless launch beside a lossy winner, so that should be safe too.
-            for rival in finalist.rivals:
+            # The best lossless launch is exported beside a lossy winner, so it should be safe too.
+            repair = [history.reference.number] * bool(finalist.lossy and history.reference.settings)
+            for rival in finalist.rivals or repair:
                 booter.make_safe(history.trials[rival], needed=False)
             return
     # Where all finalists have failed, the next round may find a better use for the time.

@@ -15,7 +15,9 @@ def run_control(lease: Lease, boot: Boot, view: StudyView, recorder: Recorder) -
     server = RunningServer(lease, boot.but(retry=None), view, recorder, lambda _: view.budget().deadline)
 
     def work() -> None:
-        Examiner(server, view.state, recorder).check()
+        # A lossy repair may be too far from the reference answers on a sound machine too.
+        if not (examiner := Examiner(server, view.state, recorder)).lossy:
+            examiner.check()
         server.warm_up()
 
     boot = server.serve(work, lambda failure: server.record(failure=failure))

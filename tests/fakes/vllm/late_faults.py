@@ -35,7 +35,9 @@ class Traffic:
             log = "logs/runtime_oom_long_prompt" if effect == "oom" else "logs/illegal_memory_access_mtp"
             print(faults.log_of(log), flush=True)
             os._exit(1)
-        await asyncio.sleep(3600 * bool(met and effect == "hang"))
+        # Where a fault waits for requests that overlap, a long prompt takes long enough for the others to arrive.
+        reading = 0.5 * (trigger in ("four_long", "full_pool", "two_agents") and len(prompt) > 500 and "stream" in body)
+        await asyncio.sleep(3600 if met and effect == "hang" else reading)
         return met and effect == "garble"
 
     def _triggers(self, body, length):

@@ -1,0 +1,179 @@
+"""No winner is worse in a way that nobody asked for: in its answers, under mixed traffic, or in what it gives up."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from autotune.engine.causes import Cause, Failure
+from autotune.measure.soak import Kind
+from autotune.report.result import Result
+from autotune.report.sacrifices import headroom_text
+from autotune.report.tables import as_json
+from autotune.search.history import Step
+from autotune.study.storage.store import Store
+from autotune.units import GIB
+from benchmarks.simulation.scenarios import DENSE_8B, RTX_4090, SCENARIOS, Scenario, pose
+from benchmarks.simulation.worker import SimulatedWorker, simulate_study
+from benchmarks.simulation.world import World
+from tests.rig import SMALL_LOAD
+from tests.study.test_released import restore
+from tests.study.test_winner import LONG_24GB
+
+FOR_CONTEXT = ["run", "model", "--out", "study", "--objective", "context", "--pin", "gpu-memory-utilization"]
+SMALL_CACHE = ["--", "--kv-cache-memory-bytes", 2048 * 2**17]
+
+
+def simulated(scenario, budget=3600, seed=1, late_death=None, divergence=None, **options):
+    worker = SimulatedWorker(World(scenario, seed), seed)
+    worker.late_death, worker.divergence = late_death or worker.late_death, divergence or {}
+    state = simulate_study(*pose(scenario, seed, **options), worker, budget)
+    return state, as_json(Result(state), Path("study"))
+
+
+def dies(when, of=Kind.MIXED, cause=Cause.RUNTIME_OOM):
+    return lambda config, kind: Failure(cause=cause, evidence="It died.") if kind is of and when(config) else None
+
+
+@pytest.mark.slow
+def test_a_lossy_winner_shows_its_figures_and_the_lossless_launch_has_files(rig):
+    rig.env["FAKE_KL"] = '{"fp8": 0.02, "turboquant_4bit_nc": 0.2}'
+    rig.set_model(max_position_embeddings=16_384)
+    said = rig.call(*FOR_CONTEXT, "--tune", "kv-cache-dtype=auto,fp8,turboquant_4bit_nc", *SMALL_CACHE).stdout
+    shown = rig.show()
+    assert shown["best"]["changes"]["kv-cache-dtype"] == "fp8" and shown["quality"]["kl"] == pytest.approx(
+        0.02, rel=0.1
+    )
+    assert [sacrifice["what"] for sacrifice in shown["gives_up"]][:1] == ["quality"]
+    assert shown["quality"]["depth"] > 1900 and shown["quality"]["recall"][-1]["baseline"] is None
+    assert sum("turboquant" in str(boot["args"]) for boot in rig.boots()) == 1 and "--max-kl allows 0.05" in said
+    rig.call("report", "study")
+    for text in (said, *((rig.folder / "study" / name).read_text() for name in ("best.yaml", "report.html"))):
+        assert "It gives up quality (a KL divergence of 0.02" in text
+    assert "kv-cache-dtype" not in (rig.folder / "study/lossless.yaml").read_text() and "lossless.yaml" in said
+
+
+@pytest.mark.slow
+def test_without_a_measure_of_quality_no_lossy_setting_wins(rig):
+    rig.set_model(max_position_embeddings=16_384)
+    said = rig.call(*FOR_CONTEXT, "--tune", "kv-cache-dtype=auto,fp8", *SMALL_CACHE, "--max-logprobs", 0).stdout
+    assert "no lossy setting can win" in said and not any("fp8" in str(boot["args"]) for boot in rig.boots())
+
+
+@pytest.mark.slow
+def test_random_weights_have_no_answers_to_lose(rig):
+    rig.set_model(max_position_embeddings=16_384)
+    rig.fault("garbage")
+    said = rig.call(*FOR_CONTEXT, "--tune", "kv-cache-dtype=auto,fp8", *SMALL_CACHE, "--load-format", "dummy").stdout
+    assert "no answers to lose" in said and rig.show()["best"]["lossy"]
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("oom_on_four_long", "runtime_oom"), ("short_window", "wrong_output")])
+@pytest.mark.slow
+def test_a_finalist_that_dies_or_forgets_is_not_exported(rig, fault, cause):
+    rig.fault(fault, {"enforce-eager": None})
+    said = rig.run("--tune", "enforce-eager=true,false", "--", "--enforce-eager").stdout
+    shown = rig.show()
+    assert shown["best"]["number"] == 0 and shown["trials"][1]["cause"] == cause
+    assert ("Under long and short prompts at once" if "oom" in fault else "at a depth of 4,0") in said
+
+
+@pytest.mark.slow
+def test_a_launch_that_plain_text_kills_is_the_headline_and_is_repaired(rig):
+    rig.fault("crash_on_fifth_turn", {"no-async-scheduling": None})
+    rig.run("--trials", "2")
+    shown = rig.show()
+    assert shown["summary"].startswith("Your launch fails under conversations that grow (cuda_fault).")
+    assert shown["best"]["changes"] == {"async-scheduling": False} and shown["best"]["confirmed"]
+
+
+@pytest.mark.slow
+def test_a_feature_that_kills_the_users_launch_is_the_headline_and_counts_against_no_other(rig):
+    rig.fault("oom_on_prompt_logprobs")
+    rig.run("--tune", "enforce-eager=true,false", "--", "--enforce-eager")
+    shown = rig.show()
+    assert shown["own_launch_fails_under"] == "log-probabilities" in shown["summary"] and shown["reason"] == "gain"
+    assert "log-probabilities" in shown["soak"]["unreached"]
+
+
+def test_a_winner_that_leaves_too_little_free_gets_a_lower_share(monkeypatch):
+    usual = World.free_bytes
+    monkeypatch.setattr(World, "free_bytes", lambda world, config: usual(world, config) - config.compiled * GIB // 2)
+    state, shown = simulated(Scenario(RTX_4090, 1, DENSE_8B, "--max-model-len 8192 --enforce-eager", (4, 64, 64, 4)))
+    assert shown["verdict"] == "proved" and shown["best"]["changes"]["gpu-memory-utilization"] <= 0.91
+    assert shown["soak"]["free_bytes"] >= min(state.baseline_soak.free_bytes, GIB) - 64 * 2**20
+
+
+@pytest.mark.slow
+def test_compare_measures_quality_and_judges_only_one_checkpoint_by_it(rig):
+    rig.env["FAKE_KL"] = '{"fp8": 0.1}'
+    (rig.folder / "other").mkdir()
+    (rig.folder / "other/config.json").write_text((rig.folder / "model/config.json").read_text())
+    for name, words in {"a": "model --enforce-eager", "b": "model", "c": "other"}.items():
+        (rig.folder / f"{name}.sh").write_text(f"vllm serve {words}" + " --kv-cache-dtype fp8" * (name != "a"))
+
+    def compare(*words, code):
+        return json.loads(rig.call("compare", "--json", *SMALL_LOAD, "--soak", "0s", *words, code=code).stdout)
+
+    assert compare("a.sh", "b.sh", code=1)["quality"]["kl"] > 0.1
+    assert compare("a.sh", "b.sh", "--max-kl", 0.2, code=0)["verdict"] == "better"
+    assert compare("a.sh", "c.sh", code=0)["quality"]["kl"] > 0.1
+    assert compare("a.sh", "c.sh", "--max-kl", 0.05, code=1)["b"]["cause"] == "wrong_output"
+
+
+@pytest.mark.slow
+def test_an_older_study_takes_its_reference_and_soaks_its_winner_when_it_is_resumed(rig):
+    folder = restore(rig, "finished", "e95e156")
+    assert "not compared with the baseline's at depth" in " ".join(rig.call("show", folder).stdout.split())
+    rig.call("resume", folder, "--trials", "4")
+    shown = json.loads(rig.call("show", folder, "--json").stdout)
+    assert shown["quality"]["depth"] > 1900 and shown["soak"]["requests"]
+    assert sum(boot.proposal.for_answers for boot in Store.open(folder).load().history.boots.values()) == 1
+
+
+def test_max_kl_keeps_a_lossy_value_from_winning_at_the_cost_of_few_boots():
+    tight = SCENARIOS["tight cache"]
+    assert simulated(tight, divergence={1: 0.02})[1]["best"]["lossy"]
+    state, shown = simulated(tight, divergence={1: 0.02, 1.03: 0.02}, max_kl=0.005)
+    with_fp8 = [boot for boot in state.history.boots.values() if boot.proposal.settings.get("kv-cache-dtype") == "fp8"]
+    assert (
+        not shown["best"]["lossy"] and 1 <= len(with_fp8) <= 2 and all(Step.MEASURING not in b.steps for b in with_fp8)
+    )
+
+
+@pytest.mark.parametrize(("kl", "exported"), [(0.02, True), (0.2, False)])
+def test_a_lossy_repair_is_measured_against_a_lossless_boot(kl, exported):
+    scenario = LONG_24GB._replace(flags="--max-model-len 131072", load=(4, 128, 64, 4))
+    _, shown = simulated(scenario, divergence={1: kl, 1.03: kl}, min_context="128K", trials=4)
+    assert bool(shown["best"] and shown["best"]["lossy"]) == exported
+    assert not exported or shown["quality"]["kl"] == pytest.approx(kl, rel=0.01)
+
+
+def test_a_late_death_becomes_a_rule():
+    state, shown = simulated(
+        SCENARIOS["tight cache"], late_death=dies(lambda config: config.fp8_cache, cause=Cause.CUDA_FAULT)
+    )
+    assert shown["verdict"] == "proved" and shown["best"]["settings"].get("kv-cache-dtype") != "fp8"
+    assert 1 <= sum(bool(trial.failure and trial.failure.traffic) for trial in state.history.trials) <= 4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_little_context_buys_neither_a_single_request_nor_the_free_memory(seed):
+    state, shown = simulated(LONG_24GB, seed=seed, objective="context", lossless=True)
+    kept = min(state.baseline_soak.free_bytes, GIB) - 64 * 2**20
+    assert shown["best"]["settings"].get("max-num-seqs", 256) >= 16 and shown["soak"]["free_bytes"] >= kept
+
+
+def test_the_context_that_the_headroom_costs_is_said_and_can_be_taken():
+    (state, _), (_, bold) = (simulated(LONG_24GB, objective="context", lossless=True, headroom=h) for h in (None, "0"))
+    said = int(headroom_text(Result(state), state.best).split("about ")[1].split()[0].replace(",", ""))
+    assert 0 < bold["best"]["context"] - state.best.context <= 1.2 * said
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_what_the_context_did_not_need_is_put_back(seed):
+    model = DENSE_8B._replace(checkpoint=DENSE_8B.checkpoint.but(max_length=65_536))
+    scenario = Scenario(RTX_4090, 1, model, "--gpu-memory-utilization 0.72", (), ("gpu-memory-utilization",))
+    state, _ = simulated(scenario, budget=1500, seed=seed, objective="context")
+    shape = state.problem.deployment.shape(state.best.settings)
+    assert state.best.context == 65_536 and shape.compiled and shape.seqs >= 16
