@@ -35,7 +35,7 @@ ON_CPU = {
     "bfloat16": "--dtype bfloat16",
     "other batch limits": "--dtype float32 --max-num-seqs 3 --max-num-batched-tokens 200",
     "other blocks": "--dtype float32 --block-size 64 --max-num-batched-tokens 512",
-    "bfloat16, other batch limits": "--dtype bfloat16 --max-num-seqs 5 --max-num-batched-tokens 333",
+    "one request at a time": "--dtype float32 --max-num-seqs 1 --max-num-batched-tokens 333",
 }
 ON_GPU = {
     "plain": "",
@@ -135,7 +135,9 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
     chosen = {n: f for n, f in launches(options.rope_theta).items() if not any(part in n for part in options.without)}
     with ThreadPoolExecutor(options.at_once) as threads:
-        report(dict(zip(chosen, threads.map(lambda each: observe(options, *each), chosen.items()), strict=True)))
+        running = {name: threads.submit(observe, options, name, flags) for name, flags in chosen.items()}
+    print(*(f"{name} failed: {each.exception()}" for name, each in running.items() if each.exception()), sep="\n")
+    report({name: each.result() for name, each in running.items() if not each.exception()})
 
 
 if __name__ == "__main__":

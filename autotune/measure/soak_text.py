@@ -13,7 +13,7 @@ from typing import Any
 from autotune.engine.endpoint import Endpoint, EndpointError, RefusedError
 from autotune.measure.exam import MOST_LOGPROBS, continue_prompt
 from autotune.measure.natural_text import PROSE
-from autotune.measure.passages import Writer
+from autotune.measure.passages import Step, Writer
 from autotune.measure.quality import is_garbled
 from autotune.measure.soak import Round, Sent
 from autotune.threads import all_at_once
@@ -78,8 +78,7 @@ class TextTraffic:
     def odd(self) -> Sent:
         """Prompts that look like a step of decoding, end at the edge of a block, or leave one token for a last step."""
         order, longest = self._order, self._context - self._answer
-        for length in sorted({1, 2, order.draft_depth + 1}):
-            self._ask_twice(length)
+        self._ask_tiny_prompts(sorted({2, order.draft_depth + 1} - {1}))
         all_at_once(self._asking(min(length, longest)) for length in (15, 16, 17, 127, 128, 129))
         if order.step < min(longest, order.reading_speed * order.seconds):
             self._asking(order.step + 1)()
@@ -141,16 +140,22 @@ class TextTraffic:
         if len(set(text.strip())) < 2 or _continues_pattern(_text_of(self._stream(prompt, self._answer))):
             raise WrongAnswerError(f"A prompt of {len(prompt):,} tokens got an empty or garbled answer: {text[:60]!r}.")
 
-    def _ask_twice(self, length: int) -> None:
-        """Send a prompt too short for the pattern. Its answer's last token must also follow when all is read anew."""
-        prompt, salt = (self._head + self._text)[:length], uuid.uuid4().hex
-        if self._order.judges_text:
-            with contextlib.suppress(RefusedError):  # Log-probabilities have a round of their own.
-                *first, last = continue_prompt(self._endpoint, prompt, 3, MOST_LOGPROBS, salt)
-                prompt += [step.token for step in first]
-                if is_garbled(continue_prompt(self._endpoint, prompt, 1, MOST_LOGPROBS, f"{salt}-again")[0], last):
+    def _ask_tiny_prompts(self, lengths: list[int]) -> None:
+        """Send prompts too short for the pattern. Each is the start of an earlier answer, and must go on like it."""
+        start = (self._head + self._text)[:1]
+
+        def ask(prompt: list[int], steps: int) -> tuple[Step, ...]:
+            return continue_prompt(self._endpoint, prompt, steps, MOST_LOGPROBS, uuid.uuid4().hex)
+
+        with contextlib.suppress(RefusedError):  # Log-probabilities have a round of their own.
+            earlier = ask(start, max(lengths) + 1) if self._order.judges_text else ()
+            for length in lengths if earlier else ():
+                first, second = ask([*start, *(step.token for step in earlier[: length - 1])], 2)
+                same_text = first.token == earlier[length - 1].token
+                if is_garbled(earlier[length - 1], first) or (same_text and is_garbled(earlier[length], second)):
                     raise WrongAnswerError(f"A prompt of {length} tokens got a garbled answer.")
-        self._asking(length, 3)()
+        for length in (1, *lengths):
+            self._asking(length, 3)()
 
     def _stream(self, prompt: list[int], tokens: int, **fields: Any) -> Any:
         self.requests += 1

@@ -34,7 +34,7 @@ def sacrifices(result: Result, trial: Trial) -> list[Sacrifice]:
 
     if result.lossy(trial) and (quality := result.quality(trial)) and (worst := quality.worst):
         found.append(Sacrifice("quality", quality.noise, worst.kl, f"quality (a KL divergence of {kl_text(worst.kl)})"))
-    theirs, ours = result.deployment.shape(reference.settings), result.deployment.shape(trial.settings)
+    theirs, ours = result.deployment.shape({}), result.deployment.shape(trial.settings)
     note("requests at once", theirs.seqs * theirs.engines, ours.seqs * ours.engines, "")
     if result.objective.scores_workload:
         note("throughput", before.throughput, after.throughput, " tok/s", _NOISE)

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 
 from autotune.engine import knobs
 from autotune.engine.knobs import Settings
+from autotune.search.changes import undone
 from autotune.search.earlier import REPAIRED_WINNER_REASON, WINNER_REASON
 from autotune.search.history import Trial, settings_key
 from autotune.search.limits import with_screening_limits
 from autotune.search.repairs import repair
 from autotune.search.search import Candidate, Search
 
+PUT_BACK_REASON = "putting back what the context may not need"
 _RECENT_TRIALS = 20
 _MOST_WINNER_BOOTS = 3
 
@@ -69,6 +71,19 @@ def repaired_winner(search: Search) -> Candidate | None:
     failed = next((t for t in history.judged() if t.failure and t.settings == boots[-1].settings), None)
     repaired = _free_repairs(search, [failed], failed.settings) if failed else []
     return next(iter(Admission(search).admit(filter(None, repaired))), None)
+
+
+def with_compiling_back(search: Search) -> Candidate | None:
+    """The leader with torch.compile again, once it has reached the longest context without. It is tried only once."""
+    problem, leader = search.problem, search.posterior.ranked[0]
+    reached = (
+        not problem.objective.scores_workload and (leader.context or 0) >= problem.deployment.checkpoint.max_length
+    )
+    if not reached or any(boot.proposal.reason == PUT_BACK_REASON for boot in search.history.boots.values()):
+        return None
+    settings = undone(search, leader.settings, [knobs.EAGER, knobs.COMPILE_MODE])
+    gains = problem.deployment.shape(settings).compiled > problem.deployment.shape(leader.settings).compiled
+    return next(iter(Admission(search).admit([settings] * gains)), None)
 
 
 def repair_of(search: Search, trial: Trial, floor: int) -> Settings | None:

@@ -246,6 +246,16 @@ class History:
         proved = {boot.confirms for boot in self.boots.values() if boot.stressed and boot.measurements}
         return {number for number in proved if number is not None and self.trials[number].status == "complete"}
 
+    def survivors(self) -> list[Trial]:
+        """The baseline, and the trials that have passed a soak."""
+        reference, safe = self.reference, self.confirmed()
+        return [trial for trial in self.trials if trial is reference or trial.number in safe]
+
+    def failed_late(self, trial: Trial) -> bool:
+        """Whether the trial served its workload, and then failed a soak or the measure of quality."""
+        boot = self.boots.get(trial.boot) if trial.failure and trial.boot is not None else None
+        return bool(boot and boot.failure and (boot.failure.traffic or (boot.quality and not boot.searches)))
+
     def failed_under_stress(self, trial: Trial) -> bool:
         """Whether a plain boot of a trial that is not safe has failed in its soak."""
         failed = (boot for boot in self.boots.values() if boot.confirms == trial.number and boot.failure)

@@ -23,7 +23,7 @@ from autotune.search.history import Outcome, Trial
 from autotune.units import format_figure
 
 _CONTEXT_SLACK = 0.02
-"""A length that vLLM fitted has no slack, and the room varies a little from boot to boot."""
+"""The share of the cache that a fitted context leaves unused, since the room varies a little from boot to boot."""
 _EQUAL_MERIT = 0.0075
 _CLASSES: dict[str, type["Objective"]] = {}
 
@@ -101,6 +101,10 @@ class Objective(Record):
     def at_equal_load(self) -> "Objective":
         """The objective for comparing launches that are sent the same requests, whatever their GPUs."""
         return self
+
+    def cache_for(self, context: int) -> int:
+        """The tokens that a cache must hold for this context to be usable."""
+        return math.ceil(context * self.streams / (1 - _CONTEXT_SLACK))
 
     def usable_length(self, capacity: float, longest: int) -> int:
         """The context to ask for, given the cache's tokens and the most that the model allows."""

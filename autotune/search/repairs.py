@@ -12,6 +12,7 @@ from autotune.engine.knobs import Settings
 from autotune.engine.spelling import can_spell
 from autotune.search.headroom import highest_share
 from autotune.search.problem import Problem
+from autotune.search.starts import USEFUL_SEQS
 
 _SAFE_SHARE = 0.95
 
@@ -107,7 +108,7 @@ class _Remedies:
         more = {knobs.SHARE: share} if problem.deployment.gpus and share > shape.share and not shape.kv_bytes else {}
         yield more | self._lean(min(shape.tokens, 2048)) | self._text_only() | fitted
         yield self._more_gpus()
-        yield self._lean(512) | ({} if problem.space.lossless else {knobs.KV_DTYPE: "fp8"})
+        yield self._lean(512, seqs=1) | ({} if problem.space.lossless else {knobs.KV_DTYPE: "fp8"})
         yield {knobs.EAGER: True}
         yield ({knobs.LENGTH: shape.length // 4} if shape.length // 4 >= max(self._floor, 256) else {})
 
@@ -128,9 +129,9 @@ class _Remedies:
             if name in ("dtype", "quantization")
         }
 
-    def _lean(self, tokens: int) -> Settings:
-        """Batch limits that take little memory: these tokens, and no more sequences than the workload sends."""
-        wanted = max(self._problem.workload.in_flight, self._problem.objective.streams)
+    def _lean(self, tokens: int, seqs: int = USEFUL_SEQS) -> Settings:
+        """Batch limits that take little memory: these tokens, and these sequences or as many as the workload sends."""
+        wanted = max(self._problem.workload.in_flight, self._problem.objective.streams, seqs)
         seqs = min(self._shape.seqs, 2 ** math.ceil(math.log2(wanted)))
         tokens = max(tokens, seqs, 256, self._facts.block_size or 0)
         return {knobs.SEQS: seqs, knobs.TOKENS: min(tokens, self._shape.tokens)}

@@ -25,11 +25,17 @@ _MEMORY_MARGIN = 1.02
 
 
 class Rules:
-    def __init__(self, problem: Problem, history: History, memory: MemoryModel) -> None:
+    """The rules of a study. With `of_soaks`, only those of late failures, for which just a soak shows what works."""
+
+    def __init__(self, problem: Problem, history: History, memory: MemoryModel, of_soaks: bool = False) -> None:
         self._problem, self._deployment, self._memory = problem, problem.deployment, memory
         self._floor = problem.objective.context_floor(history.reference)
         self._highest_share = highest_safe_share(problem, history)
-        self._working = [trial.settings for trial in history.trials if not trial.failure]
+        late = [trial for trial in history.judged() if history.failed_late(trial)]
+        self._late = Rules(problem, history, memory, of_soaks=True) if late and not of_soaks else None
+        served = history.survivors() if of_soaks else history.trials
+        self._working = [trial.settings for trial in served if not trial.failure]
+        self._needs_async = not any(trial.settings.get(knobs.ASYNC) is False for trial in late)
         self._working_shapes = {self._deployment.shape(settings) for settings in self._working[-200:]}
         self._proven = {(name, value_text(value)) for settings in self._working for name, value in settings.items()}
         self._blocks = {
@@ -41,7 +47,7 @@ class Rules:
         self._taught_by: dict[str, str] = {}
         self._innocence: dict[tuple[str, str], float] = {}
         """For each value that failed beside other new ones, the chance that it was not the cause."""
-        for trial in history.judged():
+        for trial in late if of_soaks else (trial for trial in history.judged() if trial not in late):
             if trial.failure and trial.boot is not None:
                 self._suspect(trial.settings, trial.failure)
                 self._learn(trial.settings, trial.failure, history.facts(trial))
@@ -50,6 +56,13 @@ class Rules:
             else:
                 continue
             self._taught_by = dict.fromkeys(self._learned, f"trial {trial.number}") | self._taught_by
+        if of_soaks:
+            return
+        if self._late:
+            self._learned, self._taught_by = (
+                self._late._learned | self._learned,
+                self._late._taught_by | self._taught_by,
+            )
         for boot in history.boots.values():
             lowered = boot.confirms is None and boot.retry and boot.retry.booted != boot.proposal.booted
             if boot.failure and lowered and not boot.served and boot.number not in history.excused:
@@ -69,13 +82,19 @@ class Rules:
             self._take_over(Rules(problem.but(earlier=Earlier()), problem.earlier.history, memory))
 
     def _take_over(self, earlier: "Rules") -> None:
-        """An earlier study's rule is dropped once a trial has served in spite of it."""
+        """Adopt an earlier study's rules, but for those in spite of which a trial has served."""
         served = [(settings, self._deployment.shape(settings)) for settings in self._working[-200:]]
         rules = [rule for rule in earlier._learned.values() if not any(rule(*trial) for trial in served)]
         if self._problem.earlier.failures_hold:
             self._learned["a trial of the earlier study"] = lambda *trial: any(rule(*trial) for rule in rules)
         else:
             self._doubted += rules
+
+    def would_fail_late(self, settings: Settings) -> bool:
+        """Whether settings that have served are like a launch that failed its soak or its measure of quality."""
+        if self._late is None or settings in self._late._working:
+            return False
+        return any(rule(settings, self._deployment.shape(settings)) for rule in self._late._learned.values())
 
     def allow(self, settings: Settings, shape: Shape) -> bool:
         return not self.why_not(settings, shape)
@@ -128,7 +147,7 @@ class Rules:
         return {(name, value_text(value)) for name, value in settings.items()} - self._proven
 
     def _suspect(self, settings: Settings, failure: Failure) -> None:
-        """A rule bars only the values together. Each of them alone becomes less likely to serve."""
+        """Make each new value of a failed launch less likely to serve. Its rule bars them only together."""
         if failure.suspects or failure.cause is Cause.KV_CACHE_TOO_SMALL:
             return
         new, oom = self._unproven(settings), failure.cause in OUT_OF_MEMORY
@@ -139,7 +158,7 @@ class Rules:
             self._innocence[value] = self._innocence.get(value, 1) * (1 - 1 / len(suspects))
 
     def _share_is_too_high(self, failed: Settings) -> bool:
-        """The baseline's failure alone proves nothing, since its repair lowers the batch limits too."""
+        """Whether only lower shares have served. The baseline does not count, since its repair changes more."""
         return bool(failed) and self._only_lower_served(self._deployment.shape(failed).share)
 
     def _only_lower_served(self, share: float) -> bool:
@@ -162,7 +181,7 @@ class Rules:
             self._learned["busy"] = lambda _, shape: shape.share > most
         if blamed := self._blame(settings, failure):
             # Many late deaths need asynchronous scheduling too, so the same values may still run without it.
-            if failure.traffic and failure.cause not in OUT_OF_MEMORY:
+            if failure.traffic and failure.cause not in OUT_OF_MEMORY and self._needs_async:
                 blamed |= {knobs.ASYNC: self._deployment.value(settings, knobs.ASYNC)}
             self._learned[settings_key(blamed)] = self._rule_for_values(blamed)
 
@@ -184,7 +203,7 @@ class Rules:
         return {k: v for k, v in untried.items() if not knobs.spec_of(k).is_size} or changed
 
     def _rule_for_limits(self, settings: Settings, failure: Failure, facts: Facts) -> Rule:
-        """A value that has never served may itself be the cause, so then the rule holds only beside it."""
+        """A rule against sizes like the failed ones. It holds only beside any value that has never served."""
         failed = self._deployment.shape(settings)
         unproven = failed.others.difference(*(shape.others for shape in self._working_shapes))
         rule = self._rule_for_sizes(failed, settings, failure, facts)

@@ -103,7 +103,7 @@ class Search:
         if history.reference:
             kind = Posterior if problem.objective.scores_workload else ContextPosterior
             self._posterior = self._posterior or kind(problem, workload, history, pace.slowdown == 1)
-            self._posterior.update(self.memory, [proposal.settings for proposal in pending])
+            self._posterior.update(self.memory, [proposal.settings for proposal in pending], self.rules.would_fail_late)
         return self
 
     @property

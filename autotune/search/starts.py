@@ -6,7 +6,7 @@ from autotune.engine.live_limits import Limits
 from autotune.search.problem import Problem
 
 USEFUL_SEQS = 16
-"""The requests at once that a study for the longest context keeps, unless fewer bring much more."""
+"""The requests at once that are kept when memory is freed for the cache, unless fewer bring much more."""
 
 
 def starting_points(problem: Problem, leader: Settings) -> list[Settings]:

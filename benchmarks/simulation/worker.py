@@ -21,6 +21,7 @@ from autotune.study.setup.definition import Allowance
 from autotune.study.state import Progress, State
 from autotune.study.storage.store import Store
 from autotune.study.watcher import Watcher
+from benchmarks.simulation.world import World
 
 # Seconds, from the recorded boots of the 8B model: imports, the rest of an eager boot, loading a cached
 # compilation and capturing graphs, and what a cache miss adds. FlashInfer's first build took over 150 s.
@@ -216,7 +217,9 @@ class SimulatedWorker:
         """The failure of a launch under a kind of traffic. No simulated launch has one, unless a test says so."""
 
     def _seconds_of(self, requests, prompt, output):
-        return self.world.seconds(self._config, self._facts.kv_cache_tokens, (requests, prompt, output, requests))
+        """The time of requests that are no part of the workload, which a rigged world does not change."""
+        load = requests, prompt, output, requests
+        return World.seconds(self.world, self._config, self._facts.kv_cache_tokens, load)
 
     def count_rows(self, rows, time_left):
         return Counted(lengths=[row.length for row in rows])

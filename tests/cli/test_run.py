@@ -128,7 +128,7 @@ def test_speculation_is_tried_on_natural_text_and_kept_from_breaking_tools(rig):
 
 def test_a_degenerate_baseline_is_pointed_out(rig):
     rig.fault("garbage")
-    assert "looks degenerate" in rig.run("--trials", "1").stdout
+    assert "cannot predict plain English" in rig.run("--trials", "1").stdout
 
 
 def test_a_finalist_that_crashes_on_its_plain_boot_is_not_recommended(rig):
@@ -141,7 +141,7 @@ def test_a_finalist_that_crashes_on_its_plain_boot_is_not_recommended(rig):
 
 def test_a_baseline_that_crashes_on_its_plain_boot_is_not_said_to_be_repaired(rig):
     rig.fault("crash", boots=[3])
-    assert "The baseline failed its plain boot" in rig.run(*EAGER).stdout
+    assert "The baseline failed, so no gain" in rig.run(*EAGER).stdout
 
 
 @pytest.mark.slow

@@ -70,6 +70,12 @@ def test_a_mixed_checkpoint_gets_each_formats_own_kernels_and_no_compile():
     assert not problem.deployment.compile_key({}) and problem.deployment.shape({}).prefill_graphs
 
 
+def test_the_lossy_caches_are_in_the_default_space():
+    hybrid, dense = plan().space.knobs, plan(config=AWQ).space.knobs
+    assert "float16" in hybrid["mamba-ssm-cache-dtype"].values and "mamba-ssm-cache-dtype" not in dense
+    assert "int8_per_token_head" in dense["kv-cache-dtype"].values
+
+
 def test_awq_on_two_cards_gets_integer_kernels_and_both_ways_to_split():
     listed = {name: knob.values for name, knob in plan(gpu(16), gpu(16, index=1), config=AWQ).space.knobs.items()}
     assert set(listed["linear-backend"]) == {"auto", "marlin", "humming", "triton"}
@@ -86,7 +92,6 @@ def test_awq_on_two_cards_gets_integer_kernels_and_both_ways_to_split():
         ("stream-interval", [], {"workload": "batch"}),
         ("api-server-count", [], {"concurrency": 200}),
         ("long-prefill-token-threshold", [], {"prompt_tokens": 3000, "slo": ["ttft_p99<=2s"]}),
-        ("mamba-ssm-cache-dtype", [], {"objective": "context"}),
         ("env.VLLM_WSL2_ENABLE_PIN_MEMORY", [gpu(wsl=True)], {}),
         ("kernel-config.linear_backend_per_quant.nvfp4_w4a4", [], {"config": TWO_LINEAR_FORMATS}),
     ],

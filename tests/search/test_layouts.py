@@ -31,7 +31,7 @@ def test_a_tight_cache_gains_users_and_each_loser_costs_one_probe():
     state, _ = study(SCENARIOS["tight cache"], objective="capacity", slo="ttft_p95<=500ms")
     result = Result(state)
     users, before = (int(result.figures(trial).score) for trial in (result.best, result.reference))
-    assert result.best.settings["kv-cache-dtype"] == "fp8" and users > 1.5 * before
+    assert result.best.settings["kv-cache-dtype"] in ("fp8", "int8_per_token_head") and users > 1.5 * before
     said = f"This machine serves {users} users within ttft_p95<=500ms, up from {before}."
     assert summarize(result, ROOT).headline.startswith(said)
     losers = [trial for trial in state.history.trials if trial.status == "abandoned"]

@@ -16,7 +16,7 @@ from autotune.units import GIB
 from benchmarks.simulation.scenarios import DENSE_8B, RTX_4090, SCENARIOS, Scenario, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
-from tests.rig import SMALL_LOAD
+from tests.rig import CONFIG, SMALL_LOAD
 from tests.study.test_released import restore
 from tests.study.test_winner import LONG_24GB
 
@@ -108,7 +108,7 @@ def test_a_winner_that_leaves_too_little_free_gets_a_lower_share(monkeypatch):
 def test_compare_measures_quality_and_judges_only_one_checkpoint_by_it(rig):
     rig.env["FAKE_KL"] = '{"fp8": 0.1}'
     (rig.folder / "other").mkdir()
-    (rig.folder / "other/config.json").write_text((rig.folder / "model/config.json").read_text())
+    (rig.folder / "other/config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": 30}))
     for name, words in {"a": "model --enforce-eager", "b": "model", "c": "other"}.items():
         (rig.folder / f"{name}.sh").write_text(f"vllm serve {words}" + " --kv-cache-dtype fp8" * (name != "a"))
 
@@ -153,7 +153,7 @@ def test_a_late_death_becomes_a_rule():
     state, shown = simulated(
         SCENARIOS["tight cache"], late_death=dies(lambda config: config.fp8_cache, cause=Cause.CUDA_FAULT)
     )
-    assert shown["verdict"] == "proved" and shown["best"]["settings"].get("kv-cache-dtype") != "fp8"
+    assert shown["best"]["confirmed"] and shown["best"]["settings"].get("kv-cache-dtype") != "fp8"
     assert 1 <= sum(bool(trial.failure and trial.failure.traffic) for trial in state.history.trials) <= 4
 
 

@@ -59,7 +59,7 @@ def test_a_gain_that_two_noisy_pairs_do_not_prove_is_exported_with_its_interval(
 
 
 def test_the_printed_budget_settles_an_unsure_verdict_with_confirming_boots_alone():
-    state, worker = study(1.3, 850, {"marlin": [1, 0.7, 1.2], "cutlass": [1, 1.25, 0.9]})
+    state, worker = study(1.3, 920, {"marlin": [1, 0.7, 1.2], "cutlass": [1, 1.25, 0.9]})
     verdict, boots, trials = state.progress.verdict, len(state.history.boots), len(state.history.trials)
     assert verdict.status == "inconclusive" and verdict.gain.low < 1 < verdict.gain.ratio
     assert re.search(r"autotune resume study --budget \d", text_of(state)) and "already the best" not in text_of(state)
@@ -125,8 +125,8 @@ def test_a_likely_loser_is_not_held_out_as_wanting_time():
     state = simulate_study(*pose(SCENARIO, 0), SimulatedWorker(World(SCENARIO, 0), 0), budget=3600, trials=1)
     search = Search(state.problem, state.history).update(state.search_workload, state.pace)
     with patch.object(untried, "worth_a_boot", return_value=True):
-        reasons = {left.knob: left.reason for left in untried.untried_values(search, Budget(3600, 0))}
-    assert "expected to be slower" in reasons["enforce-eager"] and "no time was left" in reasons["kv-cache-dtype"]
+        reasons = {left.values: left.reason for left in untried.untried_values(search, Budget(3600, 0))}
+    assert "expected to be slower" in reasons[True,] and "no time was left" in reasons["fp8",]
 
 
 def test_a_cache_type_is_one_change_away_whatever_the_leader_s_attention():

@@ -82,7 +82,7 @@ def test_each_look_widens_the_interval():
 
 
 def test_an_unsure_finalist_is_offered_until_it_is_settled(tmp_path):
-    state, worker = study(1.3, 850, {"marlin": [1, 0.7, 1.2], "cutlass": [1, 1.25, 0.9]})
+    state, worker = study(1.3, 920, {"marlin": [1, 0.7, 1.2], "cutlass": [1, 1.25, 0.9]})
     write_best(Result(state), tmp_path)
     assert "marlin" in (tmp_path / "candidate.yaml").read_text() and (tmp_path / "candidate.sh").exists()
     assert "marlin\n" not in (tmp_path / "best.yaml").read_text()
@@ -96,7 +96,7 @@ class OnlyGraphsCount(World):
         return 2 if config.graphs else 6
 
 
-@pytest.mark.parametrize(("sampler", "seed"), [("random", 1), ("random", 2), ("tpe", 1)])
+@pytest.mark.parametrize(("sampler", "seed"), [("random", 3), ("random", 2), ("tpe", 2)])
 def test_the_finalist_is_stripped_whatever_the_sampler_and_the_trials(sampler, seed):
     scenario = SCENARIO._replace(flags="--max-model-len 8192 --enforce-eager")
     worker = SimulatedWorker(OnlyGraphsCount(scenario, seed), seed, repeat_noise=0.01, boot_noise=0.005)

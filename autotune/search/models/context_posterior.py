@@ -43,7 +43,7 @@ class ContextPosterior(Posterior):
         """The logarithm of the context that a shape must gain. `speed` is its own over the baseline's, likewise."""
         assert self.history.reference
         own = self.features_of(self.history.reference).shape
-        halvings = max(math.log2(min(own.seqs, USEFUL_SEQS) / shape.seqs), 0)
+        halvings = max(math.log2(min(self.problem.limits({}).seqs, USEFUL_SEQS) / shape.seqs), 0)
         changes = dict(shape.others - own.others) | (
             {knobs.KV_DTYPE: shape.kv_dtype} if shape.kv_dtype != own.kv_dtype else {}
         )
@@ -79,7 +79,7 @@ class ContextPosterior(Posterior):
 
     def _chance_to_reach(self, shape: Shape, context: int) -> float:
         """The chance that a shape holds the context. Until it is seen, compiling may take no memory."""
-        tokens = context * self._objective.streams
+        tokens = self._objective.cache_for(context)
         return max(
             self.memory.chance_to_hold(shape, tokens), 0.5 * ((self.memory.capacity_at_best(shape) or 0) >= tokens)
         )

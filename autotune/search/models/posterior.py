@@ -1,7 +1,7 @@
 """The posterior: what the trials so far say about the speed of any setting, and the gain to expect from it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import variance
 from typing import NamedTuple
 
@@ -48,7 +48,8 @@ class Posterior:
         self._trials_learned_from = 0
         self.tried: set[Identity] = set()
 
-    def update(self, memory: MemoryModel, pending: Sequence[Settings] = ()) -> None:
+    def update(self, memory: MemoryModel, pending: Sequence[Settings], is_doomed: Callable[[Settings], bool]) -> None:
+        """Fit the model. A trial whose settings are doomed still teaches it about speed, but cannot lead."""
         self.memory = memory
         self._catch_up()
         usable = self._usable_trials()
@@ -59,7 +60,7 @@ class Posterior:
         self._fit(observations)
         means = self._surrogate.predict([self.features_of(trial) for trial in usable]).mean
         self._means = {trial.number: float(mean) for trial, mean in zip(usable, means, strict=True)}
-        self.ranked = sorted(usable, key=self._rank)
+        self.ranked = sorted((trial for trial in usable if not is_doomed(trial.settings)), key=self._rank)
         """The trials, best first. Those that keep the limits come before those that miss them."""
         if pending:
             # Taking a running trial's expected result as seen sends the next proposal elsewhere.

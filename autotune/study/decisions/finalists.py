@@ -142,7 +142,12 @@ def _tidiest(search: Search, budget: Budget, trial: Trial) -> Trial:
 
     def usable(settings: Settings | None) -> Trial | None:
         twin = None if settings is None else history.find(settings)
-        if twin is None or twin.status != "complete" or twin is history.reference:
+        if (
+            twin is None
+            or twin.status != "complete"
+            or twin is history.reference
+            or search.rules.would_fail_late(twin.settings)
+        ):
             return None
         no_dearer = twin.number in history.confirmed() or trial.number not in history.confirmed()
         return twin if no_dearer or twin is trial or _has_time_to_confirm(search, budget, twin) else None

@@ -7,7 +7,7 @@ from autotune.engine import knobs
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.knobs import Settings
 from autotune.execution.pool import Availability
-from autotune.search.candidates import earlier_winner, repair_of, repaired_winner
+from autotune.search.candidates import PUT_BACK_REASON, earlier_winner, repair_of, repaired_winner, with_compiling_back
 from autotune.search.earlier import REPAIRED_WINNER_REASON, WINNER_REASON
 from autotune.search.history import Proposal, settings_key
 from autotune.search.samplers.base import Sampler
@@ -32,14 +32,14 @@ class Enqueue:
 
 @dataclass(frozen=True)
 class Sample:
-    """Ask the sampler. It has a candidate that the budget admits."""
+    """The decision to ask the sampler, which has a candidate that the budget admits."""
 
     admits: Callable[[Candidate], bool]
 
 
 @dataclass(frozen=True)
 class Fail:
-    """Record a failed trial without a further boot."""
+    """The decision to record a failed trial without a further boot."""
 
     settings: Settings
     failure: Failure
@@ -113,9 +113,14 @@ def _sample_or_stop(now: Situation, sampler: Sampler, gpus: Availability) -> Enq
     def admits(candidate: Candidate) -> bool:
         return _is_hopeful(now, gpus, held, candidate) and may_boot(search, budget, held, candidate)
 
-    for winner, reason in (earlier_winner(search), WINNER_REASON), (repaired_winner(search), REPAIRED_WINNER_REASON):
-        if winner and winner.gpus <= gpus.widest and may_boot(search, budget, held, winner):
-            proposal = Proposal(settings=winner.settings, booted=winner.settings, reason=reason)
+    owed = {
+        WINNER_REASON: earlier_winner,
+        REPAIRED_WINNER_REASON: repaired_winner,
+        PUT_BACK_REASON: with_compiling_back,
+    }
+    for reason, find in owed.items():
+        if (first := find(search)) and first.gpus <= gpus.widest and may_boot(search, budget, held, first):
+            proposal = Proposal(settings=first.settings, booted=first.settings, reason=reason)
             return Enqueue(with_shortcuts(search, proposal))
     next_up = next(filter(admits, sampler.candidates()), None) if sampler.follows_model else None
     if next_up and (survey := next_survey(now, gpus, next_up)):
