@@ -1,6 +1,6 @@
 """Seeded studies under injected faults: no trial or export may be lost, no process left, no retry without end.
 
-The fake server hangs, crashes, cuts streams, loses its port and dies in the output check, whether it searches or
+The fake server hangs, crashes, cuts streams, loses its port and dies while it answers, whether it searches or
 confirms. The driver is signalled now and then. Each command that writes a file is killed as it does, or finds its disk
 full. Each finished study is resumed.
 """
@@ -188,7 +188,7 @@ class ChaosStudy:
         assert not any(boot["shared"] for boot in self.rig.boots())
         confirming = sum(bool(boot.failure) and boot.confirms is not None for boot in state.history.boots.values())
         checking = sum(boot["fault"].endswith("_check") for boot in self.rig.boots())
-        found = {"in confirmation": confirming, "in the output check": checking, "trials": len(self.kept)}
+        found = {"in confirmation": confirming, "while answering": checking, "trials": len(self.kept)}
         return self.counts + Counter(faults=self.faults(), studies=1, **found)
 
 

@@ -9,7 +9,7 @@ budget: 4h
 workload: agents
 lossless: true
 
-# With a tool parser, the output check tries tool calls too.
+# With a tool parser, the soak tries tool calls too.
 args: --max-model-len 131072 --enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes
 env:
   # One compiler for each core can exhaust the host's memory.

@@ -21,7 +21,7 @@ _NESTED = ("settings", "changes", "kernels", "capacity")
 def as_json(result: Result, folder: Path) -> dict[str, Any]:
     trials = [result.describe(trial) for trial in result.history.trials]
     summary, verdict, deployment = summarize(result, folder), result.verdict, result.deployment
-    best = result.best
+    best, lossless = result.best, result.best_lossless()
     boot_fields = {"number", "where", "gpus", "confirms", "served", "screened", "started", "boot_seconds", "seconds"}
     return {
         "objective": result.objective.name,
@@ -35,7 +35,7 @@ def as_json(result: Result, folder: Path) -> dict[str, Any]:
         "baseline": trials[0] if trials else None,
         "reference": result.reference and trials[result.reference.number],
         "best": result.best and trials[result.best.number],
-        "best_lossless": (lossless := result.best_lossless()) and trials[lossless.number],
+        "best_lossless": trials[lossless.number] if lossless and lossless is not result.reference else None,
         "candidate": result.candidate and trials[result.candidate.number],
         "finalists": [finding.model_dump(exclude={"since"}) for finding in verdict.findings] if verdict else [],
         "gain": verdict.gain.model_dump() if verdict and verdict.gain else None,
