@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 class BestLaunch:
     model: str
     args: dict[str, Any]
-    """It has every flag, by its long name."""
+    """Every flag, by its long name."""
     env: dict[str, str]
     argv: list[str]
     """The words after `vllm serve`."""
@@ -42,7 +42,7 @@ class BestLaunch:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """Each field is the key of `compare --json` with the same name."""
+    """The result of a comparison. Each field is the key of `compare --json` with the same name."""
 
     verdict: str
     ratio: float | None

@@ -24,7 +24,7 @@ from autotune.study.setup.spec import StudySpec, build_spec
 from autotune.units import format_seconds
 
 _AS_IN_A_STUDY_OF = 600
-"""Seconds: the budget by which the workload is sized."""
+"""The budget, in seconds, by which the workload is sized."""
 _CAPACITY_BUDGET, _LONG_PROBE_SHARE = 1200, 0.1
 
 
@@ -137,7 +137,7 @@ def _fitted(workload: Workload, endpoint: Endpoint, context: int, notices: list[
 
 
 def _whole_file(workload: Workload, endpoint: Endpoint, context: int, notices: list[str]) -> Workload:
-    """Each request of the file once, unless --requests says otherwise."""
+    """The workload that sends each request of the file once, unless --requests says otherwise."""
     try:
         fitted, changes = fit_rows(workload, count_rows(endpoint, workload.rows), context)
     except (EndpointError, ValueError, LookupError, TypeError) as error:

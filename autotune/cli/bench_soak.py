@@ -16,7 +16,7 @@ from autotune.measure.soak_rounds import send_round
 from autotune.measure.workload import Workload
 
 _USUAL_SEQS = 256
-"""A server does not tell its batch limit, so the full batch is vLLM's usual one."""
+"""The size of the full batch. A server does not tell its batch limit, so this is vLLM's usual one."""
 
 
 def soak_server(

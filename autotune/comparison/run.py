@@ -82,7 +82,7 @@ def _first_boot(side: Side, booter: Booter) -> None:
 
 
 def _share_calibration(pair: Pair, side: Side, recorder: Recorder) -> None:
-    """Both sides get the requests that were sized first, and B gets A's answers to be measured against."""
+    """Give this side the requests that were sized first, and give B the answers of A to be measured against."""
     own, other = side.state.calibration, (pair.a if side is pair.b else pair.b).state.calibration
     if other.workload and not own.workload:
         recorder.calibrate(workload=other.workload, seconds=other.seconds)

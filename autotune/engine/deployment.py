@@ -29,7 +29,7 @@ class Deployment(Record):
     launch: Launch
     install: Install
     gpus: tuple[Gpu, ...]
-    """All of one model; none on the CPU."""
+    """The GPUs, which are all of one model. Empty on the CPU."""
     widest: int
     """The most GPUs that one trial can have."""
     checkpoint: Checkpoint
@@ -41,7 +41,7 @@ class Deployment(Record):
     """The host has GPUs that the study does not use."""
     default_seqs: int | None = None
     default_tokens: int | None = None
-    """These two are what the first server reported, where that differs from what was expected of this card."""
+    """The default batch limits that the first server reported, where they differ from those expected of this card."""
     flashinfer_built: bool = False
     """The background build of FlashInfer's attention has ended well."""
 
@@ -88,7 +88,7 @@ class Deployment(Record):
         return knobs.spec_of(knob).default if value is None else value
 
     def shape(self, settings: Settings) -> Shape:
-        """A proposal asks for the same few hundred shapes many times, so they are remembered."""
+        """The sizes that the settings come to. They are cached, since a proposal asks for the same ones many times."""
         if (shape := self._shapes.get(key := repr(settings))) is None:
             if len(self._shapes) > _MOST_SHAPES:
                 self._shapes.clear()
@@ -184,7 +184,7 @@ class Deployment(Record):
 
     @functools.cached_property
     def _most_share(self) -> float:
-        """An extensible cache stops short of the free memory, so higher shares than this all come to the same."""
+        """The highest share that makes a difference. An extensible cache stops short of the free memory."""
         gpus = self.gpus if self.extensible_cache else ()
         return min((round((gpu.free_bytes - _EXTENSIBLE_MARGIN) / gpu.total_bytes, 3) for gpu in gpus), default=1)
 

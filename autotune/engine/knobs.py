@@ -37,7 +37,7 @@ ASYNC = "async-scheduling"
 SET_BY_THE_SEARCH = (LENGTH, GRAPH_SIZE, REPLICAS, ASYNC)
 """The knobs that a trial may set although they are not in its space."""
 UNCOMPILED: Settings = {EAGER: False, GRAPH_MODE: "FULL_DECODE_ONLY", COMPILE_MODE: 0}
-"""These settings give CUDA graphs for decoding, without torch.compile."""
+"""The settings that give CUDA graphs for decoding, without torch.compile."""
 
 
 class Setup(Protocol):
@@ -76,16 +76,16 @@ class Traffic:
 
     in_flight: int = 1
     longest_prompt: int = 0
-    """It is zero where the score does not come from serving a workload."""
+    """The longest prompt of the workload, or zero where the score does not come from serving one."""
     shows_reuse: bool = False
-    """Its prompts share as much as the user's real ones do."""
+    """Whether the workload's prompts share as much as the user's real ones do."""
     has_latency_limits: bool = False
     has_drafter: bool = False
-    """The user has brought one, in the launch or by `--draft`."""
+    """Whether the user has brought a drafter, in the launch or by `--draft`."""
 
 
 SpeedGuess = Callable[[str, Conditions], float]
-"""It takes a value as text, and gives the logarithm of the speed against the default's."""
+"""A function from a value, as text, to the logarithm of its speed against the default's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,44 +95,44 @@ class KnobSpec:
     default: Any = None
     """vLLM's own value, where that is a constant."""
     check: Callable[[Any], Any] = lambda value: value
-    """It gives a typed value as the tuner computes with it, or raises ValueError with the fix."""
+    """A function that gives a typed value as the tuner computes with it, or raises ValueError with the fix."""
     spell: Callable[[Any, Setup], Settings] | None = None
-    """It gives the flags and variables that mean a value to this install, where that is not just the flag."""
+    """A function from a value to the flags and variables that mean it, where that is not just the flag."""
     omits_default: bool = False
-    """The default is spelled by leaving the flag out."""
+    """Whether the default is spelled by leaving the flag out."""
     other_spellings: tuple[str, ...] = ()
-    """A launch may set it by these too, and vLLM refuses two of them together."""
+    """Other flags that set it. vLLM refuses two of them together."""
 
     why_not: Callable[[Setup], str] = lambda _: ""
     why_not_by_default: Callable[[Setup], str] = lambda _: ""
-    """It keeps the knob out of a built-in space, and lets a user ask for it."""
+    """The reason to keep the knob out of a built-in space on this machine. A user may still ask for it."""
     why_not_for: Callable[[Traffic], str] = lambda _: ""
-    """It does the same, by the traffic."""
+    """The reason to keep the knob out of a built-in space for this traffic."""
     why_not_value: Callable[[Any, Setup], str] = lambda *_: ""
     is_lossy: Callable[[Any, Setup], bool] = lambda *_: False
-    """It tells whether a value gives up precision that the launch has."""
+    """Whether a value gives up precision that the launch has."""
 
     live: bool = False
-    """A running server takes a lower value, so trying that needs no boot."""
+    """Whether a running server takes a lower value, so that trying it needs no boot."""
     compiles: bool = True
-    """A new value misses vLLM's compile cache."""
+    """Whether a new value misses vLLM's compile cache."""
     may_fail: bool = True
-    """A value that has never served may crash or answer wrongly, for a reason other than memory."""
+    """Whether a value that has never served may crash or answer wrongly, for a reason other than memory."""
 
     is_size: bool = False
-    """It chooses how much, and not which code runs. It acts on speed and memory through `Shape` alone."""
+    """Whether it chooses an amount, and not which code runs. It then acts on speed and memory through `Shape` alone."""
     in_shape: bool = False
-    """`Shape` holds all that it does to memory."""
+    """Whether `Shape` holds all that it does to memory."""
     memory: Callable[[str], float] = lambda _: 0
-    """It gives the bytes that a value, as text, takes on each GPU beyond the default."""
+    """The bytes that a value, as text, takes on each GPU beyond the default."""
     speed: tuple[SpeedGuess, ...] = ()
-    """Knobs that name the same function share what is learned about its size."""
+    """The guesses at what a value does to speed. Knobs with the same function share what is learned about it."""
     spread: float = priors.OTHER_KNOB_SPREAD
-    """A value may move the speed by so much beyond those guesses."""
+    """How far a value may move the speed beyond those guesses."""
     helps_host: bool = False
-    """It saves the host's time alone, and so brings little where the GPU is the limit."""
+    """Whether it saves only the host's time, and so brings little where the GPU is the limit."""
     family: str = ""
-    """It chooses the kernels of this family, so the survey can time its values on a slice."""
+    """The family of kernels that it chooses, if any. The survey can then time its values on a slice."""
 
 
 def spec_of(name: str) -> KnobSpec:
@@ -279,7 +279,7 @@ def _why_not_count(setting: Settings, deployment: Setup) -> str:
 
 
 def _pipeline_speed(stages: str, on: Conditions) -> float:
-    """One request passes through the stages in turn, so only a batch gains from them."""
+    """The guessed gain of a pipeline. One request passes through the stages in turn, so only a batch gains."""
     count = int(stages)
     return priors.PIPELINE_SCALING * math.log(count) * (on.batch >= 2 * count)
 

@@ -64,7 +64,7 @@ _NOT_CHOSEN = re.compile("(?i)unquantized$|GDN|MAMBA|LINEAR_ATTN|SHORT_CONV|KDA"
 _PLAIN_TORCH = re.compile(
     r"unquantized|torch/(?:nn|cuda|utils)/|torch\.(?:zeros|empty|full|ones|arange|matmul)|init_device"
 )
-"""In the last frame of a traceback, these show that PyTorch itself has no code for the GPU."""
+"""The signs, in the last frame of a traceback, that PyTorch itself has no code for the GPU."""
 _DEATHS = ["EngineCore encountered a", "died unexpectedly", "failed to start", "initialization failed"]
 
 
@@ -77,7 +77,7 @@ class LogReading(Record):
 
 
 def read_log(log: str | TextIO) -> LogReading:
-    """In a log of several runs the last one counts, unless it was cut off before it served or failed."""
+    """Read a log. Of several runs the last one counts, unless it was cut off before it served or failed."""
     reader = _Reader()
     for chunk in _chunks(io.StringIO(log, newline=None) if isinstance(log, str) else log):
         reader.feed(chunk)

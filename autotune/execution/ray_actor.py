@@ -44,7 +44,7 @@ class WorkerActor:
         self._worker = LocalWorker(install, secrets, patience)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """An expected error is returned rather than raised, since Ray would wrap it."""
+        """Call a method of the worker. An expected error is returned rather than raised, since Ray would wrap it."""
         try:
             return (probe_host if method == "probe" else getattr(self._worker, method))(*arguments)
         except (TrialFailedError, OutOfTimeError, InputError) as error:

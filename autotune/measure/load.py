@@ -60,7 +60,7 @@ class LoadClient:
         tick: Callable[[], None] = lambda: None,
         once: bool = False,
     ) -> Measurement:
-        """`patience` is how long the server may send nothing. `tick` may raise to stop the measurement.
+        """Send a load. `patience` is how long the server may send nothing, and `tick` may raise to stop it.
 
         Several endpoints are replicas, which take the requests in turn. Unless `once`, a load that kept the client
         busy is sent again from more processes.

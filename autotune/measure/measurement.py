@@ -10,9 +10,9 @@ from autotune.measure.workload import Workload
 from autotune.record import Record
 
 _SURE = 3
-"""A rise counts from so many standard errors."""
+"""The number of standard errors from which a rise counts."""
 _LEAST_GROWTH, _LEAST_RISE = 0.03, 0.2
-"""It must also be this share of the time that has passed, and this share of the latency."""
+"""The least rise that counts, as a share of the time that has passed and as a share of the latency."""
 
 
 class Share(Record):
@@ -58,7 +58,7 @@ class Tally(BaseModel):
 
 
 class Latency(Record):
-    """Milliseconds."""
+    """The mean and the percentiles of a latency, in milliseconds."""
 
     mean: float = 0
     p50: float = 0
@@ -80,7 +80,7 @@ class Probe(Record):
     load: float
     """Users, or requests a second."""
     ratio: float
-    """It is the worst latency over its limit, and above 1 where the load is too much."""
+    """The worst latency over its limit, which is above 1 where the load is too much."""
     queue_grows: bool = False
     requests: int
     requests_per_second: float
@@ -102,13 +102,13 @@ class Capacity(Record):
     value: float
     """The highest load that kept the limits, or zero."""
     estimate: float
-    """Here the curve crosses them."""
+    """The load at which the curve crosses the limits."""
     low: float
     high: float | None
-    """The capacity lies between these two, allowing for noise. Without `high`, no load was found to be too much."""
+    """The bounds of the capacity, allowing for noise. Without `high`, no load was found to be too much."""
     curve: tuple[Probe, ...]
     limited_by: Literal["time", "client", "load", "server", "signal"] | None = None
-    """The search ended for this reason, before it had found the server's own limit."""
+    """Why the search ended before it had found the server's own limit, if it did."""
 
     def times(self, factor: float) -> "Capacity":
         """The capacity of so many such servers. The curve stays that of one."""
@@ -121,7 +121,7 @@ class Capacity(Record):
 class Measurement(Record):
     seconds: float
     output_tokens_per_second: float
-    """For an abandoned measurement, this is an estimate from the chunks that had arrived."""
+    """The throughput. That of an abandoned measurement is estimated from the chunks that had arrived."""
     ttft_ms: Latency = Latency()
     tpot_ms: Latency = Latency()
     e2e_ms: Latency = Latency()
@@ -133,14 +133,14 @@ class Measurement(Record):
     abandoned: bool = False
     stalled: bool = False
     built_kernels: bool = Field(default=False, exclude=True)
-    """The server stopped to build a Triton kernel during this load."""
+    """Whether the server stopped to build a Triton kernel during this load."""
 
     queue_growth: float = 0
     """The seconds by which the latency rose for each second of a load with a ramp, where that was beyond chance."""
     servers: int = 1
-    """So many replicas shared the load."""
+    """The number of replicas that shared the load."""
     capacity: Capacity | None = None
-    """It is set where this was the last load that a search for the capacity found to keep the limits."""
+    """The result of a search for the capacity, if this was the last load that it found to keep the limits."""
 
     client_processes: int = 1
     client_cpu: float = 0
@@ -204,7 +204,7 @@ class Measurement(Record):
 
 
 def _queue_growth(tallies: Sequence[Tally]) -> float:
-    """It compares the first third of the requests with the last. Their own lengths scatter the latencies."""
+    """How fast the latency rises from the first third of the requests to the last. Zero if chance explains it."""
     timed = np.array(sorted(pair for tally in tallies for pair in zip(tally.sent, tally.e2e, strict=True)))
     if (third := len(timed) // 3) < 3:
         return 0

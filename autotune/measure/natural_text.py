@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 
 PROSE = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
 _LETTERS_A_TOKEN = 12
-"""This gives about three times the tokens of the longest prompt, so that prompts start at different places."""
+"""The letters of text for each token of the longest prompt. A third would do, but prompts start at different places."""
 
 
 def natural_texts(longest_prompt: int) -> list[str]:

@@ -14,7 +14,7 @@ _SPECIAL_AT_THE_END = 0.03
 
 
 def request_body(workload: Workload, texts: list[list[int]], seed: int, number: int) -> dict[str, Any]:
-    """Lengths depend on the number alone, so all trials do the same work. The seed keeps their caches apart.
+    """The body of a request. Its lengths depend on its number alone, and the seed keeps the trials' caches apart.
 
     `texts` are the natural texts as tokens, if the workload needs them.
     """

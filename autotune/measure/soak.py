@@ -132,7 +132,7 @@ class _Soaking:
         return self._soak.but(seconds=self._elapsed(), unreached=self._soak.unreached | why)
 
     def _schedule(self, kinds: list[Kind]) -> Iterator[Kind]:
-        """Each kind once, all in turn until the time is up, and then those that still take more memory each time."""
+        """The kinds to send: each once, all in turn until the time is up, then those that keep taking memory."""
         yield from kinds
         yield from itertools.takewhile(lambda _: self._elapsed() < self._plan.least_seconds, itertools.cycle(kinds))
         for kind in kinds:

@@ -46,7 +46,7 @@ def send_round(endpoint: Endpoint, order: Round) -> Sent:
 
 
 class _Features:
-    """Each of its kinds returns whether the answer could be judged, and raises WrongAnswerError if it was wrong."""
+    """The rounds that use a feature. Each returns whether its answer could be judged, or raises WrongAnswerError."""
 
     def __init__(self, endpoint: Endpoint, order: Round, text: TextTraffic) -> None:
         self._endpoint, self._order, self._text = endpoint, order, text
@@ -61,7 +61,7 @@ class _Features:
             return Sent(handling="refused", evidence=str(error), unreached="the server refuses them")
 
     def tools(self) -> bool:
-        """Two turns, since speculation has been seen to break only the later one."""
+        """Ask for a tool call in two turns, since speculation has been seen to break only the later one."""
         messages: list[dict[str, Any]] = []
         for number, city in enumerate(("Oslo", "Lima")):
             messages.append({"role": "user", "content": f"What is the weather in {city}? Use the tool."})

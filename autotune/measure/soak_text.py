@@ -19,7 +19,7 @@ from autotune.measure.soak import Round, Sent
 from autotune.threads import all_at_once
 
 _PATTERN, _EXPECTED = "\n" + " red green blue yellow black white" * 4 + " red green", "blueyellow"
-"""A prompt ends in this pattern, which any working model continues, so that a garbled answer shows."""
+"""The end of a prompt, and how any working model continues it. A garbled answer does not."""
 _ANSWER = 12
 _TURNS, USUAL_CONVERSATION, SLOWEST_CONVERSATION = 6, 32_768, 4
 """A conversation reaches this length in so many turns, unless that takes this many times a round's seconds."""

@@ -50,21 +50,21 @@ class Workload(Record):
     rate: float | None = None
     """Requests a second, arriving whatever the server does. Without it the loop is closed."""
     replays: bool = False
-    """They arrive at the rows' own times, and not at random."""
+    """Whether the requests arrive at the rows' own times, and not at random."""
     ramp: int = 0
-    """So many requests go first, and are not timed. Such a load stays on until the last timed one is answered."""
+    """The number of untimed requests that go first. Such a load stays on until the last timed one is answered."""
     shared_prefix: float = 0
     """The part of the shortest prompt that all requests have in common."""
     natural: bool = False
-    """Real text, with answers that end when the model ends them. Otherwise random tokens, in exact counts."""
+    """Whether it is real text, with answers that the model ends. If not, it is random tokens in exact counts."""
     sampled: bool = False
-    """Requests use top-p sampling, which takes more memory than greedy decoding."""
+    """Whether requests use top-p sampling, which takes more memory than greedy decoding."""
     rows: tuple[Row, ...] = ()
     vocabulary: int = 30_000
     adjustable: tuple[Literal["prompt", "output", "requests"], ...] = ()
     """What the user gave no number for, until the workload has been sized."""
     named: bool = False
-    """The user chose the lengths, by a preset or a number. Otherwise they may be chosen to suit the machine."""
+    """Whether the user chose the lengths, by a preset or a number. Otherwise they may be chosen to suit the machine."""
     file_rows: int = 0
     """The requests in the user's file, of which `rows` may be a sample."""
 
@@ -93,7 +93,7 @@ class Workload(Record):
 
     @property
     def may_reuse(self) -> bool:
-        """Its prompts may begin alike, and so hit the prefix cache."""
+        """Whether its prompts may begin alike, and so hit the prefix cache."""
         return bool(self.shared_prefix) or any(row.body or row.blocks for row in self.rows)
 
     @property
@@ -114,7 +114,7 @@ class Workload(Record):
         return self.but(rate=None, replays=False, requests=requests)
 
     def largest_step(self, seqs: int) -> int:
-        """With so many requests, no step can hold more tokens than this, so all larger budgets are alike."""
+        """The most tokens that a step can hold with this many requests. All larger budgets are alike."""
         return 1 << (seqs * self.prompt_tokens.high - 1).bit_length()
 
     def single_stream(self, requests: int = 1) -> "Workload":
@@ -131,7 +131,7 @@ class Workload(Record):
         )
 
     def burst(self, requests: int, prompt: int, output: int) -> "Workload":
-        """This workload sends so many requests of random tokens, all at once."""
+        """A workload that sends this many requests of random tokens, all at once."""
         return Workload(
             prompt_tokens=Span(prompt, prompt),
             output_tokens=Span(output, output),
@@ -172,7 +172,7 @@ class Workload(Record):
         )
 
     def wave(self, requests: int, share: float) -> "Workload":
-        """So many requests at once, of the mean lengths times this share. They keep their kind of text."""
+        """A workload of this many requests at once, with this share of the mean lengths and the same kind of text."""
         prompt, output = (Span(*[max(round(mean), 2)] * 2) for mean in (self.mean_prompt, self.mean_output))
         lengths = {"prompt_tokens": prompt.scaled(share, 16), "output_tokens": output.scaled(share, 8)}
         return self.burst(requests, 1, 1).but(**lengths, shared_prefix=self.shared_prefix, natural=self.natural)

@@ -54,7 +54,7 @@ def percentile_doubts(statistics: Iterable[str], workload: Workload) -> list[str
 
 
 def workload_doubts(state: State) -> list[str]:
-    """Where the study did not send quite what the user asked for."""
+    """Warnings that the study did not send quite what the user asked for."""
     asked, sent, shortened = state.problem.workload, state.calibration.workload, state.calibration.shortened
     if sent is None or not state.problem.objective.scores_workload:
         return []

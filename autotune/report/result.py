@@ -164,7 +164,7 @@ class Result:
         return next((trial for trial in trials if trial.status == "complete" and not self.lossy(trial)), None)
 
     def lossless_export(self) -> Trial | None:
-        """That launch if it is fit for production: it is safe, or it is the user's own."""
+        """The best lossless launch, if it is fit for production: it is safe, or it is the user's own."""
         trial = self.best_lossless()
         return trial if trial and (trial.number in self.confirmed or not trial.settings) else None
 

@@ -27,7 +27,7 @@ def sacrifices(result: Result, trial: Trial) -> list[Sacrifice]:
     before, after, found = result.figures(reference), result.figures(trial), []
 
     def note(what: str, old: float | None, new: float | None, unit: str, worse_by: float = 1) -> None:
-        """`worse_by` is the ratio of old to new from which it counts. It is below 1 where less is better."""
+        """List a figure if it is worse. `worse_by` is the least ratio of old to new, below 1 where less is better."""
         if old and new and (old > new * worse_by if worse_by >= 1 else old < new * worse_by):
             shown = (f"{figure:,}" if isinstance(figure, int) else format_figure(figure) for figure in (old, new))
             found.append(Sacrifice(what, old, new, f"{what} ({' to '.join(shown)}{unit})"))

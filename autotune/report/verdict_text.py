@@ -100,7 +100,7 @@ def _finding_text(finding: Finding) -> str:
 
 
 def _chance(gain: Gain) -> str:
-    """Rounded down, so that 89.6% does not read as the 90% of `likely`."""
+    """The chance as a percentage. It is rounded down, so that it never reads as `likely` when it is not."""
     return f"{min(math.floor(100 * gain.chance), 99)}%"
 
 

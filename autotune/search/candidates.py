@@ -96,7 +96,7 @@ def recent_repairs(search: Search, leader: Settings) -> list[Settings]:
 
 
 def _free_repairs(search: Search, trials: Iterable[Trial], leader: Settings) -> list[Settings]:
-    """Once a launch works, a repair may not leave the space, but for the context that it gives up."""
+    """The repairs of these trials that stay within the space, but for the context that they give up."""
     floor = search.problem.objective.context_floor(search.history.reference)
     repaired = (repair_of(search, trial, floor) for trial in trials if trial.failure)
     return [settings for settings in repaired if settings is not None and is_free_move(search, leader, settings)]

@@ -14,7 +14,7 @@ REPAIRED_WINNER_REASON = "the earlier study's winner, repaired"
 
 
 class Earlier(Record):
-    """All its settings are changes to the present launch."""
+    """What an earlier study has to offer. All its settings are changes to the present launch."""
 
     changes: tuple[str, ...] = ()
     """What differs between the two studies, in words."""

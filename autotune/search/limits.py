@@ -12,7 +12,7 @@ from autotune.search.models.costs import Seconds
 from autotune.search.search import Candidate, Search
 
 _MOST_VALUES = 16
-"""A batch limit with more values is sampled, so that a proposal stays quick."""
+"""The most values of a batch limit that are weighed. More are sampled, so that a proposal stays quick."""
 _CACHE_TO_SPARE = 0.95
 """Higher limits may leave no less than this of a cache that the load fills."""
 _USUAL_STEP = 8192

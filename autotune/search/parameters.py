@@ -57,7 +57,7 @@ def numbers_of(knob: Knob) -> list[Any]:
 
 
 def state_of(trial: Trial) -> TrialState:
-    """A crash is PRUNED and not FAIL, since Optuna's samplers learn nothing from FAIL."""
+    """A trial's state in Optuna. A crash is PRUNED and not FAIL, since samplers learn nothing from FAIL."""
     return TrialState.PRUNED if trial.score is None else TrialState.COMPLETE
 
 

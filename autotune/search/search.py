@@ -257,7 +257,7 @@ class Search:
         return bool(accepted) and most < NEGLIGIBLE_GAIN and not stays
 
     def _may_keep_limit(self, settings: Settings) -> bool:
-        """While no trial keeps the context or the headroom, a setting that may is worth a boot at any speed."""
+        """Whether the settings may keep the context or the headroom that no trial does. That is worth any boot."""
         leader = self.posterior.ranked[0]
         if not leader.miss:
             return False

@@ -13,6 +13,7 @@ from optuna.trial import TrialState
 
 import autotune
 from autotune.search.samplers.choice import SAMPLERS
+from autotune.study.storage.store import Store
 from benchmarks.simulation.scenarios import SCENARIOS, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
@@ -102,3 +103,12 @@ def test_optuna_dashboard_shows_a_finished_study(tmp_path):
     assert sum(trial["state"] != "Fail" for trial in study["trials"]) == len(state.history.trials)
     assert (kinds["max-num-seqs"], kinds["kv-cache-dtype"]) == ("IntDistribution", "CategoricalDistribution")
     assert "max-num-seqs" in {item["name"] for item in importances["param_importances"][0]}
+
+
+@pytest.mark.slow
+def test_optunas_parameters_follow_the_defaults_that_the_first_server_reported(rig):
+    rig.env["FAKE_GPU_GIB"] = "80"  # vLLM would take 1,024 seqs on such a card, and the fake takes 256.
+    rig.run("--trials", "3", "--pin", "max-num-batched-tokens", "--concurrency", "1", "--", "--enforce-eager")
+    later = Store.open(rig.folder / "study").optuna.trials[1:]
+    unchanged = [trial for trial in later if "max-num-seqs" not in trial.user_attrs["trial"]["settings"]]
+    assert unchanged and all(trial.params["max-num-seqs"] == 256 for trial in unchanged)

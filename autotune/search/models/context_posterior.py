@@ -27,7 +27,7 @@ _PRICE_OF_SPEED, _FREE_SLOWDOWN = 0.15, 0.1
 
 
 class ContextPosterior(Posterior):
-    """It ranks by the context less the price of what a setting gives up, so that each sacrifice must pay."""
+    """The posterior that ranks by the context, less the price of what a setting gives up."""
 
     def _merit(self, trial: Trial) -> float:
         return self._objective.merit(trial) - self._price_of(trial)

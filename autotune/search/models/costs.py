@@ -24,7 +24,7 @@ from autotune.units import GIB
 
 _MOST_REPEATS = 4
 STRESS_SECONDS = 20
-"""A full batch forms in its first steps, so the stress is not served to its end on a slow server."""
+"""The most time for the full batch. It forms in its first steps, so a slow server need not finish it."""
 
 _MOST_RESCALING = 1.5
 """A first boot that is slower than that is slow for its weights or its cold caches."""
@@ -69,7 +69,7 @@ class Pace:
     """How long a study's measurements last."""
 
     load: float = 5
-    """Seconds for one on the baseline, as sizing expects it."""
+    """The seconds of one measurement on the baseline, as sizing expects them."""
     slowdown: float = 1
     """How many times longer one of the confirmation takes, where the search has shortened the lengths."""
     repeat_seconds: float = 12
@@ -270,7 +270,7 @@ class Costs:
         return self._stress + self.long_prompt(context) + self._around
 
     def long_prompt(self, context: int) -> Seconds:
-        """From the longest prompt that has been timed. The further that is from this one, the wider the estimate."""
+        """The time of a prompt of this length, from the nearest that was timed. The further that is, the wider."""
         tokens, reference = context * self._problem.objective.streams, self._history.reference
         if not tokens or reference is None:
             return Seconds()

@@ -115,7 +115,7 @@ class Encoder:
         return len(self._automatic) + len(self._blocks) > before
 
     def learn_crowding(self, trial: Trial, capacity: int | None) -> bool:
-        """From a full cache, how many requests really fit it. True if that changes the picture."""
+        """Learn from a full cache how many requests really fit it. Returns whether that changes the picture."""
         full = [load.peak_running for load in trial.measurements if load.peak_cache_use > 0.9 and load.peak_running]
         if not full or not capacity:
             return False
@@ -208,7 +208,7 @@ class Encoder:
         return DraftTerms(*(term * (1 - reading) for term in terms))
 
     def _cache_per_request(self, shape: Shape) -> float:
-        """In a hybrid model each group of recurrent layers takes a block too, and one more for each token drafted."""
+        """The cache's tokens that a request takes. A hybrid's recurrent layers take blocks too, more with drafts."""
         checkpoint = self._deployment.checkpoint
         if not self._blocks or not checkpoint.full_layers:
             return self._request_tokens

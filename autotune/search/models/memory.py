@@ -58,7 +58,7 @@ class MemoryModel:
         return self._predicted[shape]
 
     def capacity_at_best(self, shape: Shape) -> float | None:
-        """If compiling takes no memory: its result may be cached, and not every release is known to need any.
+        """The capacity if compiling takes no memory: it may be cached, and not every release needs any.
 
         None if nothing is known, as when every boot so far had a setting that this shape lacks.
         """
@@ -185,7 +185,7 @@ class MemoryModel:
         return facts.graph_reserved_gib or (self._deployment.extensible_cache and facts.graph_gib) or 0
 
     def _reserves_graphs(self) -> bool:
-        """Some model runners capture graphs outside the memory share."""
+        """Whether graphs take memory from the cache. Some model runners capture them outside the memory share."""
         with_graphs = [anchor for anchor in self._anchors if anchor.shape.decode_graphs]
         return any(self._graph_gib(anchor.facts) for anchor in with_graphs) or not with_graphs
 

@@ -15,7 +15,7 @@ _CACHE_MARGIN = 1.3
 
 
 class SliceBytes(NamedTuple):
-    """Both are for each GPU."""
+    """The memory that a slice takes on each GPU: its cache, and all of it."""
 
     cache: int
     whole: float

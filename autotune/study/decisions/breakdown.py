@@ -36,7 +36,7 @@ def alike_failures(history: History, since: int, other_gpus: bool) -> list[Boot]
 
 
 def control_for(history: History, failures: list[Boot]) -> Proposal | None:
-    """After several boots have failed alike, a boot of the baseline. If that fails too, they were not to blame."""
+    """A boot of the baseline, after several boots have failed alike. If it fails too, they were not to blame."""
     reference = history.reference or next(iter(history.overruled.values()), None)
     if reference is None or len(failures) < _ALIKE_BEFORE_CONTROL or any(boot.proposal.checks for boot in failures):
         return None
@@ -49,7 +49,7 @@ def control_for(history: History, failures: list[Boot]) -> Proposal | None:
 
 
 def is_hopeless(failures: list[Boot]) -> bool:
-    """For a study in which nothing has served."""
+    """Whether a study in which nothing has served should stop, since its boots fail alike with no known cure."""
     last = failures[-1].failure if failures else None
     return len(failures) >= _ALIKE_BEFORE_STOPPING and last is not None and last.cause in _WITHOUT_KNOWN_CURE
 

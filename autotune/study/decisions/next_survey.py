@@ -74,7 +74,7 @@ def _seconds(search: Search, proposal: Proposal) -> float:
 
 
 def waits_for_survey(now: Situation) -> bool:
-    """Until it ends, other GPUs would boot blindly. They do not wait for a build."""
+    """Whether other GPUs should wait for a running survey. They do, unless it waits for a build itself."""
     return any(p.slices and not builds_flashinfer(now.search, p) for p in now.running)
 
 

@@ -99,7 +99,7 @@ def beats_next_boot(now: Situation, boot: Boot, option: Candidate, rate: float) 
 
 
 def limits_to_set(problem: Problem, settings: Settings, boot: Boot, started_with: Limits) -> Limits:
-    """Where the settings leave a limit as it was booted, the scheduler knows its value best."""
+    """The batch limits to give the scheduler. One that the settings leave as booted keeps the scheduler's own value."""
     each = zip(problem.limits(settings), problem.limits(boot.proposal.booted), started_with, strict=True)
     return Limits(*(real if wanted == booted else min(wanted, real) for wanted, booted, real in each))
 

@@ -11,7 +11,7 @@ from autotune.study.state import State
 from autotune.study.verdict import Finding, Verdict, is_open, name_winner
 
 _OPEN_GAIN = 0.015
-"""While an untried setting is expected to gain this much, the baseline is not called the best."""
+"""The expected gain of an untried setting from which the baseline is not called the best."""
 _MARGIN = 1.15
 
 

@@ -74,7 +74,7 @@ def names_cards(launch: Launch) -> bool:
 
 
 def with_enough_gpus(launch: Launch, needed: Sequence[Gpu]) -> Launch:
-    """Where the launch names fewer GPUs than a trial needs, it is given these instead."""
+    """The launch with these GPUs, if it names fewer than a trial needs."""
 
     def too_few(named: str) -> bool:
         count = counted_gpus(named) or named.count(",") + 1

@@ -40,7 +40,7 @@ class Store:
 
     @classmethod
     def create(cls, folder: Path | None, state: State, fingerprint: str = "") -> "Store":
-        """Without a folder the study is kept in memory."""
+        """Create a study's store. Without a folder it is kept in memory."""
         with writing(folder):
             storage = storage_url(folder / DATABASE, "rwc") if folder else None
             if folder:
