@@ -76,7 +76,7 @@ def observe(options, name, flags):
         if options.soak and not name.startswith("damaged"):
             first = Round(context=context, capacity=endpoint.cache_tokens(), seconds=options.seconds)
             soak = run_soak(
-                Plan(first=first, features=[Kind.STRUCTURED, Kind.LOGPROBS], least_seconds=options.soak),
+                Plan(first=first, kinds=set(Kind) - {Kind.TOOLS, Kind.IMAGES}, least_seconds=options.soak),
                 lambda order: send_round(endpoint, order).but(free_bytes=read_gpus(gpus).free_bytes),
                 time.monotonic,
             )

@@ -6,7 +6,7 @@ import time
 
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.endpoint import Endpoint, EndpointError
-from autotune.measure.soak import FEATURES, Plan, Round, Sent, run_soak
+from autotune.measure.soak import Plan, Round, Sent, run_soak
 from autotune.measure.soak_rounds import send_round
 
 
@@ -29,4 +29,4 @@ def soak(rig, endpoint, baseline=None, **sizes):
         return sent.but(free_bytes=int((rig.folder / "state/free-0").readlink().name))
 
     first = Round(context=endpoint.models[endpoint.model], capacity=endpoint.cache_tokens(), seconds=60, **sizes)
-    return run_soak(Plan(first=first, features=FEATURES, baseline=baseline), send, time.monotonic)
+    return run_soak(Plan(first=first, baseline=baseline), send, time.monotonic)

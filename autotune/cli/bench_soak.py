@@ -11,7 +11,7 @@ from autotune.launch.secrets import redact
 from autotune.measure.exam import Exam, take_exam
 from autotune.measure.measurement import Measurement
 from autotune.measure.quality import why_garbled
-from autotune.measure.soak import FEATURES, Plan, Round, Sent, Soak, run_soak
+from autotune.measure.soak import Plan, Round, Sent, Soak, run_soak
 from autotune.measure.soak_rounds import send_round
 from autotune.measure.workload import Workload
 
@@ -56,5 +56,5 @@ def soak_server(
         seconds=seconds / 3,
         judges_text=makes_sense,
     )
-    plan = Plan(first=first, features=FEATURES, least_seconds=seconds, most_seconds=seconds)
+    plan = Plan(first=first, least_seconds=seconds, most_seconds=seconds)
     return run_soak(plan, send_told, time.monotonic)

@@ -26,7 +26,7 @@ class Answers(Record):
     """A server's replies to an exam."""
 
     tokenizer: Tokens = ()
-    """The tokens of a fixed sentence. Servers that agree in them can be asked the same questions."""
+    """The first token of a chat, and those of a fixed text. Servers that agree in them can share questions."""
     passages: tuple[Passage, ...] = ()
     repeats: tuple[Passage, ...] = ()
     """The first questions of each passage, answered again in smaller batches."""
@@ -80,7 +80,7 @@ class _Sitting:
         """What the fewest questions of the latest passage took, for each token of its depth."""
 
     def run(self) -> Answers:
-        exam, tokenizer = self._exam, tuple(self._writer.tokens(PROSE[:400]))
+        exam, tokenizer = self._exam, (*self._writer.head[:1], *self._writer.tokens(PROSE[:400]))
         given = [p for p in exam.like.passages if p.depth <= exam.context and exam.like.tokenizer == tokenizer]
         near, *others = given if given and given[0].kind == "near" else [self._writer.near(exam.context)]
         if not exam.depth:

@@ -117,13 +117,14 @@ def why_diverged(quality: Quality, max_kl: float, lossy: bool, only_if_sure: boo
 
     def loss(part: Divergence) -> float:
         # The user's requests have no real text after them, so the passages that diverge too must speak for them.
-        speaking = [part] if part.loss is not None else filter(exceeds, quality.divergences)
+        speaking = [part] if part.loss is not None else [p for p in quality.divergences if p.kl > part.kl / 4]
         known = (p.loss - p.loss_margin * only_if_sure for p in speaking if p.loss is not None)
         return math.inf if lossy else max(known, default=math.inf)
 
     for part in quality.divergences:
         where = "on your requests" if part.kind == "own" else f"at a depth of {part.depth:,} tokens"
-        if part.garbled and not loss(part) < -max_kl:
+        # A large loss that the user allows may well turn one token in a hundred.
+        if part.garbled > (max_kl > DEFAULT_MAX_KL) * part.tokens / 100 and not loss(part) < -max_kl:
             return f"Its answers are garbled {where}: {part.garbled} of {part.tokens} tokens are unlike the baseline's."
         # Damage costs real text as many nats as the KL, and a change for neither better nor worse costs none.
         if exceeds(part) and not loss(part) < max_kl / 2:

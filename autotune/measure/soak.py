@@ -36,6 +36,13 @@ FEATURES = (Kind.TOOLS, Kind.STRUCTURED, Kind.IMAGES, Kind.LOGPROBS)
 Handling = Literal["refused", "wrong", "unsure", "right"]
 """What a server that lives made of a round. It is `unsure` if the answer ran out of tokens too soon to be judged."""
 
+_UNJUDGED: dict[Handling, str] = {
+    "refused": "the server refuses them",
+    "wrong": "the answer was wrong, as the baseline's may be",
+    "unsure": "the answer ran out of tokens, so only survival was judged",
+    "right": "",
+}
+
 
 class Round(Record):
     """One kind of traffic, sent once, with what must be known of the server to size it."""
@@ -92,10 +99,10 @@ class Plan(Record):
     """What to send in a soak, and for how long."""
 
     first: Round
-    features: tuple[Kind, ...]
-    """The features that the launch offers."""
+    kinds: tuple[Kind, ...] = tuple(Kind)
+    """The kinds to send: usually all plain text, and the features that the launch offers."""
     baseline: Soak | None = None
-    """The soak that decides which features count. Without one, only a death counts against a feature."""
+    """The soak that decides which features count. None if this is that soak, in which only a death does."""
     least_seconds: float = 0
     most_seconds: float = LONGEST_DEFAULT
 
@@ -119,21 +126,21 @@ class _Soaking:
 
     def run(self) -> Soak:
         plan = self._plan
-        offered = [kind for kind in Kind if kind not in FEATURES or kind in plan.features]
+        offered = [kind for kind in Kind if kind in plan.kinds]
         kinds = [k for k in offered if k not in FEATURES or plan.baseline is None or k in plan.baseline.handled]
         for number, kind in enumerate(self._schedule(kinds)):
-            if self._soak.failure or self._elapsed() >= plan.most_seconds:
+            if self._soak.failure:
                 break
             self._run_round(kind, number)
             if number < len(kinds):
                 self._soak = self._soak.but(first_pass_seconds=self._elapsed())
         unsent = (kind for kind in offered if kind not in self._soak.handled and not self._soak.failure)
-        why = {k: "the time ran out" if k in kinds else "the baseline did not get through them" for k in unsent}
+        why = {k: "the time ran out" if k in kinds else "the baseline has not been seen to handle them" for k in unsent}
         return self._soak.but(seconds=self._elapsed(), unreached=self._soak.unreached | why)
 
     def _schedule(self, kinds: list[Kind]) -> Iterator[Kind]:
         """The kinds to send: each once, all in turn until the time is up, then those that keep taking memory."""
-        yield from kinds
+        yield from itertools.takewhile(lambda _: self._elapsed() < self._plan.most_seconds, kinds)
         yield from itertools.takewhile(lambda _: self._elapsed() < self._plan.least_seconds, itertools.cycle(kinds))
         for kind in kinds:
             while self._growing[kind]:
@@ -149,10 +156,11 @@ class _Soaking:
         if failure := sent.failure or self._fault(kind, sent):
             self._soak = soak.but(failure=failure.but(traffic=kind))
             return
+        short = sent.unreached or _UNJUDGED[sent.handling] * (self._round.judges_text or sent.handling == "refused")
         self._soak = soak.but(
             requests=soak.requests + sent.requests,
             handled={kind: sent.handling} | soak.handled,
-            unreached=soak.unreached | ({kind: sent.unreached} if sent.unreached and kind not in soak.handled else {}),
+            unreached=soak.unreached | ({kind: short} if short and kind not in soak.handled else {}),
             free_bytes=min((free for free in (soak.free_bytes, sent.free_bytes) if free is not None), default=None),
         )
 

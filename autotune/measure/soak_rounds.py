@@ -58,7 +58,7 @@ class _Features:
             raise WrongAnswerError(f"The answer is malformed ({type(error).__name__}: {error}).") from None
         except EndpointError as error:
             self._text.beside_a_stream(lambda: None)  # This raises if the request has killed the server.
-            return Sent(handling="refused", evidence=str(error), unreached="the server refuses them")
+            return Sent(handling="refused", evidence=str(error))
 
     def tools(self) -> bool:
         """Ask for a tool call in two turns, since speculation has been seen to break only the later one."""

@@ -161,7 +161,10 @@ class Result:
         misses = self.reference.miss
         usable = (f for f in self.verdict.findings if f.safety != "failed" and (misses or not is_beaten(f)))
         trials = [*(self.history.trials[finding.trial] for finding in usable), self.reference]
-        return next((trial for trial in trials if trial.status == "complete" and not self.lossy(trial)), None)
+        sound = (
+            trial for trial in trials if trial.status == "complete" and not self.history.failed_under_stress(trial)
+        )
+        return next((trial for trial in sound if not self.lossy(trial)), None)
 
     def lossless_export(self) -> Trial | None:
         """The best lossless launch, if it is fit for production: it is safe, or it is the user's own."""

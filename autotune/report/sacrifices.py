@@ -1,4 +1,4 @@
-"""What a launch gives up against the baseline, to be set beside its gain."""
+"""What a launch gives up against the user's own, to be set beside its gain."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class Sacrifice(NamedTuple):
 
 
 def sacrifices(result: Result, trial: Trial) -> list[Sacrifice]:
-    if (reference := result.reference) is None or trial.number == reference.number or trial.score is None:
+    if (reference := result.reference) is None or not trial.settings or trial.score is None:
         return []
     before, after, found = result.figures(reference), result.figures(trial), []
 
@@ -40,14 +40,19 @@ def sacrifices(result: Result, trial: Trial) -> list[Sacrifice]:
         note("throughput", before.throughput, after.throughput, " tok/s", _NOISE)
     note("speed of each request", before.stream_speed, after.stream_speed, " tok/s", _NOISE)
     note("first-token time", before.ttft_p95_ms, after.ttft_p95_ms, " ms", 1 / _NOISE)
-    note("context", before.context, after.context, " tokens")
+    note(
+        "context",
+        theirs.length if reference.settings and result.objective.scores_workload else before.context,
+        after.context,
+        " tokens",
+    )
     if before.free_bytes and after.free_bytes and before.free_bytes - after.free_bytes > _LEAST_MEMORY:
         note("free memory", before.free_bytes / GIB, after.free_bytes / GIB, " GiB")
     return found
 
 
 def sacrifice_text(result: Result, trial: Trial) -> str:
-    if result.reference is None or trial.number == result.reference.number or trial.score is None:
+    if result.reference is None or not trial.settings or trial.score is None:
         return ""
     listed = ", ".join(sacrifice.text for sacrifice in sacrifices(result, trial))
     return f"It gives up {listed}." if listed else "It gives up nothing that was measured."

@@ -235,11 +235,13 @@ class History:
 
     def soaks(self, trial: Trial) -> list[Soak]:
         """The soaks of this trial as it now is, oldest first."""
-        own = (boot for boot in self.boots.values() if boot.confirms == trial.number or boot.number == trial.boot)
-        first = (boot for boot in own if boot.confirms is not None or trial is self.reference)
-        return [
-            boot.soak for boot in first if boot.soak and (boot.searches or boot.proposal.settings == trial.settings)
-        ]
+
+        def is_own(boot: Boot) -> bool:
+            if boot.confirms is None:
+                return trial is self.reference and (boot.number == trial.boot or boot.proposal.for_answers)
+            return boot.confirms == trial.number and boot.proposal.settings == trial.settings
+
+        return [boot.soak for boot in self.boots.values() if boot.soak and is_own(boot)]
 
     def confirmed(self) -> set[int]:
         """The trials that are safe to export: each has passed a stressed plain boot, and keeps the limits."""

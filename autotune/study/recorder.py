@@ -151,7 +151,9 @@ class Recorder:
         if verdict is None or verdict.winner is None or reference is None:
             return False
         # A winner from before there was a soak has yet to pass one.
-        soaked = trial != verdict.winner or bool(self._history.soaks(self._history.trials[verdict.winner]))
+        soaked = trial != verdict.winner or any(
+            b.soak for b in self._history.proofs(self._history.trials[verdict.winner])
+        )
         return trial in (verdict.winner, reference.number) and verdict.winner in self._history.confirmed() and soaked
 
     def _gpu_seconds(self) -> float:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from autotune.engine.knobs import Settings
 from autotune.measure.exam import Answers
 from autotune.measure.sizing import target_seconds, work
 from autotune.measure.soak import Soak
@@ -56,6 +57,8 @@ class Calibration(Record):
     """How long the workload is expected to take on the baseline."""
     reference: Answers | None = None
     """The baseline's answers: first to a few short questions, and then at depth."""
+    reference_of: Settings | None = None
+    """The settings that gave them."""
     checks_output: bool = False
     """Whether the baseline's answers are those of a working model, so that others can be judged."""
     common_context: int | None = None

@@ -6,7 +6,15 @@ import pytest
 
 from autotune.measure.exam import Answers, Exam, take_exam
 from autotune.measure.passages import Passage, Question, Step
-from autotune.measure.quality import kl_divergence, measure_quality, why_diverged, why_forgetful, why_garbled
+from autotune.measure.quality import (
+    Divergence,
+    Quality,
+    kl_divergence,
+    measure_quality,
+    why_diverged,
+    why_forgetful,
+    why_garbled,
+)
 from autotune.measure.rows import Row
 from tests.served import served
 
@@ -85,3 +93,10 @@ def test_the_questions_use_the_template_and_own_requests_and_score_no_prompt(rig
 def test_a_slow_server_gets_few_questions_at_the_full_depth(rig):
     answers = answers_of(rig, DEEP.but(is_reference=True, seconds=0))
     assert 8 <= len(answers.passages[-1].replies) < 64 and answers.passages[-1].depth > 1950
+
+
+@pytest.mark.parametrize(("deep_kl", "passes"), [(0.045, True), (0.001, False)])
+def test_own_requests_are_excused_only_by_text_that_diverges_too(deep_kl, passes):
+    deep = Divergence(kind="deep", depth=9, tokens=99, kl=deep_kl, kl_margin=0, kl_p99=1, same_top=1, loss=-deep_kl)
+    quality = Quality(divergences=[deep, deep.but(kind="own", kl=0.06, loss=None)])
+    assert (not why_diverged(quality, 0.05, lossy=False)) == passes

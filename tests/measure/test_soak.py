@@ -6,7 +6,7 @@ import json
 import pytest
 
 from autotune.engine.causes import Cause
-from autotune.measure.soak import FEATURES, Kind, Plan, Round, Sent, Soak, default_seconds, run_soak
+from autotune.measure.soak import Kind, Plan, Round, Sent, Soak, default_seconds, run_soak
 from benchmarks.healthy_soaks import failure_of
 from tests.rig import SMALL_LOAD
 from tests.served import served, soak
@@ -61,7 +61,7 @@ def test_a_healthy_server_of_any_size_passes(rig, seed):
 def test_an_answer_that_runs_out_of_tokens_shows_nothing(rig):
     with served(rig, fault="thinks") as endpoint:
         done = soak(rig, endpoint, HANDLES_ALL)
-    assert done.failure is None and done.handled[Kind.TOOLS] == "unsure"
+    assert done.failure is None and "ran out of tokens" in done.unreached[Kind.TOOLS]
 
 
 def scripted(answer, **plan):
@@ -72,7 +72,7 @@ def scripted(answer, **plan):
         sent.append(order.kind)
         return answer(order.kind)
 
-    return run_soak(Plan(first=Round(context=99, seconds=1), features=FEATURES, **plan), send, lambda: len(sent)), sent
+    return run_soak(Plan(first=Round(context=99, seconds=1), **plan), send, lambda: len(sent)), sent
 
 
 @pytest.mark.parametrize(
@@ -116,3 +116,9 @@ def test_bench_soaks_only_when_asked(rig):
         words = ["bench", "--url", endpoint.url, *SMALL_LOAD]
         assert json.loads(rig.call(*words, "--json").stdout)["soak"] is None
         assert "failed under long and short prompts at once" in rig.call(*words, "--soak", "1m", code=1).stdout
+
+
+def test_a_short_soak_follows_a_leak_to_its_end():
+    free = itertools.count(9000 * MIB, -64 * MIB)
+    done, _ = scripted(lambda _: Sent(free_bytes=next(free)), least_seconds=12, most_seconds=12)
+    assert done.failure.cause is Cause.MEMORY_GROWTH

@@ -85,6 +85,7 @@ def test_a_launch_that_plain_text_kills_is_the_headline_and_is_repaired(rig):
     shown = rig.show()
     assert shown["summary"].startswith("Your launch fails under conversations that grow (cuda_fault).")
     assert shown["best"]["changes"] == {"async-scheduling": False} and shown["best"]["confirmed"]
+    assert shown["quality"]["depth"] > 4000
 
 
 @pytest.mark.slow
@@ -142,11 +143,12 @@ def test_max_kl_keeps_a_lossy_value_from_winning_at_the_cost_of_few_boots():
 
 
 @pytest.mark.parametrize(("kl", "exported"), [(0.02, True), (0.2, False)])
-def test_a_lossy_repair_is_measured_against_a_lossless_boot(kl, exported):
+@pytest.mark.parametrize("death", [None, dies(lambda _: True, of=Kind.LOGPROBS)], ids=["healthy", "feature kills"])
+def test_a_lossy_repair_is_measured_against_a_lossless_boot(kl, exported, death):
     scenario = LONG_24GB._replace(flags="--max-model-len 131072", load=(4, 128, 64, 4))
-    _, shown = simulated(scenario, divergence={1: kl, 1.03: kl}, min_context="128K", trials=4)
+    _, shown = simulated(scenario, late_death=death, divergence={1: kl, 1.03: kl}, min_context="128K", trials=4)
     assert bool(shown["best"] and shown["best"]["lossy"]) == exported
-    assert not exported or shown["quality"]["kl"] == pytest.approx(kl, rel=0.01)
+    assert not exported or shown["quality"]["kl"] == pytest.approx(kl, rel=0.01) == shown["gives_up"][0]["launch"]
 
 
 def test_a_late_death_becomes_a_rule():

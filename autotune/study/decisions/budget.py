@@ -109,7 +109,7 @@ def may_screen(search: Search, budget: Budget, held: Reserve, candidate: Candida
 
 
 def may_soak_baseline(search: Search, budget: Budget) -> bool:
-    """Whether the baseline's first boot has time for a soak, beside the least study that is of use."""
+    """Whether the baseline's first boot has time for plain text in its soak, beside the least study that is of use."""
     return (search.costs.first_pass + least_study(search)).likely <= budget.left
 
 

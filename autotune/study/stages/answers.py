@@ -3,6 +3,7 @@
 import math
 
 from autotune.engine.causes import Cause, Failure
+from autotune.engine.knobs import LENGTH, Settings
 from autotune.execution.worker import TrialFailedError
 from autotune.measure.exam import USUAL_DEPTH, Answers, Exam
 from autotune.measure.quality import DEFAULT_MAX_KL, Quality, measure_quality, why_diverged, why_forgetful, why_garbled
@@ -29,6 +30,11 @@ class Examiner:
         settings = self._server.boot.proposal.settings
         return side_a.more_precise if side_a else is_lossy(settings, problem.space.knobs, problem.deployment)
 
+    @property
+    def _settings(self) -> Settings:
+        """The server's settings but for its context, which changes no answer."""
+        return {name: value for name, value in self._server.boot.proposal.settings.items() if name != LENGTH}
+
     def check(self) -> None:
         """Ask a few short questions, which find corruption. The baseline's first answers become the reference."""
         calibration = self._state.calibration
@@ -49,7 +55,7 @@ class Examiner:
     def measure(self) -> None:
         """Compare the answers with the reference at depth, and record their quality. Failing that, check them."""
         calibration = self._state.calibration
-        if calibration.has_deep_reference and (self.lossy or not self._server.is_baseline):
+        if calibration.has_deep_reference and self._settings != calibration.reference_of:
             assert calibration.reference
             self._judge(self._at_depth(like=calibration.reference.but(repeats=())), quick=False)
         elif self.lossy and not self._server.random_weights:
@@ -62,7 +68,7 @@ class Examiner:
 
     def _keep(self, answers: Answers) -> None:
         unusable, problem = why_garbled(answers), self._state.problem
-        self._recorder.calibrate(reference=answers, checks_output=not unusable)
+        self._recorder.calibrate(reference=answers, reference_of=self._settings, checks_output=not unusable)
         if unusable:
             self._recorder.note(f"The baseline's answers cannot be measured, so no lossy setting can win. {unusable}.")
             self._recorder.correct(problem.but(space=problem.space.but(lossless=True)))

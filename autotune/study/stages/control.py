@@ -7,6 +7,7 @@ from autotune.search.history import Boot
 from autotune.study.recorder import Recorder
 from autotune.study.stages.answers import Examiner
 from autotune.study.stages.server import RunningServer
+from autotune.study.stages.soaking import soak_baseline
 from autotune.study.view import StudyView
 
 
@@ -34,4 +35,9 @@ def run_for_answers(lease: Lease, boot: Boot, view: StudyView, recorder: Recorde
     server = RunningServer(lease, boot, view, recorder, lambda _: view.budget().deadline)
     examiner = Examiner(server, view.state, recorder)
 
-    return server.serve(examiner.take_reference, lambda failure: server.record(failure=failure))
+    def work() -> None:
+        examiner.take_reference()
+        if not view.state.baseline_soak:
+            soak_baseline(server, view, plain_text=False)
+
+    return server.serve(work, lambda failure: server.record(failure=failure))

@@ -65,8 +65,10 @@ class Proving:
         is_alone = workload.in_flight == 1 and not server.problem.objective.compares_layouts
         server.record(single_stream=measured if is_alone else server.run(Step.STRESSING, workload.single_stream()))
         self._examiner.take_reference()
+        if server.is_baseline:
+            self._examiner.measure()  # It stays the baseline if a feature kills it, and could not be asked then.
         if not soak_for_export(server, self._view, trial.proof if trial.boot == server.boot.number else None).failure:
-            self._examiner.measure()
+            self._examiner.check() if server.is_baseline else self._examiner.measure()
 
     def _violations(self, boot: Boot, trial: Trial) -> dict[str, float]:
         problem, reference = self._state.problem, self._reference_for(trial)

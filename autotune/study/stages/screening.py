@@ -69,7 +69,7 @@ class Screening:
         self._time_long_prompt()
         with self._view.now() as now:
             has_time = may_soak_baseline(now.search, now.budget)
-        return not (has_time and soak_baseline(self._server, self._view).failure)
+        return not soak_baseline(self._server, self._view, plain_text=has_time).failure
 
     def _run_trial(self, settings: Settings) -> None:
         server, objective = self._server, self._server.problem.objective
@@ -139,6 +139,7 @@ class Screening:
         server, boot = self._server, self._server.boot
         with self._view.now() as now:
             self._machine_fault = is_machine_fault(now, boot, failure)
+            failure = failure.but(traffic="") if self._machine_fault else failure
             if self._trials:
                 blamed = None if self._machine_fault or LIMITS_HOOK in failure.evidence else self._trying
                 server.record(failure=failure)

@@ -4,7 +4,7 @@ from autotune.engine import knobs
 from autotune.engine.causes import Cause
 from autotune.execution.worker import TrialFailedError
 from autotune.measure.measurement import Measurement
-from autotune.measure.soak import LONGEST_DEFAULT, Kind, Plan, Round, Sent, Soak, default_seconds, run_soak
+from autotune.measure.soak import FEATURES, LONGEST_DEFAULT, Kind, Plan, Round, Sent, Soak, default_seconds, run_soak
 from autotune.search.history import Step
 from autotune.search.models.costs import STRESS_SECONDS
 from autotune.study.stages.server import RunningServer
@@ -14,27 +14,36 @@ _ROUNDS_OF_TIME_LEFT = 8
 """A round's long prompts take no more than one part in so many of the time that is left."""
 
 
-def soak_baseline(server: RunningServer, view: StudyView) -> Soak:
-    """Send the baseline each kind of traffic once, to learn what it handles and how much memory it leaves free."""
-    return _mixed_traffic(server, view, [_full_batch(server, server.usable_context)], repeats=False)
+def soak_baseline(server: RunningServer, view: StudyView, plain_text: bool) -> Soak:
+    """Send the baseline each kind of traffic once, to learn what it handles and how much memory it leaves free.
+
+    Without `plain_text`, it gets only the features, which are quick.
+    """
+    plan = _plan(server, view, repeats=False)
+    if plain_text:
+        return _mixed_traffic(server, view, plan, [_full_batch(server)])
+    with view.now() as now:
+        speed = server.usable_context / max(now.search.costs.long_prompt(server.usable_context).low, 1e-3)
+    features = tuple(kind for kind in plan.kinds if kind in FEATURES)
+    return _mixed_traffic(server, view, plan.but(kinds=features, first=plan.first.but(reading_speed=speed)), [])
 
 
 def soak_for_export(server: RunningServer, view: StudyView, proof: Measurement | None) -> Soak:
     """The whole soak. `proof` is the prompt of full length, if this boot has already served one."""
-    batch = _full_batch(server, server.usable_context)
+    batch = _full_batch(server)
     with server.under("a prompt of the full context"):
         server.record(proof=(proof := proof or server.fill_context(server.usable_context)))
-    return _mixed_traffic(server, view, [batch, proof], repeats=True)
+    return _mixed_traffic(server, view, _plan(server, view, repeats=True), [batch, proof])
 
 
-def _full_batch(server: RunningServer, context: int) -> Measurement:
+def _full_batch(server: RunningServer) -> Measurement:
     seqs = server.problem.deployment.shape(server.boot.proposal.settings).seqs
-    crowd = server.workload.crowd(seqs * server.servers, context).but(sampled=not server.random_weights)
+    crowd = server.workload.crowd(seqs * server.servers, server.usable_context).but(sampled=not server.random_weights)
     with server.under("a full batch"):
         return server.run(Step.STRESSING, crowd, give_up_after=STRESS_SECONDS)
 
 
-def _mixed_traffic(server: RunningServer, view: StudyView, loads: list[Measurement], repeats: bool) -> Soak:
+def _mixed_traffic(server: RunningServer, view: StudyView, plan: Plan, loads: list[Measurement]) -> Soak:
     """Run and record the soak. The launch fails with it, unless it is the baseline and only a feature was at fault."""
 
     def send(order: Round) -> Sent:
@@ -45,7 +54,7 @@ def _mixed_traffic(server: RunningServer, view: StudyView, loads: list[Measureme
                 raise
             return Sent(failure=error.failure)
 
-    soak = run_soak(_plan(server, view, repeats), send, view.clock.elapsed)
+    soak = run_soak(plan, send, view.clock.elapsed)
     free = [each for each in (soak.free_bytes, *(load.free_bytes for load in loads)) if each is not None]
     server.record(soak=(soak := soak.but(free_bytes=min(free, default=None))))
     if soak.failure and not (soak.died_of_feature and server.is_baseline):
@@ -69,7 +78,12 @@ def _plan(server: RunningServer, view: StudyView, repeats: bool) -> Plan:
         seconds=min(max(state.pace.check_seconds, seconds / 3), left / _ROUNDS_OF_TIME_LEFT),
         judges_text=state.calibration.checks_output and not server.random_weights,
     )
-    features = [Kind.STRUCTURED, Kind.LOGPROBS, *[Kind.TOOLS] * bool(deployment.given("tool-call-parser"))]
-    features += [Kind.IMAGES] * (deployment.checkpoint.multimodal and not deployment.value(settings, knobs.TEXT_ONLY))
-    most = LONGEST_DEFAULT if asked is None else asked
-    return Plan(first=first, features=features, baseline=state.baseline_soak, least_seconds=seconds, most_seconds=most)
+    lacks = [Kind.TOOLS] * (not deployment.given("tool-call-parser"))
+    lacks += [Kind.IMAGES] * (not deployment.checkpoint.multimodal or bool(deployment.value(settings, knobs.TEXT_ONLY)))
+    return Plan(
+        first=first,
+        kinds=[kind for kind in Kind if kind not in lacks],
+        baseline=state.baseline_soak or (None if server.is_baseline else Soak()),
+        least_seconds=seconds,
+        most_seconds=LONGEST_DEFAULT if asked is None else asked,
+    )
