@@ -1,5 +1,5 @@
 # The tuner on top of vLLM's image. docs/containers.md says how to run it.
-ARG BASE=docker.io/vllm/vllm-openai:latest
+ARG BASE=docker.io/vllm/vllm-openai:v0.36.0
 FROM ${BASE}
 
 COPY . /opt/autotune/source

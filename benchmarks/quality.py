@@ -35,7 +35,7 @@ ON_CPU = {
     "bfloat16": "--dtype bfloat16",
     "other batch limits": "--dtype float32 --max-num-seqs 3 --max-num-batched-tokens 200",
     "other blocks": "--dtype float32 --block-size 64 --max-num-batched-tokens 512",
-    "one request at a time": "--dtype float32 --max-num-seqs 1 --max-num-batched-tokens 333",
+    "bfloat16 with other limits": "--dtype bfloat16 --max-num-seqs 5 --max-num-batched-tokens 333",
 }
 ON_GPU = {
     "plain": "",
@@ -58,7 +58,7 @@ class Seen(Record):
 
 def launches(theta):
     own = ON_GPU if list_gpus() else ON_CPU
-    damaged = {"a window of 512": SHORT_WINDOW, "RoPE too fast": wrong_rope(0.03, theta)}
+    damaged = {"a window of 512": SHORT_WINDOW, "RoPE too fast": wrong_rope(0.2, theta)}
     damaged["RoPE too slow"] = wrong_rope(32, theta)
     return own | {f"damaged: {name}": f"{own['plain']} {flags}" for name, flags in damaged.items()}
 
@@ -95,8 +95,8 @@ def refusal(reference, answers, lossy=False, quick=False):
 def report(seen):
     plain = seen["plain"].answers
     print(
-        "| Server | KL | p99 | Same top | Tokens | Recall | Seconds | Quick check | Verdict |",
-        "|---" * 9 + "|",
+        "| Server | KL, near | KL | p99 | Same top | Tokens | Recall | Seconds | Quick check | Verdict |",
+        "|---" * 10 + "|",
         sep="\n",
     )
     for name, each in seen.items():
@@ -104,7 +104,8 @@ def report(seen):
         worst, recall = quality.worst, quality.recalls[-1]
         quick, verdict = refusal(plain, each.quick, lossy, quick=True), refusal(plain, each.answers, lossy)
         print(
-            f"| {name} | {worst.kl:.4f} | {worst.kl_p99:.3f} | {worst.same_top:.1%} | {worst.tokens} "
+            f"| {name} | {quality.divergences[0].kl:.4f} "
+            f"| {worst.kl:.4f} | {worst.kl_p99:.3f} | {worst.same_top:.1%} | {worst.tokens} "
             f"| {recall.share:.2f} of {recall.facts} | {each.seconds:.0f} | {'refused' if quick else 'passed'} "
             f"| {verdict or 'passed'} |"
         )

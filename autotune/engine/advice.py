@@ -2,7 +2,7 @@
 
 import re
 
-from autotune.engine.causes import Cause, Failure
+from autotune.engine.causes import ONLY_ENCODER_WEIGHTS, Cause, Failure
 from autotune.engine.facts import Facts
 from autotune.engine.removed import REMOVED_FLAGS
 
@@ -22,8 +22,8 @@ _ADVICE = {
     Cause.RUNTIME_OOM: "A request needed memory that the boot had not reserved. Lower "
     "--gpu-memory-utilization or --max-num-batched-tokens, and test with a prompt of full length.",
     Cause.INVALID_CONFIG: "vLLM refused this combination of flags. Change the one that the line names.",
-    Cause.UNSUPPORTED_BACKEND: "This kernel does not run on this GPU with this checkpoint. Leave the choice "
-    "to vLLM, or name another.",
+    Cause.UNSUPPORTED_BACKEND: "This kernel does not run on this GPU with this checkpoint. If you chose it, "
+    "leave the choice to vLLM; if vLLM chose it, name another.",
     Cause.TOOLCHAIN: "A kernel could not be compiled. Point CUDA_HOME at a CUDA toolkit that knows this GPU, "
     "install a C compiler, or avoid FlashInfer: VLLM_USE_FLASHINFER_SAMPLER=0 and another --attention-backend.",
     Cause.MULTI_GPU_COMM: "The GPUs could not talk to each other. Try NCCL_P2P_DISABLE=1, then "
@@ -54,6 +54,13 @@ _ADVICE = {
     Cause.UNKNOWN: "This error is not one that autotune knows. The line shown is the first that failed.",
 }
 _BY_EVIDENCE = {
+    ONLY_ENCODER_WEIGHTS: "This checkpoint ships no weights for its image or audio encoder. Add --language-model-only.",
+    "one unified type": "A KV connector turns off the cache manager that this model needs. Remove "
+    "--kv-transfer-config or --kv-offloading-size.",
+    "Workspace is locked": "TurboQuant and speculation do not work together in this vLLM. Take another "
+    "--kv-cache-dtype, or remove --speculative-config.",
+    "backend tokenizer": "The model's tokenizer is missing or incomplete. Download its files too, or name it with "
+    "--tokenizer.",
     "/dev/shm": "Shared memory is too small; the disk is not full. Use --ipc=host or a larger --shm-size.",
     "custom_all_reduce": "vLLM's own all-reduce failed between these cards. Add --disable-custom-all-reduce, or take "
     "expandable_segments out of PYTORCH_CUDA_ALLOC_CONF.",
@@ -99,6 +106,11 @@ def _specific(failure: Failure, facts: Facts) -> str:
             return f"Each sequence needs a Mamba cache block, and there are too few. Lower --max-num-seqs{limit}."
         case Cause.INVALID_CONFIG if facts.min_max_num_batched_tokens:
             return f"Raise --max-num-batched-tokens to {facts.min_max_num_batched_tokens} or more."
+        case Cause.DRIVER if failure.kernel_flag:
+            return (
+                "The NVIDIA driver is too old for this kernel, and a newer driver would bring it back. Until then, "
+                f"name another with --{failure.kernel_flag}."
+            )
         case Cause.INVALID_CONFIG | Cause.UNSUPPORTED_BACKEND if failure.suspects:
             return f"{usual} Look at {' and '.join('--' + flag for flag in failure.suspects)}."
         case Cause.UNSUPPORTED_BACKEND | Cause.UNKNOWN if missing := _MISSING_MODULE.search(failure.evidence):

@@ -36,14 +36,15 @@ class Cause(StrEnum):
 
 
 OUT_OF_MEMORY = frozenset({Cause.GRAPH_CAPTURE_OOM, Cause.WARMUP_OOM, Cause.RUNTIME_OOM})
-INCURABLE = frozenset(
+_INCURABLE = frozenset(
     {Cause.MODEL_ACCESS, Cause.MODEL_UNSUPPORTED, Cause.DRIVER, Cause.BROKEN_INSTALL, Cause.DISK_FULL}
 )
-"""The causes that no setting can cure."""
 
 
-MISSING_KERNELS = r"No module named '(?:humming|flashinfer|flash_attn|deep_gemm|deep_ep|b12x|conch|cutlass|hpc)"
+_KERNEL_PACKAGES = "humming|flashinfer|flash_attn|deep_gemm|deep_ep|b12x|conch|cutlass|hpc"
+MISSING_KERNELS = rf"No module named '(?:{_KERNEL_PACKAGES})"
 """The error of a missing kernel package. These are optional, so it is the cause only if it ended the boot."""
+ONLY_ENCODER_WEIGHTS = r"checkpoint: \{(?:'(?:\w+\.)?(?:vis|audio|multi_modal)[\w.]*',? ?)+\}"
 
 
 class Failure(Record):
@@ -55,11 +56,29 @@ class Failure(Record):
     traffic: str = ""
     """The kind of traffic that a server which had served did not survive."""
 
+    @property
+    def kernel_flag(self) -> str | None:
+        """The flag of the one kind of kernel that failed, if that is known."""
+        return self.suspects[0] if len(self.suspects) == 1 and self.suspects[0] in KERNEL_FRAMES else None
+
+    @property
+    def is_incurable(self) -> bool:
+        """Whether no setting can help. A driver that is too old for one kernel may still run the others."""
+        return self.cause in _INCURABLE and not self.kernel_flag
+
 
 class Sign(NamedTuple):
     pattern: str
     cause: Cause
     suspects: tuple[str, ...] = ()
+
+
+KERNEL_FRAMES = {
+    "moe-backend": r"fused_moe|/experts/",
+    "attention-backend": r"attention/backends/|vllm_flash_attn/|flashinfer/(?:prefill|decode|mla)",
+    "linear-backend": r"kernels/linear/|scaled_mm|gemm_caller|flashinfer/gemm/|marlin|machete",
+}
+"""The flag that chooses a kernel, by the signs of that kernel in a traceback. The first that matches counts."""
 
 
 def _signs(cause: Cause, *patterns: str, suspects: tuple[str, ...] = ()) -> list[Sign]:
@@ -94,6 +113,7 @@ SIGNS = [
         "must be <= max_num_batched_tokens",
         "must be greater than or equal to max_num_seqs",
         "is smaller than max_model_len",
+        "Chunked MM input disabled but max_tokens_per_mm_item",
         suspects=("max-num-batched-tokens",),
     ),
     *_signs(Cause.INVALID_CONFIG, "is greater than the derived max_model_len", suspects=("max-model-len",)),
@@ -103,6 +123,17 @@ SIGNS = [
         "is larger than the number of available GPUs",
         "is not divisible by (?:group_size|weight quantization)",
         suspects=("tensor-parallel-size",),
+    ),
+    *_signs(
+        Cause.INVALID_CONFIG,
+        # This comes before the same line as a sign of an unsupported model.
+        rf"Following weights were not initialized from {ONLY_ENCODER_WEIGHTS}",
+        suspects=("language-model-only",),
+    ),
+    *_signs(
+        Cause.INVALID_CONFIG,
+        "KV cache specs to one unified type",
+        suspects=("kv-transfer-config", "kv-offloading-size"),
     ),
     *_signs(Cause.INVALID_CONFIG, "The supplied chat template", suspects=("chat-template",)),
     *_signs(Cause.INVALID_CONFIG, "Bfloat16 is only supported on GPUs", suspects=("dtype",)),
@@ -125,6 +156,7 @@ SIGNS = [
         "kv-cache is not supported",
         "KV cache (?:is not supported|on \\w+ requires|requires)",
         "type fp8e4nv not supported",
+        "Workspace is locked but allocation from 'turboquant",
         suspects=("kv-cache-dtype", "attention-backend"),
     ),
     *_signs(
@@ -146,6 +178,8 @@ SIGNS = [
         "is not supported for the current GPU",
         "no kernel image is available",
         "out of resource: shared memory",
+        r"cutlass_\w*gemm\w*[^\n]{0,200}Error (?:Internal|Not Supported)",
+        "CUBLAS_STATUS_NOT_SUPPORTED",
         "UVA is not available",
     ),
     *_signs(
@@ -185,6 +219,8 @@ SIGNS = [
         r"ImportError: \S+\.so[.\d]*: cannot open shared object",
         r"ImportError: [^\n]*version `(?:GLIBC|CXXABI)",
         r"ModuleNotFoundError: No module named '(?:vllm|torch|transformers|triton)\b",
+        # A package that is there and lacks a module is of another release than vLLM needs.
+        rf"ModuleNotFoundError: No module named '(?!{_KERNEL_PACKAGES}|transformers_modules)\w+\.\w",
         r"ImportError: cannot import name '\w+' from '(?:vllm|torch|transformers|huggingface_hub)",
         r"operator torchvision::\w+ does not exist",
         r"_OpNamespace' '_\w*C' object has no attribute",
@@ -201,6 +237,7 @@ SIGNS = [
         "is not a local folder and is not a valid model",
         "We couldn't connect to",
         "Cannot find any model weights",
+        "Couldn't instantiate the backend tokenizer",
     ),
     *_signs(
         Cause.MODEL_UNSUPPORTED,

@@ -146,6 +146,8 @@ FACT_PATTERNS = [
     r"Selected (?P<linear>\w+Kernel) for",
     r"Using '?(?P<moe>[\w ]+?)'? (?:NvFp4|Fp8|Unquantized|WNA16|Mxfp4) MoE backend",
     r"-backend=\w+ was requested, but no (?P<fell_back>\w+) kernel",
+    r"-backend=(?P<fell_back>\w+) has no kernel for this linear layer type",
+    rf"but max_tokens_per_mm_item \((?P<min_max_num_batched_tokens>{_N})\)",
 ]
 KERNEL_TABLE_HEAD = r"layer +\| +count +\| +backend"
 KERNEL_TABLE_ROW = r"\| +(?P<count>\d+) +\| +(?P<kernel>\w+)[^|\n]*\| +(?P<modules>[^\n]*)"

@@ -43,7 +43,7 @@ class Install(Record):
     """The interpreter behind the command, where the command is vLLM's own script."""
     image_id: str = ""
     suffix_decoding: bool = False
-    """Whether `arctic_inference`, which vLLM needs for suffix decoding, is known to be installed."""
+    """Whether `arctic_inference`, which vLLM before 0.35 needs for suffix decoding, is known to be installed."""
 
     @property
     def cpu_only(self) -> bool:

@@ -169,6 +169,8 @@ def kv_dtype_bytes(dtype: str) -> float:
 
 def is_kernel(value: str, logged: str) -> bool:
     """Whether a flag's value names the kernel in a log, as `marlin` does `MarlinNvFp4LinearKernel`."""
+    if re.search("[a-z]Or[A-Z]|^TRITON_FLASH", logged):
+        return False  # It switches between two kernels, and so is neither.
     name = re.sub("^trtllm", "flashinfer_trtllm", logged.lower().replace("vllm_", ""))
     name = re.sub("^flashinfer(?=experts|fp8|mxfp4)", "flashinfer_cutlass", name)
     parts = value.lower().split("_")

@@ -33,6 +33,8 @@ _DECODE_GRAPHS = "compilation-config.max_decode_cudagraph_capture_requests"
 AUTO = "auto"
 REPLICAS, EXPERT_PARALLEL = "replicas", "enable-expert-parallel"
 """The first is no flag of vLLM's: it counts servers, each on GPUs of its own."""
+LOWER_LIMITS = ("max-num-active-seqs", "max-num-scheduled-tokens")
+"""The flags by which a launch may hold the scheduler below its two batch limits."""
 ASYNC = "async-scheduling"
 SET_BY_THE_SEARCH = (LENGTH, GRAPH_SIZE, REPLICAS, ASYNC)
 """The knobs that a trial may set although they are not in its space."""
@@ -178,9 +180,15 @@ def _kernel(name: str, **details: Any) -> KnobSpec:
         omits_default=True,
         why_not_by_default=_on_cpu(),
         why_not_value=why_not_value,
+        is_lossy=lambda kernel, deployment: kernel != deployment.given(name) and _rounds_scales(kernel, deployment),
         speed=(_weight_only_speed, _chosen_kernel_speed),
     )
     return replace(shared, **details)
+
+
+def _rounds_scales(kernel: Any, deployment: Setup) -> bool:
+    """Whether a kernel costs this model accuracy. vLLM avoids DeepGEMM for Qwen3.5 on Blackwell for that reason."""
+    return kernel == "deep_gemm" and deployment.sm >= 100 and deployment.checkpoint.architecture.startswith("Qwen3_5")
 
 
 def _weight_only_speed(kernel: str, on: Conditions) -> float:
@@ -460,7 +468,11 @@ KNOBS: dict[str, KnobSpec] = {
         spread=priors.EXPERT_PARALLEL_SPREAD,
     ),
     "disable-custom-all-reduce": KnobSpec(
-        default=False, omits_default=True, why_not_by_default=_on_one_gpu, spread=priors.MINOR_KNOB_SPREAD
+        default=False,
+        omits_default=True,
+        why_not_by_default=_on_one_gpu,
+        compiles=False,
+        spread=priors.MINOR_KNOB_SPREAD,
     ),
     GDN_PREFILL: KnobSpec(
         why_not_by_default=_why_not_gdn_by_default,
@@ -479,6 +491,7 @@ KNOBS: dict[str, KnobSpec] = {
     PREFIX_CACHING: KnobSpec(
         why_not_by_default=_why_not_prefix_caching,
         why_not_for=_without_reuse,
+        compiles=False,
     ),
     "kv-offloading-size": KnobSpec(
         why_not_by_default=_why_not_offloading, why_not_for=_without_reuse, spread=priors.OFFLOADING_SPREAD

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TextIO
 
-from autotune.engine.causes import MISSING_KERNELS, SIGNS, Cause, Failure, Sign
+from autotune.engine.causes import KERNEL_FRAMES, MISSING_KERNELS, SIGNS, Cause, Failure, Sign
 from autotune.engine.facts import FACT_PATTERNS, FIRST_LINE_WINS, KERNEL_TABLE_HEAD, KERNEL_TABLE_ROW, Facts
 from autotune.record import Record
 
 _CHUNK = 2**20
 _EVIDENCE_LENGTH = 2000
-_MOST_REASONS = 12
+_MOST_REASONS, _INNER_FRAMES = 12, 10
+READY = "Application startup complete"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PREFIX = re.compile(r"^(?:.{0,60}?\| )?(?:\(\w[^)]*pid=\d+\) )*(?:[A-Z]+ [\d-]+ [\d:]+ \[[^\]]*\] )?")
 # These lines may quote an error that vLLM then works around.
@@ -42,7 +43,7 @@ _PHASES = {
     "in (?:capture_model|profile_cudagraph_memory)": CAPTURING,
     "Graph capturing finished": PROFILING,
     "in _dummy_sampler_run": PROFILING,
-    "Application startup complete": SERVING,
+    READY: SERVING,
     "Avg generation throughput": SERVING,
     "EngineCore encountered a fatal error": SERVING,
 }
@@ -73,7 +74,7 @@ class LogReading(Record):
     failure: Failure | None
     phase: str
     stopped: bool = False
-    """The server was told to stop, by a signal or Ctrl-C, before anything failed."""
+    """Whether the server was told to stop, by a signal or Ctrl-C, before anything failed."""
 
 
 def read_log(log: str | TextIO) -> LogReading:
@@ -156,7 +157,7 @@ class _Reader:
             self._values["kernels"][kind[1]], self._layer_counts[kind[1]] = match["kernel"], count
 
     def on_phase(self, match: re.Match[str], phase: str) -> None:
-        if match[0] == "Application startup complete":
+        if match[0] == READY:
             # Whatever looked alarming, the server came up.
             self._failure, self._unexplained, self._died = None, None, False
         self._phase = phase
@@ -172,7 +173,9 @@ class _Reader:
         outranks = self._failure and (self._failure.cause, cause) == (Cause.TOOLCHAIN, Cause.HOST_OOM)
         about_a_request = self._phase == SERVING and cause in (Cause.INVALID_CONFIG, Cause.MODEL_ACCESS)
         if (self._failure is None or outranks) and not (about_a_request or self._stopped):
-            self._failure = Failure(cause=cause, evidence=_evidence(match), suspects=sign.suspects)
+            of_kernel = cause is Cause.UNSUPPORTED_BACKEND or "PTX" in match[0]
+            suspects = sign.suspects or (_kernel_in_traceback(match) if of_kernel else ())
+            self._failure = Failure(cause=cause, evidence=_evidence(match), suspects=suspects)
 
     def on_error(self, match: re.Match[str]) -> None:
         """An error with no known sign: the first one of a boot is the root, the last one of a crash."""
@@ -238,6 +241,13 @@ def _line(match: re.Match[str]) -> str:
 def _before(match: re.Match[str]) -> str:
     """The last frame of the traceback that ends at the match."""
     return match.string[max(match.start() - _EVIDENCE_LENGTH, 0) : match.start()].rpartition('File "')[2]
+
+
+def _kernel_in_traceback(match: re.Match[str]) -> tuple[str, ...]:
+    """The flag of the kernel that the traceback of this error runs through, if any."""
+    before = match.string[max(match.start() - 8 * _EVIDENCE_LENGTH, 0) : match.start()].rpartition("Traceback")[2]
+    frames = "\n".join([*re.findall(r'File "[^\n]*', before)[-_INNER_FRAMES:], _line(match)])
+    return next(((flag,) for flag, pattern in KERNEL_FRAMES.items() if re.search(pattern, frames)), ())
 
 
 def _evidence(match: re.Match[str]) -> str:

@@ -20,7 +20,7 @@ from autotune.engine.environment import API_KEY, READ_AFTER_IMPORTING, trial_key
 from autotune.engine.gpu_time import EXTENSION_CLASS
 from autotune.engine.launcher import Launcher
 from autotune.engine.live_limits import SCHEDULER_CLASS, LiveLimits
-from autotune.engine.log import LogReading, read_log
+from autotune.engine.log import READY, LogReading, read_log
 from autotune.engine.process_group import ProcessGroup
 from autotune.hardware.gpus import Gpu
 from autotune.launch.flags import render_flags
@@ -63,6 +63,7 @@ class Server:
         self.control.chmod(0o777)
         self.limits = LiveLimits(self.control, self.endpoint)
         self._hooks = hooks
+        self._ready_at: int | None = None
         of_shell = {name: v for name, v in os.environ.items() if is_secret(name, v) or _is_unstored(name, v)}
         self._hidden = of_shell | secrets | {API_KEY: self.endpoint.api_key}
 
@@ -96,6 +97,7 @@ class Server:
             if now - last_work > patience or now - last_line > patience * _PATIENCE_WHILE_BUSY:
                 evidence = f"No progress for {now - last_line:.0f} s while {self.reading().phase}."
                 return self.reading().failure or Failure(cause=Cause.TIMEOUT, evidence=evidence)
+        self._ready_at = len(self.log())
         return None
 
     def ended(self) -> bool:
@@ -123,7 +125,9 @@ class Server:
         return 0
 
     def reading(self) -> LogReading:
-        return read_log(self.log())
+        """What the log says. It is told when the server became ready, which the Rust frontend does not log."""
+        log, at = self.log(), self._ready_at
+        return read_log(log if at is None else f"{log[:at]}\n{READY}\n{log[at:]}")
 
     def stop(self, at_once: bool = False) -> None:
         """End the whole group: the engine does not follow its parent."""
@@ -173,8 +177,8 @@ class Server:
         except EndpointError:
             return False
         # Whoever stole the port may answer too, but cannot write to this server's log.
-        log = self.log()
-        return f":{self._port}" in log and not read_log(log).failure
+        failure = read_log(log := self.log()).failure
+        return f":{self._port}" in log and not (failure and failure.cause is Cause.PORT_IN_USE)
 
     def _meaningful_log_size(self) -> int:
         return sum(len(line) for line in self.log().splitlines() if "shared memory broadcast" not in line)

@@ -164,7 +164,7 @@ def _own_memory(handle: Any) -> tuple[int, int] | None:
 
 
 def _throttled(handle: Any) -> bool:
-    reasons = _optional(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+    reasons = _optional(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle) or 0
     limit = _optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle) or 0
     usual = _optional(pynvml.nvmlDeviceGetPowerManagementDefaultLimit, handle) or 0
     return bool(reasons & _THROTTLE_BITS or (reasons & _POWER_CAP_BIT and limit < usual))

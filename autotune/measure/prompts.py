@@ -34,9 +34,10 @@ def request_body(workload: Workload, texts: list[list[int]], seed: int, number: 
     if row.body:
         return row.body | body | _own_sampling(row) | {"cache_salt": f"{salt}{row.body.get('cache_salt', '')}"}
     if workload.natural:
-        # Greedy decoding falls into loops, which a speculator would predict perfectly.
-        sampling = {"temperature": 0.8, "seed": number, "cache_salt": salt if row.blocks else f"{salt}-{number}"}
-        return body | sampling | {"prompt": _natural_prompt(row, texts, number)}
+        # Greedy decoding falls into loops, which a speculator would predict perfectly. So would a seed's answers,
+        # from the second load on, and one seeded request slows the sampler for a whole step.
+        sampling = {"temperature": 0.8, "cache_salt": salt if row.blocks else f"{salt}-{number}"}
+        return body | sampling | {"prompt": _natural_prompt(row, texts, salt, number)}
     sampling = {"temperature": 0.8, "top_p": 0.9} if workload.sampled else {}
     return body | sampling | {"prompt": _random_prompt(row, workload.vocabulary, salt, number)}
 
@@ -60,12 +61,12 @@ def _random_prompt(row: Row, vocabulary: int, salt: str, number: int) -> list[in
     return list(itertools.chain.from_iterable(parts))
 
 
-def _natural_prompt(row: Row, texts: Sequence[list[int]], number: int) -> list[int]:
+def _natural_prompt(row: Row, texts: Sequence[list[int]], salt: str, number: int) -> list[int]:
     """Prose and code take turns. A shared part is prose, from the half of it that no request's own part starts in."""
     prompt: list[int] = []
     for name, length in _parts(row, number):
         own = name.startswith("request")
         text = texts[number % len(texts) if own else 0]
-        start = random.Random(name).randrange(len(text) // 2) + len(text) // 2 * bool(row.blocks and own)
+        start = random.Random(f"{salt}-{name}").randrange(len(text) // 2) + len(text) // 2 * bool(row.blocks and own)
         prompt += (text[(start + step) % len(text)] for step in range(length))
     return prompt

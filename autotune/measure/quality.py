@@ -115,10 +115,10 @@ def why_diverged(quality: Quality, max_kl: float, lossy: bool, only_if_sure: boo
     def exceeds(part: Divergence) -> bool:
         return not part.kl - part.kl_margin * only_if_sure - quality.noise <= max_kl
 
-    def loss(part: Divergence) -> float:
+    def loss(part: Divergence, margins: float = 0) -> float:
         # The user's requests have no real text after them, so the passages that diverge too must speak for them.
         speaking = [part] if part.loss is not None else [p for p in quality.divergences if p.kl > part.kl / 4]
-        known = (p.loss - p.loss_margin * only_if_sure for p in speaking if p.loss is not None)
+        known = (p.loss + p.loss_margin * (-1 if only_if_sure else margins) for p in speaking if p.loss is not None)
         return math.inf if lossy else max(known, default=math.inf)
 
     for part in quality.divergences:
@@ -127,7 +127,8 @@ def why_diverged(quality: Quality, max_kl: float, lossy: bool, only_if_sure: boo
         if part.garbled > (max_kl > DEFAULT_MAX_KL) * part.tokens / 100 and not loss(part) < -max_kl:
             return f"Its answers are garbled {where}: {part.garbled} of {part.tokens} tokens are unlike the baseline's."
         # Damage costs real text as many nats as the KL, and a change for neither better nor worse costs none.
-        if exceeds(part) and not loss(part) < max_kl / 2:
+        # Too few tokens to tell those two apart are no excuse.
+        if exceeds(part) and not (loss(part) < max_kl / 2 and loss(part, margins=0.5) < part.kl):
             worse = ", and it predicts real text worse" * (not lossy and part.loss is not None)
             return f"Its answers diverge by a KL of {part.kl:.2g} {where}{worse}. --max-kl allows {max_kl:g}."
     return ""

@@ -51,6 +51,9 @@ class Row(Record):
         parts = (part for content in contents if isinstance(content, list) for part in content)
         return any(isinstance(part, dict) and "text" not in part and "refusal" not in part for part in parts)
 
+    def capped_at(self, tokens: int) -> "Row":
+        return self.but(max_tokens=self.max_tokens and min(self.max_tokens, tokens))
+
     def shortened(self, most_tokens: int) -> "Row":
         """Its first request alone, with a short answer."""
         return self.but(max_tokens=min(self.max_tokens or most_tokens, most_tokens), later_turns=())

@@ -73,6 +73,10 @@ class Workload(Record):
         return self.prompt_tokens.high + self.output_tokens.high
 
     @property
+    def longest_output(self) -> int:
+        return max([self.output_tokens.high, *(row.max_tokens or 0 for row in self.rows)])
+
+    @property
     def in_flight(self) -> int:
         """The most requests that the server can have at once."""
         return self.requests if self.rate else min(self.concurrency, self.requests)

@@ -65,6 +65,12 @@ def workload_doubts(state: State) -> list[str]:
             f"The workload's {asked.lengths} do not fit the context, so {sent.lengths} were sent. "
             "Raise --max-model-len to measure the real ones."
         )
+    drafting = state.problem.deployment.drafting({})
+    if sent.rows and drafting.get("method") == "suffix" and 0 not in drafting.values():
+        doubts.append(
+            "Your launch's suffix drafter remembers earlier answers, and each load sends your requests again, so its "
+            "speed is overstated. Set suffix_decoding_max_cached_requests to 0 for a fair figure."
+        )
     if shortened:
         doubts.append(
             f"The budget had no room for the workload's lengths in every trial, so the search sent "

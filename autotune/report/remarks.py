@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from autotune.engine.advice import advise
+from autotune.engine.causes import Cause
 from autotune.engine.facts import Facts
 from autotune.engine.kernels import is_quantized_kv
 from autotune.report.analysis import context_tradeoff
@@ -29,9 +30,10 @@ def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
     if (death := result.own_death()) and not first.failure:
         said.append(f"Your launch under {death.traffic}: {death.evidence} {advise(death, Facts())}")
     if first.failure and reference.settings:
+        driver = f"{result.advice(first)} " * (first.failure.cause is Cause.DRIVER)
         said.append(
-            f"Your launch failed ({first.failure.cause}): {first.failure.evidence} The baseline here is the first "
-            f"launch that works, trial {reference.number}: {describe_settings(reference.settings)}."
+            f"Your launch failed ({first.failure.cause}): {first.failure.evidence} {driver}The baseline here is the "
+            f"first launch that works, trial {reference.number}: {describe_settings(reference.settings)}."
         )
     for trial in result.failed_finalists():
         if trial.number and trial.failure:

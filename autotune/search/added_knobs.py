@@ -1,4 +1,4 @@
-"""The knobs that an objective adds to a built-in space."""
+"""The knobs that an objective or an install adds to a built-in space."""
 
 from autotune.engine import knobs
 from autotune.engine.deployment import Deployment
@@ -10,9 +10,13 @@ SMALLER_CACHES = ("turboquant_k8v4", "nvfp4", "turboquant_4bit_nc")
 
 
 def added_knobs(objective: Objective, listed: dict[str, Knob], deployment: Deployment) -> dict[str, Knob]:
+    share = listed.get(knobs.SHARE)
+    # An extensible cache takes all that is safe unless a share is given, so dropping an old one is the highest share.
+    may_drop = share and not share.asked and deployment.extensible_cache and deployment.given(knobs.SHARE)
+    added = {knobs.SHARE: share.but(values=(*share.values, None))} if share and may_drop else {}
     if not objective.scores_workload:
-        return _for_context(listed, deployment)
-    return _for_layouts(listed, deployment) if objective.compares_layouts else {}
+        return added | _for_context(listed, deployment)
+    return added | (_for_layouts(listed, deployment) if objective.compares_layouts else {})
 
 
 def _for_layouts(listed: dict[str, Knob], deployment: Deployment) -> dict[str, Knob]:

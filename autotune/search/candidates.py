@@ -88,7 +88,7 @@ def with_compiling_back(search: Search) -> Candidate | None:
 
 def repair_of(search: Search, trial: Trial, floor: int) -> Settings | None:
     assert trial.failure
-    return repair(search.problem, trial.settings, trial.failure, search.history.facts(trial), floor)
+    return repair(search.problem, trial.settings, trial.failure, search.history.facts(trial), floor, search.booted)
 
 
 def recent_repairs(search: Search, leader: Settings) -> list[Settings]:

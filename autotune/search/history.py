@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from autotune.engine.causes import INCURABLE, Cause, Failure
+from autotune.engine.causes import Cause, Failure
 from autotune.engine.facts import Facts
 from autotune.engine.gpu_time import GpuSeconds
 from autotune.engine.knobs import Settings
@@ -215,7 +215,7 @@ class History:
     def beyond_repair(self) -> Trial | None:
         """The last trial, if nothing has served and no setting can cure its failure."""
         last = self.trials[-1] if self.trials and self.reference is None else None
-        return last if last and last.failure and last.failure.cause in INCURABLE else None
+        return last if last and last.failure and last.failure.is_incurable else None
 
     def judged(self) -> list[Trial]:
         """The trials whose outcome says something about their settings."""

@@ -117,8 +117,9 @@ class Problem(Record):
 
     @property
     def can_screen(self) -> bool:
-        """Screening sees speed and not memory, and its hook needs the scheduler to itself."""
+        """Whether batch limits can be screened. That shows no memory, and needs the scheduler to itself."""
         taken = self.deployment.given("scheduler-cls") or (self.deployment.given(knobs.DATA_PARALLEL) or 1) > 1
+        taken = taken or any(map(self.deployment.given, knobs.LOWER_LIMITS))
         live = any(knobs.spec_of(name).live for name in self.space.knobs)
         return live and self.objective.scores_workload and not (self.boot_each or taken)
 

@@ -2,30 +2,39 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from autotune.engine import knobs
 from autotune.engine.causes import OUT_OF_MEMORY, Cause, Failure
 from autotune.engine.facts import Facts
-from autotune.engine.kernels import KERNEL_KNOBS
+from autotune.engine.kernels import KERNEL_KNOBS, is_kernel
 from autotune.engine.knobs import Settings
 from autotune.engine.spelling import can_spell
 from autotune.search.headroom import highest_share
+from autotune.search.history import settings_key
 from autotune.search.problem import Problem
+from autotune.search.space_file import read_space
 from autotune.search.starts import USEFUL_SEQS
 
 _SAFE_SHARE = 0.95
 
 
-def repair(problem: Problem, settings: Settings, failure: Failure, facts: Facts, floor: int) -> Settings | None:
-    """The first remedy that changes something and touches no pin. `floor` is the context that must be kept."""
+def repair(
+    problem: Problem, settings: Settings, failure: Failure, facts: Facts, floor: int, tried: Container[str] = ()
+) -> Settings | None:
+    """The first remedy that changes something and touches no pin. A kernel is not replaced by one that was `tried`.
+
+    `floor` is the context that must be kept.
+    """
     for remedy in _Remedies(problem, settings, facts, floor).for_failure(failure):
         allowed = {
             name: value
             for name, value in remedy.items()
             if problem.space.may_change(name) and not can_spell(name, value, problem.deployment)
         }
-        if (repaired := problem.tidy(settings | allowed)) != settings:
+        if (repaired := problem.tidy(settings | allowed)) != settings and not (
+            failure.kernel_flag and settings_key(repaired) in tried
+        ):
             return repaired
     return None
 
@@ -39,6 +48,8 @@ class _Remedies:
         shape, facts = self._shape, self._facts
         if failure.traffic and failure.cause not in (*OUT_OF_MEMORY, Cause.HOST_OOM, Cause.TOOLCHAIN):
             yield from self._survive()
+        if flag := failure.kernel_flag:
+            yield from self._other_kernels(flag)
         match failure.cause:
             case Cause.KV_CACHE_TOO_SMALL:
                 yield from self._make_room()
@@ -58,7 +69,8 @@ class _Remedies:
             case Cause.TOOLCHAIN if "Assertion error" in failure.evidence:
                 yield {"env.VLLM_USE_DEEP_GEMM": "0"}
             case Cause.HOST_OOM if "unified memory" in failure.evidence:
-                yield self._less_cache(0.1) | {"env.MAX_JOBS": "2"}
+                spare = shape.share - math.floor(100 * highest_share(self._problem)) / 100
+                yield self._less_cache(max(spare, 0.1)) | {"env.MAX_JOBS": "2"}
             case Cause.GPU_BUSY if facts.max_gpu_memory_utilization:
                 yield {knobs.SHARE: max(round(facts.max_gpu_memory_utilization - 0.01, 2), 0.01)}
             case Cause.GRAPH_CAPTURE_OOM:
@@ -91,6 +103,14 @@ class _Remedies:
         yield {knobs.ATTENTION: "TRITON_ATTN"} if self._problem.deployment.gpus else {}
         yield {knobs.SPECULATION: None, knobs.EAGER: True}
 
+    def _other_kernels(self, flag: str) -> Iterator[Settings]:
+        """vLLM's own choice, and then the others of the family. Those that run nearly anywhere come first."""
+        failed, spec = self._facts.kernels.get(KERNEL_KNOBS[flag], ""), knobs.spec_of(flag)
+        listed = (kernel for kernel in read_space("default")[flag].values if not is_kernel(kernel, failed))
+        usable = (kernel for kernel in listed if not spec.why_not_value(kernel, self._problem.deployment))
+        for kernel in sorted(usable, key=lambda kernel: not re.match("(?i)auto|marlin|triton", kernel)):
+            yield {flag: kernel}
+
     def _make_room(self) -> Iterator[Settings]:
         problem, shape, estimate = self._problem, self._shape, self._facts.estimated_max_model_len
         # `auto` takes up to the model's maximum, and a repair may not raise a context that the launch has set lower.
@@ -116,6 +136,8 @@ class _Remedies:
         facts, deployment = self._facts, self._problem.deployment
         if least := facts.min_max_num_batched_tokens:
             yield {knobs.TOKENS: 2 ** math.ceil(math.log2(least))}
+        if knobs.TEXT_ONLY in failure.suspects:
+            yield {knobs.TEXT_ONLY: True}
         if knobs.SEQS in failure.suspects:
             yield {knobs.SEQS: 2 ** int(math.log2(max(facts.max_num_seqs_limit or self._shape.seqs // 4, 1)))}
         if knobs.LENGTH in failure.suspects:

@@ -17,6 +17,7 @@ from autotune.search.models.memory import MemoryModel, block_size
 from autotune.search.problem import Problem
 from autotune.search.space import value_text
 from autotune.search.survey import findings
+from autotune.units import parse_count
 
 Rule = Callable[[Settings, Shape], bool]
 
@@ -116,6 +117,9 @@ class Rules:
         block = block_size(self._blocks, shape) if aligned else 0
         if shape.tokens < max(shape.seqs, block) or shape.seqs < self._problem.objective.streams:
             return False
+        admitted, scheduled = (parse_count(deployment.given(flag) or 0) for flag in knobs.LOWER_LIMITS)
+        if shape.seqs < admitted or shape.tokens < scheduled:
+            return False
         if deployment.value(settings, "enable-chunked-prefill") is False and shape.tokens < shape.length:
             return False
         if not deployment.gpus:
@@ -213,7 +217,7 @@ class Rules:
 
     def _rule_for_sizes(self, failed: Shape, settings: Settings, failure: Failure, facts: Facts) -> Rule:
         if least := facts.min_max_num_batched_tokens:
-            return lambda _, shape: shape.tokens < least and shape.kv_dtype == failed.kv_dtype
+            return lambda _, shape: shape.tokens < least and (shape.kv_dtype == failed.kv_dtype or not facts.block_size)
         if knobs.SEQS in failure.suspects:
             # The limit is the cache's number of blocks, so it moves with the room that a setting leaves.
             most, room = facts.max_num_seqs_limit or failed.seqs - 1, self._memory.capacity(failed)

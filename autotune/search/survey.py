@@ -1,5 +1,6 @@
 """What the survey has found: for each kernel, the whole model's GPU time as its slice predicts it, or its failure."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,8 +11,8 @@ from autotune.hardware.checkpoint import Checkpoint
 from autotune.search.history import Boot, History, Slice, settings_key
 
 _REFUSALS = (Cause.UNSUPPORTED_BACKEND, Cause.TOOLCHAIN, Cause.BROKEN_INSTALL)
-"""The failures of a slice that hold for the whole model too: those of the GPU, the install or a layer's shape."""
-_MATRIX_FAMILIES = {gpu_time.LINEAR, gpu_time.EXPERTS}
+MATRIX_FAMILIES = {gpu_time.LINEAR, gpu_time.EXPERTS}
+"""The families that a profile cannot tell apart, since some libraries give their kernels the same names."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Finding:
     """The GPU time, as a ratio to that with the kernels that the survey started from."""
     failure: Failure | None = None
     refused: bool = False
-    """The whole model would fail too."""
+    """Whether the whole model would fail too."""
 
 
 def surveys(history: History) -> list[Boot]:
@@ -39,7 +40,7 @@ def kernels_in(changes: Settings) -> dict[str, Settings]:
 
 
 def findings(history: History, checkpoint: Checkpoint) -> dict[str, Finding]:
-    """The latest for each kernel, by the key of its settings."""
+    """The latest finding for each kernel, by the key of its settings."""
     return {settings_key(found.kernel): found for boot in surveys(history) for found in findings_of(boot, checkpoint)}
 
 
@@ -52,16 +53,22 @@ def findings_of(boot: Boot, checkpoint: Checkpoint) -> Iterator[Finding]:
         kernels = kernels_in(other.changes)
         for family, kernel in kernels.items():
             if other.gpu_seconds:
-                # Some libraries give a linear layer's kernel and an expert's the same name.
-                own = {family} | (_MATRIX_FAMILIES - kernels.keys() if family in _MATRIX_FAMILIES else set())
+                own = {family} | (MATRIX_FAMILIES - kernels.keys() if family in MATRIX_FAMILIES else set())
                 added = sum(other.gpu_seconds.get(name, 0) - reference.get(name, 0) for name in own)
+                # A kernel can save no more time than its family took.
+                added = max(added, -reference.get(family, math.inf))
                 yield Finding(kernel, boot.number, gpu_time=max(1 + depth * added / whole, 0.1))
             elif other.failure and _is_blamed(other, kernel):
-                yield Finding(kernel, boot.number, failure=other.failure, refused=other.failure.cause in _REFUSALS)
+                yield Finding(kernel, boot.number, failure=other.failure, refused=_is_refusal(other.failure))
+
+
+def _is_refusal(failure: Failure) -> bool:
+    """Whether a slice's failure holds for the whole model too: it is of the GPU, the install or a layer's shape."""
+    return failure.cause in _REFUSALS or bool(failure.cause is Cause.DRIVER and failure.kernel_flag)
 
 
 def _is_blamed(failed: Slice, kernel: Settings) -> bool:
-    """Beside other new kernels, only one that the error names is."""
+    """Whether a kernel is to blame for its slice's failure. Beside other new ones, the error must name it."""
     assert failed.failure
     named = {knobs.spec_of(name).family for name in failed.failure.suspects}
-    return kernel == failed.changes or (failed.failure.cause in _REFUSALS and named == kernels_in(kernel).keys())
+    return kernel == failed.changes or (_is_refusal(failed.failure) and named == kernels_in(kernel).keys())

@@ -81,7 +81,7 @@ def _flags(source, code, spaces):
 
 
 def _choices(source, spaces):
-    listed = {knob.name: knob.values for knob in spaces} | {knobs.SSM_DTYPE: ("bfloat16",)}
+    listed = {knob.name: knob.values for knob in spaces}
     listed[knobs.KV_DTYPE] += SMALLER_CACHES
     for name, where in _CHOICES.items():
         text = source.definition(*where)

@@ -17,7 +17,7 @@ def test_a_release_has_all_that_is_relied_on(release, tmp_path):
     if release == EXPECTED["releases"][-1]:
         listed = {claim for table in ("from", "gone_in") for group in EXPECTED[table].values() for claim in group}
         assert listed <= claims(source).keys()
-        assert broken_claims(Source(renamed(source.folder, tmp_path / "vllm"), "0.36.0")) == [
+        assert broken_claims(Source(renamed(source.folder, tmp_path / "vllm"), "0.37.0")) == [
             "flag enforce-eager",
             "log Available KV cache memory: <kv_available_gib> GiB",
             "metric vllm:num_preemptions_total",

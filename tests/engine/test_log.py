@@ -28,7 +28,7 @@ def test_logs_read_as_labelled(path, expected):
     assert cause(path.read_text()) == expected["cause"]
     facts = reading.facts.model_dump()
     assert {name: facts[name] for name in expected.get("facts", {})} == expected.get("facts", {})
-    assert advise(reading.failure, reading.facts)
+    assert expected.get("fix_names", " ") in advise(reading.failure, reading.facts)
     if reading.failure:
         assert reading.failure.evidence[:60] in path.read_text()
         assert "See root cause" not in reading.failure.evidence or expected["cause"] == "host_oom"

@@ -26,11 +26,15 @@ LONGEST_REST = 120
 def build(dtype: str, head_size: int, modules: list[str]) -> None:
     import torch
     from flashinfer.jit import gen_batch_prefill_module
+    from flashinfer.jit.attention import modules as generators
 
+    # Newer releases serve fa2 from another module than their public function builds.
+    for_fa2 = getattr(generators, "_gen_batch_prefill_primary_module", gen_batch_prefill_module)
     query = getattr(torch, dtype)
     for backend, cache in (module.split(":") for module in modules):
         types = (query, getattr(torch, cache), query, torch.int32)
-        spec = gen_batch_prefill_module(backend, *types, head_size, head_size, 0, False, False, False)
+        generate = for_fa2 if backend == "fa2" else gen_batch_prefill_module
+        spec = generate(backend, *types, head_size, head_size, 0, False, False, False)
         if not spec.is_aot:
             spec.build(verbose=False)
 

@@ -19,6 +19,8 @@ class LiveLimits(Scheduler):  # type: ignore[misc]
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # vLLM takes a custom class as it is, so the choice that it would have made falls to us.
         config = kwargs.get("vllm_config") or args[0]
+        if getattr(config, "diffusion_config", None):
+            raise RuntimeError("A diffusion model needs its own scheduler.")
         return object.__new__(AsyncLiveLimits if config.scheduler_config.async_scheduling else cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

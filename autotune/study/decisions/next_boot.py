@@ -179,12 +179,17 @@ def _first_launch(now: Situation) -> Enqueue | Fail | Stop:
 
 
 def _cannot_fit(now: Situation) -> Failure | None:
-    """The failure of a launch that needs no boot: its context is too short for a request, or far too long to fit."""
+    """The failure of a launch that is known without a boot, if it has one."""
     shape, objective, request = now.problem.deployment.shape({}), now.problem.objective, now.problem.workload.longest
     too_short = objective.scores_workload and 0 < shape.length < min(request, objective.min_context or 0)
     if too_short and now.problem.space.may_change(knobs.LENGTH):
         evidence = f"Not booted: the context is {shape.length:,} tokens, and a request has up to {request:,}."
         return Failure(cause=Cause.INVALID_CONFIG, evidence=evidence, suspects=(knobs.LENGTH,))
+    deployment = now.problem.deployment
+    takes_all = deployment.extensible_cache and not (deployment.given(knobs.SHARE) or shape.kv_bytes)
+    if takes_all and any(gpu.unified for gpu in deployment.gpus) and now.problem.space.may_change(knobs.SHARE):
+        evidence = "Not booted: without a memory share, the cache would take all of the host's unified memory."
+        return Failure(cause=Cause.HOST_OOM, evidence=evidence)
     most = now.search.memory.upper_bound(shape)
     if not 0 < most < shape.length or not now.problem.space.may_change(knobs.LENGTH):
         return None

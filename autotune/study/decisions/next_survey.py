@@ -15,7 +15,7 @@ from autotune.search.limits import with_screening_limits
 from autotune.search.models.host_limit import is_host_bound, profiles
 from autotune.search.models.slices import slice_bytes
 from autotune.search.search import Candidate, Search
-from autotune.search.survey import findings, kernels_in, surveys
+from autotune.search.survey import MATRIX_FAMILIES, findings, kernels_in, surveys
 from autotune.study.decisions.budget import reserve, worth_trying
 from autotune.study.decisions.shortcuts import imports_ahead
 from autotune.study.decisions.situation import Situation
@@ -149,10 +149,11 @@ def _kernel_keys(proposal: Proposal) -> list[str]:
 
 
 def _packed(search: Search, kernels: Sequence[Settings]) -> list[Settings]:
-    """The kernels packed into slices, one of each family to a slice. One that has failed gets a slice to itself."""
+    """The kernels packed into slices, of families that a profile tells apart. One that has failed is alone."""
     attempts, families = _attempts(search), dict[str, list[Settings]]()
     for kernel in (kernel for kernel in kernels if not attempts[settings_key(kernel)]):
-        families.setdefault(next(iter(kernels_in(kernel))), []).append(kernel)
+        family = next(iter(kernels_in(kernel)))
+        families.setdefault("matrix" if family in MATRIX_FAMILIES else family, []).append(kernel)
     rows = itertools.zip_longest(*families.values(), fillvalue={})
     together = [{name: value for kernel in row for name, value in kernel.items()} for row in rows]
     return together + [kernel for kernel in kernels if attempts[settings_key(kernel)]]

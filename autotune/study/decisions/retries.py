@@ -3,6 +3,7 @@
 from autotune.engine import knobs
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.facts import Facts
+from autotune.engine.kernels import is_kernel
 from autotune.engine.knobs import Settings
 from autotune.search.headroom import kept_free, lowered_share
 from autotune.search.history import Boot, Proposal
@@ -22,7 +23,7 @@ def is_machine_fault(now: Situation, boot: Boot, failure: Failure) -> bool:
         fitted = all(share * gpu.total_bytes < gpu.free_bytes - 2**29 for gpu in deployment.gpus)
         return fitted or "memory profiling" in failure.evidence
     other_cards = not boot.proposal.faults and len(deployment.gpus) >= 2 * boot.gpus
-    if failure.cause in (Cause.CUDA_FAULT, Cause.DRIVER) and other_cards:
+    if failure.cause in (Cause.CUDA_FAULT, Cause.DRIVER) and other_cards and not failure.kernel_flag:
         # One failing card looks just like a bad setting or driver. Other cards can tell them apart.
         return True
     lost_driver = failure.cause is Cause.DRIVER and "PTX" not in failure.evidence and now.history.reference
@@ -34,6 +35,8 @@ def fallen_back(problem: Problem, settings: Settings, facts: Facts) -> Failure |
     kernel, mixed = facts.fell_back, len(problem.deployment.checkpoint.linear_formats) > 1
     if not kernel or mixed or settings.get(knobs.LINEAR) in (None, knobs.AUTO):
         return None
+    if is_kernel(kernel, facts.kernels.get("linear", "")):
+        return None  # The warning is about other layers, such as those that are not quantized.
     evidence = f"vLLM has no {kernel} kernel for these layers, and fell back to its own choice."
     return Failure(cause=Cause.UNSUPPORTED_BACKEND, evidence=evidence, suspects=(knobs.LINEAR,))
 

@@ -41,14 +41,16 @@ def plainer_retry(history: History, boot: Boot, failure: Failure, log: str) -> P
     proposal, boots = boot.proposal, history.boots.values()
     retry = proposal.but(retry_of=boot.number)
     in_traceback = f"{LIMITS_HOOK}.py" in log or f"No module named '{LIMITS_HOOK}'" in log
-    if proposal.live_limits and (in_traceback or LIMITS_HOOK in failure.evidence):
+    if proposal.live_limits and (
+        in_traceback or LIMITS_HOOK in failure.evidence or "--scheduler-cls" in failure.evidence
+    ):
         return retry.but(booted=proposal.settings, live_limits=False)
     if proposal.profile and (_PROFILE_HOOK in failure.evidence or f"No module named '{_PROFILE_HOOK}'" in log):
         return retry.but(profile=False)
     untested = proposal.import_ahead and failure.cause in _MAYBE_OURS and not any(boot.served for boot in boots)
     if proposal.booted != proposal.settings and failure.cause in _ABOUT_LIMITS and not untested:
         return retry.but(booted=proposal.settings)
-    if failure.cause in _MAYBE_OURS:
+    if failure.cause in _MAYBE_OURS and not failure.kernel_flag:
         if proposal.import_ahead and not any(boot.served and boot.proposal.import_ahead for boot in boots):
             # While nothing has served, vLLM itself is the likelier cause, and one plain boot shows that.
             without_hooks = {"live_limits": False, "profile": False, "booted": proposal.settings}

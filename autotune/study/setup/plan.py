@@ -6,7 +6,7 @@ from autotune.engine import kernels, knobs, speculation
 from autotune.engine.deployment import Deployment
 from autotune.errors import InputError
 from autotune.measure.sizing import fit_context
-from autotune.measure.workload import MOST_CONCURRENCY
+from autotune.measure.workload import MOST_CONCURRENCY, Span
 from autotune.search.added_knobs import added_knobs
 from autotune.search.cut import cut_space
 from autotune.search.headroom import highest_share
@@ -50,6 +50,11 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
             "to the host, and stops any server that begins to starve it, your own launch included."
         )
     workload = definition.workload.but(vocabulary=checkpoint.vocabulary or definition.workload.vocabulary)
+    overrides = deployment.given("override-generation-config")
+    if isinstance(overrides, dict) and (cap := overrides.get("max_new_tokens")) and cap < workload.longest_output:
+        notices.append(f"Your launch ends every answer at {cap} tokens, so no request asks for more.")
+        lengths = Span(*(min(end, cap) for end in workload.output_tokens))
+        workload = workload.but(output_tokens=lengths, rows=tuple(row.capped_at(cap) for row in workload.rows))
     problem = Problem(
         deployment=deployment,
         space=space,
@@ -96,7 +101,9 @@ def _drafters(definition: Definition, deployment: Deployment) -> dict[str, Knob]
     if built_in:
         # Its own may be tuned in ways that the plain ones are not, and synthetic acceptance has no fair rival.
         offered = [{"method": "mtp"}] * deployment.checkpoint.mtp + [speculation.NGRAM]
-        offered += [{"method": "suffix"}] * deployment.install.suffix_decoding
+        offered += [speculation.SUFFIX] * bool(
+            deployment.install.suffix_decoding or (deployment.gpus and deployment.install.is_from(35))
+        )
         others = [c for c in offered if c["method"] not in str(own.get("method")) and not speculation.is_synthetic(own)]
         configs += [own] * bool(own) + others
     if not configs:

@@ -26,7 +26,11 @@ class FakeServer:
 
     async def serve(self):
         server = await asyncio.start_server(self.connection, self.args["host"], self.args["port"], backlog=2048)
-        print("INFO:     Application startup complete.", flush=True)
+        quiet = self.fault == "rust_frontend"
+        print(
+            "ImportError: an optional part is missing" if quiet else "INFO:     Application startup complete.",
+            flush=True,
+        )
         if self.fault == "flood":
             print("INFO a line that says nothing\n" * 600_000, flush=True)
         await server.serve_forever()
