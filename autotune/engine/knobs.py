@@ -129,7 +129,7 @@ class KnobSpec:
     """The bytes that a value, as text, takes on each GPU beyond the default."""
     speed: tuple[SpeedGuess, ...] = ()
     """The guesses at what a value does to speed. Knobs with the same function share what is learned about it."""
-    spread: float = priors.OTHER_KNOB_SPREAD
+    spread: float = priors.KNOB_SPREAD
     """How far a value may move the speed beyond those guesses."""
     helps_host: bool = False
     """Whether it saves only the host's time, and so brings little where the GPU is the limit."""
@@ -196,7 +196,7 @@ def _weight_only_speed(kernel: str, on: Conditions) -> float:
     differs = kernel in kernels.WEIGHT_ONLY and kernels.auto_computes_natively(
         on.deployment.checkpoint, on.deployment.sm
     )
-    return differs * (priors.WEIGHT_ONLY_ALONE - loses)
+    return -differs * loses
 
 
 def _chosen_kernel_speed(kernel: str, _: Conditions) -> float:
@@ -284,12 +284,6 @@ def _tensor_parallel_speed(_: str, on: Conditions) -> float:
 def _why_not_count(setting: Settings, deployment: Setup) -> str:
     fits = deployment.has_room_for({TENSOR_PARALLEL: 1, PIPELINE_PARALLEL: 1} | setting)
     return "" if fits else "needs more GPUs than the study has"
-
-
-def _pipeline_speed(stages: str, on: Conditions) -> float:
-    """The guessed gain of a pipeline. One request passes through the stages in turn, so only a batch gains."""
-    count = int(stages)
-    return priors.PIPELINE_SCALING * math.log(count) * (on.batch >= 2 * count)
 
 
 def _on_one_gpu(deployment: Setup) -> str:
@@ -387,7 +381,7 @@ KNOBS: dict[str, KnobSpec] = {
         why_not_by_default=_on_cpu(),
         in_shape=True,
         speed=(lambda mode, _: priors.PIECEWISE_GRAPHS * (mode == "PIECEWISE"),),
-        spread=priors.GRAPH_MODE_SPREAD,
+        spread=priors.MINOR_KNOB_SPREAD,
         helps_host=True,
     ),
     COMPILE_MODE: KnobSpec(in_shape=True),
@@ -399,7 +393,7 @@ KNOBS: dict[str, KnobSpec] = {
         is_lossy=_coarsens_kv,
         in_shape=True,
         speed=(_packed_cache_speed,),
-        spread=priors.KV_DTYPE_SPREAD,
+        spread=priors.MINOR_KNOB_SPREAD,
         family=gpu_time.ATTENTION,
     ),
     LINEAR: _kernel(
@@ -407,20 +401,17 @@ KNOBS: dict[str, KnobSpec] = {
         spell=_spell_linear,
         other_spellings=("kernel-config.linear_backend",),
         why_not_by_default=_why_not_linear_by_default,
-        spread=priors.LINEAR_SPREAD,
         family=gpu_time.LINEAR,
     ),
     MOE: _kernel(
         MOE,
         other_spellings=("kernel-config.moe_backend",),
         why_not=_why_not_moe,
-        spread=priors.MOE_SPREAD,
         family=gpu_time.EXPERTS,
     ),
     ATTENTION: _kernel(
         ATTENTION,
         other_spellings=("attention-config.backend",),
-        spread=priors.ATTENTION_SPREAD,
         family=gpu_time.ATTENTION,
     ),
     TENSOR_PARALLEL: KnobSpec(
@@ -430,7 +421,6 @@ KNOBS: dict[str, KnobSpec] = {
         why_not_value=_why_not_degree,
         in_shape=True,
         speed=(_tensor_parallel_speed,),
-        spread=priors.TENSOR_PARALLEL_SPREAD,
     ),
     PIPELINE_PARALLEL: KnobSpec(
         default=1,
@@ -438,8 +428,6 @@ KNOBS: dict[str, KnobSpec] = {
         why_not_by_default=_on_one_gpu,
         why_not_value=lambda stages, on: _why_not_count({PIPELINE_PARALLEL: stages}, on),
         in_shape=True,
-        speed=(_pipeline_speed,),
-        spread=priors.TENSOR_PARALLEL_SPREAD,
     ),
     DATA_PARALLEL: KnobSpec(
         default=1,
@@ -447,8 +435,6 @@ KNOBS: dict[str, KnobSpec] = {
         omits_default=True,
         why_not_value=lambda ranks, on: _why_not_count({DATA_PARALLEL: ranks}, on),
         in_shape=True,
-        speed=(lambda ranks, _: priors.DATA_PARALLEL * (ranks != "1"),),
-        spread=priors.TENSOR_PARALLEL_SPREAD,
     ),
     REPLICAS: KnobSpec(
         default=1,
@@ -465,7 +451,6 @@ KNOBS: dict[str, KnobSpec] = {
         omits_default=True,
         why_not=lambda deployment: "the model has no experts" * (not deployment.checkpoint.moe),
         why_not_by_default=_on_one_gpu,
-        spread=priors.EXPERT_PARALLEL_SPREAD,
     ),
     "disable-custom-all-reduce": KnobSpec(
         default=False,
@@ -493,9 +478,7 @@ KNOBS: dict[str, KnobSpec] = {
         why_not_for=_without_reuse,
         compiles=False,
     ),
-    "kv-offloading-size": KnobSpec(
-        why_not_by_default=_why_not_offloading, why_not_for=_without_reuse, spread=priors.OFFLOADING_SPREAD
-    ),
+    "kv-offloading-size": KnobSpec(why_not_by_default=_why_not_offloading, why_not_for=_without_reuse),
     "stream-interval": KnobSpec(
         default=1,
         check=_whole,

@@ -20,7 +20,7 @@ _SMALLEST_GAIN_OF_ONE_PAIR = 0.15
 """The same after one boot a side, which shows nothing of the noise. That may be several times what is assumed."""
 NEGLIGIBLE_GAIN = 0.05
 """A gain that is not proved, and is surely below this, counts as none."""
-LIKELY = 0.9
+LIKELY = 0.95
 """The chance from which a gain is called likely."""
 _MOST_BOOTS = 20
 

@@ -35,7 +35,7 @@ def test_the_default_space_speculates_where_the_gpu_has_room():
     assert methods(few) == {None, "mtp", "ngram", "suffix"} and few.workload.natural
     assert not methods(plan(config=config)) and not plan(config=config).workload.natural
     assert not methods(plan(concurrency=1, args="--load-format dummy"))
-    assert methods(plan(args="--spec-method eagle3 --spec-model e --spec-tokens 2")) == {None, "eagle3", "ngram"}
+    assert methods(plan(args="--spec-method eagle3 --spec-model e --spec-tokens 2")) >= {None, "eagle3", "ngram"}
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -152,8 +152,8 @@ class BootTimes:
             mean *= self._scale
             mean[_START] += lasting - rows[0] @ mean
             mean[_FIRST] = seconds[0] * priors.FIRST_BOOT_ONLY
-        usual = priors.BOOT_PART_SPREAD
-        spread = mean * _Parts(usual, usual, usual, usual, priors.FLASHINFER_BUILD_SPREAD, priors.FIRST_BOOT_SPREAD)
+        spread = mean * priors.BOOT_PART_SPREAD
+        spread[_FIRST] = mean[_FIRST] * priors.FIRST_BOOT_SPREAD
         self._mean, self._covariance = mean, np.diag(spread**2)
         for row, observed in zip(rows[-_RECENT:], seconds[-_RECENT:], strict=True):
             # A first build costs nothing where an earlier one is cached, whatever was expected of it.

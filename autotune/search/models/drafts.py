@@ -33,13 +33,13 @@ def draft_terms(
     `host_factor` is how many times longer a step was seen to take because the GPU waited for the drafter's host work.
     """
     copies, measured = copies_text(drafter), 1 + sum(accepted[:depth])
-    accepted = accepted or [priors.COPIED_DRAFT_ACCEPTED if copies else priors.MODEL_DRAFT_ACCEPTED]
+    accepted = accepted or [priors.COPIED_DRAFT_ACCEPTED if copies else priors.DRAFT_ACCEPTED]
     declines = len(accepted) > 1 and 0 < accepted[0] >= accepted[-1]
-    decay = (accepted[-1] / accepted[0]) ** (1 / (len(accepted) - 1)) if declines else priors.NEXT_DRAFT_ACCEPTED
+    decay = (accepted[-1] / accepted[0]) ** (1 / (len(accepted) - 1)) if declines else priors.DRAFT_ACCEPTED
     further = (accepted[-1] * decay**step for step in range(1, depth - len(accepted) + 1))
     tokens = 1 + sum(accepted[:depth]) + sum(further)
     # A drafter that copies proposes in some steps only.
-    proposing = min(accepted[0] / priors.NEXT_DRAFT_ACCEPTED * 2, 1) if copies else 1
+    proposing = min(accepted[0] / priors.DRAFT_ACCEPTED * 2, 1) if copies else 1
     each = batch * proposing / (half_batch + batch) + (0 if copies else priors.DRAFT_STEP_COST)
     fixed = 0 if copies else priors.DRAFTER_COST
     step = max(1 + fixed + each * depth, (1 + each * depth) * host_factor)

@@ -88,7 +88,6 @@ class Encoder:
         self._workload = workload
         self._request_tokens = prompt - shared + output * priors.OUTPUT_IN_CACHE
         self._prompt_share = prompt_share(workload)
-        self._half_batch = priors.HALF_BATCH_GPU if self._deployment.gpus else priors.HALF_BATCH_CPU
         self._automatic: dict[tuple[str, str], str] = {}
         self._blocks: dict[str, int] = {}
         self.accepted = dict(problem.earlier.accepted_drafts)
@@ -202,9 +201,9 @@ class Encoder:
             return DraftTerms()
         accepted = self.accepted.get(shape.drafter, ())
         host_factor = self.working.get("", 1) / self.working.get(shape.drafter, 1)
-        terms = draft_terms(shape.drafter, shape.draft_depth, accepted, sizes.running, self._half_batch, host_factor)
+        terms = draft_terms(shape.drafter, shape.draft_depth, accepted, sizes.running, priors.HALF_BATCH, host_factor)
         # Drafts do nothing for reading a prompt, which takes the more of the time the larger the batch is.
-        reading = self._prompt_share * sizes.running / (sizes.running + self._half_batch)
+        reading = self._prompt_share * sizes.running / (sizes.running + priors.HALF_BATCH)
         return DraftTerms(*(term * (1 - reading) for term in terms))
 
     def _cache_per_request(self, shape: Shape) -> float:
@@ -235,10 +234,10 @@ class Encoder:
 
     def _guesses_of_sizes(self, shape: Shape, sizes: Sizes) -> tuple[float, ...]:
         on_gpu, batch, step = bool(self._deployment.gpus), sizes.running, sizes.step
-        half_batch = self._half_batch
-        half_step = (priors.HALF_STEP_GPU if on_gpu else priors.HALF_STEP_CPU) * self._quickness**0.5
+        half_batch = priors.HALF_BATCH
+        half_step = priors.HALF_STEP * self._quickness**0.5
         eager_decode = priors.EAGER_DECODE_COST / (1 + batch / half_batch)
-        eager_prefill = min(priors.EAGER_PREFILL_STEP * self._quickness / step, priors.EAGER_PREFILL_MOST)
+        eager_prefill = min(priors.EAGER_PREFILL_STEP * self._quickness / step, 1)
         eager_prefill = eager_prefill**priors.EAGER_PREFILL_POWER * self._prompt_share
         doublings = _graph_doublings(shape.prefill_graphs, step)
         if (seen := self._waiting) and step >= seen.step and shape.decode_graphs:

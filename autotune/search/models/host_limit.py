@@ -32,7 +32,7 @@ def ungraphed_share(shape: Shape, workload: Workload) -> float:
     batch = min(shape.seqs, workload.in_flight)
     if not shape.decode_graphs or shape.prefill_graphs >= min(shape.tokens, workload.largest_step(batch)):
         return 0
-    return prompt_share(workload) * batch / (batch + priors.HALF_BATCH_GPU)
+    return prompt_share(workload) * batch / (batch + priors.HALF_BATCH)
 
 
 def speed_gain(profile: Profile | None, gpu_time: float) -> float:

@@ -18,7 +18,7 @@ class Known(NamedTuple):
     gain: float
     doubts: tuple[float, ...]
     knobs: frozenset[str]
-    """The survey has timed their values."""
+    """The knobs whose values the survey has timed."""
     host_bound: bool
 
 
@@ -26,7 +26,7 @@ class Known(NamedTuple):
 class KernelTimes:
     choice_knobs: list[str]
     profiles: dict[bool, Profile] = field(default_factory=dict)
-    """The latest with CUDA graphs, and the latest without."""
+    """The latest profile with CUDA graphs, and the latest without."""
     batch: int = 1
     _times: dict[tuple[str, tuple[str, ...]], float] = field(default_factory=dict)
 
@@ -55,8 +55,7 @@ class KernelTimes:
                 # The error is that of a difference between two values.
                 each = priors.SURVEY_ERROR / math.sqrt(2 * len(names))
                 doubts |= {name: min(math.hypot(each / knobs.spec_of(name).spread, elsewhere), most) for name in names}
-        carried = 1 if profile or graphed else priors.EAGER_CARRIES_OVER
-        gain = carried * speed_gain(profile, max(gpu_time, 0.1))
+        gain = speed_gain(profile, max(gpu_time, 0.1))
         return Known(gain, tuple(doubts.values()), frozenset(timed), host_bound)
 
     def _key(self, family: str, chosen: dict[str, str]) -> tuple[str, tuple[str, ...]]:

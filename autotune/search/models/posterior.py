@@ -182,8 +182,7 @@ class Posterior:
         return Observation(point or self.features_of(trial), self._value(trial, measurements), noise, boot)
 
     def _fit(self, observations: Sequence[Observation]) -> None:
-        choices, under_slo = self._encoder.choice_knobs, bool(self._objective.slos)
-        self._surrogate = Surrogate(choices, observations, self.boot_noise.spread, under_slo)
+        self._surrogate = Surrogate(self._encoder.choice_knobs, observations, self.boot_noise.spread)
 
     def _catch_up(self) -> None:
         """Encode the new trials, and all trials again if the encoder has learned something."""

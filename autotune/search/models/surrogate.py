@@ -60,7 +60,6 @@ class _Encoded(NamedTuple):
     sizes: Array
     guesses: Array
     graphed: Array
-    surveyed: Array
     doubts: Array
     known: Array
     """The part of the mean that holds under every hypothesis."""
@@ -96,19 +95,18 @@ class _Hypothesis:
     """The variance for what holds only near a point. Without it, a gain credited to the wrong knob would stay so."""
 
 
-def _hypotheses(choice_knobs: Sequence[str], under_slo: bool) -> list[_Hypothesis]:
+def _hypotheses(choice_knobs: Sequence[str]) -> list[_Hypothesis]:
     choices = np.array([knobs.spec_of(name).spread for name in choice_knobs])
-    limits = [priors.RUNNING_SPREAD, priors.ADMITTED_SPREAD, priors.STEP_SPREAD, priors.GRAPH_SIZE_SPREAD]
-    sizes = np.array([*limits, priors.DEPTH_SPREAD])
-    sizes = sizes * (priors.SPREAD_UNDER_SLO if under_slo else 1)
-    wide_sizes = np.maximum(sizes * priors.UNGUIDED_SIZE_FACTOR, priors.UNGUIDED_SIZE_SPREAD)
+    minor = priors.MINOR_KNOB_SPREAD
+    sizes = np.array([priors.RUNNING_SPREAD, minor, priors.STEP_SPREAD, priors.GRAPH_SIZE_SPREAD, minor])
+    wide_sizes = sizes * priors.UNGUIDED_SIZE_FACTOR
     return [
         _Hypothesis(1 - priors.BATCH_CLIFF - priors.GUESSES_FAIL, 1, priors.GUESS_SPREAD, 0, choices**2, sizes**2),
         _Hypothesis(priors.BATCH_CLIFF, 1, priors.GUESS_SPREAD, 0, choices**2, np.r_[wide_sizes[:1], sizes[1:]] ** 2),
         _Hypothesis(
             priors.GUESSES_FAIL,
             0,
-            priors.UNGUIDED_GUESS_SPREAD,
+            priors.GUESS_SPREAD,
             1,
             choices**2,
             wide_sizes**2,
@@ -127,15 +125,13 @@ class _Fit(NamedTuple):
 
 
 class Surrogate:
-    def __init__(
-        self, choice_knobs: Sequence[str], observations: Sequence[Observation], boot_noise: float, under_slo: bool
-    ) -> None:
+    def __init__(self, choice_knobs: Sequence[str], observations: Sequence[Observation], boot_noise: float) -> None:
         self._codes: dict[str, int] = {}
         self._seen = self._encode([observation.point for observation in observations])
         boots = np.array([observation.boot for observation in observations])
         noise = boot_noise**2 * (boots[:, None] == boots) + np.diag([seen.noise**2 for seen in observations])
         values = np.array([observation.value for observation in observations])
-        fits = (self._fitted(hypothesis, values, noise) for hypothesis in _hypotheses(choice_knobs, under_slo))
+        fits = (self._fitted(hypothesis, values, noise) for hypothesis in _hypotheses(choice_knobs))
         self._fits = sorted(fits, key=lambda fit: -fit.log_evidence)
         self._noise_variance = boot_noise**2 + min(seen.noise for seen in observations) ** 2
         self._doubts_guesses = len(set(boots)) >= _BOOTS_ON_TRUST
@@ -167,7 +163,7 @@ class Surrogate:
         mean = fit.level + prior.weight * guessed + encoded.known + cross @ fit.weights
         fixed = _LEVEL_SPREAD**2 + priors.INTERACTION_SPREAD**2 + prior.graphs_variance + prior.local_variance
         of_guesses = prior.each_spread**2 * (encoded.guesses**2).sum(axis=1) + (prior.shared_spread * guessed) ** 2
-        of_choices = encoded.doubts**2 @ prior.choice_variance + (priors.SURVEY_SPREAD * encoded.surveyed) ** 2
+        of_choices = encoded.doubts**2 @ prior.choice_variance
         variance = fixed + of_choices + prior.size_variance.sum() + of_guesses
         if beside_last:
             variance = variance + variance[-1] - 2 * _covariance(prior, encoded, encoded.last())[:, 0]
@@ -187,10 +183,9 @@ class Surrogate:
         sizes = np.array([_positions(point) for point in points])
         graphed = np.array([point.sizes.decode_graphs >= point.sizes.running for point in points], dtype=float)
         guesses, doubts = np.array([p.guesses for p in points]), np.array([p.doubts for p in points])
-        surveyed = np.array([point.surveyed for point in points])
-        known = surveyed + np.array([point.known_gain for point in points]) + guesses[:, :_OF_DRAFTS].sum(axis=1)
+        known = np.array([point.surveyed + point.known_gain for point in points]) + guesses[:, :_OF_DRAFTS].sum(axis=1)
         correlation = np.array([point.correlation for point in points], dtype=float)
-        return _Encoded(np.array(codes, dtype=float), sizes, guesses, graphed, surveyed, doubts, known, correlation)
+        return _Encoded(np.array(codes, dtype=float), sizes, guesses, graphed, doubts, known, correlation)
 
 
 def _positions(point: "Features") -> list[float]:
@@ -209,12 +204,9 @@ def _covariance(prior: _Hypothesis, ours: _Encoded, theirs: _Encoded) -> Array:
     same = ours.choices[:, None, :] == theirs.choices
     near = np.exp(-0.5 * (ours.sizes[:, None, :] - theirs.sizes) ** 2)
     interaction = priors.INTERACTION_SPREAD**2 * near.prod(axis=2) * 0.5 ** (~same).sum(axis=2)
-    # Without CUDA graphs the host is often the limit, and then hides what a kernel would bring with them.
     same_mode = ours.graphed[:, None] == theirs.graphed
-    carries_over = np.where(same_mode, 1, priors.EAGER_CARRIES_OVER)
     of_choices = (same * ours.doubts[:, None, :] * theirs.doubts) @ prior.choice_variance
-    of_choices += priors.SURVEY_SPREAD**2 * np.outer(ours.surveyed, theirs.surveyed)
-    additive = carries_over * of_choices + near @ prior.size_variance + same_mode * prior.graphs_variance
+    additive = of_choices + near @ prior.size_variance + same_mode * prior.graphs_variance
     if prior.local_variance:
         apart = (~same) @ prior.choice_variance / priors.CHOICE_LENGTH_SCALE**2
         interaction += prior.local_variance * same_mode * near.prod(axis=2) * np.exp(-apart)

@@ -1,6 +1,5 @@
 """`--after`: what an earlier study's winner, results and failures come to on the present launch and machine."""
 
-import math
 import re
 from typing import Any, NamedTuple
 
@@ -41,11 +40,9 @@ class _Changes(NamedTuple):
 
     @property
     def correlation(self) -> float:
-        each = (
-            *(priors.AFTER_VLLM, priors.AFTER_DRIVER, priors.AFTER_DEVICE),
-            *(priors.AFTER_WEIGHTS, priors.AFTER_FLAGS, priors.AFTER_WORKLOAD),
-        )
-        return priors.AFTER_NOTHING * math.prod(share for share, change in zip(each, self, strict=True) if change)
+        # A new driver or a fine-tune changes little of what a setting brings.
+        changes = sum(map(bool, (self.vllm, self.device, self.flags, self.workload)))
+        return float(priors.AFTER_NOTHING * priors.AFTER_A_CHANGE**changes)
 
 
 def with_earlier(problem: Problem, state: State, notices: list[str]) -> Problem:
