@@ -53,14 +53,15 @@ class TextTraffic:
                 math.ceil(min(longest, USUAL_CONVERSATION) / _TURNS), length // 2 * (length >= USUAL_CONVERSATION)
             )
             allowed = order.seconds * (SLOWEST_CONVERSATION if length < USUAL_CONVERSATION else 1)
-            if speed and (sent := time.monotonic()) - began + added / speed > allowed:
+            if speed and time.monotonic() - began + added / speed > allowed:
                 break
-            sent, length = time.monotonic(), min(length + added, longest)
+            added = min(added, longest - length)
+            length += added
             lengths = length, max(length // 8, 1)
-            all_at_once(self._asking(each, salt=salt) for each, salt in zip(lengths, salts, strict=True))
-            speed = added / (time.monotonic() - sent)
+            waited, _ = all_at_once(self._asking(each, salt=salt) for each, salt in zip(lengths, salts, strict=True))
+            speed = added / waited
         short = f"they reached {length:,} of {order.context:,} tokens in the time" * (length < longest)
-        return Sent(reading_speed=length / (time.monotonic() - began), unreached=short)
+        return Sent(reading_speed=speed, unreached=short)
 
     def mixed(self) -> Sent:
         """Long prompts arrive while short ones are being answered, and more short ones after them."""
@@ -93,7 +94,7 @@ class TextTraffic:
 
         order, short = self._order, min(64, self._context // 2)
         long = max(int(min(order.step + short, order.reading_speed * order.seconds / 8, self._context // 2)), short)
-        calls = [self._asking(short)]
+        calls: list[Callable[[], object]] = [self._asking(short)]
         calls += (functools.partial(drop, *each) for each in ((short, 2), (short, 3), (long, 1), (long, 2)))
         all_at_once(calls)
         self._asking(short)()
@@ -128,11 +129,17 @@ class TextTraffic:
         body = itertools.islice(itertools.cycle(self._text), length - frame if length > frame else length)
         return [*self._head, *body, *self._ending] if length > frame else list(body)
 
-    def _asking(self, length: int, tokens: int = 0, salt: str = "") -> Callable[[], None]:
+    def _asking(self, length: int, tokens: int = 0, salt: str = "") -> Callable[[], float]:
         return functools.partial(self._ask, self.prompt(length), tokens or self._answer, salt or uuid.uuid4().hex)
 
-    def _ask(self, prompt: list[int], tokens: int, salt: str) -> None:
-        text = _text_of(self._stream(prompt, tokens, cache_salt=salt))
+    def _ask(self, prompt: list[int], tokens: int, salt: str) -> float:
+        """Send a prompt and judge its answer. Returns the seconds to the first token."""
+        sent, stream = time.monotonic(), self._stream(prompt, tokens, cache_salt=salt)
+        first, waited = list(itertools.islice(stream, 1)), time.monotonic() - sent
+        self._judge(prompt, tokens, _text_of([*first, *stream]))
+        return waited
+
+    def _judge(self, prompt: list[int], tokens: int, text: str) -> None:
         has_pattern = self._ending and prompt[-len(self._ending) :] == self._ending and tokens >= _ANSWER
         if not (self._order.judges_text and has_pattern) or _continues_pattern(text):
             return

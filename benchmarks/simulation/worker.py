@@ -196,10 +196,9 @@ class SimulatedWorker:
         short, speed = self._seconds_of(1, 64, 12), order.reading_speed
         if order.kind is Kind.CONVERSATIONS:
             usual = min(order.context, USUAL_CONVERSATION)
-            speed = usual / self._seconds_of(1, usual, 72)
-            reading = max(
-                min(usual / speed, SLOWEST_CONVERSATION * order.seconds), min(order.context / speed, order.seconds)
-            )
+            speed = usual / self._seconds_of(1, usual, 1)
+            talking = min(self._seconds_of(1, usual, 72), SLOWEST_CONVERSATION * order.seconds)
+            reading = max(talking, min(order.context / speed, order.seconds))
         elif order.kind is Kind.MIXED:
             reading = max(min(order.capacity, 4 * order.context, speed * order.seconds / 2), 4096) / speed + 5 * short
         elif order.kind is Kind.FULL_CACHE:

@@ -2,11 +2,15 @@
 
 import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from autotune.engine.causes import Cause
+from autotune.engine.endpoint import Endpoint
+from autotune.measure import soak_text
 from autotune.measure.soak import Kind, Plan, Round, Sent, Soak, default_seconds, run_soak
+from autotune.measure.soak_rounds import send_round
 from benchmarks.healthy_soaks import failure_of
 from tests.rig import SMALL_LOAD
 from tests.served import served, soak
@@ -122,3 +126,20 @@ def test_a_short_soak_follows_a_leak_to_its_end():
     free = itertools.count(9000 * MIB, -64 * MIB)
     done, _ = scripted(lambda _: Sent(free_bytes=next(free)), least_seconds=12, most_seconds=12)
     assert done.failure.cause is Cause.MEMORY_GROWTH
+
+
+def test_slow_decoding_does_not_pass_for_slow_reading(rig, monkeypatch):
+    stream = Endpoint.stream
+    now = [0.0]
+
+    def ticking(*arguments):
+        for event in stream(*arguments):
+            now[0] += 1
+            yield event
+
+    with served(rig, *LONG) as endpoint:
+        monkeypatch.setattr(Endpoint, "stream", ticking)
+        monkeypatch.setattr(soak_text, "time", SimpleNamespace(monotonic=lambda: now[0]))
+        monkeypatch.setattr(soak_text, "all_at_once", lambda calls: [call() for call in calls])
+        sent = send_round(endpoint, Round(context=6013, seconds=1e6))
+    assert sent.reading_speed == 1000
