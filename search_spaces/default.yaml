@@ -16,7 +16,9 @@ knobs:
 
   attention-backend:
     [auto, FLASH_ATTN, FLASHINFER, TRITON_ATTN, B12X, FLASH_ATTN_MLA, FLASHMLA, FLASHINFER_MLA,
-     CUTLASS_MLA, TRITON_MLA]
+     CUTLASS_MLA, TRITON_MLA, TOKENSPEED_MLA, FLASHMLA_SPARSE, FLASH_ATTN_MLA_SPARSE, FLASH_ATTN_MLA_SPARSE_FA4,
+     FLASHINFER_MLA_SPARSE, FLASHINFER_MLA_SPARSE_SM90, FLASHINFER_MLA_SPARSE_SM120, FLASHMLA_SPARSE_DSV4,
+     FLASHINFER_MLA_SPARSE_DSV4]
 
   # 8 bits double the cache and round what it holds, so they are lossy, and win only if the answers stay close.
   kv-cache-dtype: [auto, fp8, int8_per_token_head]
@@ -32,7 +34,7 @@ knobs:
     values: [FULL_AND_PIECEWISE, FULL_DECODE_ONLY, PIECEWISE]
     when: {enforce-eager: false}
   max-cudagraph-capture-size:
-    # null is vLLM's own choice: twice max-num-seqs, and 512 at most.
+    # null is vLLM's own choice.
     values: [null, 16, 128, 512, 1024, 2048]
     when: {enforce-eager: false}
 

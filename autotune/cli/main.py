@@ -36,13 +36,14 @@ def run(config: Path | None, **given: Any) -> int:
 
 @cli.command(cls=options.WithVllmFlags)
 @options.study
-def plan(config: Path | None, **given: Any) -> None:
+@options.as_json
+def plan(config: Path | None, as_json: bool, **given: Any) -> None:
     """Show what `run` would search and what it leaves out. Boots nothing."""
     from autotune.cli.plan_view import print_plan
     from autotune.study.run import plan_study
     from autotune.study.setup.spec import build_spec
 
-    print_plan(plan_study(build_spec(options.given(given), options.study_file(config))))
+    print_plan(plan_study(build_spec(options.given(given), options.study_file(config))), as_json)
 
 
 @cli.command()

@@ -1,6 +1,7 @@
 """A study's plan on the screen."""
 
-from autotune.cli.screen import print_table, say
+from autotune.cli.screen import print_json, print_table, say
+from autotune.report.model import model_facts, model_rows
 from autotune.report.setup import setup_rows
 from autotune.search.history import History
 from autotune.search.search import Search
@@ -10,9 +11,16 @@ from autotune.study.state import State
 from autotune.units import counted, format_budget
 
 
-def print_plan(state: State) -> None:
-    space = state.problem.space
-    print_table([*setup_rows(state), ("Estimate", _estimate(state))])
+def print_plan(state: State, as_json: bool) -> None:
+    space, deployment = state.problem.space, state.problem.deployment
+    if as_json:
+        searched = {name: knob.values for name, knob in space.knobs.items()}
+        left_out, notes = [cut.model_dump() for cut in space.left_out], state.progress.notes
+        return print_json(
+            {"model": model_facts(deployment), "searched": searched, "left_out": left_out, "notes": notes}
+        )
+    model, *others = setup_rows(state)
+    print_table([model, *model_rows(deployment), *others, ("Estimate", _estimate(state))])
     say()
     say("Searched" if space.knobs else "No knob is left to search: the launch would only be proved.", bold=True)
     print_table((name, shown_values(knob.values, name)) for name, knob in space.knobs.items())
@@ -25,6 +33,7 @@ def print_plan(state: State) -> None:
     for note in state.progress.notes:
         say()
         say(note)
+    return None
 
 
 def _estimate(state: State) -> str:

@@ -198,7 +198,8 @@ def _common_workload(leading: Definition, named: Sequence[_Named], deployments: 
 
 
 def _side(name: str, one: _Named, definition: Definition, machine: Machine, allowance: Allowance) -> Side:
-    definition, deployment = definition.but(knobs={}, drafts=(), pins=()), machine.deployment
+    definition = definition.but(knobs={}, drafts=(), pins=())
+    deployment = machine.asked(definition, [])
     if not deployment.has_room_for(one.settings):
         needed = deployment.shape(one.settings).all_gpus
         raise InputError(f"{one.source} needs {needed} GPUs, and {deployment.widest} are given. Name more with --gpu.")

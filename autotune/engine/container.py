@@ -15,6 +15,7 @@ from autotune.launch.container_command import entry_words
 from autotune.launch.launch import Container, Launch
 
 HOOKS_INSIDE = "/autotune/hooks"
+HOOKS_MOUNT = f"{HOOKS}:{HOOKS_INSIDE}:ro,z"
 CONTROL_INSIDE = "/autotune/control"
 LABEL = "autotune.trial"
 NETWORK = "autotune-trials"
@@ -79,7 +80,7 @@ def run_command(
 
 
 def trial_options(container: Container, name: str, port: int, control: Path) -> list[str]:
-    options = ["--name", name, "--volume", f"{HOOKS}:{HOOKS_INSIDE}:ro,z", "--volume", f"{control}:{CONTROL_INSIDE}:z"]
+    options = ["--name", name, "--volume", HOOKS_MOUNT, "--volume", f"{control}:{CONTROL_INSIDE}:z"]
     if container.on_host_network:
         return options
     return [*options, *_own_network(container.runtime), "--publish", f"127.0.0.1:{port}:{port}"]

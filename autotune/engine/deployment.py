@@ -7,9 +7,10 @@ from typing import Any
 from pydantic import Field
 
 from autotune.engine import knobs, speculation
+from autotune.engine.dry_run import DryRun, key_of
 from autotune.engine.inherited import Inherited
 from autotune.engine.install import Install
-from autotune.engine.kernels import attention_accepts
+from autotune.engine.kernels import WEIGHT_ONLY, is_kernel, is_quantized_kv, kv_dtype_bytes
 from autotune.engine.knobs import Settings
 from autotune.engine.shape import Shape
 from autotune.hardware.checkpoint import Checkpoint
@@ -21,8 +22,6 @@ from autotune.units import GIB, parse_count
 
 _MOST_SHAPES = 8192
 _EXTENSIBLE_MARGIN = GIB
-_NEVER_COMPILED = ("Qwen3_5", "DeepseekV32", "DeepseekV4", "Glm5Next", "GlmMoeDsa", "KimiK3", "KimiLinear", "MiniMaxM3")
-"""vLLM 0.35 captures these architectures' CUDA graphs without torch.compile."""
 
 
 class Deployment(Record):
@@ -41,7 +40,8 @@ class Deployment(Record):
     """The host has GPUs that the study does not use."""
     default_seqs: int | None = None
     default_tokens: int | None = None
-    """The default batch limits that the first server reported, where they differ from those expected of this card."""
+    """vLLM's default batch limits, from the dry run or the first server."""
+    dry_run: DryRun = DryRun()
     flashinfer_built: bool = False
     """The background build of FlashInfer's attention has ended well."""
 
@@ -101,10 +101,10 @@ class Deployment(Record):
         seqs, tokens = self._batch_limits(value(knobs.SEQS), value(knobs.TOKENS))
         optimized = not value(knobs.EAGER) and value("optimization-level") != 0
         compiled = optimized and value(knobs.COMPILE_MODE) not in (0, "NONE", "none")
-        graphs = min(_count(value(knobs.GRAPH_SIZE)) or self.default_graph_size(settings, seqs), tokens)
-        mode = str(value(knobs.GRAPH_MODE)).upper()
-        if not (optimized and self.gpus) or ("PIECEWISE" in mode and not compiled):
-            mode = "NONE"
+        mode = str(value(knobs.GRAPH_MODE)).upper() if optimized and self.gpus else "NONE"
+        if "PIECEWISE" in mode and not compiled and "PIECEWISE" not in self.dry_run.uncompiled_graphs:
+            mode = self.dry_run.uncompiled_graphs if "FULL" in mode else "NONE"
+        graphs = self.graph_size(settings)
         shards = value(knobs.TENSOR_PARALLEL) * value(knobs.PIPELINE_PARALLEL)
         drafting = self.drafting(settings)
         drafter = speculation.drafter_of(drafting)
@@ -114,8 +114,8 @@ class Deployment(Record):
             seqs=seqs,
             tokens=tokens,
             length=0 if length in (knobs.AUTO, -1) else _count(length),
-            compiled=compiled and not self._graphs_without_compiling,
-            decode_graphs=0 if mode == "NONE" else graphs,
+            compiled=compiled and self.dry_run.compiles,
+            decode_graphs=0 if mode == "NONE" else min(self._decode_graphs(settings) or graphs, tokens),
             prefill_graphs=0 if mode in ("NONE", "FULL_DECODE_ONLY") else graphs,
             share=min(value(knobs.SHARE) or self._default_share, self._most_share),
             kv_bytes=_count(value(knobs.KV_BYTES)),
@@ -137,9 +137,32 @@ class Deployment(Record):
         """Whether a trial can have the GPUs that these settings need. On the CPU, vLLM's ranks are mere processes."""
         return not self.gpus or self.shape(settings).all_gpus <= self.widest
 
-    def attention_accepts_cache(self, settings: Settings) -> bool:
-        backend = str(self.value(settings, knobs.ATTENTION)).lower()
-        return attention_accepts(backend, self.shape(settings).kv_dtype, self.sm)
+    def refusal(self, name: str, settings: Settings) -> str:
+        """Why vLLM refuses the value that this knob has under the settings. Empty if it is not known to."""
+        return self.dry_run.refusals.get(self._change_key(name, settings), "")
+
+    def kernels(self, name: str, settings: Settings) -> list[str]:
+        """The kernels that this knob's layers get under the settings. Empty if that is not known."""
+        found = self.dry_run.kernels.get(self._change_key(name, settings), [])
+        return [] if "?" in found else found
+
+    def _change_key(self, name: str, settings: Settings) -> str:
+        pair = knobs.ATTENTION, knobs.KV_DTYPE
+        values = tuple((each, self.value(settings, each)) for each in (pair if name in pair else (name,)))
+        if (key := self._change_keys.get(text := repr(values))) is None:
+            key = self._change_keys[text] = key_of(dict(values))
+        return key
+
+    @functools.cached_property
+    def computes_natively(self) -> bool:
+        """Whether vLLM's own choice for the quantized layers is faster in large batches than a weight-only kernel."""
+        chosen = [k for name in (knobs.LINEAR, knobs.MOE) for k in self.kernels(name, {name: knobs.AUTO})]
+        return bool(chosen) and not any(is_kernel(name, kernel) for name in WEIGHT_ONLY for kernel in chosen)
+
+    def cache_number_bytes(self, kv_dtype: str) -> float:
+        """The bytes of each number in a KV cache of this type."""
+        wide = self.given("dtype") in ("float32", "float")
+        return kv_dtype_bytes(kv_dtype) if is_quantized_kv(kv_dtype) else 4 if wide else 2
 
     def corrected(self, booted: Settings, seqs: int | None, tokens: int | None) -> "Deployment":
         """The deployment with the batch limits that a server chose for itself under these settings."""
@@ -153,8 +176,20 @@ class Deployment(Record):
             reported["default_seqs"] = seqs
         return self.but(**reported) if reported else self
 
-    def default_graph_size(self, settings: Settings, seqs: int) -> int:
-        return min(2 * seqs * (1 + speculation.depth_of(self.drafting(settings))), 512)
+    def graph_size(self, settings: Settings) -> int:
+        """The most tokens that get a CUDA graph, if there are any graphs."""
+        seqs, tokens = self._batch_limits(self.value(settings, knobs.SEQS), self.value(settings, knobs.TOKENS))
+        usual = self.dry_run.graph_size
+        if self.dry_run.graphs_follow_seqs:
+            usual = min(2 * seqs * (1 + speculation.depth_of(self.drafting(settings))), usual)
+        return min(_count(self.value(settings, knobs.GRAPH_SIZE)) or usual, tokens)
+
+    def _decode_graphs(self, settings: Settings) -> int:
+        """The tokens under a cap of decoding's own, which counts requests. Zero if there is none."""
+        if not self.install.has_key(knobs.DECODE_GRAPHS):
+            return 0
+        requests = settings[knobs.GRAPH_SIZE] if knobs.GRAPH_SIZE in settings else self.given(knobs.DECODE_GRAPHS)
+        return _count(requests) * (1 + speculation.depth_of(self.drafting(settings)))
 
     def drafting(self, settings: Settings) -> speculation.Config:
         return speculation.as_config(self.value(settings, knobs.SPECULATION), self.launch)
@@ -164,14 +199,19 @@ class Deployment(Record):
         shape = self.shape(settings)
         if not shape.compiled:
             return ""
-        seqs = shape.seqs if self.install.is_from(35) else 0
+        shared = (*self.dry_run.same_compilation, knobs.EAGER, knobs.REPLICAS)
+        seqs = 0 if knobs.SEQS in shared else shape.seqs
         # The sizes count as vLLM resolves them.
-        rest = {name: v for name, v in settings.items() if (spec := knobs.spec_of(name)).compiles and not spec.is_size}
+        rest = {name: v for name, v in settings.items() if name not in shared and not knobs.spec_of(name).is_size}
         length = shape.length or self.checkpoint.max_length
         return json.dumps([rest, seqs, shape.tokens, length, shape.decode_graphs], sort_keys=True)
 
     @functools.cached_property
     def _shapes(self) -> dict[str, Shape]:
+        return {}
+
+    @functools.cached_property
+    def _change_keys(self) -> dict[str, str]:
         return {}
 
     @functools.cached_property
@@ -194,21 +234,11 @@ class Deployment(Record):
         return flag in self.install.flags and self.given(flag) is not False
 
     @functools.cached_property
-    def _graphs_without_compiling(self) -> bool:
-        return bool(self.gpus and self.install.is_from(35)) and self.checkpoint.architecture.startswith(_NEVER_COMPILED)
-
-    @functools.cached_property
     def _default_limits(self) -> tuple[int, int]:
-        seqs, tokens = 128, 2048
-        if self.gpus:
-            gpu = self.gpus[0]
-            slow = "a100" in gpu.name.lower() or (gpu.sm == 121 and self.install.is_from(30))
-            large = gpu.total_bytes >= 70 * GIB and not slow
-            seqs, tokens = (1024, 8192) if large else (256, 2048)
-            if gpu.total_bytes >= 160 * GIB and self.install.is_from(35):
-                tokens = 16384
-        factor = 2 if self.given("performance-mode") == "throughput" else 1
-        return self.default_seqs or seqs * factor, self.default_tokens or tokens * factor
+        """vLLM's default batch limits. Until it has told them, they are guessed from the size of the card."""
+        large = self.gpus and self.gpus[0].total_bytes >= 70 * GIB
+        seqs, tokens = (1024, 8192) if large else (256 if self.gpus else 128, 2048)
+        return self.default_seqs or seqs, self.default_tokens or tokens
 
     def _batch_limits(self, seqs: Any, tokens: Any) -> tuple[int, int]:
         default_seqs, default_tokens = self._default_limits

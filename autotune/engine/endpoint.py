@@ -115,11 +115,13 @@ class Endpoint:
             self._tokenized[key] = list(self.post("/tokenize", body)["tokens"])
         return self._tokenized[key]
 
-    def cache_tokens(self) -> int | None:
-        """The tokens that the KV cache holds, if the server's metrics tell."""
+    def cache_tokens(self, exactly: bool = False) -> int | None:
+        """The tokens that the KV cache holds, if the metrics tell. Its blocks give a figure that may be too high."""
         with contextlib.suppress(EndpointError, ValueError, LookupError):
             labels = metric_samples(self.get("/metrics"), ("vllm:cache_config_info",))[0].labels
-            return int(labels.get("kv_cache_size_tokens") or int(labels["num_gpu_blocks"]) * int(labels["block_size"]))
+            if exactly or "kv_cache_size_tokens" in labels:
+                return int(labels["kv_cache_size_tokens"])
+            return int(labels["num_gpu_blocks"]) * int(labels["block_size"])
         return None
 
     def counters(self) -> Counters:

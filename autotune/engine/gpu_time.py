@@ -51,6 +51,11 @@ def stop_profile(control: Path, tick: Callable[[], None]) -> Trace:
     return Trace.model_validate(_ask(control, "stop", tick))
 
 
+def layer_kernels(control: Path, tick: Callable[[], None]) -> dict[str, list[str]]:
+    """The kernels of each family in the running model, the commonest first. Raises ValueError if it does not tell."""
+    return dict(_ask(control, "kernels", tick))
+
+
 def _ask(control: Path, step: str, tick: Callable[[], None]) -> Any:
     order, answer, began = control / f"profile-{step}", control / f"profile-{step}.json", time.monotonic()
     give_order(order, "")

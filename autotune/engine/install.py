@@ -20,10 +20,14 @@ from autotune.writing import write_file
 
 _PROBE_SECONDS = 600
 _JSON_FLAGS = ("compilation-config", "kernel-config")
-_ASK_VERSION = (
-    "import importlib.metadata as m, importlib.util as u; d = m.distribution('vllm'); "
-    "print(d.version, d.locate_file(''), u.find_spec('arctic_inference') is not None)"
-)
+_ASK_VERSION = """
+import importlib.metadata as m, importlib.util as u, os
+root = os.path.dirname(u.find_spec("vllm").origin)
+files = [os.path.join(folder, name) for folder, _, names in os.walk(root) for name in names if name.endswith(".py")]
+# An edit of vLLM, or another package beside it, may change what it answers.
+changed = sum(os.stat(path).st_mtime_ns for path in files), sorted(os.listdir(m.distribution("vllm").locate_file("")))
+print(m.version("vllm"), root, changed, u.find_spec("arctic_inference") is not None)
+"""
 
 
 class Flag(Record):
@@ -42,6 +46,8 @@ class Install(Record):
     python: str = ""
     """The interpreter behind the command, where the command is vLLM's own script."""
     image_id: str = ""
+    build: str = ""
+    """A hash that changes with the install's files. It is empty where a wrapper hides them."""
     suffix_decoding: bool = False
     """Whether `arctic_inference`, which vLLM before 0.35 needs for suffix decoding, is known to be installed."""
 
@@ -107,7 +113,7 @@ def probe_install(launch: Launch, gpus: list[Gpu], secrets: dict[str, str]) -> I
     flags = _read_flags(ask("serve", "--help=all"), launch, secrets)
     named = re.search(r"^\d+\.\d+\S*", identity if python else ask("--version").stdout, re.MULTILINE)
     install = Install(version=named[0] if named else "unknown", flags=flags, python=python, image_id=image_id)
-    install = install.but(suffix_decoding=identity.strip().endswith("True"))
+    install = install.but(suffix_decoding=identity.strip().endswith("True"), build=key * bool(identity))
     if identity:
         with contextlib.suppress(OSError):  # Without the cache, vLLM is only asked again.
             cached.parent.mkdir(parents=True, exist_ok=True)

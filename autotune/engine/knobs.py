@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from autotune import priors
 from autotune.engine import gpu_time, kernels
+from autotune.engine.dry_run import DryRun
 from autotune.engine.install import Install
 from autotune.engine.shape import Shape
 from autotune.hardware.checkpoint import Checkpoint
@@ -29,7 +30,7 @@ COMPILE_MODE, TEXT_ONLY = "compilation-config.mode", "language-model-only"
 GDN_PREFILL, SSM_DTYPE, PREFIX_CACHING = "gdn-prefill-backend", "mamba-ssm-cache-dtype", "enable-prefix-caching"
 LINEAR_PER_FORMAT = "kernel-config.linear_backend_per_quant"
 _PREFILL_GRAPHS = "compilation-config.max_prefill_cudagraph_capture_tokens"
-_DECODE_GRAPHS = "compilation-config.max_decode_cudagraph_capture_requests"
+DECODE_GRAPHS = "compilation-config.max_decode_cudagraph_capture_requests"
 AUTO = "auto"
 REPLICAS, EXPERT_PARALLEL = "replicas", "enable-expert-parallel"
 """The first is no flag of vLLM's: it counts servers, each on GPUs of its own."""
@@ -55,6 +56,10 @@ class Setup(Protocol):
     def widest(self) -> int: ...
     @property
     def sm(self) -> int: ...
+    @property
+    def computes_natively(self) -> bool: ...
+    @property
+    def dry_run(self) -> DryRun: ...
     def given(self, knob: str) -> Any: ...
     def shape(self, settings: Settings) -> Shape: ...
     def has_room_for(self, settings: Settings) -> bool: ...
@@ -116,8 +121,6 @@ class KnobSpec:
 
     live: bool = False
     """Whether a running server takes a lower value, so that trying it needs no boot."""
-    compiles: bool = True
-    """Whether a new value misses vLLM's compile cache."""
     may_fail: bool = True
     """Whether a value that has never served may crash or answer wrongly, for a reason other than memory."""
 
@@ -169,17 +172,10 @@ def _size(**details: Any) -> KnobSpec:
 
 
 def _kernel(name: str, **details: Any) -> KnobSpec:
-    def why_not_value(value: Any, deployment: Setup) -> str:
-        gpus = deployment.gpus
-        if name == ATTENTION and value == "B12X" and not deployment.install.is_from(35):
-            return f"vLLM {deployment.install.version} has no such value"
-        return kernels.why_not(name, str(value).lower(), deployment.checkpoint, gpus[0].sm) if gpus else ""
-
     shared = KnobSpec(
         default=AUTO,
         omits_default=True,
         why_not_by_default=_on_cpu(),
-        why_not_value=why_not_value,
         is_lossy=lambda kernel, deployment: kernel != deployment.given(name) and _rounds_scales(kernel, deployment),
         speed=(_weight_only_speed, _chosen_kernel_speed),
     )
@@ -193,9 +189,7 @@ def _rounds_scales(kernel: Any, deployment: Setup) -> bool:
 
 def _weight_only_speed(kernel: str, on: Conditions) -> float:
     loses = priors.WEIGHT_ONLY_FALL * min(on.batch / priors.WEIGHT_ONLY_BATCH, 1)
-    differs = kernel in kernels.WEIGHT_ONLY and kernels.auto_computes_natively(
-        on.deployment.checkpoint, on.deployment.sm
-    )
+    differs = kernel in kernels.WEIGHT_ONLY and on.deployment.computes_natively
     return -differs * loses
 
 
@@ -213,24 +207,17 @@ def _spell_linear(kernel: Any, deployment: Setup) -> Settings:
 
 
 def _why_not_linear_by_default(deployment: Setup) -> str:
-    return _on_cpu()(deployment) or "the weights are not quantized" * (deployment.checkpoint.format == "none")
+    unlikely = deployment.checkpoint.format == "none" and not deployment.dry_run.kernels
+    return _on_cpu()(deployment) or "the weights are not quantized" * unlikely
 
 
 def _why_not_moe(deployment: Setup) -> str:
-    checkpoint, install = deployment.checkpoint, deployment.install
-    if checkpoint.layers and not checkpoint.moe:
-        return "the model has no experts"
-    ignored = checkpoint.format == "int_weights" and (install.minor or 99) <= 22
-    return f"vLLM {install.version} ignores it for integer weights" * ignored
+    return "the model has no experts" * bool(deployment.checkpoint.layers and not deployment.checkpoint.moe)
 
 
 def _why_not_kv_dtype(dtype: Any, deployment: Setup) -> str:
-    if dtype == "fp8" and deployment.checkpoint.quantized_kv and not deployment.given(KV_DTYPE):
-        return "the checkpoint already asks for it"
-    on_any_card = deployment.install.is_from(35)
-    return (
-        kernels.why_not_cache(str(dtype), deployment.checkpoint, deployment.sm, on_any_card) if deployment.gpus else ""
-    )
+    has_it = dtype == "fp8" and deployment.checkpoint.quantized_kv and not deployment.given(KV_DTYPE)
+    return "the checkpoint already asks for it" * has_it
 
 
 def _packed_cache_speed(dtype: str, _: Conditions) -> float:
@@ -250,8 +237,8 @@ def _quantizes(method: Any, deployment: Setup) -> bool:
 
 def _spell_graph_size(size: Any, deployment: Setup) -> Settings:
     """Newer releases cap the graphs of prompts and of decoding apart, and deprecate the flag for both."""
-    if deployment.install.has_key(_DECODE_GRAPHS):
-        return {GRAPH_SIZE: None, _PREFILL_GRAPHS: size, _DECODE_GRAPHS: size}
+    if deployment.install.has_key(DECODE_GRAPHS):
+        return {GRAPH_SIZE: None, _PREFILL_GRAPHS: size, DECODE_GRAPHS: size}
     return {GRAPH_SIZE if GRAPH_SIZE in deployment.install.flags else _PREFILL_GRAPHS: size}
 
 
@@ -347,13 +334,12 @@ KNOBS: dict[str, KnobSpec] = {
     SEQS: _size(live=True),
     TOKENS: _size(live=True),
     LENGTH: _size(check=lambda value: value if value in (AUTO, -1) else _count(value), why_not_value=_why_not_length),
-    KV_BYTES: _size(compiles=False),
+    KV_BYTES: _size(),
     SHARE: _size(
         check=_share,
         why_not=lambda deployment: f"--{KV_BYTES} fixes the size of the cache" * bool(deployment.given(KV_BYTES)),
         why_not_by_default=_on_cpu(),
         why_not_value=_why_not_share,
-        compiles=False,
     ),
     GRAPH_SIZE: _size(
         spell=_spell_graph_size,
@@ -371,7 +357,6 @@ KNOBS: dict[str, KnobSpec] = {
         default=False,
         omits_default=True,
         why_not_by_default=_on_cpu("a CPU has no CUDA graphs, and compiling takes minutes; add it with --tune"),
-        compiles=False,
         may_fail=False,
         in_shape=True,
         spread=priors.EAGER_SPREAD,
@@ -412,6 +397,7 @@ KNOBS: dict[str, KnobSpec] = {
     ATTENTION: _kernel(
         ATTENTION,
         other_spellings=("attention-config.backend",),
+        why_not_value=lambda backend, on: kernels.why_not_attention(str(backend), on.checkpoint) * bool(on.gpus),
         family=gpu_time.ATTENTION,
     ),
     TENSOR_PARALLEL: KnobSpec(
@@ -441,7 +427,6 @@ KNOBS: dict[str, KnobSpec] = {
         check=_whole,
         spell=lambda *_: {},
         why_not_value=lambda count, on: _why_not_count({REPLICAS: count}, on),
-        compiles=False,
         may_fail=False,
         in_shape=True,
         spread=priors.MINOR_KNOB_SPREAD,
@@ -456,7 +441,6 @@ KNOBS: dict[str, KnobSpec] = {
         default=False,
         omits_default=True,
         why_not_by_default=_on_one_gpu,
-        compiles=False,
         spread=priors.MINOR_KNOB_SPREAD,
     ),
     GDN_PREFILL: KnobSpec(
@@ -472,11 +456,10 @@ KNOBS: dict[str, KnobSpec] = {
         is_lossy=lambda dtype, on: dtype not in (None, AUTO, "float32", on.given(SSM_DTYPE)),
         spread=priors.MINOR_KNOB_SPREAD,
     ),
-    ASYNC: KnobSpec(compiles=False, may_fail=False, in_shape=True, spread=priors.MINOR_KNOB_SPREAD),
+    ASYNC: KnobSpec(may_fail=False, in_shape=True, spread=priors.MINOR_KNOB_SPREAD),
     PREFIX_CACHING: KnobSpec(
         why_not_by_default=_why_not_prefix_caching,
         why_not_for=_without_reuse,
-        compiles=False,
     ),
     "kv-offloading-size": KnobSpec(why_not_by_default=_why_not_offloading, why_not_for=_without_reuse),
     "stream-interval": KnobSpec(
@@ -485,7 +468,6 @@ KNOBS: dict[str, KnobSpec] = {
         omits_default=True,
         why_not_by_default=_on_cpu(),
         why_not_for=_why_not_busy_host,
-        compiles=False,
         may_fail=False,
         spread=priors.MINOR_KNOB_SPREAD,
         helps_host=True,
@@ -494,11 +476,10 @@ KNOBS: dict[str, KnobSpec] = {
         check=_whole,
         why_not_by_default=_on_cpu(),
         why_not_for=_why_not_busy_host,
-        compiles=False,
         spread=priors.MINOR_KNOB_SPREAD,
         helps_host=True,
     ),
-    "long-prefill-token-threshold": KnobSpec(why_not_for=_why_not_long_prefill, compiles=False, may_fail=False),
+    "long-prefill-token-threshold": KnobSpec(why_not_for=_why_not_long_prefill, may_fail=False),
     "env.VLLM_WSL2_ENABLE_PIN_MEMORY": KnobSpec(
         why_not_by_default=lambda deployment: "this is not WSL2" * (not any(gpu.wsl for gpu in deployment.gpus)),
         why_not=lambda deployment: "" if deployment.install.is_from(26) else "vLLM reads it from 0.26 on",

@@ -17,7 +17,8 @@ from autotune.engine import container
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.endpoint import Endpoint, EndpointError
 from autotune.engine.environment import API_KEY, READ_AFTER_IMPORTING, trial_key
-from autotune.engine.gpu_time import EXTENSION_CLASS
+from autotune.engine.facts import Facts
+from autotune.engine.gpu_time import EXTENSION_CLASS, layer_kernels
 from autotune.engine.launcher import Launcher
 from autotune.engine.live_limits import SCHEDULER_CLASS, LiveLimits
 from autotune.engine.log import READY, LogReading, read_log
@@ -128,6 +129,18 @@ class Server:
         """What the log says. It is told when the server became ready, which the Rust frontend does not log."""
         log, at = self.log(), self._ready_at
         return read_log(log if at is None else f"{log[:at]}\n{READY}\n{log[at:]}")
+
+    def facts(self, tick: Callable[[], None]) -> Facts:
+        """What the server itself says of its cache and its kernels. The log fills in the rest."""
+        facts = self.reading().facts
+        # With several engines, the metrics may add up their caches.
+        if not self._launch.args.get("data-parallel-size") and (tokens := self.endpoint.cache_tokens(exactly=True)):
+            facts = facts.but(kv_cache_tokens=tokens)
+        with contextlib.suppress(ValueError):
+            for family, names in (layer_kernels(self.control, tick) if self._hooks.profile else {}).items():
+                if chosen := [name.split()[0] for name in names if name != "?" and "unquantized" not in name]:
+                    facts = facts.but(kernels=facts.kernels | {family: chosen[0]})
+        return facts
 
     def stop(self, at_once: bool = False) -> None:
         """End the whole group: the engine does not follow its parent."""

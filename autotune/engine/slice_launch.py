@@ -32,7 +32,7 @@ def slice_launch(deployment: Deployment, settings: Settings, batch: int, longest
         knobs.SHARE: _NOMINAL_SHARE,
         "load-format": "dummy",
     }
-    if deployment.checkpoint.multimodal and knobs.TEXT_ONLY in deployment.install.flags:
+    if deployment.checkpoint.multimodal and model_slice.text_only and knobs.TEXT_ONLY in deployment.install.flags:
         small[knobs.TEXT_ONLY] = True
     launch = launch_with(deployment, settings | small)
     own = launch.args.get("hf-overrides")

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from autotune.engine.deployment import Deployment
 from autotune.engine.install import Install
+from autotune.engine.questions import Values
 from autotune.errors import InputError
 from autotune.execution import ray_start
 from autotune.execution.pool import Pool, Slot
@@ -103,6 +105,14 @@ class Cluster:
                 f"The cluster's nodes have different vLLM builds ({', '.join(sorted(builds))}). Give them one."
             )
         return cast(Probed, answers[0])
+
+    def dry_run(self, deployment: Deployment, values: Values, secrets: dict[str, str]) -> tuple[Deployment, list[str]]:
+        import ray
+
+        answer = ray.get(self._actors[0].actor.call.remote("dry_run", deployment, values, secrets))
+        if isinstance(answer, Exception):
+            raise answer
+        return cast(tuple[Deployment, list[str]], answer)
 
     def pool(self, install: Install, secrets: dict[str, str], patience: float) -> Pool:
         import ray

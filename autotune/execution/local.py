@@ -89,7 +89,7 @@ class LocalWorker:
             self._launchers.with_env(env, order.import_ahead, any(hooks)), self._patience, self._tick
         ):
             raise TrialFailedError(failure)
-        return Booted(facts=server.reading().facts, limits=server.limits.applied())
+        return Booted(facts=server.facts(self._tick), limits=server.limits.applied())
 
     def measure(self, load: Load, once: bool = False) -> Measurement:
         with self._serving(load.time_left) as server, builds_resting() if load.scored else contextlib.nullcontext():

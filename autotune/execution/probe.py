@@ -1,12 +1,16 @@
 """Looking at vLLM and the model on the host that will run them."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from autotune.engine.container import with_runtime
+from autotune.engine.deployment import Deployment
+from autotune.engine.dry_runner import DryRunner
 from autotune.engine.inherited import Inherited, read_inherited, with_inherited
 from autotune.engine.install import Install, probe_install
+from autotune.engine.questions import UnansweredError, Values, questioned
 from autotune.errors import InputError
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
@@ -35,9 +39,21 @@ def probe_host(launch: Launch, gpus: Sequence[Gpu], secrets: dict[str, str], dra
     drafters = {name: _checkpoint(drafter, secrets) for name, drafter in drafting.items()}
     launch = with_runtime(launch)
     install = probe_install(launch, list(gpus[:1]), secrets)
-    if checkpoint.length_before_yarn and install.is_from(30):
-        checkpoint = checkpoint.but(max_length=checkpoint.length_before_yarn)
     return Probed(launch, inherited, install, checkpoint, drafters)
+
+
+def dry_run(deployment: Deployment, values: Values, secrets: dict[str, str]) -> tuple[Deployment, list[str]]:
+    """The deployment with what its vLLM says about the model and these values, and a notice if it says nothing."""
+    with contextlib.closing(DryRunner(deployment, secrets)) as runner:
+        try:
+            deployment = questioned(deployment, values, runner.ask)
+        except UnansweredError as error:
+            return deployment, [
+                "vLLM could not be asked about this model without a boot, so boots will show which settings it takes. "
+                f"The dry run ended with: {error}"
+            ]
+        runner.remember()
+    return deployment, []
 
 
 def _refuse_pooling(launch: Launch, checkpoint: Checkpoint) -> None:

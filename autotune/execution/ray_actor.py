@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import psutil
@@ -10,9 +11,11 @@ import psutil
 from autotune.engine.install import Install
 from autotune.errors import InputError
 from autotune.execution.local import LocalWorker
-from autotune.execution.probe import probe_host
+from autotune.execution.probe import dry_run, probe_host
 from autotune.execution.worker import OutOfTimeError, TrialFailedError
 from autotune.hardware.gpus import Gpu, find_gpus, link_distance, list_gpus
+
+_OF_THE_HOST: dict[str, Callable[..., Any]] = {"probe": probe_host, "dry_run": dry_run}
 
 
 class Whereabouts(NamedTuple):
@@ -46,7 +49,7 @@ class WorkerActor:
     def call(self, method: str, *arguments: Any) -> Any:
         """Call a method of the worker. An expected error is returned rather than raised, since Ray would wrap it."""
         try:
-            return (probe_host if method == "probe" else getattr(self._worker, method))(*arguments)
+            return (_OF_THE_HOST.get(method) or getattr(self._worker, method))(*arguments)
         except (TrialFailedError, OutOfTimeError, InputError) as error:
             return error
 

@@ -1,13 +1,15 @@
 """A model's shape, from its metadata alone."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, Literal
 
-from autotune.hardware.model_slice import Config, ModelSlice, slice_of
+from autotune.hardware.model_slice import Cache, Config, Layer, ModelSlice, slices_of
 from autotune.hardware.quantization import Format, formats_of
 from autotune.record import Record
 
 _SHAPE = {"layers", "heads", "kv_heads", "head_size", "hidden_size", "vocabulary", "dtype", "moe"}
+_TEXT_KEYS = ("text_config", "llm_config")
 _POOLING = re.compile(r".*(Classification|Embedding|Reward|Bert|Roberta)(Model|Modeling)?|.*For(MaskedLM|TextEncoding)")
 
 
@@ -18,8 +20,6 @@ class Checkpoint(Record):
     pooling: bool = False
     """Whether the model embeds, ranks or classifies, and generates no text."""
     max_length: int = 0
-    length_before_yarn: int = 0
-    """The context length before YaRN's factor, which `max_length` includes as in vLLM up to 0.29. Zero if no YaRN."""
     layers: int = 0
     heads: int = 0
     kv_heads: int = 0
@@ -30,17 +30,25 @@ class Checkpoint(Record):
     vocabulary: int = 0
     dtype: str = "bfloat16"
     weight_bytes: int = 0
+    built_bytes: int = 0
+    """The size of the weights as vLLM has built them, which is known without their files."""
     format: Format = "none"
     linear_formats: tuple[Format, ...] = ()
     expert_format: Format | None = None
     """The experts' format. This and `linear_formats` are set only if the checkpoint mixes formats."""
+    quantized: tuple[str, ...] | None = None
+    """The families of layers that vLLM builds quantized, `linear` and `moe`. None if it has not been asked."""
     quantized_kv: bool = False
     """Whether the checkpoint asks for an fp8 KV cache, which the type `auto` then means."""
     moe: bool = False
     attention: Literal["full", "sliding", "hybrid", "mla"] = "full"
     full_layers: int = 0
     """The layers whose cache grows with the whole context."""
-    latent_size: int = 0
+    cache: Cache = Cache()
+    """What all layers together keep for a request, in a cache of 16-bit numbers."""
+    mla: bool = False
+    sparse: bool = False
+    """Whether its MLA attends only to the tokens that an index picks."""
     gated_delta_net: bool = False
     multimodal: bool = False
     mtp: bool = False
@@ -55,7 +63,9 @@ class Checkpoint(Record):
     def is_same_as(self, other: "Checkpoint") -> bool:
         """Whether the two agree in all that is known of both. The weights may have been downloaded in between."""
         known = {name for name in ("weight_bytes", "digest", "weights") if getattr(self, name) and getattr(other, name)}
-        return self.model_dump(include=_SHAPE | known) == other.model_dump(include=_SHAPE | known)
+        # One of them may have been described by vLLM, and the other only read from the same files.
+        compared = known if "digest" in known else known | _SHAPE
+        return self.model_dump(include=compared) == other.model_dump(include=compared)
 
     def has_shape_of(self, other: "Checkpoint") -> bool:
         """Whether the two have the same shape and format, as a fine-tune does. It may have added a few tokens."""
@@ -64,29 +74,36 @@ class Checkpoint(Record):
 
 
 def describe_checkpoint(config: Config, weight_bytes: int) -> Checkpoint:
-    text = {**config, **(config.get("text_config") or config.get("llm_config") or {})}
+    text = {**config, **next(filter(None, map(config.get, _TEXT_KEYS)), {})}
 
     def size(*keys: str) -> int:
         return next((text[key] for key in keys if isinstance(text.get(key), int) and text[key] > 0), 0)
 
-    heads, hidden = size("num_attention_heads", "n_head"), size("hidden_size", "n_embd", "d_model")
-    layers = size("num_hidden_layers", "n_layer", "num_layers")
-    moe = size("num_experts", "num_local_experts", "n_routed_experts") > 1
-    width = size("moe_intermediate_size", "intermediate_size") if moe else size("intermediate_size")
+    heads, hidden = size("num_attention_heads", "n_head", "n_heads"), size("hidden_size", "n_embd", "d_model", "dim")
+    layers = size("num_hidden_layers", "n_layer", "num_layers", "n_layers")
+    moe = size("num_experts", "num_local_experts", "n_routed_experts") > 1 or bool(text.get("moe"))
+    width = size("moe_intermediate_size", "intermediate_size") if moe else size("intermediate_size", "hidden_dim")
     quantization = config.get("quantization_config") or text.get("quantization_config") or {}
     attention, full_layers = _attention_kind(text, layers)
     architecture, formats = str(next(iter(config.get("architectures") or []), "")), formats_of(quantization)
     positions = size("max_position_embeddings", "n_positions", "seq_length")
+    # Whether the stated length includes the factor of these two kinds of scaling depends on the model.
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    kv_heads, head_size = (
+        size("num_key_value_heads", "n_kv_heads") or heads,
+        size("head_dim") or (hidden // heads if heads else 0),
+    )
+    latent = size("kv_lora_rank") and size("kv_lora_rank") + size("qk_rope_head_dim")
+    # The layers that see the whole context may have heads of their own.
+    numbers = latent or 2 * (size("num_global_key_value_heads") or kv_heads) * (size("global_head_dim") or head_size)
     return Checkpoint(
         architecture=architecture,
         pooling=bool(_POOLING.fullmatch(architecture)),
-        max_length=_max_length(text, rope, positions),
-        length_before_yarn=positions * ((rope.get("rope_type") or rope.get("type")) == "yarn"),
+        max_length=positions * ((rope.get("rope_type") or rope.get("type")) not in ("linear", "dynamic")),
         layers=layers,
         heads=heads,
-        kv_heads=size("num_key_value_heads") or heads,
-        head_size=size("head_dim") or (hidden // heads if heads else 0),
+        kv_heads=kv_heads,
+        head_size=head_size,
         hidden_size=hidden,
         feed_forward_size=width * (size("num_experts_per_tok") or 1),
         vocabulary=size("vocab_size"),
@@ -99,11 +116,13 @@ def describe_checkpoint(config: Config, weight_bytes: int) -> Checkpoint:
         moe=moe,
         attention=attention,
         full_layers=full_layers,
-        latent_size=size("kv_lora_rank") + size("qk_rope_head_dim"),
+        cache=Cache(token_bytes=2 * numbers * full_layers),
+        mla=bool(latent or size("index_topk")),
+        sparse=bool(size("index_topk")),
         gated_delta_net=bool(size("linear_key_head_dim")),
         multimodal=any(key in config for key in ("vision_config", "audio_config")),
         mtp=bool(size("num_nextn_predict_layers", "mtp_num_hidden_layers")),
-        slice=slice_of(config),
+        slice=next(slices_of(config, [key for key in _TEXT_KEYS if config.get(key)][:1]), None),
     )
 
 
@@ -125,10 +144,21 @@ def _attention_kind(text: Config, layers: int) -> tuple[Any, int]:
     return "full", layers
 
 
-def _max_length(text: Config, rope: Config, positions: int) -> int:
-    """The context length with RoPE scaling applied. Gemma 3's stated length already includes the factor."""
-    kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor") or 1
-    if kind == "yarn":
-        return int((rope.get("original_max_position_embeddings") or positions) * factor)
-    scales = kind in ("linear", "dynamic") and "gemma3" not in str(text.get("model_type"))
-    return int(positions * factor) if scales else positions
+def with_layers(checkpoint: Checkpoint, layers: Sequence[Layer], number_bytes: float) -> Checkpoint:
+    """The checkpoint with the layers that vLLM has built, whose caches have numbers of so many bytes."""
+    caches = [cache for layer in layers for cache in layer.caches]
+    windows, states = sum(cache.window_bytes for cache in caches), sum(cache.state_bytes for cache in caches)
+    whole = Cache(
+        token_bytes=sum(cache.token_bytes for cache in caches) * 2 / number_bytes,
+        window_bytes=windows * 2 / number_bytes,
+        window=sum(cache.window * cache.window_bytes for cache in caches) / (windows or 1),
+        window_steps=sum(cache.window_steps * cache.window_bytes for cache in caches) / (windows or 1),
+        state_bytes=states,
+    )
+    return checkpoint.but(
+        layers=len(layers),
+        full_layers=sum(any(cache.token_bytes for cache in layer.caches) for layer in layers),
+        attention="hybrid" if states else "sliding" if windows else "mla" if checkpoint.mla else "full",
+        moe=any(layer.experts for layer in layers),
+        cache=whole,
+    )

@@ -13,20 +13,25 @@ from autotune.hardware.checkpoint import Checkpoint, describe_checkpoint
 from autotune.hardware.model_slice import Config
 
 _CONFIG_LIMIT = 64 * 2**20
+_CONFIG_FILES = ("config.json", "params.json")
+"""The second is Mistral's own layout."""
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".gguf")
 _BLOCKS, _BLOCK_BYTES = 64, 2**14
 
 
 def read_checkpoint(model: str, revision: str | None, env: Mapping[str, str], overrides: Config) -> Checkpoint:
     path = Path(model).expanduser()
-    if os.path.isfile(path) or os.path.exists(path / "params.json") or "gguf" in model.lower():
-        # GGUF and Mistral's own layout have no config.json: the first boot's log must tell the rest.
+    if os.path.isfile(path) or "gguf" in model.lower():
+        # GGUF has no config.json, so only vLLM can tell the rest.
         return Checkpoint(format="other", weights=_sampled_weights(path) if os.path.exists(path) else "")
     if on_hub := not os.path.isdir(path):
         if model.startswith(("/", ".", "~")):
             raise InputError(f"The model folder {model} does not exist. Check the path.")
         path = _fetch_config(model, revision, env).parent
-    config = overridden(_read_json(path / "config.json"), overrides)
+    file = next((path / name for name in _CONFIG_FILES if (path / name).exists()), path / _CONFIG_FILES[0])
+    config = overridden(_read_json(file), overrides)
+    if file.name == "params.json" and config.get("quantization"):
+        config.setdefault("quantization_config", {"quant_method": str(config["quantization"])})
     if (path / "hf_quant_config.json").exists() and not config.get("quantization_config"):
         config["quantization_config"] = _read_json(path / "hf_quant_config.json").get("quantization")
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
@@ -37,7 +42,7 @@ def read_checkpoint(model: str, revision: str | None, env: Mapping[str, str], ov
         # Sentence Transformers models often have the architecture of a text generator.
         return checkpoint.but(digest=digest, pooling=checkpoint.pooling or (path / "modules.json").exists())
     except (AttributeError, ArithmeticError, LookupError, TypeError, ValueError):
-        raise InputError(f"{path / 'config.json'} has a value of the wrong kind. Download the model again.") from None
+        raise InputError(f"{file} has a value of the wrong kind. Download the model again.") from None
 
 
 def overridden(config: Config, overrides: Config) -> Config:
@@ -79,7 +84,7 @@ def _sampled_weights(path: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _fetch_config(model: str, revision: str | None, env: Mapping[str, str]) -> Path:
+def _fetch_config(model: str, revision: str | None, env: Mapping[str, str], name: str = _CONFIG_FILES[0]) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import errors, hf_hub_download
 
@@ -88,7 +93,7 @@ def _fetch_config(model: str, revision: str | None, env: Mapping[str, str]) -> P
         return Path(
             hf_hub_download(
                 model,
-                "config.json",
+                name,
                 revision=revision,
                 token=env.get("HF_TOKEN") or None,
                 cache_dir=env.get("HF_HUB_CACHE") or (f"{home}/hub" if home else None),
@@ -97,7 +102,9 @@ def _fetch_config(model: str, revision: str | None, env: Mapping[str, str]) -> P
         )
     except errors.GatedRepoError:
         raise InputError(f"The model {model} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from None
-    except (OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError):
+    except (OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
+        if isinstance(error, errors.EntryNotFoundError) and name != _CONFIG_FILES[-1]:
+            return _fetch_config(model, revision, env, _CONFIG_FILES[-1])
         raise InputError(
             f"The model {model} is not a folder here, and the Hugging Face Hub did not give its config.json. "
             "Check the name and the connection; a private model needs HF_TOKEN."

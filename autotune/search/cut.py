@@ -7,6 +7,7 @@ from typing import Any
 from autotune.engine import knobs
 from autotune.engine.deployment import Deployment
 from autotune.engine.environment import NOT_FOR_TRIALS
+from autotune.engine.kernels import is_kernel
 from autotune.engine.knobs import Settings
 from autotune.engine.removed import REMOVED_FLAGS
 from autotune.engine.spelling import can_spell, check_value, full_flag_name, is_inverse
@@ -34,7 +35,8 @@ def cut_space(
 ) -> Space:
     pinned = {_known_name(knob_name(pin), deployment, f"--pin {pin}") for pin in pins}
     kept, left_out = {}, []
-    for knob in (_spelled_out(knob, deployment) for knob in listed.values()):
+    listed = spelled_out(listed, deployment)
+    for knob in listed.values():
         if {knob.name, knob.name.partition(".")[0]} & pinned:
             left_out.append(LeftOut(knob=knob.name, values=(), reason="pinned"))
             continue
@@ -42,11 +44,11 @@ def cut_space(
             left_out.append(LeftOut(knob=knob.name, values=(), reason=reason))
             continue
         refused: dict[str, list[Any]] = defaultdict(list)
+        partners = _partners(knob.name, {n: k for n, k in listed.items() if n not in pinned}, deployment)
         for value in knob.values:
             lossy = lossless and is_lossy({knob.name: value}, {knob.name: knob}, deployment)
-            refused["lossy, and --lossless is set" if lossy else _why_not_value(knob.name, value, deployment)] += [
-                value
-            ]
+            reason = "lossy, and --lossless is set" if lossy else _why_not_value(knob.name, value, deployment)
+            refused[reason or _why_not_by_dry_run(knob.name, value, partners, deployment)].append(value)
         usable = refused.pop("", [])
         left_out += [LeftOut(knob=knob.name, values=values, reason=reason) for reason, values in refused.items()]
         own = deployment.value({}, knob.name)
@@ -55,6 +57,11 @@ def cut_space(
         if [value_text(value) for value in usable] not in ([], [value_text(own)]):
             kept[knob.name] = knob.but(values=tuple(usable))
     return Space(knobs=kept, left_out=tuple(left_out), pinned=sorted(pinned), lossless=lossless)
+
+
+def spelled_out(listed: dict[str, Knob], deployment: Deployment) -> dict[str, Knob]:
+    """The knobs under the install's own names, with their values checked."""
+    return {knob.name: knob for knob in (_spelled_out(knob, deployment) for knob in listed.values())}
 
 
 def is_lossy(settings: Settings, space: dict[str, Knob], deployment: Deployment) -> bool:
@@ -113,3 +120,27 @@ def _why_not_value(name: str, value: Any, deployment: Deployment) -> str:
     if value is None:
         return ""
     return can_spell(name, value, deployment) or knobs.spec_of(name).why_not_value(value, deployment)
+
+
+def _partners(name: str, listed: dict[str, Knob], deployment: Deployment) -> list[Settings]:
+    """The settings beside which a knob may be tried. An attention backend and a cache type are judged together."""
+    other = {knobs.ATTENTION: knobs.KV_DTYPE, knobs.KV_DTYPE: knobs.ATTENTION}.get(name, "")
+    values = listed[other].values if other in listed and deployment.gpus else ()
+    return [{}, *({other: value} for value in values if not _why_not_value(other, value, deployment))]
+
+
+def _why_not_by_dry_run(name: str, value: Any, partners: list[Settings], deployment: Deployment) -> str:
+    """Why a value is of no use beside any partner: vLLM refuses it, or takes other kernels in its place."""
+
+    def why_not(settings: Settings) -> str:
+        if refusal := deployment.refusal(name, settings):
+            return f"vLLM refuses it: {refusal}"
+        automatic = knobs.spec_of(name).default
+        if name == knobs.KV_DTYPE or value == automatic or not (kernels := deployment.kernels(name, settings)):
+            return ""
+        by_itself = deployment.kernels(name, settings | {name: automatic})
+        ignored = kernels == by_itself and not any(is_kernel(str(value), kernel) for kernel in kernels)
+        return "vLLM has no such kernel for these layers, and takes its own choice" * ignored
+
+    reasons = [why_not(partner | {name: value}) for partner in partners]
+    return reasons[0] * all(reasons)

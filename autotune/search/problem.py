@@ -52,7 +52,7 @@ class Problem(Record):
     def in_force(self, name: str, settings: Settings) -> Any:
         """The same, with the defaults of the graph size and the memory share filled in too."""
         if (held := self.holds(name, settings)) is None and name == knobs.GRAPH_SIZE:
-            return self.deployment.default_graph_size(settings, self.limits(settings).seqs)
+            return self.deployment.graph_size(settings)
         return self.deployment.shape(settings).share if name == knobs.SHARE else held
 
     def snap(self, settings: Settings) -> Settings:
@@ -70,11 +70,10 @@ class Problem(Record):
 
     def with_limits(self, settings: Settings, seqs: int | None, tokens: int | None) -> Settings:
         """The settings with other batch limits, under the same CUDA graphs. Their default would follow the limits."""
-        graphs = self.deployment.shape(settings).decode_graphs
-        moved = settings | {knobs.SEQS: seqs, knobs.TOKENS: tokens}
-        shape = self.deployment.shape(moved)
-        if shape.decode_graphs != min(graphs, shape.tokens) and self.space.may_change(knobs.GRAPH_SIZE):
-            moved[knobs.GRAPH_SIZE] = min(graphs, shape.tokens)
+        deployment, moved = self.deployment, settings | {knobs.SEQS: seqs, knobs.TOKENS: tokens}
+        kept, shape = min(deployment.graph_size(settings), deployment.shape(moved).tokens), deployment.shape(moved)
+        if shape.decode_graphs and deployment.graph_size(moved) != kept and self.space.may_change(knobs.GRAPH_SIZE):
+            moved[knobs.GRAPH_SIZE] = kept
         return self.tidy(moved)
 
     def moved_to(self, settings: Settings, limits: Limits) -> Settings:

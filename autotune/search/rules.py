@@ -129,7 +129,7 @@ class Rules:
             return False
         if knobs.EXPERT_PARALLEL in settings and shape.gpus // shape.model_shards * shape.tensor_parallel == 1:
             return False
-        return shape.all_gpus <= deployment.widest and deployment.attention_accepts_cache(settings)
+        return shape.all_gpus <= deployment.widest and not deployment.refusal(knobs.ATTENTION, settings)
 
     def fits(self, shape: Shape) -> bool:
         """Whether the context may fit the memory. It is False only when that is sure."""

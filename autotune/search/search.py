@@ -158,7 +158,7 @@ class Search:
         unmet = {k: wanted[0] for k, wanted in knob.when.items() if wanted and value(settings, k) not in wanted}
         changed = settings | (unmet if knob.asked else {}) | {name: chosen}
         # An attention backend that was chosen for one type of cache must not put the others out of reach.
-        refused = name == knobs.KV_DTYPE and not problem.deployment.attention_accepts_cache(changed)
+        refused = name == knobs.KV_DTYPE and problem.deployment.refusal(name, changed)
         if refused and knobs.AUTO in problem.choices(knobs.ATTENTION, changed):
             changed[knobs.ATTENTION] = knobs.AUTO
         return self.to_boot(problem.snap(changed))

@@ -5,8 +5,8 @@ from autotune.engine.knobs import Settings
 from autotune.engine.live_limits import Limits
 from autotune.search.problem import Problem
 
-USEFUL_SEQS = 16
-"""The requests at once that are kept when memory is freed for the cache, unless fewer bring much more."""
+USEFUL_SEQS, USEFUL_STEP = 16, 1024
+"""The batch limits that are kept when memory is freed for the cache, unless lower ones bring much more."""
 
 
 def starting_points(problem: Problem, leader: Settings) -> list[Settings]:
@@ -24,6 +24,6 @@ def _with_most_cache(problem: Problem, leader: Settings) -> list[Settings]:
     """The leader with every change that frees memory for the cache, with and without torch.compile."""
     wanted = max(min(USEFUL_SEQS, problem.limits(leader).seqs), problem.objective.streams)
     seqs = [count for count in problem.choices(knobs.SEQS, {}) if count and count >= wanted]
-    lean: Settings = ({knobs.SEQS: min(seqs)} if seqs else {}) | {knobs.TOKENS: 1024}
+    lean: Settings = ({knobs.SEQS: min(seqs)} if seqs else {}) | {knobs.TOKENS: USEFUL_STEP}
     lean |= {knobs.TEXT_ONLY: True} if knobs.TEXT_ONLY in problem.space.knobs else {}
     return [problem.tidy(leader | lean | graphs) for graphs in ({}, knobs.UNCOMPILED)]

@@ -199,7 +199,7 @@ def _defined(spec: StudySpec) -> tuple[Defined, State | None]:
 
 
 def _problem(definition: Definition, machine: Machine, earlier: State | None, notices: list[str]) -> Problem:
-    problem = make_problem(definition, machine.deployment, notices)
+    problem = make_problem(definition, machine.asked(definition, notices), notices)
     return with_earlier(problem, earlier, notices) if earlier else problem
 
 

@@ -4,13 +4,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autotune.engine.deployment import Deployment
+from autotune.engine.dry_runner import Reply
 from autotune.engine.install import Install, parse_help
+from autotune.engine.questions import questioned
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
-from autotune.hardware.model_slice import ModelSlice
+from autotune.hardware.model_slice import Cache, ModelSlice
 from autotune.study.setup.definition import define
-from autotune.study.setup.plan import make_problem
+from autotune.study.setup.plan import make_problem, values_to_ask
 from autotune.study.setup.spec import StudySpec
+from benchmarks.simulation.gates import reply
 
 GIB = 2**30
 _HELP = Path(__file__).parents[2] / "tests/data/captured/v026_help.txt"
@@ -66,7 +69,8 @@ def model(gib, read, work, **shape):
         "max_length": 131_072,
         "slice": ModelSlice(layers=4, overrides={"num_hidden_layers": 4}),
     } | shape
-    return Model(Checkpoint(weight_bytes=int(gib * GIB), **shape), read, work)
+    cache = Cache(token_bytes=4 * shape["full_layers"] * shape["kv_heads"] * shape["head_size"])
+    return Model(Checkpoint(weight_bytes=int(gib * GIB), cache=cache, **shape), read, work)
 
 
 H100 = Card("H100", 79.2, 90, 1, 1)
@@ -123,4 +127,14 @@ def pose(scenario, seed, install=INSTALL, **options):
     deployment = Deployment(
         launch=definition.launch, install=install, gpus=gpus, widest=len(gpus), checkpoint=scenario.model.checkpoint
     )
-    return definition, make_problem(definition, deployment, [])
+    return definition, make_problem(definition, asked(definition, deployment), [])
+
+
+def asked(definition, deployment):
+    """The deployment after a dry run of the simulated vLLM."""
+    model, card = deployment.checkpoint, deployment.gpus[0]
+
+    def ask(questions):
+        return [Reply(**reply(q.launch.args, q.builds, model, card.sm, card.total_bytes / GIB)) for q in questions]
+
+    return questioned(deployment, values_to_ask(definition, deployment), ask)

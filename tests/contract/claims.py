@@ -4,12 +4,10 @@ import re
 import tomllib
 from pathlib import Path
 
-from autotune.engine import endpoint, kernels, knobs, log, removed, traffic_metrics
+from autotune.engine import endpoint, knobs, log, removed, traffic_metrics
 from autotune.engine.causes import SIGNS, Cause
-from autotune.engine.deployment import _NEVER_COMPILED
 from autotune.engine.facts import FACT_PATTERNS, KERNEL_TABLE_HEAD
 from autotune.engine.hooks.autotune_launcher import SLOW_IMPORTS
-from autotune.search.added_knobs import SMALLER_CACHES
 from autotune.search.space_file import built_in_names, read_space
 
 ROOT = Path(__file__).parents[2]
@@ -19,14 +17,6 @@ _VLLMS_OWN_CAUSES = (
     *(Cause.UNSUPPORTED_BACKEND, Cause.MODEL_UNSUPPORTED, Cause.TIMEOUT),
 )
 """The signs of the other causes are the messages of PyTorch, CUDA, compilers and the like."""
-_CHOICES = {
-    knobs.LINEAR: ("config/*.py", "LinearBackend"),
-    knobs.MOE: ("config/*.py", "(InTree)?MoEBackend"),
-    knobs.ATTENTION: ("v1/attention/backends/registry.py", "AttentionBackendEnum"),
-    knobs.KV_DTYPE: ("config/*.py", "CacheDType"),
-    knobs.GRAPH_MODE: ("config/*.py", "CUDAGraphMode"),
-    knobs.SSM_DTYPE: ("config/*.py", "MambaDType"),
-}
 _HOOKED = {
     ("v1/core/sched/scheduler.py", "Scheduler"): [
         r"self\.max_num_running_reqs\b.* =",
@@ -59,7 +49,6 @@ def claims(source):
     return dict(
         [
             *_flags(source, code, spaces),
-            *_choices(source, spaces),
             *_variables(source, code),
             *_messages(source),
             *_internals(source),
@@ -70,7 +59,7 @@ def claims(source):
 def _flags(source, code, spaces):
     names = {*knobs.KNOBS, *(knob.name for knob in spaces), *re.findall(r'given\("([\w.-]+)"\)', code)}
     names |= {name for spec in knobs.KNOBS.values() for name in spec.other_spellings}
-    names |= {knobs.LINEAR_PER_FORMAT, knobs._DECODE_GRAPHS, "host", "port", "enable-extensible-kv-cache"}
+    names |= {knobs.LINEAR_PER_FORMAT, knobs.DECODE_GRAPHS, "host", "port", "enable-extensible-kv-cache"}
     names |= {"worker-extension-cls", "scheduler-cls"}
     for name in sorted(name for name in names - {knobs.REPLICAS} if not name.startswith("env.")):
         flag, _, key = name.partition(".")
@@ -78,17 +67,6 @@ def _flags(source, code, spaces):
         yield f"flag {name}", flag in source.flags and (not key or f"\n    {key}:" in config)
     for flag in removed.REMOVED_FLAGS:
         yield f"removed flag {flag}", flag not in source.flags
-
-
-def _choices(source, spaces):
-    listed = {knob.name: knob.values for knob in spaces}
-    listed[knobs.KV_DTYPE] += SMALLER_CACHES
-    for name, where in _CHOICES.items():
-        text = source.definition(*where)
-        for value in (value for value in listed[name] if value != knobs.AUTO):
-            yield f"choice {name}={value}", bool(re.search(rf'"{value}"|^    {value} =', text, re.M))
-    linear = source.read("model_executor/kernels/linear/__init__.py")
-    yield "choice linear_backend_per_quant", all(f'"{scheme}"' in linear for scheme in kernels.SCHEMES.values())
 
 
 def _variables(source, code):
@@ -131,8 +109,6 @@ def _internals(source):
     compiling = source.read("compilation/*.py")
     folders = ("torch_compile_cache", "torch_aot_compile", "inductor_cache", "triton_cache")
     yield "folders of a compilation's Triton cache", all(f'"{folder}"' in compiling for folder in folders)
-    config = source.read("config/vllm.py")
-    yield "models that are never compiled", all(f'"{name}' in config for name in _NEVER_COMPILED)
 
 
 def _short(pattern):

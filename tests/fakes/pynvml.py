@@ -37,7 +37,7 @@ def nvmlDeviceGetHandleByIndex(index):
 
 
 def nvmlDeviceGetCudaComputeCapability(index):
-    return 8, 9
+    return divmod(int(os.environ.get("FAKE_SM", 89)), 10)
 
 
 def nvmlDeviceGetUUID(index):

@@ -1,12 +1,15 @@
 """Lists the GPU's kernels between two orders, which come as files in a folder that only the tuner can reach.
 
 vLLM imports this in each worker, as its extension class. The first rank takes the order `profile-start` or
-`profile-stop` by removing that file, and answers in one of the same name with `.json`.
+`profile-stop` by removing that file, and answers in one of the same name with `.json`. On `profile-kernels`, it
+tells which kernels its layers have got.
 """
 
 from __future__ import annotations
 
 import contextlib
+import gc
+import importlib
 import json
 import os
 import signal
@@ -57,8 +60,14 @@ def stop() -> dict[str, Any]:
     }
 
 
+def kernels() -> dict[str, Any]:
+    worker = next(each for each in gc.get_objects() if issubclass(type(each), GpuProfile))
+    return dict(importlib.import_module("autotune_layers").kernels_of(worker.get_model()))
+
+
 def next_order() -> Path:
-    return CONTROL / ("profile-stop" if running else "profile-start")
+    asked = CONTROL / "profile-kernels"
+    return asked if asked.exists() else CONTROL / ("profile-stop" if running else "profile-start")
 
 
 def obey(*_: object) -> None:
@@ -74,7 +83,7 @@ def obey(*_: object) -> None:
     with contextlib.suppress(OSError):  # Another engine may have taken it.
         order.unlink()
         try:
-            answer = stop() if running else start()
+            answer = kernels() if order.name == "profile-kernels" else stop() if running else start()
         except Exception as error:  # It would end the server.
             answer = {"error": repr(error)}
         (draft := order.with_suffix(".draft")).write_text(json.dumps(answer))

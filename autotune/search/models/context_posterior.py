@@ -15,12 +15,12 @@ from autotune.search.models.features import Features
 from autotune.search.models.posterior import Posterior
 from autotune.search.models.surrogate import TIE, Array, chance_above_zero, expected_gain
 from autotune.search.objectives.context import Context
-from autotune.search.starts import USEFUL_SEQS, starting_points
+from autotune.search.starts import USEFUL_SEQS, USEFUL_STEP, starting_points
 
-_SPEED_TIEBREAK, _STEP_TIEBREAK = 0.05, 0.004
-"""Weights that put first, of settings that reach about as far, the one that decodes and reads prompts faster."""
-_PRICE_OF_HALF_THE_SEQS = 0.025
-"""The context that each halving of the requests at once must bring, below `USEFUL_SEQS`."""
+_PRICE_OF_A_HALVING = 0.025
+"""The context that each halving must bring: of the requests at once, or of the step, below what is useful."""
+_IN_VAIN = 0.1
+"""The share of its gain that is left to a candidate that would reach as far with useful batch limits."""
 _PRICE_OF_A_LOSS = 0.05
 _PRICE_OF_SPEED, _FREE_SLOWDOWN = 0.15, 0.1
 """Half the speed must bring about 9% more context. A tenth less is within the noise."""
@@ -43,16 +43,22 @@ class ContextPosterior(Posterior):
         """The logarithm of the context that a shape must gain. `speed` is its own over the baseline's, likewise."""
         assert self.history.reference
         own = self.features_of(self.history.reference).shape
-        halvings = max(math.log2(min(self.problem.limits({}).seqs, USEFUL_SEQS) / shape.seqs), 0)
+        useful = self._with_useful_limits(shape)
+        halvings = math.log2(useful.seqs / shape.seqs * useful.tokens / shape.tokens)
         changes = dict(shape.others - own.others) | (
             {knobs.KV_DTYPE: shape.kv_dtype} if shape.kv_dtype != own.kv_dtype else {}
         )
         lossy = is_lossy(changes, {}, self.problem.deployment)
         return (
-            _PRICE_OF_HALF_THE_SEQS * halvings
+            _PRICE_OF_A_HALVING * halvings
             + _PRICE_OF_A_LOSS * lossy
             + _PRICE_OF_SPEED * max(-speed - _FREE_SLOWDOWN, 0)
         )
+
+    def _with_useful_limits(self, shape: Shape) -> Shape:
+        own = self.problem.limits({})
+        seqs, tokens = min(own.seqs, USEFUL_SEQS), min(own.tokens, USEFUL_STEP)
+        return shape._replace(seqs=max(shape.seqs, seqs), tokens=max(shape.tokens, tokens))
 
     def _in_score(self, points: Sequence[Features], in_speed: Array) -> Array:
         assert isinstance(self._objective, Context)
@@ -71,11 +77,13 @@ class ContextPosterior(Posterior):
             longer = np.log(contexts) - (math.log(self._reach(leader)) if leader.status == "complete" else 0)
             error = priors.CAPACITY_ERROR if self.memory.trusted else priors.ADVISORY_CAPACITY_ERROR
             gain = expected_gain(longer + spared - TIE, np.full(len(points), error))
+            # Small limits are quick to boot, which would outweigh their price wherever much context is to be won.
+            merits = ([self._expected_merit(s) for s in (p.shape, self._with_useful_limits(p.shape))] for p in points)
+            gain *= [_IN_VAIN if own < with_useful else 1 for own, with_useful in merits]
         if not self._needs_more_than_fp8():
             held = self.features_of(leader).shape.kv_dtype
             gain *= [point.shape.kv_dtype == held or point.shape.kv_dtype not in SMALLER_CACHES for point in points]
-        steps = np.log2([point.shape.tokens for point in points])
-        return np.asarray(gain * fast_enough * np.exp(_SPEED_TIEBREAK * mean + _STEP_TIEBREAK * steps))
+        return np.asarray(gain * fast_enough)
 
     def _chance_to_reach(self, shape: Shape, context: int) -> float:
         """The chance that a shape holds the context. Until it is seen, compiling may take no memory."""

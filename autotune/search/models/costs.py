@@ -12,7 +12,7 @@ from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.deployment import Deployment
 from autotune.engine.flashinfer_build import builds_fp8_ahead
-from autotune.engine.kernels import KERNEL_KNOBS, attention_for, is_quantized_kv
+from autotune.engine.kernels import KERNEL_KNOBS, is_quantized_kv
 from autotune.engine.knobs import Settings
 from autotune.measure.measurement import Measurement
 from autotune.measure.soak import default_seconds
@@ -114,7 +114,7 @@ class BootTimes:
                     self._built.add(_attention_build(is_quantized_kv(deployment.shape(settings).kv_dtype)))
                 self.compiled.add(deployment.compile_key(settings))
         self._fit(np.array(rows), np.array(seconds))
-        self._compile, self._load_compiled = self._compile_times(served)
+        self._compile, self._load_compiled = self._compile_times(list(history.boots.values()))
         self._first_runs = {plain: self._first_run_time(served, plain) for plain in (False, True)}
 
     def of(self, settings: Settings, plain: bool, after_trial: bool = False) -> Seconds:
@@ -164,13 +164,14 @@ class BootTimes:
             self._covariance = self._covariance - np.outer(weights, lean)
         self._mean = np.maximum(self._mean, 0)
 
-    def _compile_times(self, served: list[Boot]) -> tuple[Seconds, Seconds]:
-        """The time of a new compilation, and of loading one from the cache."""
-        compiling = [boot for boot in served[-_RECENT:] if self._deployment.compile_key(boot.proposal.booted)]
+    def _compile_times(self, boots: list[Boot]) -> tuple[Seconds, Seconds]:
+        """The time of a new compilation, and of loading one from the cache. A boot that failed later counts too."""
+        timed = [boot for boot in boots if boot.served or boot.facts.compile_seconds]
+        compiling = [boot for boot in timed[-_RECENT:] if self._deployment.compile_key(boot.proposal.booted)]
 
         def observed(cached: bool) -> Seconds | None:
             boots = [boot for boot in compiling if bool(boot.facts.compile_cache_hit) == cached]
-            if later := [boot.facts.compile_seconds or 0 for boot in boots if boot is not served[0]]:
+            if later := [boot.facts.compile_seconds or 0 for boot in boots if boot is not timed[0]]:
                 return Seconds.about(median(later), 1.15)
             return Seconds(0.3, 0.8, 1.1) * (boots[0].facts.compile_seconds or 0) if boots else None
 
@@ -195,8 +196,8 @@ class BootTimes:
         """The kernels that FlashInfer builds on first use. vLLM also turns to it for a cache that others refuse."""
         deployment = self._deployment
         values = {name: str(deployment.value(settings, name)).lower() for name in KERNEL_KNOBS}
-        if deployment.gpus and values[knobs.ATTENTION] == knobs.AUTO:
-            values[knobs.ATTENTION] = attention_for(deployment.shape(settings).kv_dtype, deployment.sm)
+        if chosen := deployment.kernels(knobs.ATTENTION, settings):
+            values[knobs.ATTENTION] = chosen[0].lower()
         if deployment.checkpoint.gated_delta_net and deployment.sm >= 90:
             values[knobs.GDN_PREFILL] = deployment.value(settings, knobs.GDN_PREFILL) or "flashinfer"
         values |= {name: str(value) for name, value in settings.items() if name.startswith(knobs.LINEAR_PER_FORMAT)}

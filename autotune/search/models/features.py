@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from autotune import priors
 from autotune.engine import knobs
-from autotune.engine.kernels import KERNEL_KNOBS, attention_accepts, attention_for, is_kernel
+from autotune.engine.kernels import KERNEL_KNOBS, is_kernel
 from autotune.engine.knobs import Settings
 from autotune.engine.shape import Shape
 from autotune.measure.workload import Workload
@@ -220,17 +220,16 @@ class Encoder:
         value = value_text(self._deployment.value(settings, name))
         if name == knobs.GRAPH_MODE and not (shape.compiled or shape.decode_graphs):
             return "FULL_AND_PIECEWISE"
-        if name in KERNEL_KNOBS and value != knobs.AUTO and is_kernel(value, self._automatic_kernel(name, shape)):
-            return knobs.AUTO
-        return value
+        return knobs.AUTO if name in KERNEL_KNOBS and self._is_automatic(name, value, settings, shape) else value
 
-    def _automatic_kernel(self, name: str, shape: Shape) -> str:
-        if name != knobs.ATTENTION:
-            return self._automatic.get((name, ""), "")
-        if known := self._automatic.get((name, shape.kv_dtype)):
-            return known
-        usual, sm = self._automatic.get((name, knobs.AUTO), ""), self._deployment.sm
-        return usual if attention_accepts(usual.lower(), shape.kv_dtype, sm) else attention_for(shape.kv_dtype, sm)
+    def _is_automatic(self, name: str, value: str, settings: Settings, shape: Shape) -> bool:
+        """Whether vLLM would choose this kernel by itself, as a boot or else the dry run has shown."""
+        if value == knobs.AUTO or is_kernel(
+            value, self._automatic.get((name, shape.kv_dtype * (name == knobs.ATTENTION)), "")
+        ):
+            return True
+        chosen = self._deployment.kernels(name, settings)
+        return bool(chosen) and chosen == self._deployment.kernels(name, settings | {name: knobs.AUTO})
 
     def _guesses_of_sizes(self, shape: Shape, sizes: Sizes) -> tuple[float, ...]:
         on_gpu, batch, step = bool(self._deployment.gpus), sizes.running, sizes.step

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import NormalDist
 
+import numpy as np
+
 from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.deployment import Deployment
@@ -27,7 +29,8 @@ class _Anchor:
     shape: Shape
     facts: Facts
     cache_bytes: float
-    token_bytes: float
+    overhead: float
+    """How many times the formula's bytes a token was seen to take."""
     peak_bytes: float
 
 
@@ -93,22 +96,22 @@ class MemoryModel:
             return math.inf
         weights = priors.LOADED_WEIGHTS * self._checkpoint.weight_bytes / shape.model_shards
         # Some drafters keep no cache of their own.
-        each = self.token_bytes_of(shape._replace(drafter_cache=0))
-        return (shape.kv_bytes or shape.share * self._total - weights) / each
+        return self._tokens_in(shape.kv_bytes or shape.share * self._total - weights, shape._replace(drafter_cache=0))
 
     def _anchor(self, shape: Shape, facts: Facts) -> _Anchor | None:
         cache_bytes = shape.kv_bytes or (facts.kv_available_gib or 0) * GIB
-        token_bytes = self.token_bytes_of(shape)
+        length, overhead = facts.max_model_len or self._length(shape), 1.0
+        each = self._request_bytes(shape, length) / length
         if facts.capacity:
-            cache_bytes = cache_bytes or facts.capacity * token_bytes
-            token_bytes = cache_bytes / facts.capacity
+            cache_bytes = cache_bytes or facts.capacity * each
+            overhead = cache_bytes / facts.capacity / each
         elif facts.kv_needed_gib and facts.max_model_len:
-            token_bytes = facts.kv_needed_gib * GIB / facts.max_model_len
+            overhead = facts.kv_needed_gib * GIB / length / each
         elif facts.kv_available_gib is None:
             return None
         named = ((facts.weights_gib or 0) + self._graph_gib(facts)) * GIB + cache_bytes + priors.OUTSIDE_TORCH
         peak = facts.activation_gib * GIB if facts.activation_gib else shape.share * self._total - named
-        return _Anchor(shape, facts, cache_bytes, token_bytes, max(peak, 0))
+        return _Anchor(shape, facts, cache_bytes, overhead, max(peak, 0))
 
     def _nearest(self, shape: Shape) -> _Anchor:
         if shape not in self._nearest_to:
@@ -117,13 +120,36 @@ class MemoryModel:
 
     def _predict(self, shape: Shape) -> float:
         anchor = self._nearest(shape)
-        token_bytes = anchor.token_bytes * self.token_bytes_of(shape) / self.token_bytes_of(anchor.shape)
-        token_bytes *= self._with_draft_states(shape, anchor) / self._with_draft_states(anchor.shape, anchor)
+        overhead = (
+            anchor.overhead * self._with_draft_states(shape, anchor) / self._with_draft_states(anchor.shape, anchor)
+        )
         if shape.kv_bytes or not self._total:
-            return (shape.kv_bytes or anchor.cache_bytes) / token_bytes
+            return self._tokens_in((shape.kv_bytes or anchor.cache_bytes) / overhead, shape)
         budget = (shape.share - anchor.shape.share) * self._total
         spent = self._spent(shape, anchor) - self._spent(anchor.shape, anchor)
-        return max(anchor.cache_bytes + budget - spent, 0) / token_bytes
+        return self._tokens_in(max(anchor.cache_bytes + budget - spent, 0) / overhead, shape)
+
+    def _tokens_in(self, cache_bytes: float, shape: Shape) -> float:
+        """The tokens of so many full-length requests as fit, or else those of the longest request that does."""
+        length = self._length(shape)
+        lengths = 0, min(self._window(shape), length), length
+        sizes = [self._request_bytes(shape, each) for each in lengths]
+        return (
+            length * cache_bytes / sizes[-1]
+            if cache_bytes >= sizes[-1]
+            else float(np.interp(cache_bytes, sizes, lengths))
+        )
+
+    def _request_bytes(self, shape: Shape, length: float) -> float:
+        """The cache that one request takes on each GPU. Layers with a sliding window keep only its end."""
+        windows = self._checkpoint.cache.window_bytes * min(length, self._window(shape))
+        return self.token_bytes_of(shape) * length + self.cache_share(shape) * windows
+
+    def _window(self, shape: Shape) -> float:
+        return self._checkpoint.cache.window + self._checkpoint.cache.window_steps * shape.tokens
+
+    def _length(self, shape: Shape) -> int:
+        return shape.length or self._checkpoint.max_length or 2**20
 
     def _with_draft_states(self, shape: Shape, anchor: _Anchor) -> float:
         """A hybrid model keeps a recurrent state for each token drafted. A request takes so many times its cache."""
@@ -134,12 +160,14 @@ class MemoryModel:
         return 1 + state * shape.draft_depth / (state + (shape.length or checkpoint.max_length) or 1)
 
     def token_bytes_of(self, shape: Shape) -> float:
-        checkpoint = self._checkpoint
-        numbers = 2 * max(checkpoint.kv_heads / shape.tensor_parallel, 1) * max(checkpoint.head_size, 1)
-        layers = max(checkpoint.full_layers, 1) * (1 + shape.drafter_cache) * shape.tensor_parallel / shape.model_shards
-        wide = self._deployment.given("dtype") in ("float32", "float")
-        size = kv_dtype_bytes(shape.kv_dtype) if is_quantized_kv(shape.kv_dtype) else 4 if wide else 2
-        return layers * size * (checkpoint.latent_size if checkpoint.attention == "mla" else numbers)
+        """What one more token of a long request takes on each GPU."""
+        return max(self._checkpoint.cache.token_bytes, 1) * self.cache_share(shape)
+
+    def cache_share(self, shape: Shape) -> float:
+        """The bytes on each GPU for each byte of the checkpoint's 16-bit cache. Ranks split it by its heads."""
+        split = 1 if self._checkpoint.mla else min(shape.tensor_parallel, max(self._checkpoint.kv_heads, 1))
+        stages = shape.model_shards / shape.tensor_parallel
+        return self._deployment.cache_number_bytes(shape.kv_dtype) / 2 * (1 + shape.drafter_cache) / split / stages
 
     def _spent(self, shape: Shape, anchor: _Anchor) -> float:
         """Weights, the activation peak and graphs, each scaled from what the anchor's log reported."""

@@ -35,7 +35,10 @@ def slice_bytes(search: Search, proposal: Proposal) -> SliceBytes:
     share, load = model.slice.layers / model.layers, slice_workload(search.workload, proposal.slice_batch)
     tokens = max(load.requests * load.longest, _LEAST_CACHED_TOKENS)
     # As if every layer kept all tokens in 16 bits, which is the most that any slice needs.
-    each = search.memory.token_bytes_of(shape._replace(kv_dtype="auto", drafter_cache=0)) / max(model.full_layers, 1)
+    full, others = model.cache.token_bytes, model.cache.window_bytes
+    each = max(full / max(model.full_layers, 1), others / max(model.layers - model.full_layers, 1))
+    each = each or 4 * model.kv_heads * model.head_size
+    each *= search.memory.cache_share(shape._replace(kv_dtype="auto", drafter_cache=0))
     states = priors.RECURRENT_STATE * load.requests * (model.attention == "hybrid")
     cache = _CACHE_MARGIN * model.slice.layers * (each * tokens + states)
     loaded = (

@@ -1,5 +1,6 @@
 """The machine that a study runs on: its GPUs, its vLLM, and the workers on it."""
 
+import functools
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,15 +9,17 @@ from pathlib import Path
 from autotune.engine import knobs
 from autotune.engine.deployment import Deployment
 from autotune.engine.install import Install
+from autotune.engine.questions import Values
 from autotune.engine.spelling import adapt_launch, check_value
 from autotune.errors import InputError
 from autotune.execution.local import LocalWorker
 from autotune.execution.pool import Pool, Slot
-from autotune.execution.probe import Probed, probe_host
+from autotune.execution.probe import Probed, dry_run, probe_host
 from autotune.hardware.gpus import Gpu, list_gpus
 from autotune.study.setup.definition import Allowance, Definition
 from autotune.study.setup.devices import named_gpus, of_one_model, usable_gpus
 from autotune.study.setup.gpu_locks import GpuLocks
+from autotune.study.setup.plan import values_to_ask
 
 DEFAULT_PATIENCE = 300.0
 # Most CPUs have no fast bfloat16, compile for minutes, and would give the cache most of their RAM.
@@ -28,6 +31,13 @@ class Machine:
     deployment: Deployment
     open_pool: Callable[[Install, int], Pool]
     """Takes the install to run, and the fewest GPUs that a trial needs."""
+    dry_run: Callable[[Deployment, Values], tuple[Deployment, list[str]]]
+
+    def asked(self, definition: Definition, notices: list[str]) -> Deployment:
+        """The deployment, with what a dry run of its vLLM says about the model and the definition's space."""
+        deployment, unanswered = self.dry_run(self.deployment, values_to_ask(definition, self.deployment))
+        notices += unanswered
+        return deployment
 
 
 def find_machine(
@@ -63,7 +73,8 @@ def find_machine(
         return Pool([Slot(worker, gpu) for gpu in gpus] or [Slot(worker)])
 
     deployment = _deployment(probed, definition, gpus, len(gpus) or 1, notices)
-    return Machine(deployment.but(other_cards=0 < len(gpus) < len(present)), open_pool)
+    deployment = deployment.but(other_cards=0 < len(gpus) < len(present))
+    return Machine(deployment, open_pool, functools.partial(dry_run, secrets=secrets))
 
 
 def check_same_machine(before: Deployment, now: Deployment, folder: Path | None) -> list[str]:
@@ -97,7 +108,8 @@ def _cluster(
     cluster.keep(usable_gpus(cluster.gpus(), False, share, notices))
     probed = cluster.probe(definition.launch, secrets, definition.drafts)
     deployment = _deployment(probed, definition, cluster.gpus(), cluster.widest(), notices)
-    return Machine(deployment, lambda install, _: cluster.pool(install, secrets, patience))
+    asking = functools.partial(cluster.dry_run, secrets=secrets)
+    return Machine(deployment, lambda install, _: cluster.pool(install, secrets, patience), asking)
 
 
 def _deployment(probed: Probed, definition: Definition, gpus: list[Gpu], widest: int, notices: list[str]) -> Deployment:

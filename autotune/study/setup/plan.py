@@ -4,11 +4,13 @@ import math
 
 from autotune.engine import kernels, knobs, speculation
 from autotune.engine.deployment import Deployment
+from autotune.engine.questions import Values
+from autotune.engine.spelling import can_spell
 from autotune.errors import InputError
 from autotune.measure.sizing import fit_context
 from autotune.measure.workload import MOST_CONCURRENCY, Span
 from autotune.search.added_knobs import added_knobs
-from autotune.search.cut import cut_space
+from autotune.search.cut import cut_space, spelled_out
 from autotune.search.headroom import highest_share
 from autotune.search.problem import Problem
 from autotune.search.space import Knob
@@ -67,6 +69,22 @@ def make_problem(definition: Definition, deployment: Deployment, notices: list[s
     return _with_share_for_headroom(problem) if problem.must_leave_room else problem
 
 
+def values_to_ask(definition: Definition, deployment: Deployment) -> Values:
+    """The values of the space that are worth a question in the dry run."""
+    pinned, traffic = set(map(knob_name, definition.pins)), _traffic(definition, deployment)
+
+    def is_open(knob: Knob) -> bool:
+        spec = knobs.spec_of(knob.name)
+        # Whether kernels matter for this model is for vLLM to say.
+        usual = (spec.family and deployment.gpus) or not (
+            spec.why_not_by_default(deployment) or spec.why_not_for(traffic)
+        )
+        return bool(knob.asked or usual) and knob.name not in pinned
+
+    listed = spelled_out(_listed_knobs(definition, deployment), deployment)
+    return {name: knob.values for name, knob in listed.items() if is_open(knob)}
+
+
 def _listed_knobs(definition: Definition, deployment: Deployment) -> dict[str, Knob]:
     """The knobs of the space, with those that the options add."""
     text_only = definition.text_only and deployment.checkpoint.multimodal
@@ -81,10 +99,9 @@ def _kernels_by_format(definition: Definition, deployment: Deployment) -> dict[s
     if not linear or linear.asked or pinned or not deployment.install.has_key(knobs.LINEAR_PER_FORMAT):
         return {}
     formats = [form for form in deployment.checkpoint.linear_formats if form in kernels.SCHEMES][1:]
-    values = {
-        f"{knobs.LINEAR_PER_FORMAT}.{kernels.SCHEMES[f]}": kernels.linear_kernels(f, deployment.sm) for f in formats
-    }
-    return {name: Knob(name=name, values=(None, *listed)) for name, listed in values.items()}
+    values = (None, *(v for v in linear.values if v != knobs.AUTO and not can_spell(knobs.LINEAR, v, deployment)))
+    names = (f"{knobs.LINEAR_PER_FORMAT}.{kernels.SCHEMES[form]}" for form in formats)
+    return {name: Knob(name=name, values=values) for name in names}
 
 
 def _drafters(definition: Definition, deployment: Deployment) -> dict[str, Knob]:

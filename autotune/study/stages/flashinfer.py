@@ -1,6 +1,6 @@
 """Having FlashInfer's attention built on each node while the study does other things."""
 
-from autotune.engine import kernels, knobs
+from autotune.engine import knobs
 from autotune.engine.flashinfer_build import BuildOrder
 from autotune.execution.pool import Pool
 from autotune.search.problem import Problem
@@ -30,9 +30,10 @@ def build_flashinfer(problem: Problem, pool: Pool, recorder: Recorder) -> None:
 def _may_need_it(problem: Problem) -> bool:
     """Whether to build FlashInfer's kernels ahead. An image brings its own, and SM 10, SM 11 and MLA use others."""
     deployment, sm = problem.deployment, problem.deployment.sm
-    fits = sm >= 80 and not 100 <= sm < 120 and deployment.checkpoint.attention != "mla"
+    fits = sm >= 80 and not 100 <= sm < 120 and not deployment.checkpoint.mla
     if not (fits and deployment.install.python and deployment.checkpoint.head_size):
         return False
-    backends = {str(backend).lower() for backend in problem.choices(knobs.ATTENTION, {})}
-    chosen = {kernels.attention_for(str(dtype), sm) for dtype in problem.choices(knobs.KV_DTYPE, {})}
-    return "flashinfer" in backends | (chosen if knobs.AUTO in backends else set())
+    backends, caches = (problem.choices(name, {}) for name in (knobs.ATTENTION, knobs.KV_DTYPE))
+    pairs = ({knobs.ATTENTION: backend, knobs.KV_DTYPE: cache} for backend in backends for cache in caches)
+    chosen = (kernel for pair in pairs for kernel in deployment.kernels(knobs.ATTENTION, pair))
+    return any(str(backend).upper() == "FLASHINFER" for backend in (*backends, *chosen))

@@ -7,10 +7,12 @@ from typing import Any
 import optuna
 from scipy.special import stdtr, stdtrit
 
+from autotune.engine.install import Install
 from autotune.search.cut import is_lossy
 from autotune.search.problem import Problem
 from autotune.study.storage.database import DATABASE, STUDY_NAME, storage_url, writing
 from autotune.study.storage.optuna_trials import recorded, renumbered
+from autotune.units import GIB
 from autotune.writing import replacing
 
 FORMAT = 3
@@ -25,6 +27,7 @@ def current_attributes(study: optuna.Study) -> Stored:
     attributes = {"calibration" if name == "yardstick" else name: value for name, value in attributes.items()}
     # The answers of the old output check fit no question of today's, so the next run takes new ones.
     calibration = {name: value for name, value in attributes.get("calibration", {}).items() if name != "answers"}
+    attributes["problem"] = attributes["problem"] | {"deployment": _deployment(attributes["problem"]["deployment"])}
     return attributes | {"calibration": calibration, "format": FORMAT, "progress": _progress(attributes, study)}
 
 
@@ -39,6 +42,23 @@ def migrate(old: optuna.Study, folder: Path) -> None:
         problem = Problem.model_validate(attributes["problem"])
         new.add_trials(renumbered(old, problem) if old.user_attrs["format"] == 1 else old.trials)
         storage.engine.dispose()
+
+
+def _deployment(old: Stored) -> Stored:
+    """The deployment, with what those releases assumed where a dry run now tells."""
+    card: Stored = next(iter(old["gpus"]), {"name": "", "sm": 0, "total_bytes": 0})
+    model, install = old["checkpoint"], Install.model_validate(old["install"])
+    numbers = model.get("latent_size") if model.get("attention") == "mla" else None
+    numbers = numbers or 2 * model.get("kv_heads", 0) * model.get("head_size", 0)
+    model = model | {
+        "mla": model.get("attention") == "mla",
+        "cache": {"token_bytes": 2 * numbers * model.get("full_layers", 0)},
+    }
+    slow = "a100" in card["name"].lower() or (card["sm"] == 121 and install.is_from(30))
+    seqs, tokens = (1024, 8192) if card["total_bytes"] >= 70 * GIB and not slow else (256 if card["sm"] else 128, 2048)
+    tokens = 16384 if card["total_bytes"] >= 160 * GIB and install.is_from(35) else tokens
+    factor = 2 if old["launch"].get("args", {}).get("performance-mode") == "throughput" else 1
+    return {"default_seqs": seqs * factor, "default_tokens": tokens * factor} | old | {"checkpoint": model}
 
 
 def _progress(attributes: Stored, study: optuna.Study) -> Stored:
