@@ -133,8 +133,7 @@ class Server:
     def facts(self, tick: Callable[[], None]) -> Facts:
         """What the server itself says of its cache and its kernels. The log fills in the rest."""
         facts = self.reading().facts
-        # With several engines, the metrics may add up their caches.
-        if not self._launch.args.get("data-parallel-size") and (tokens := self.endpoint.cache_tokens(exactly=True)):
+        if tokens := self.endpoint.cache_tokens(exactly=True):
             facts = facts.but(kv_cache_tokens=tokens)
         with contextlib.suppress(ValueError):
             for family, names in (layer_kernels(self.control, tick) if self._hooks.profile else {}).items():

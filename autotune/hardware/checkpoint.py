@@ -96,6 +96,8 @@ def describe_checkpoint(config: Config, weight_bytes: int) -> Checkpoint:
     latent = size("kv_lora_rank") and size("kv_lora_rank") + size("qk_rope_head_dim")
     # The layers that see the whole context may have heads of their own.
     numbers = latent or 2 * (size("num_global_key_value_heads") or kv_heads) * (size("global_head_dim") or head_size)
+    # A pattern of layers that the config only implies is known to vLLM alone.
+    slices = slices_of(config, [key for key in _TEXT_KEYS if config.get(key)][:1])
     return Checkpoint(
         architecture=architecture,
         pooling=bool(_POOLING.fullmatch(architecture)),
@@ -122,7 +124,7 @@ def describe_checkpoint(config: Config, weight_bytes: int) -> Checkpoint:
         gated_delta_net=bool(size("linear_key_head_dim")),
         multimodal=any(key in config for key in ("vision_config", "audio_config")),
         mtp=bool(size("num_nextn_predict_layers", "mtp_num_hidden_layers")),
-        slice=next(slices_of(config, [key for key in _TEXT_KEYS if config.get(key)][:1]), None),
+        slice=next(slices, None) if full_layers == layers or text.get("layer_types") else None,
     )
 
 

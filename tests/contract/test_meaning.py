@@ -22,7 +22,7 @@ def check_case(card, name, sm):
     case = EXPECTED[name]
     assert round(float(case["cc"]) * 10) == sm
     problem = card.plan(name, workload=case.get("options", [None])[-1])
-    searched = {name: set(knob.values) for name, knob in problem.space.knobs.items()}
+    searched = {name: set(map(str, knob.values)) for name, knob in problem.space.knobs.items()}
     for knob, values in case.get("searched", {}).items():
         # Its package is optional, and so not installed here.
         lacking = {"b12x"} if "b12x" in problem.deployment.refusal(knob, {knob: "b12x"}).lower() else set()

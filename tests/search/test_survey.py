@@ -8,7 +8,7 @@ from autotune.engine.causes import Cause, Failure
 from autotune.engine.gpu_time import Trace, by_family
 from autotune.engine.slice_launch import slice_launch
 from autotune.execution.worker import SliceOutcome
-from autotune.hardware.model_slice import slice_of
+from autotune.hardware.model_slice import Cache, Layer, slices_of
 from autotune.report.kernels import kernel_table, time_table
 from autotune.report.result import Result
 from autotune.search.history import Boot, History, Proposal, Slice
@@ -28,18 +28,25 @@ def study(worker_class=SimulatedWorker, scenario=MIXTURE, world=None, budget=150
     return simulate_study(definition, problem, worker_class(world or World(scenario, 0), 0), budget)
 
 
+def slice_of(config, built=()):
+    return next(slices_of(config, [key for key in config if key == "text_config"], built), None)
+
+
+def test_the_layers_that_vllm_built_give_a_pattern_that_the_config_only_implies():
+    full, sliding = Layer(caches=[Cache(token_bytes=1)]), Layer(caches=[Cache(window_bytes=1)])
+    assert slice_of({"num_hidden_layers": 48}, ([sliding] * 5 + [full]) * 8).layers == 6
+
+
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
-        ({}, {"num_hidden_layers": 4, "layer_types": [FULL] * 4}),
-        ({"full_attention_interval": 4}, {"num_hidden_layers": 4, "layer_types": [LINEAR] * 3 + [FULL]}),
         (
             {"layer_types": ([SLIDING] * 5 + [FULL]) * 8},
             {"num_hidden_layers": 6, "layer_types": [SLIDING] * 5 + [FULL]},
         ),
         ({"hybrid_override_pattern": "MEME*E" * 8}, {"num_hidden_layers": 6, "hybrid_override_pattern": "MEME*E"}),
         ({"sliding_window": 4096}, {"num_hidden_layers": 4}),
-        ({"first_k_dense_replace": 3}, {"num_hidden_layers": 4, "layer_types": [FULL] * 4, "first_k_dense_replace": 0}),
+        ({"first_k_dense_replace": 3}, {"num_hidden_layers": 4, "first_k_dense_replace": 0}),
         ({"attn_layer_indices": list(range(7, 48, 8))}, {"num_hidden_layers": 8, "attn_layer_indices": [7]}),
     ],
 )

@@ -74,7 +74,7 @@ def without_memory() -> Any:
 
 
 def be_first_rank(parallel: Any) -> None:
-    """Set up vLLM's groups of ranks for its parallel config, with no process or socket behind them."""
+    """Set up what a worker has before it builds a model. No process or socket is behind its groups of ranks."""
     torch, state = map(importlib.import_module, ("torch", "vllm.distributed.parallel_state"))
     store = importlib.import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
     ranks = parallel.world_size * parallel.data_parallel_size
@@ -90,6 +90,7 @@ def be_first_rank(parallel: Any) -> None:
     state.GroupCoordinator.__init__ = join
     state._WORLD = state.init_world_group(list(range(ranks)), 0, "fake")  # type: ignore[attr-defined]
     state.initialize_model_parallel(parallel.tensor_parallel_size, parallel.pipeline_parallel_size, backend="fake")
+    importlib.import_module("vllm.v1.worker.workspace").init_workspace_manager(torch.device("meta"))
 
 
 class _Inert:

@@ -150,8 +150,8 @@ class _ParserError(Exception):
 
 
 def _is_refusal(error: Exception) -> bool:
-    """Whether vLLM itself says no. Any other error may come of the stand-in, and shows nothing."""
+    """Whether vLLM itself says no. Any other error, a failed assertion too, may come of the stand-in."""
     last = traceback.extract_tb(error.__traceback__)[-1]
-    on_purpose = "/vllm/" in last.filename and (last.line or "").startswith(("raise ", "assert "))
+    on_purpose = "/vllm/" in last.filename and (last.line or "").startswith("raise ")
     refuses = on_purpose or isinstance(error, _ParserError) or type(error).__name__ == "ValidationError"
     return refuses and not _NEEDS_A_GPU.search(str(error))

@@ -66,6 +66,8 @@ def _kernels(module: Any) -> Iterator[tuple[str, str]]:
         names = [type(value).__name__ for value in held if re.search(r"\.kernels\.", type(value).__module__)]
         names += (value.__name__ for value in held if inspect.isclass(value) or inspect.isfunction(value))
         names += (value.name for value in held if isinstance(value, enum.Enum))
+        # The same kernel may serve experts with and without quantization.
+        names += ["plain"] * bool(names and family == "moe" and "Unquantized" in type(_method(module)).__name__)
         yield family, " ".join(names) or "?"
 
 
