@@ -45,7 +45,7 @@ class _Questioning:
         self._base |= {knobs.TEXT_ONLY: True} if True in values.get(knobs.TEXT_ONLY, ()) else {}
         (model,) = self._ask([self._question(_DEFAULTS | _WHOLE_MODEL, builds=True, describes=True)])
         if not model.seqs:
-            raise UnansweredError(_in_short(model.refusal or model.error))
+            raise UnansweredError(in_short(model.refusal or model.error))
         checkpoint = _described(self._deployment.checkpoint, model, self._deployment)
         self._deployment = self._deployment.but(
             checkpoint=checkpoint, default_seqs=model.seqs, default_tokens=model.tokens
@@ -68,7 +68,7 @@ class _Questioning:
         for change, reply in zip(changes, replies, strict=True):
             name = next(iter(change))
             if reply.refusal:
-                refusals[key_of(change)] = _in_short(reply.refusal)
+                refusals[key_of(change)] = in_short(reply.refusal)
             elif chosen := reply.kernels.get(KERNEL_KNOBS.get(name, "linear" * name.startswith("kernel-config"))):
                 kernels[key_of(change)] = chosen
             if reply.compilation and (name != SEQS or self._with_room(change) == change):
@@ -162,7 +162,7 @@ def _described(read: Checkpoint, model: Reply, deployment: Deployment) -> Checkp
     )
 
 
-def _in_short(error: str) -> str:
+def in_short(error: str) -> str:
     """The gist of an error of vLLM's, on one line."""
     text = " ".join(error.split())
     text = re.sub(r"^\w+: (?:\d+ validation errors? for \w+ (?:Value error|Assertion failed), )?| \[type=.*", "", text)

@@ -85,7 +85,7 @@ def reply(args, builds, model, sm, gib):
     if not (builds and sm):
         return resolved
     native = "flashinfer_cutlass" if sm >= 100 else "marlin"
-    linear = "cutlass" if model.format == "fp8" else native
+    linear = {"fp8": "cutlass", "int_weights": "marlin"}.get(model.format, native)
     try:
         kernels = {
             "linear": _kernel(args.get("linear-backend"), linear, _LINEAR.get(model.format), sm),

@@ -179,8 +179,8 @@ def test_latency_objective_on_the_users_own_requests(rig):
 
 
 def test_what_no_setting_cures_stops_the_study(rig):
-    rig.fault("logs/driver_ptx_mismatch")
-    assert "driver is missing or older" in rig.run(code=1).stdout
+    rig.fault("logs/gated_model")
+    assert "HF_TOKEN" in rig.run(code=1).stdout
     assert len(rig.show()["trials"]) == 1
 
     del rig.env["FAKE_FAULTS"]

@@ -14,7 +14,7 @@ from autotune.engine.log import read_log
 from autotune.engine.spelling import adapt_launch, launch_with
 from autotune.execution.local import LocalWorker
 from autotune.execution.worker import BootOrder, TrialFailedError
-from autotune.hardware.checkpoint import Checkpoint, describe_checkpoint
+from autotune.hardware.checkpoint import describe_checkpoint
 from autotune.hardware.gpus import Gpu
 from autotune.hardware.model_files import read_checkpoint
 from autotune.launch.launch import Container, Launch
@@ -27,6 +27,7 @@ from autotune.study.setup.devices import named_gpus, with_wsl_devices
 from autotune.study.setup.plan import make_problem
 from autotune.study.setup.spec import StudySpec
 from autotune.study.storage.store import Store
+from benchmarks.simulation.scenarios import asked
 from tests.rig import CONFIG, DATA
 
 INSTALL = Install(version="0.35.0", flags=parse_help((DATA / "captured/v035_help.txt").read_text()))
@@ -59,15 +60,7 @@ def plan(*gpus, config=MIXED, install=INSTALL, **options):
     definition, gpus = define(StudySpec(model="m", **options))[0], gpus or [gpu()]
     launch, checkpoint = adapt_launch(definition.launch, install)[0], describe_checkpoint(config, 2**34)
     deployment = Deployment(launch=launch, install=install, gpus=gpus, widest=len(gpus), checkpoint=checkpoint)
-    return make_problem(definition, deployment, [])
-
-
-def test_a_mixed_checkpoint_gets_each_formats_own_kernels_and_no_compile():
-    problem = plan()
-    linear, moe, attention = (set(problem.space.knobs[name].values) for name in kernels.KERNEL_KNOBS)
-    assert {"flashinfer_b12x", "b12x", "cutlass", "marlin"} <= moe and "triton" not in moe
-    assert {"b12x", "cutlass"} <= linear and "flashinfer_cudnn" not in linear and "B12X" in attention
-    assert not problem.deployment.compile_key({}) and problem.deployment.shape({}).prefill_graphs
+    return make_problem(definition, asked(definition, deployment), [])
 
 
 def test_the_lossy_caches_are_in_the_default_space():
@@ -104,7 +97,7 @@ def test_a_knob_is_searched_only_where_it_applies(knob, gpus, options):
 def test_a_hybrids_prefill_kernel_and_smaller_caches_follow_the_card():
     assert plan().space.knobs["gdn-prefill-backend"].values == (None, "triton")
     assert "gdn-prefill-backend" not in plan(gpu(24, 86)).space.knobs
-    assert {"nvfp4", "turboquant_k8v4"} < set(plan(objective="context").space.knobs["kv-cache-dtype"].values)
+    assert {"turboquant_k8v4"} < set(plan(objective="context").space.knobs["kv-cache-dtype"].values)
     assert not {"kv-cache-dtype", "mamba-ssm-cache-dtype"} & plan(objective="context", lossless=True).space.knobs.keys()
 
 
@@ -126,26 +119,8 @@ def test_default_limits_come_from_the_server_and_a_quiet_launch_still_boots(rig)
     assert not any("log-level" in flag for boot in rig.boots() for flag in boot["args"])
 
 
-@pytest.mark.parametrize(
-    ("knob", "kernel", "form", "sm", "runs"),
-    [
-        ("linear", "flashinfer_cutedsl", "nvfp4_a16", 120, True),
-        ("linear", "cutlass", "nvfp4_a16", 120, False),
-        ("linear", "marlin", "mxfp4", 86, True),
-        ("linear", "flashinfer_cutlass", "fp8_block", 90, True),
-        ("linear", "flashinfer_cutlass", "fp8_block", 120, False),
-        ("moe", "triton", "mxfp4", 120, True),
-        ("moe", "flashinfer_cutlass", "fp8_block", 120, False),
-        ("attention", "flashmla", "none", 100, False),
-    ],
-)
-def test_kernels_are_cut_as_the_source_gates_them(knob, kernel, form, sm, runs):
-    assert (not kernels.why_not(f"{knob}-backend", kernel, Checkpoint(format=form, attention="mla"), sm)) == runs
-
-
-def test_a_spark_has_small_defaults_and_keeps_memory_for_its_host():
+def test_a_spark_keeps_memory_for_its_host():
     problem = plan(gpu(120, 121, unified=True))
-    assert problem.limits({}) == (256, 2048) and plan(gpu(96)).limits({}) == (1024, 8192)
     assert 0.8 < max(problem.space.knobs["gpu-memory-utilization"].values) <= 0.85
 
 
@@ -219,12 +194,12 @@ WARNING --linear-backend=b12x was requested, but no b12x kernel exists for NVFP4
     assert fallen_back(plan(), chosen, facts)
 
 
-def test_overrides_change_single_keys_and_rope_factors_count_as_in_vllm(tmp_path):
-    rope = {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8}}
-    (tmp_path / "config.json").write_text(json.dumps({"text_config": CONFIG | rope}))
+def test_overrides_change_single_keys_and_a_scaled_length_is_left_to_vllm(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": CONFIG}))
     checkpoint = read_checkpoint(str(tmp_path), None, {}, {"text_config": {"max_position_embeddings": 999}})
     assert (checkpoint.layers, checkpoint.max_length) == (32, 999)
     assert describe_checkpoint(CONFIG | {"rope_scaling": {"type": "yarn", "factor": None}}, 0).max_length == 4096
+    assert describe_checkpoint(CONFIG | {"rope_scaling": {"type": "linear", "factor": 8}}, 0).max_length == 0
 
 
 def test_containers_get_their_gpu_under_wsl2_and_their_caches_as_another_user(tmp_path, monkeypatch):

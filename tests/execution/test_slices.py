@@ -50,9 +50,10 @@ def test_a_vllm_without_a_profile_is_said_once(rig):
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
-    (tmp_path / "flashinfer").mkdir()
+    (tmp_path / "flashinfer/jit/attention").mkdir(parents=True)
+    (tmp_path / "flashinfer/jit/attention/modules.py").touch()
     (tmp_path / "flashinfer/__init__.py").touch()
-    (tmp_path / "flashinfer/jit.py").write_text(BUILDER)
+    (tmp_path / "flashinfer/jit/__init__.py").write_text(BUILDER)
     (tmp_path / "torch.py").write_text("bfloat16, float8_e4m3fn, int32 = 'bf16', 'fp8', 'i32'")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     begun = []

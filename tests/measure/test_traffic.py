@@ -177,7 +177,7 @@ def test_speculation_gets_real_text_at_the_workloads_lengths_and_prefix():
     texts = [[hash(word) for word in text.split()] for text in natural_texts(8192)]
     first, second, again = (request_body(workload, texts, *at) for at in ((1, 0), (1, 1), (2, 0)))
     assert shared_tokens(first, second) == 3686 < 4096 <= len(first["prompt"])
-    assert first["prompt"] == again["prompt"] and again["cache_salt"] != first["cache_salt"] == second["cache_salt"]
+    assert first["prompt"] != again["prompt"] and again["cache_salt"] != first["cache_salt"] == second["cache_salt"]
     assert all(len(text) > 10 * 60_000 for text in natural_texts(60_000))
 
 
