@@ -30,7 +30,9 @@ def environment():
         library.parent.mkdir(exist_ok=True)
         modules = [path for name in ("vllm", "humming") for path in INSTALL.glob(f"lib/*/site-packages/{name}/**/*.so")]
         symbols = subprocess.run(["nm", "-D", "--undefined-only", *modules], capture_output=True, text=True).stdout
-        source = "".join(f"int {name}() {{ return 100; }}\n" for name in set(re.findall(r" (cu[A-Z]\w+)", symbols)))
+        source = "".join(
+            f"int {name}() {{ return 100; }}\n" for name in {"cuInit", *re.findall(r" (cu[A-Z]\w+)", symbols)}
+        )
         draft = library.with_suffix(f".{os.getpid()}")
         subprocess.run(["cc", "-shared", "-xc", "-", "-o", draft], input=source, text=True, check=True)
         draft.replace(library)

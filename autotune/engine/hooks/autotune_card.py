@@ -1,15 +1,29 @@
-"""A stand-in for a GPU, on which vLLM makes its decisions while the real one is hidden and may be serving.
+"""A stand-in for a GPU, on which vLLM makes its decisions while the real one is out of its reach and may be serving.
 
 Tensors go to PyTorch's meta device, which has shapes and no memory, and no rank talks to another.
 """
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import importlib
+import os
 import sys
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock
+
+
+def give_up_the_gpu() -> None:
+    """Go on in a process that cannot take GPU memory, since CUDA refuses to work in the fork of one that started it.
+
+    Hiding the GPU would not do: a driver that has found none crashes when a fork asks it again.
+    """
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuInit(0)
+    if os.fork():
+        os._exit(bool(os.wait()[1]))
 
 
 def stand_in_for(card: dict[str, Any]) -> None:

@@ -28,10 +28,11 @@ _NEEDS_A_GPU = re.compile(r"CUDA[ _](?:driver|GPU|error|device)|NVIDIA driver|li
 
 
 def main() -> None:
-    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "VLLM_LOGGING_LEVEL": "ERROR"}
+    os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     if card := json.loads(sys.stdin.readline()):
+        autotune_card.give_up_the_gpu()
         autotune_card.stand_in_for(card)
     asking = _Asking()
     for line in sys.stdin:
