@@ -67,7 +67,7 @@ _REPLIES = TypeAdapter(dict[str, Reply])
 
 
 class DryRunner:
-    """A process of the user's vLLM that cannot use a GPU. It starts with the first question that the cache cannot answer."""
+    """A process of the user's vLLM that cannot use a GPU. It starts with the first question that is not cached."""
 
     def __init__(self, deployment: Deployment, secrets: dict[str, str]) -> None:
         self._deployment, self._secrets, gpus = deployment, secrets, deployment.gpus

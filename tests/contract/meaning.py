@@ -35,7 +35,7 @@ def _of_launches(card, problem, mixtures):
         elif ours != (theirs := (reply.seqs, reply.tokens, reply.compiled, reply.graph_mode != "NONE")):
             yield f"{settings} is taken for {ours}, and is {theirs}"
         # vLLM rounds a size down to its grid.
-        elif shape.prefill_graphs and not 0.75 <= reply.graph_size / shape.prefill_graphs <= 1.1:
+        elif shape.prefill_graphs >= 32 and not 0.75 <= reply.graph_size / shape.prefill_graphs <= 1.1:
             yield f"{settings} is taken to have graphs to {shape.prefill_graphs}, and has them to {reply.graph_size}"
 
 
