@@ -59,7 +59,9 @@ knobs:
   enable-prefix-caching: [true, false]
   kv-offloading-size: [null, 8]
 
-  # With very many requests, the API server can be the limit.
+  # These are tried first where the GPU is seen to wait for the host, and otherwise not at all.
+  env.VLLM_USE_RUST_FRONTEND: [null, 1]
+  async-scheduling-depth: [2, 4]
   stream-interval: [1, 4]
   api-server-count: [null, 2]
 

@@ -126,6 +126,7 @@ class Deployment(Record):
             model_shards=shards,
             gpus=shards * value(knobs.DATA_PARALLEL),
             replicas=value(knobs.REPLICAS),
+            lower_limits=(_count(value(knobs.ACTIVE_SEQS)), _count(value(knobs.SCHEDULED_TOKENS))),
             drafter=drafter,
             draft_depth=speculation.depth_of(drafting),
             drafter_bytes=speculation.drafter_bytes(drafting, self.checkpoint, self.drafts),

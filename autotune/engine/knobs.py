@@ -34,10 +34,10 @@ DECODE_GRAPHS = "compilation-config.max_decode_cudagraph_capture_requests"
 AUTO = "auto"
 REPLICAS, EXPERT_PARALLEL = "replicas", "enable-expert-parallel"
 """The first is no flag of vLLM's: it counts servers, each on GPUs of its own."""
-LOWER_LIMITS = ("max-num-active-seqs", "max-num-scheduled-tokens")
+LOWER_LIMITS = ACTIVE_SEQS, SCHEDULED_TOKENS = "max-num-active-seqs", "max-num-scheduled-tokens"
 """The flags by which a launch may hold the scheduler below its two batch limits."""
 ASYNC = "async-scheduling"
-SET_BY_THE_SEARCH = (LENGTH, GRAPH_SIZE, REPLICAS, ASYNC)
+SET_BY_THE_SEARCH = (LENGTH, GRAPH_SIZE, REPLICAS, ASYNC, *LOWER_LIMITS)
 """The knobs that a trial may set although they are not in its space."""
 UNCOMPILED: Settings = {EAGER: False, GRAPH_MODE: "FULL_DECODE_ONLY", COMPILE_MODE: 0}
 """The settings that give CUDA graphs for decoding, without torch.compile."""
@@ -136,6 +136,8 @@ class KnobSpec:
     """How far a value may move the speed beyond those guesses."""
     helps_host: bool = False
     """Whether it saves only the host's time, and so brings little where the GPU is the limit."""
+    only_host: bool = False
+    """Whether a built-in space tries it only once a profile has shown the GPU waiting for the host."""
     family: str = ""
     """The family of kernels that it chooses, if any. The survey can then time its values on a slice."""
 
@@ -169,6 +171,13 @@ def _on_cpu(reason: str = "there is no GPU") -> Callable[[Setup], str]:
 
 def _size(**details: Any) -> KnobSpec:
     return replace(KnobSpec(check=_count, is_size=True, in_shape=True, may_fail=False), **details)
+
+
+def _of_host(**details: Any) -> KnobSpec:
+    shared = KnobSpec(
+        why_not_by_default=_on_cpu(), why_not_for=_why_not_busy_host, spread=priors.MINOR_KNOB_SPREAD, only_host=True
+    )
+    return replace(shared, helps_host=True, **details)
 
 
 def _kernel(name: str, **details: Any) -> KnobSpec:
@@ -333,6 +342,8 @@ _ANY_OTHER, _LINEAR_OF_ONE_FORMAT = KnobSpec(), KnobSpec(family=gpu_time.LINEAR)
 KNOBS: dict[str, KnobSpec] = {
     SEQS: _size(live=True),
     TOKENS: _size(live=True),
+    ACTIVE_SEQS: _size(),
+    SCHEDULED_TOKENS: _size(),
     LENGTH: _size(check=lambda value: value if value in (AUTO, -1) else _count(value), why_not_value=_why_not_length),
     KV_BYTES: _size(),
     SHARE: _size(
@@ -462,22 +473,11 @@ KNOBS: dict[str, KnobSpec] = {
         why_not_for=_without_reuse,
     ),
     "kv-offloading-size": KnobSpec(why_not_by_default=_why_not_offloading, why_not_for=_without_reuse),
-    "stream-interval": KnobSpec(
-        default=1,
-        check=_whole,
-        omits_default=True,
-        why_not_by_default=_on_cpu(),
-        why_not_for=_why_not_busy_host,
-        may_fail=False,
-        spread=priors.MINOR_KNOB_SPREAD,
-        helps_host=True,
-    ),
-    "api-server-count": KnobSpec(
-        check=_whole,
-        why_not_by_default=_on_cpu(),
-        why_not_for=_why_not_busy_host,
-        spread=priors.MINOR_KNOB_SPREAD,
-        helps_host=True,
+    "stream-interval": _of_host(default=1, check=_whole, omits_default=True, may_fail=False),
+    "api-server-count": _of_host(check=_whole),
+    "async-scheduling-depth": _of_host(default=2, check=_whole, omits_default=True, why_not_for=lambda _: ""),
+    "env.VLLM_USE_RUST_FRONTEND": _of_host(
+        why_not=lambda deployment: "" if deployment.install.is_from(36) else "it is offered from vLLM 0.36 on"
     ),
     "long-prefill-token-threshold": KnobSpec(why_not_for=_why_not_long_prefill, may_fail=False),
     "env.VLLM_WSL2_ENABLE_PIN_MEMORY": KnobSpec(

@@ -24,12 +24,24 @@ class Shape(NamedTuple):
     gpus: int
     """The number of GPUs that one server takes."""
     replicas: int = 1
+    lower_limits: tuple[int, int] = (0, 0)
+    """The limits that hold the scheduler below `seqs` and `tokens`, or zeros. They free no memory."""
     drafter: str = ""
     draft_depth: int = 0
     drafter_bytes: float = 0
     drafter_cache: float = 0
     others: frozenset[tuple[str, str]] = frozenset()
     """The settings that no size stands for, such as a kernel or a drafter. Each may take or free memory."""
+
+    @property
+    def admitted(self) -> int:
+        """The most requests that run at once."""
+        return min(self.lower_limits[0] or self.seqs, self.seqs)
+
+    @property
+    def scheduled(self) -> int:
+        """The most tokens in a step."""
+        return min(self.lower_limits[1] or self.tokens, self.tokens)
 
     @property
     def decode_batch(self) -> int:

@@ -35,7 +35,7 @@ def sacrifices(result: Result, trial: Trial) -> list[Sacrifice]:
     if result.lossy(trial) and (quality := result.quality(trial)) and (worst := quality.worst):
         found.append(Sacrifice("quality", quality.noise, worst.kl, f"quality (a KL divergence of {kl_text(worst.kl)})"))
     theirs, ours = result.deployment.shape({}), result.deployment.shape(trial.settings)
-    note("requests at once", theirs.seqs * theirs.engines, ours.seqs * ours.engines, "")
+    note("requests at once", theirs.admitted * theirs.engines, ours.admitted * ours.engines, "")
     if result.objective.scores_workload:
         note("throughput", before.throughput, after.throughput, " tok/s", _NOISE)
     note("speed of each request", before.stream_speed, after.stream_speed, " tok/s", _NOISE)

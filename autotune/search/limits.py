@@ -16,6 +16,8 @@ _MOST_VALUES = 16
 _CACHE_TO_SPARE = 0.95
 """Higher limits may leave no less than this of a cache that the load fills."""
 _USUAL_STEP = 8192
+_FURTHEST_STEP_DOWN = 4
+"""No batch is screened that is more than this many times smaller than the leader's."""
 
 
 def with_screening_limits(search: Search, settings: Settings) -> Settings:
@@ -45,12 +47,13 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
     """The batch limits that this boot can still screen, the most promising first. Each gain is raised by `credit`."""
     problem, posterior, base = search.problem, search.posterior, boot.proposal.booted
     grid = itertools.product(*(search.some_values(name, base, _MOST_VALUES) for name in (knobs.SEQS, knobs.TOKENS)))
-    options = []
+    options, running = [], posterior.features_of(posterior.ranked[0]).sizes.running
     for settings in (problem.with_limits(base, seqs, tokens) for seqs, tokens in grid):
         point = posterior.features(settings, boot.facts.capacity)
         within = point.shape.seqs <= booted.seqs and point.shape.tokens <= booted.tokens
         new = posterior.identity(point) not in posterior.tried or search.bonus(settings)
-        if not (within and new) or settings_key(settings) in search.tried:
+        near = point.sizes.admitted * _FURTHEST_STEP_DOWN >= running or search.bonus(settings)
+        if not (within and new and near) or settings_key(settings) in search.tried:
             continue
         if problem.snap(settings) == settings and search.rules.allow(settings, point.shape):
             options.append((settings, point))

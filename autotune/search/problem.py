@@ -57,11 +57,34 @@ class Problem(Record):
 
     def snap(self, settings: Settings) -> Settings:
         """Move each knob that the user listed values for to the nearest of them."""
-        moved = dict(settings)
+        moved = dict(self._with_real_limits(settings))
         for name, knob in self.space.knobs.items():
             if knob.asked and self.holds(name, settings) not in knob.values:
                 moved[name] = self.nearest(name, settings)
         return self.tidy(moved)
+
+    def _with_real_limits(self, settings: Settings) -> Settings:
+        """The opposite of `as_screened`. Any other change needs a compilation anyway, and real limits free memory."""
+        own = [name for name in knobs.LOWER_LIMITS if name in settings and name not in self.space.knobs]
+        if not own:
+            return settings
+        shape, rest = self.deployment.shape(settings), {name: v for name, v in settings.items() if name not in own}
+        return self.moved_to(rest, Limits(shape.admitted, shape.scheduled))
+
+    def as_screened(self, settings: Settings, booted: Settings) -> Settings | None:
+        """A plain launch that is exactly what was screened, and shares its compilation. None if vLLM has no way to."""
+        deployment, limits = (
+            self.deployment,
+            zip(knobs.LOWER_LIMITS, self.limits(settings), self.limits(booted), strict=True),
+        )
+        lower = {flag: own for flag, own, most in limits if own < most}
+        # An image that is larger than a step might never be scheduled, where a real limit would refuse the launch.
+        has_images = deployment.checkpoint.multimodal and not deployment.value(settings, knobs.TEXT_ONLY)
+        if not all(flag in deployment.install.flags and self.space.may_change(flag) for flag in lower):
+            return None
+        if has_images and knobs.SCHEDULED_TOKENS in lower:
+            return None
+        return self.tidy(booted | {name: settings[name] for name in (knobs.LENGTH,) if name in settings} | lower)
 
     def nearest(self, name: str, settings: Settings) -> Any:
         """The value of the knob's list that is nearest to the one in force."""

@@ -13,11 +13,11 @@ from autotune.search.cut import is_lossy
 from autotune.search.earlier import Earlier
 from autotune.search.headroom import highest_safe_share
 from autotune.search.history import History, settings_key
+from autotune.search.models.host_limit import is_host_bound, profiles
 from autotune.search.models.memory import MemoryModel, block_size
 from autotune.search.problem import Problem
 from autotune.search.space import value_text
 from autotune.search.survey import findings
-from autotune.units import parse_count
 
 Rule = Callable[[Settings, Shape], bool]
 
@@ -32,6 +32,13 @@ class Rules:
         self._problem, self._deployment, self._memory = problem, problem.deployment, memory
         self._floor = problem.objective.context_floor(history.reference)
         self._highest_share = highest_safe_share(problem, history)
+        self._only_for_host = {
+            n for n, knob in problem.space.knobs.items() if knobs.spec_of(n).only_host and not knob.asked
+        }
+        self._host_may_limit = any(
+            is_host_bound(profile) and problem.deployment.shape(history.trials[profile.trial].settings).decode_graphs
+            for profile in profiles(history)
+        )
         late = [trial for trial in history.judged() if history.failed_late(trial)]
         self._late = Rules(problem, history, memory, of_soaks=True) if late and not of_soaks else None
         served = history.survivors() if of_soaks else history.trials
@@ -105,6 +112,8 @@ class Rules:
             return "does not go together with the other settings on this machine"
         if self._problem.space.lossless and is_lossy(settings, self._problem.space.knobs, self._deployment):
             return "is lossy, and the answers cannot be measured"
+        if not self._host_may_limit and not self._only_for_host.isdisjoint(settings):
+            return "helps only where the GPU waits for the host, which it was not seen to do"
         if not self.fits(shape):
             return "leaves too little memory for the context"
         broken = next((key for key, rule in self._learned.items() if rule(settings, shape)), None)
@@ -117,8 +126,7 @@ class Rules:
         block = block_size(self._blocks, shape) if aligned else 0
         if shape.tokens < max(shape.seqs, block) or shape.seqs < self._problem.objective.streams:
             return False
-        admitted, scheduled = (parse_count(deployment.given(flag) or 0) for flag in knobs.LOWER_LIMITS)
-        if shape.seqs < admitted or shape.tokens < scheduled:
+        if shape.seqs < shape.lower_limits[0] or shape.tokens < shape.lower_limits[1]:
             return False
         if deployment.value(settings, "enable-chunked-prefill") is False and shape.tokens < shape.length:
             return False

@@ -63,7 +63,7 @@ _MLA_ATTENTION = {
 _OUTSIDE_THE_COMPILATION = (
     *("max-num-seqs", "kv-cache-memory-bytes", "gpu-memory-utilization", "disable-custom-all-reduce"),
     *("async-scheduling", "enable-prefix-caching", "stream-interval", "api-server-count"),
-    "long-prefill-token-threshold",
+    *("long-prefill-token-threshold", "max-num-active-seqs", "max-num-scheduled-tokens"),
 )
 
 

@@ -44,7 +44,7 @@ class SimulatedWorker:
         self._config = world.resolve({"max-model-len": 1})
         self.divergence = {}
         """The KL divergence at depth of each type of cache, by its bytes for a number. By default none has any."""
-        self.loads, self._build_began, self._replicas = [], None, 1
+        self.loads, self._build_began, self._replicas, self._lower = [], None, 1, None
 
     def boot_seconds(self, config, ahead=False, cached=True):
         """Of a boot that gets as far as its weights, without any first build of a kernel."""
@@ -57,7 +57,9 @@ class SimulatedWorker:
         world = self.world
         config = self._config = world.resolve(order.launch.args)
         facts, failure = world.boot(config)
-        self._replicas = order.replicas
+        self._replicas, args = order.replicas, order.launch.args
+        lower = args.get("max-num-active-seqs"), args.get("max-num-scheduled-tokens")
+        self._lower = Limits(lower[0] or config.seqs, lower[1] or config.tokens) if any(lower) else None
         self._facts, self._luck = facts, self._noise.lognormvariate(0, self._boot_noise)
         ahead = order.import_ahead and self._imported_with == order.launch.env
         self._imported_with = order.launch.env if order.import_ahead else self._imported_with
@@ -82,7 +84,7 @@ class SimulatedWorker:
         self._cached |= {self.world.compile_key(config), *_flashinfer_builds(config)}
 
     def measure(self, load):
-        workload = load.workload
+        workload, load = load.workload, load if load.limits else load.but(limits=self._lower)
         self.loads.append(workload)
         shape = load_shape(workload)
         if workload.ramp:

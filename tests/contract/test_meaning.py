@@ -8,6 +8,7 @@ import pytest
 
 from autotune.engine.dry_runner import Question
 from autotune.engine.slice_launch import slice_launch
+from autotune.engine.spelling import launch_with
 from autotune.report.model import model_facts
 from tests.contract.cuda_build import CHECKPOINTS, INSTALL, Card, environment
 from tests.contract.meaning import disagreements
@@ -61,6 +62,9 @@ def test_hopper():
         assert not sparse.deployment.compile_key({}) and "flashinfer_cutedsl" in sparse.choices("moe-backend", {})
         experts = check_case(card, "block_fp8_experts_hopper", 90)
         assert not disagreements(card, experts)
+        screened = experts.as_screened({"max-num-seqs": 64, "max-num-batched-tokens": 2048}, booted={})
+        own, lower = card.ask([Question(launch=launch_with(experts.deployment, each)) for each in ({}, screened)])
+    assert len(screened) == 2 and own.compilation == lower.compilation != ""
     key = experts.deployment.compile_key
     assert key({"async-scheduling": False}) == key({}) != key({"max-num-seqs": 512})
 

@@ -82,8 +82,6 @@ def test_awq_on_two_cards_gets_integer_kernels_and_both_ways_to_split():
         ("enable-expert-parallel", [gpu(), gpu(index=1)], {}),
         ("enable-prefix-caching", [], {"workload": "agents"}),
         ("kv-offloading-size", [], {"workload": "agents"}),
-        ("stream-interval", [], {"workload": "batch"}),
-        ("api-server-count", [], {"concurrency": 200}),
         ("long-prefill-token-threshold", [], {"prompt_tokens": 3000, "slo": ["ttft_p99<=2s"]}),
         ("env.VLLM_WSL2_ENABLE_PIN_MEMORY", [gpu(wsl=True)], {}),
         ("kernel-config.linear_backend_per_quant.nvfp4_w4a4", [], {"config": TWO_LINEAR_FORMATS}),

@@ -252,7 +252,7 @@ class Costs:
 
     def plain_boot(self, of: Trial | Settings, stress_context: int = 0, after_trial: bool = False) -> Seconds:
         """A confirming boot. With `stress_context` it is stressed too, and serves a prompt of that length."""
-        trial, settings = (of, of.settings) if isinstance(of, Trial) else (None, of)
+        trial, settings = (of, self.plain_settings(of)) if isinstance(of, Trial) else (None, of)
         earlier = self._history.proofs(trial) if trial else []
         slowdown = 1 if earlier else self._pace.slowdown
         if load := trial and self._load([trial, *earlier][-1].measurements[0], confirms=True):
@@ -265,6 +265,18 @@ class Costs:
             return seconds
         own = trial and trial.proof
         return seconds + self._stress + (Seconds.about(own.seconds, 1.1) if own else self.long_prompt(stress_context))
+
+    def plain_settings(self, trial: Trial) -> Settings:
+        """The settings of a trial's plain boot. A screened one keeps its boot's limits, if that saves compiling."""
+        boot = self._history.boots.get(trial.boot) if trial.boot is not None else None
+        if not (boot and boot.screened and trial.settings) or self._history.proofs(trial):
+            return trial.settings
+        return self.without_compiling(trial.settings, boot.proposal.booted)
+
+    def without_compiling(self, settings: Settings, booted: Settings) -> Settings:
+        key, screened = self._problem.deployment.compile_key, self._problem.as_screened(settings, booted)
+        saves = screened and key(settings) not in self.boots.compiled and key(screened) in self.boots.compiled
+        return screened if screened and saves else settings
 
     def after_measuring(self, context: int) -> Seconds:
         """What is left of a first plain boot once it has measured."""

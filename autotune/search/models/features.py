@@ -83,6 +83,8 @@ class Encoder:
     def __init__(self, problem: Problem, workload: Workload, reference: Trial) -> None:
         self._problem, self._deployment = problem, problem.deployment
         self.choice_knobs = [name for name in problem.space.knobs if not knobs.spec_of(name).is_size]
+        of_host = (name for name in self.choice_knobs if knobs.spec_of(name).only_host)
+        self._own_host = {name: value_text(problem.deployment.value({}, name)) for name in of_host}
         prompt, output = workload.mean_prompt, workload.mean_output
         shared = workload.shared_prefix * workload.prompt_tokens.low
         self._workload = workload
@@ -162,9 +164,9 @@ class Encoder:
 
     def of(self, settings: Settings, capacity: float | None) -> Features:
         shape = self._deployment.shape(settings)
-        admitted = min(shape.seqs, self._problem.offered(self._workload, shape), shape.tokens)
+        admitted = min(shape.admitted, self._problem.offered(self._workload, shape), shape.scheduled)
         batch = max(min(admitted, (capacity or math.inf) / self._cache_per_request(shape) / self._crowding), 1)
-        step = min(shape.tokens, self._workload.largest_step(admitted))
+        step = min(shape.scheduled, self._workload.largest_step(admitted))
         graphs = min(shape.prefill_graphs, step), min(shape.decode_batch, admitted)
         sizes = Sizes(batch, admitted, step, *graphs, shape.draft_depth)
         chosen = self.chosen(settings)
@@ -194,7 +196,8 @@ class Encoder:
                 most = 0 if host_bound and spec.family else math.inf
                 of_knobs[guess] = of_knobs.get(guess, 0) + min(guess(value, conditions), most)
         _, *of_drafts = self._draft_terms(shape, sizes)
-        return *of_drafts, *self._guesses_of_sizes(shape, sizes), *of_knobs.values()
+        relief = any(value != self._own_host[name] for name, value in chosen.items() if name in self._own_host)
+        return *of_drafts, *self._guesses_of_sizes(shape, sizes), *of_knobs.values(), priors.HOST_RELIEF * relief
 
     def _draft_terms(self, shape: Shape, sizes: Sizes) -> DraftTerms:
         if not shape.drafter:

@@ -98,10 +98,12 @@ def may_boot(search: Search, budget: Budget, held: Reserve, candidate: Candidate
     return max(needed.likely, candidate.cost.likely + held.safe.high) + sure <= budget.left
 
 
-def may_screen(search: Search, budget: Budget, held: Reserve, candidate: Candidate, screened: int) -> bool:
+def may_screen(
+    search: Search, budget: Budget, held: Reserve, candidate: Candidate, booted: Settings, screened: int
+) -> bool:
     """Whether there is time to measure a candidate on a running server that has measured `screened` settings."""
     # If it wins, its plain boot may compile where the leader's would not.
-    plain = search.costs.plain_boot(candidate.settings, candidate.context or 1)
+    plain = search.costs.plain_boot(search.costs.without_compiling(candidate.settings, booted), candidate.context or 1)
     cheap = candidate.cost.likely <= _CHEAP_SHARE * budget.total and screened <= 4
     if cheap or not held.has_gain or candidate.gain >= LARGE_GAIN:
         return candidate.cost.likely + min(plain.low, held.safe.low if held.has_gain else math.inf) <= budget.deadline

@@ -84,7 +84,9 @@ def next_limits(now: Situation, sampler: Sampler, boot: Boot, limits: Limits, sc
         if same or may_boot(search, budget, held, winner):
             return same
     worthy = (option for option in options if owed or worth_trying(budget, option))
-    return next((option for option in worthy if may_screen(search, budget, held, option, screened)), None)
+    return next(
+        (option for option in worthy if may_screen(search, budget, held, option, boot.proposal.booted, screened)), None
+    )
 
 
 def rate_of_next_boot(now: Situation, sampler: Sampler) -> float:
@@ -142,4 +144,4 @@ def concurrencies_to_time(now: Situation, boot: Boot) -> list[int]:
     ):
         return []
     higher = (now.search.workload.in_flight * 4**step for step in (1, 2, 3))
-    return [concurrency for concurrency in higher if concurrency <= shape(boot.proposal.settings).seqs]
+    return [concurrency for concurrency in higher if concurrency <= shape(boot.proposal.settings).admitted]

@@ -60,7 +60,9 @@ class Booter:
     def boot(self, trial: Trial, stress: bool, for_noise: bool = False) -> Boot:
         """Make one plain boot of a trial. One that is only `for_noise` may be forked from a vLLM imported ahead."""
         reason, ahead = f"confirming trial {trial.number}", for_noise and imports_ahead(self._view.search)
-        proposal = Proposal(settings=trial.settings, booted=trial.settings, reason=reason, import_ahead=ahead)
+        with self._view.now() as now:
+            settings = now.search.costs.plain_settings(trial) if stress else trial.settings
+        proposal = Proposal(settings=settings, booted=settings, reason=reason, import_ahead=ahead)
         return self._with_retries(proposal, trial.number, stress)
 
     def boot_new(self, settings: Settings) -> Boot:

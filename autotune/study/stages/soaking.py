@@ -37,7 +37,7 @@ def soak_for_export(server: RunningServer, view: StudyView, proof: Measurement |
 
 
 def _full_batch(server: RunningServer) -> Measurement:
-    seqs = server.problem.deployment.shape(server.boot.proposal.settings).seqs
+    seqs = server.problem.deployment.shape(server.boot.proposal.settings).admitted
     crowd = server.workload.crowd(seqs * server.servers, server.usable_context).but(sampled=not server.random_weights)
     with server.under("a full batch"):
         return server.run(Step.STRESSING, crowd, give_up_after=STRESS_SECONDS)
@@ -72,8 +72,8 @@ def _plan(server: RunningServer, view: StudyView, repeats: bool) -> Plan:
         seed=server.boot.number * 10_000,
         context=server.usable_context,
         capacity=server.boot.facts.capacity,
-        seqs=shape.seqs,
-        step=shape.tokens,
+        seqs=shape.admitted,
+        step=shape.scheduled,
         draft_depth=shape.draft_depth,
         seconds=min(max(state.pace.check_seconds, seconds / 3), left / _ROUNDS_OF_TIME_LEFT),
         judges_text=state.calibration.checks_output and not server.random_weights,
