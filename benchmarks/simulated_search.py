@@ -17,7 +17,7 @@ from benchmarks.rivals import run_plain_tpe
 from benchmarks.simulation.scenarios import SCENARIOS, pose
 from benchmarks.simulation.seeds import parse_with_seeds
 from benchmarks.simulation.variants import ABLATIONS, WRONG_GUESSES
-from benchmarks.simulation.worker import SimulatedWorker, simulate_study
+from benchmarks.simulation.worker import SimulatedWorker, load_shape, simulate_study
 from benchmarks.simulation.world import ContraryWorld, World
 
 NEAR = 0.97
@@ -41,13 +41,17 @@ def budget_of(table):
 class Contest:
     """One scenario under one seed."""
 
-    def __init__(self, name, seed, table="rivals"):
-        self.scenario, self.seed, self.budget = SCENARIOS[name], seed, budget_of(table)
+    def __init__(self, name, seed, table="rivals", **options):
+        self.scenario, self.seed, self.budget = SCENARIOS.get(name, name), seed, budget_of(table)
         if table == "slow-boots":
             self.scenario = self.scenario._replace(slow_reading=SLOW_BOOT)
         self.world = (ContraryWorld if table == "contrary" else World)(self.scenario, seed)
         # The optimum may use all of the memory, and no rival leaves any free.
-        self.definition, problem = pose(self.scenario, seed, headroom="0")
+        self.definition, problem = pose(self.scenario, seed, headroom="0", **options)
+        if not self.scenario.load:
+            self.world.scenario = self.scenario._replace(
+                load=load_shape(problem.workload.but(requests=2 * problem.workload.concurrency))
+            )
         # Every tuner must keep the launch's context, also where the launch itself cannot boot.
         self.problem = problem.but(objective=problem.objective.but(min_context=problem.deployment.shape({}).length))
         self._known = {}

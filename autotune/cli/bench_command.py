@@ -32,6 +32,8 @@ def bench_server(url: str, api_key: str, options: dict[str, Any], as_json: bool)
     """Measure the server, and return whether every request succeeded within the limits."""
     spec, notices = build_spec(options), list[str]()
     slos, workload = slos_of(spec), workload_of(spec, notices, whole_file=True)
+    if spec.capacity and any(row.is_transcript for row in workload.rows):
+        workload = workload_of(spec, []).but(adjustable=())
     soak_seconds = soak_of(spec)
     if spec.capacity and not slos:
         raise InputError(f"--capacity {spec.capacity} needs the limits to keep. Add one, as in --slo 'ttft_p95<=2s'.")
@@ -117,6 +119,8 @@ def _check_serves(single: Measurement) -> None:
 def _sized(search: CapacitySearch, send: Callable[[Workload], Measurement]) -> Workload:
     """Under limits the ramp is left out, unless a file is replayed at its own times."""
     workload = search.workload
+    if workload.converses:
+        return workload
     if search.slos and not workload.replays:
         return search.steady(
             workload.rate or workload.concurrency, search.seconds_alone(send), long=not search.least_requests

@@ -49,7 +49,8 @@ def plan(config: Path | None, as_json: bool, **given: Any) -> None:
 @cli.command()
 @options.study_folder
 @options.allowance
-def resume(study: Path, **given: Any) -> int:
+@click.option("--confirm", type=int, metavar="N", help="Confirm trial N, and export it if it is safe.")
+def resume(study: Path, confirm: int | None, **given: Any) -> int:
     """Go on with a study. --budget and --trials set new totals."""
     from autotune.cli.watch import watch
     from autotune.study.run import resume_study
@@ -58,7 +59,7 @@ def resume(study: Path, **given: Any) -> int:
     from autotune.study.storage.store import Store
 
     spec, store = build_spec(options.given(given)), Store.open(study)
-    return watch(lambda view: resume_study(store, Allowance.of(spec), view, gpu=spec.gpu))
+    return watch(lambda view: resume_study(store, Allowance.of(spec), view, gpu=spec.gpu, confirm=confirm))
 
 
 @cli.command(cls=options.WithVllmFlags)

@@ -47,10 +47,13 @@ workload = _group(
     click.option(
         "--workload",
         metavar="NAME|FILE",
-        help="default, interactive, chat, documents, agents, batch, or your requests.",
+        help="default, interactive, chat, documents, agents, coding, batch, or your own.",
     ),
     click.option("--prompt-tokens", metavar="N|MIN-MAX", help="Length of each prompt."),
     click.option("--output-tokens", metavar="N|MIN-MAX", help="Length of each answer."),
+    click.option("--turns", type=int, metavar="N", help="Turns of each conversation, which then grows."),
+    click.option("--turn-tokens", metavar="N|MIN-MAX", help="New tokens in each later turn."),
+    click.option("--shared-prefix", metavar="N", help="Tokens with which all prompts begin."),
     click.option(
         "--concurrency", type=int, metavar="N", help="Requests in flight. Default: your max-num-seqs, else 64."
     ),

@@ -34,7 +34,7 @@ DEFAULT_TOLERANCE = "3%"
 _FOR_EACH_SIDE = ("vllm", "image", "service")
 _OF_THE_MEASUREMENT = (
     *("objective", "slo", "capacity", "workload"),
-    *("prompt_tokens", "output_tokens", "concurrency", "requests", "rate"),
+    *("prompt_tokens", "output_tokens", "turns", "turn_tokens", "shared_prefix", "concurrency", "requests", "rate"),
 )
 OPTIONS = (
     *_FOR_EACH_SIDE,

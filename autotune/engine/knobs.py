@@ -36,7 +36,7 @@ REPLICAS, EXPERT_PARALLEL = "replicas", "enable-expert-parallel"
 """The first is no flag of vLLM's: it counts servers, each on GPUs of its own."""
 LOWER_LIMITS = ACTIVE_SEQS, SCHEDULED_TOKENS = "max-num-active-seqs", "max-num-scheduled-tokens"
 """The flags by which a launch may hold the scheduler below its two batch limits."""
-ASYNC = "async-scheduling"
+ASYNC, OFFLOADING = "async-scheduling", "kv-offloading-size"
 SET_BY_THE_SEARCH = (LENGTH, GRAPH_SIZE, REPLICAS, ASYNC, *LOWER_LIMITS)
 """The knobs that a trial may set although they are not in its space."""
 UNCOMPILED: Settings = {EAGER: False, GRAPH_MODE: "FULL_DECODE_ONLY", COMPILE_MODE: 0}
@@ -472,7 +472,7 @@ KNOBS: dict[str, KnobSpec] = {
         why_not_by_default=_why_not_prefix_caching,
         why_not_for=_without_reuse,
     ),
-    "kv-offloading-size": KnobSpec(why_not_by_default=_why_not_offloading, why_not_for=_without_reuse),
+    OFFLOADING: KnobSpec(why_not_by_default=_why_not_offloading, why_not_for=_without_reuse),
     "stream-interval": _of_host(default=1, check=_whole, omits_default=True, may_fail=False),
     "api-server-count": _of_host(check=_whole),
     "async-scheduling-depth": _of_host(default=2, check=_whole, omits_default=True, why_not_for=lambda _: ""),

@@ -13,6 +13,7 @@ MOST_DEPTH = 5
 NGRAM: Config = {"method": "ngram", "prompt_lookup_max": 4, "prompt_lookup_min": 2}
 SUFFIX: Config = {"method": "suffix", "suffix_decoding_max_cached_requests": 0}
 """Suffix decoding without its corpus of earlier answers, which a workload that is sent again would flatter."""
+SAMPLED: Config = {"draft_sample_method": "probabilistic"}
 _RATES, _LENGTH = "synthetic_acceptance_rates", "synthetic_acceptance_length"
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
+from autotune.measure.conversations import MEAN_PAUSE
 from autotune.measure.load import BUSY_CLIENT
 from autotune.measure.measurement import Capacity, Measurement, Probe
 from autotune.measure.slo import Slo
@@ -45,7 +46,7 @@ class CapacitySearch:
         if self.kind == "users":
             return workload.but(
                 rate=None, concurrency=int(load), ramp=int(load), requests=max(waves * int(load), least)
-            )
+            ).but(pauses=workload.converses, at_depth=workload.converses)
         seconds = max(2 * waves * seconds_each, waves / 2 * _LEAST_SECONDS_AT_A_RATE)
         seconds = max(seconds, min(self.long_seconds, _ENOUGH_AT_A_RATE / load) * (long and self.thorough))
         ramp = math.ceil(load * max(2 * seconds_each, seconds / 10))
@@ -77,6 +78,8 @@ class CapacitySearch:
         workload = self.steady(self._rounded(load), seconds_each)
         if workload.rate:
             return (workload.ramp + workload.requests) / workload.rate + seconds_each
+        if workload.converses:
+            return (workload.ramp + workload.requests) / workload.concurrency * (seconds_each + MEAN_PAUSE)
         turns = 1 + fmean([len(row.later_turns) for row in workload.rows] or [0])
         return (workload.ramp + workload.requests) / workload.concurrency * turns * seconds_each
 

@@ -8,12 +8,13 @@ import resource
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx2
 import openai
 
 from autotune.measure.arrivals import send_times
+from autotune.measure.conversations import Agent
 from autotune.measure.measurement import Share, Tally
 from autotune.measure.prompts import request_body
 from autotune.measure.stream import StreamedAnswer
@@ -21,6 +22,12 @@ from autotune.measure.stream import StreamedAnswer
 _MOST_CONNECTIONS = 2**20
 _TLS = httpx2.create_ssl_context(trust_env=False)
 """Loading the certificates takes longer than a short measurement, so it is done once."""
+
+
+class _Answer(NamedTuple):
+    text: str
+    prompt_tokens: int
+    output_tokens: int
 
 
 class _Run:
@@ -33,6 +40,8 @@ class _Run:
         """The numbers of this process's timed requests that are yet to be answered."""
         # Choosing them takes time, which must not count as latency.
         self._send_times = send_times(share.workload) if share.workload.rate is not None else None
+        lanes = range(share.index, share.workload.in_flight * share.workload.converses, share.processes)
+        self._agents = {lane: Agent(share.workload, share.corpus, share.seed, lane) for lane in lanes}
         self.client = openai.AsyncOpenAI(
             base_url=f"{share.url}/v1",
             api_key=share.api_key or "unused",
@@ -55,7 +64,9 @@ class _Run:
             self.last_progress = self.last_progress if self.waiting else now
             self.tally.abandoned = now - start > (self.share.give_up_after or float("inf"))
             self.tally.stalled = now - self.last_progress > self.share.patience
-            has_enough = self.share.workload.ramp and (not self._unanswered or self.tally.failed)
+            has_enough = (
+                self.share.workload.ramp and not self.share.filling and (not self._unanswered or self.tally.failed)
+            )
             if has_enough or self.tally.abandoned or self.tally.stalled or os.getppid() != parent:
                 self.tally.ended = now
                 load.cancel()
@@ -74,8 +85,8 @@ class _Run:
         async with asyncio.TaskGroup() as tasks:
             mine = filter(self._is_mine, numbers)
             if self._send_times is None:
-                for _ in range(share.index, workload.in_flight, share.processes):
-                    tasks.create_task(self._lane(mine))
+                for lane in range(share.index, workload.in_flight, share.processes):
+                    tasks.create_task(self._agent(lane) if workload.converses else self._lane(mine))
                 return
             for number, offset in zip(numbers, self._send_times, strict=False):
                 if self._is_mine(number):
@@ -90,6 +101,22 @@ class _Run:
         for number in numbers:
             await self._send(number, None)
 
+    async def _agent(self, lane: int) -> None:
+        """One agent's turns, which are the requests whose numbers fall to its lane."""
+        workload, agent = self.share.workload, self._agents[lane]
+        if self.share.filling:
+            if body := agent.filling():
+                await self._request(body, None, timed=False, keep_text=False)
+            return
+        last = lane + 1 if workload.answer_cap else sys.maxsize if workload.ramp else workload.requests
+        for sent, number in enumerate(range(lane, last, workload.in_flight)):
+            await asyncio.sleep(agent.pause(sent))
+            answer = await self._request(agent.request(), None, number in self._unanswered, keep_text=True)
+            self._unanswered.discard(number)
+            if answer is None:
+                return
+            agent.answered(*answer)
+
     async def _send(self, number: int, scheduled: float | None) -> None:
         await self._converse(number, scheduled, timed=number in self._unanswered)
         self._unanswered.discard(number)
@@ -103,12 +130,15 @@ class _Run:
         for turn in turns:
             if answer is None:
                 return
-            said = [{"role": "assistant", "content": answer}, {"role": "user", "content": turn.content}]
+            own = {"role": "assistant", "content": answer.text}, {"role": "user", "content": turn.content}
+            said = turn.messages or own
             body = body | {"messages": [*body["messages"], *said], "max_tokens": turn.max_tokens or body["max_tokens"]}
             answer = await self._request(body, None, timed, keep_text=True)
 
-    async def _request(self, body: dict[str, Any], scheduled: float | None, timed: bool, keep_text: bool) -> str | None:
-        """The answer's text, if that is kept. None if the request failed."""
+    async def _request(
+        self, body: dict[str, Any], scheduled: float | None, timed: bool, keep_text: bool
+    ) -> _Answer | None:
+        """The answer, with its text if that is kept. None if the request failed."""
         tally, answer, sent = self.tally, StreamedAnswer(keep_text), scheduled or time.monotonic()
         choices = body["n"] if type(body.get("n")) is int and body["n"] > 0 else 1
         may_stop = body.keys() & {"stop", "stop_token_ids", "structured_outputs", "response_format", "tools"}
@@ -130,7 +160,7 @@ class _Run:
                 tally.ended = time.monotonic()
         if timed:
             tally.add(usage["prompt_tokens"], usage["completion_tokens"], sent, answer.first, answer.last, choices)
-        return answer.text
+        return _Answer(answer.text, usage["prompt_tokens"], usage["completion_tokens"])
 
     def _open(self, body: dict[str, Any]) -> Any:
         # The SDK would walk through every token id of a typed argument; `extra_body` is sent as it is.

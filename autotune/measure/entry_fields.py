@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from autotune.measure.rows import LETTERS_A_TOKEN, Row, Turn
+from autotune.measure.transcripts import is_transcript, transcript_row
 
 REQUEST_FIELDS = frozenset(
     """add_generation_prompt add_special_tokens allowed_token_ids bad_words cache_salt chat_template
@@ -22,22 +23,28 @@ REQUEST_FIELDS = frozenset(
 """The request fields that are sent on. A log's other fields may hold keys, which must not reach the database."""
 _NAMES = {
     "prompt": "prompt question instruction",
+    "in": "in input",
+    "out": "out output",
     "max_tokens": "maxtokens maxcompletiontokens maxnewtokens",
     "input": "inputlength inputlen inputtokens contexttokens requesttokens prompttokens promptlen numprefilltokens",
     "output": "outputlength outputlen outputtokens generatedtokens responsetokens completiontokens numdecodetokens",
-    "time": "timestamp starttime arrivedat arrivaltime",
+    "time": "timestamp starttime arrivedat arrivaltime t",
     "seconds": "timestamps",
     "milliseconds": "timestampms",
+    "microseconds": "timestampus",
+    "nanoseconds": "timestampns",
     "hash_ids": "hashids",
+    "block_size": "blocksize",
     "prefix_tokens": "prefixtokens",
     **{name: name for name in ("messages", "conversations", "turns", "body", "concurrency")},
     **{name: name.replace("_", "") for name in ("extra_body", *REQUEST_FIELDS)},
 }
 _MEANING = {spelling: name for name, spellings in _NAMES.items() for spelling in spellings.split()}
 _OF_NO_CONSEQUENCE = re.compile(
-    r"(\w+_)?id|stream(_options)?|method|url|category|reference|user|log type|total tokens|"
+    r"(\w+_)?id|stream(_options)?|method|url|category|reference|type|user|log type|total tokens|"
 )
 _IS_NUMBER = re.compile(r"temperature|top_[pk]|min_p|\w+_penalty|n|seed|min_tokens|priority|top_logprobs")
+TIME_UNITS = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
 _TEXTS = ("prompt", "model", "suffix", "chat_template", "cache_salt")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
 
@@ -48,7 +55,7 @@ def meaning(name: str) -> str | None:
 
 
 def is_column(name: str) -> bool:
-    return meaning(name) in ("prompt", "messages", "turns", "input")
+    return meaning(name) in ("prompt", "messages", "turns", "input", "in")
 
 
 class EntryReader:
@@ -64,7 +71,17 @@ class EntryReader:
         self.like_mooncake = False
 
     def row(self, entry: Any) -> Row | None:
-        fields = self._fields({"prompt": entry} if isinstance(entry, str) else entry)
+        if is_transcript(entry):
+            return transcript_row(entry)
+        fields = _with_plain_names(
+            self._fields(
+                {"prompt": entry}
+                if isinstance(entry, str)
+                else {"messages": entry}
+                if isinstance(entry, list)
+                else entry
+            )
+        )
         for wrapper in ("body", "extra_body"):
             if isinstance(fields.get(wrapper), dict):
                 fields |= self._fields(fields.pop(wrapper))
@@ -91,7 +108,7 @@ class EntryReader:
         return fields
 
     def _time(self, fields: dict[str, Any]) -> float | None:
-        for name, unit in (("seconds", 1.0), ("milliseconds", 0.001), ("time", None)):
+        for name, unit in (*TIME_UNITS.items(), ("time", None)):
             if name in fields:
                 number = _number(text := str(fields[name]).strip())
                 self.time_unit = 1.0 if number is None else unit
@@ -99,12 +116,30 @@ class EntryReader:
         return None
 
 
-def _request(fields: dict[str, Any], output: int | None) -> Row:
+def _with_plain_names(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields with `input` and `output` resolved, which are texts in some logs and lengths in others."""
+    asked, answered = fields.pop("in", None), fields.pop("out", None)
+    if isinstance(asked, list) and asked and isinstance(asked[0], dict):
+        fields.setdefault("messages", asked)
+    elif asked is not None and "prompt" in fields and isinstance(asked, str) and not asked.strip().isdecimal():
+        fields["prompt"] = f"{fields['prompt']}\n\n{asked}".strip()  # An instruction, and what it is about.
+    elif asked is not None:
+        fields.setdefault("input" if _number(str(asked)) is not None else "prompt", asked)
+    if answered is not None:
+        is_length = "prompt" not in fields or not isinstance(answered, str)
+        is_length = is_length and _number(str(answered)) is not None
+        fields.setdefault("output", answered if is_length else max(len(str(answered)) // LETTERS_A_TOKEN, 1))
+    return fields
+
+
+def _request(fields: dict[str, Any], output: int | None) -> Row | None:
     fields = {name: _from_cell(name, value) if isinstance(value, str) else value for name, value in fields.items()}
     cap = _count(fields["max_tokens"], "max_tokens") if "max_tokens" in fields else None
     body = {name: value for name, value in fields.items() if name in REQUEST_FIELDS}
     row = Row(max_tokens=output or cap, capped=output is None)
     prompt, messages, turns = fields.get("prompt"), fields.get("messages"), fields.get("turns")
+    if is_transcript(messages) and not body.get("continue_final_message"):
+        return transcript_row(list(messages or ()), body)
     if isinstance(messages, list) and messages and all(isinstance(m, dict) and "role" in m for m in messages):
         return row.but(body=body | {"messages": [m | {"role": str(m["role"]).lower()} for m in messages]})
     if isinstance(turns, list) and turns and all(isinstance(turn, str) for turn in turns):
@@ -127,7 +162,7 @@ def _trace_row(fields: dict[str, Any], output: int | None) -> Row:
     blocks = fields.get("hash_ids", [])
     if not (isinstance(blocks, list) and all(type(block) is int for block in blocks)):
         raise ValueError('"hash_ids" must be a list of whole numbers')
-    return row.but(blocks=tuple(blocks))
+    return row.but(blocks=tuple(blocks), block_tokens=_count(fields.get("block_size", 0), "block_size", least=0))
 
 
 def _conversation(turns: Any) -> Row | None:

@@ -57,8 +57,9 @@ def read_entries(file: Lines, is_column: Callable[[str], bool], wanted: Wanted) 
             f"{path} is neither JSON nor a table with a header that autotune knows. Give it a column named prompt, or "
             'columns named input_length and output_length, or lines such as {"prompt": "..."}.'
         )
-    if first.startswith("[") or not first.endswith(("}", "},", '"')):
-        values = enumerate(_json_values(file.whole(), 1, path))
+    one_array_a_line = first.startswith("[") and first.endswith("]") and sum(map(bool, map(str.strip, head))) > 1
+    if not one_array_a_line and (first.startswith("[") or not first.endswith(("}", "},", '"'))):
+        values = enumerate(_json_values(file.whole(), 1, path, unwraps=True))
         return (Entry(line, place, value) for place, (line, value) in values)
     filled = enumerate((number, line) for number, line in enumerate(itertools.chain(head, lines), 1) if line.strip())
     kept = ((place, number, line) for place, (number, line) in filled if wanted(place))
@@ -88,10 +89,10 @@ def _table_rows(lines: Iterable[str], skipped: int, delimiter: str, path: Path, 
         raise InputError(f"{path}, line {skipped + reader.line_num}: {error}.") from None
 
 
-def _json_values(text: str, line: int, path: Path) -> Iterator[tuple[int, Any]]:
+def _json_values(text: str, line: int, path: Path, unwraps: bool = False) -> Iterator[tuple[int, Any]]:
     """Each JSON value with the line it starts on, whether the values stand in an array or one after another."""
     text = text.rstrip()
-    in_array = text.lstrip().startswith("[") and text.endswith("]")
+    in_array = unwraps and text.lstrip().startswith("[") and text.endswith("]")
     position, end = (text.index("[") + 1, len(text) - 1) if in_array else (0, len(text))
     decoder, counted = json.JSONDecoder(), 0
     while (gap := _BETWEEN_VALUES.match(text, position)) and (position := gap.end()) < end:

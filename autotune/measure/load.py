@@ -1,6 +1,7 @@
 """Running a workload against a server, from as many client processes as it takes."""
 
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -11,10 +12,12 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from autotune.engine.endpoint import Counters, Endpoint
+from autotune.engine.endpoint import Counters, Endpoint, RefusedError
 from autotune.hardware.gpus import Gpu, GpuReading, read_gpus
+from autotune.measure.conversations import Corpus
 from autotune.measure.measurement import Measurement, Share, Tally
 from autotune.measure.natural_text import natural_texts
+from autotune.measure.rows import LETTERS_A_TOKEN
 from autotune.measure.workload import Workload
 
 BUSY_CLIENT = 0.85
@@ -42,12 +45,15 @@ class LoadClient:
         """Start so many processes, without waiting for them."""
         self._processes += [_start_process() for _ in range(count - len(self._processes))]
 
-    def prepare_for(self, endpoint: Endpoint, workload: Workload) -> tuple[str, list[list[int]]]:
-        """The model's name, and the natural texts as its tokens. The endpoint remembers both."""
+    def prepare_for(self, endpoint: Endpoint, workload: Workload) -> tuple[str, list[list[int]], Corpus]:
+        """The model's name, and the texts that the workload needs, by its tokens. The endpoint remembers them."""
+        if workload.converses:
+            count = functools.partial(_count_tokens, endpoint)
+            return endpoint.model, [], Corpus() if workload.rows else Corpus.of(workload.longest, count)
         generated = [row.length for row in workload.rows if not row.body] if workload.rows else workload.prompt_tokens
         # In powers of two, so that the pilots of one workload share a few texts.
         texts = natural_texts(1 << max(generated).bit_length()) if workload.natural and generated else []
-        return endpoint.model, list(map(endpoint.tokenize, texts))
+        return endpoint.model, list(map(endpoint.tokenize, texts)), Corpus()
 
     def measure(
         self,
@@ -65,13 +71,16 @@ class LoadClient:
         Several endpoints are replicas, which take the requests in turn. Unless `once`, a load that kept the client
         busy is sent again from more processes.
         """
-        model, texts = self.prepare_for(endpoint := endpoints[0], workload)
+        model, texts, corpus = self.prepare_for(endpoint := endpoints[0], workload)
         share = Share(
             url=endpoint.url,
             api_key=endpoint.api_key,
             model=model,
-            workload=workload.but(rows=workload.rows[: workload.ramp + workload.requests]),
+            workload=workload
+            if workload.converses
+            else workload.but(rows=workload.rows[: workload.ramp + workload.requests]),
             texts=texts,
+            corpus=corpus,
             seed=seed,
             index=0,
             processes=1,
@@ -83,6 +92,10 @@ class LoadClient:
             count = min(max(self._needed, math.ceil(workload.in_flight / _STREAMS_PER_PROCESS)), most)
             each = min(math.ceil(count / len(endpoints)) * len(endpoints), workload.in_flight)
             try:
+                filling = share.but(processes=each, filling=True, give_up_after=None)
+                filled = self._run(filling, endpoints, gpus, tick) if workload.at_depth else None
+                if filled and (filled.failed_requests or filled.stalled):
+                    return filled
                 measurement = self._run(share.but(processes=each), endpoints, gpus, tick)
                 if measurement.abandoned or workload.ramp:
                     _await_idle(endpoints, tick)
@@ -129,8 +142,17 @@ class LoadClient:
         readings.append(read_gpus(gpus))
         counters.append(endpoint.counters())
         measurement = Measurement.of(tallies, start).but(servers=len(endpoints))
-        measurement = measurement.steady(tallies, share.workload) if share.workload.ramp else measurement
+        measurement = (
+            measurement.steady(tallies, share.workload) if share.workload.ramp and not share.filling else measurement
+        )
         return _with_gpu_state(_with_server_state(measurement, counters), readings)
+
+
+def _count_tokens(endpoint: Endpoint, text: str) -> int:
+    try:
+        return len(endpoint.tokenize(text, special_tokens=False))
+    except (RefusedError, LookupError, TypeError):
+        return len(text) // LETTERS_A_TOKEN  # `bench` may be pointed at a proxy.
 
 
 def _await_idle(endpoints: Sequence[Endpoint], tick: Callable[[], None]) -> None:

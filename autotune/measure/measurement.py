@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
+from autotune.measure.conversations import MEAN_PAUSE, Corpus
 from autotune.measure.workload import Workload
 from autotune.record import Record
 
@@ -23,6 +24,9 @@ class Share(Record):
     model: str
     workload: Workload
     texts: list[list[int]]
+    corpus: Corpus = Corpus()
+    filling: bool = False
+    """Whether to bring the agents' conversations so far into the cache, instead of sending the load."""
     seed: int
     index: int
     processes: int
@@ -190,7 +194,8 @@ class Measurement(Record):
         growth = _queue_growth(tallies) if workload.rate else 0
         # By Little's law; and a queue grows by what the server falls short of the rate.
         turns = count / workload.requests
-        pace = workload.rate * turns / (1 + growth) if workload.rate else 1000 * workload.in_flight / self.e2e_ms.mean
+        cycle = self.e2e_ms.mean / 1000 + MEAN_PAUSE * workload.pauses
+        pace = workload.rate * turns / (1 + growth) if workload.rate else workload.in_flight / cycle
         return self.but(output_tokens_per_second=pace * self.output_tokens / count, queue_growth=growth)
 
     @property

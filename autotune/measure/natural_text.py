@@ -18,12 +18,16 @@ _LETTERS_A_TOKEN = 12
 def natural_texts(longest_prompt: int) -> list[str]:
     """One text of prose, and one of code."""
     letters = max(longest_prompt * _LETTERS_A_TOKEN, len(PROSE))
-    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    return [_first(letters, itertools.chain([PROSE], dict.fromkeys(topics.values()), _modules())), code_text(letters)]
 
-    def code() -> Iterable[str]:
-        return (path.read_text(encoding="utf-8", errors="replace") for path in modules)
 
-    return [_first(letters, itertools.chain([PROSE], dict.fromkeys(topics.values()), code())), _first(letters, code())]
+def code_text(letters: int) -> str:
+    return _first(letters, _modules())
+
+
+def _modules() -> Iterable[str]:
+    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    return (path.read_text(encoding="utf-8", errors="replace") for path in paths)
 
 
 def _first(letters: int, parts: Iterable[str]) -> str:

@@ -20,7 +20,7 @@ def request_body(workload: Workload, texts: list[list[int]], seed: int, number: 
     """
     lengths = random.Random(number)
     prompt_tokens, output_tokens = (lengths.randint(*workload.prompt_tokens), lengths.randint(*workload.output_tokens))
-    shared = int(workload.shared_prefix * workload.prompt_tokens.low)
+    shared = workload.shared_tokens
     row = Row(prompt_tokens=prompt_tokens, blocks=(0,) * bool(shared), block_tokens=shared)
     lap = 0
     if workload.rows:

@@ -2,21 +2,25 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autotune.errors import InputError
 from autotune.files import check_characters
-from autotune.measure.entry_fields import EntryReader, is_column
+from autotune.measure.entry_fields import TIME_UNITS, EntryReader, is_column
 from autotune.measure.file_entries import ARRAY_LIMIT, Lines, Wanted, read_entries
 from autotune.measure.rows import Row
-from autotune.units import counted
+from autotune.measure.transcripts import Transcripts, is_event
+from autotune.units import counted, format_seconds
 
 MOST_READ = 200_000
 MOST_ROWS = 2000
 """The most rows that a study keeps, since a measurement lasts only seconds."""
 _BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 1024, 2048, 8, 4, 2, 1)
-_LATEST_EPOCH_SECONDS = 1e11
+_LONGEST_USUAL_GAP = 120
+"""The mean seconds between requests above which a smaller unit is as likely."""
+_SUFFIXES, _MOST_FILES = (".json", ".jsonl", ".csv"), 200
 
 
 class RequestFile(NamedTuple):
@@ -28,27 +32,76 @@ class RequestFile(NamedTuple):
 
 
 def read_requests(path: Path, from_the_start: bool = False) -> RequestFile:
-    """Read a workload file. A very large one gives runs of rows from all over, or with `from_the_start` its first."""
-    file, reader, rows = Lines(path), EntryReader(), list[Row]()
+    """Read a workload file, or a folder of them.
+
+    A very large file gives runs of rows from all over, or with `from_the_start` its first.
+    """
+    if not path.is_dir():
+        return _read_file(path, from_the_start)
+    files = sorted(file for file in path.rglob("*") if file.suffix.lower() in _SUFFIXES and file.is_file())
+    files = [file for file in files if not any(part.startswith(".") for part in file.relative_to(path).parts)]
+    chosen = files[:: max(len(files) // _MOST_FILES, 1)]
+    read = [each for file in chosen if (each := _read_file(file, from_the_start, may_be_empty=True)).rows]
+    if not read:
+        raise InputError(f"The folder {path} holds no requests in files that end in {' or '.join(_SUFFIXES)}.")
+    # Each file is a session with a clock and blocks of its own.
+    rows = [_of_session(row, number) for number, each in enumerate(read) for row in each.rows]
+    if all(row.at is not None for row in rows):
+        rows.sort(key=lambda row: row.at or 0)
+    else:
+        rows = [row.but(at=None) for row in rows]
+    if any(row.number is not None for row in rows):
+        rows = [row.but(number=number) for number, row in enumerate(rows)]
+    notices = [f"{len(chosen):,} of the {len(files):,} files in {path} are read."] * (chosen != files)
+    return RequestFile(rows, sum(each.total for each in read), read[0].concurrency, notices + read[0].notices)
+
+
+def _of_session(row: Row, session: int) -> Row:
+    return row.but(blocks=tuple(block + (session << 64) for block in row.blocks)) if session else row
+
+
+def _requests_in(entry: Any, session: int, inherited: dict[str, Any] | None = None) -> Iterator[Any]:
+    """The entry, or the requests of the session that it is. Its ids of blocks hold within that session alone."""
+    if isinstance(entry, dict) and isinstance(entry.get("requests"), list):
+        shared = (inherited or {}) | {name: entry[name] for name in ("block_size",) if name in entry}
+        for request in entry["requests"]:
+            yield from _requests_in(request, session, shared)
+    elif inherited is not None and isinstance(entry, dict) and isinstance(ids := entry.get("hash_ids"), list):
+        yield inherited | entry | {"hash_ids": [id + (session << 32) if type(id) is int else id for id in ids]}
+    else:
+        yield entry
+
+
+def _read_file(path: Path, from_the_start: bool, may_be_empty: bool = False) -> RequestFile:
+    file, reader, transcripts, rows = Lines(path), EntryReader(), Transcripts(), list[Row]()
     lines = sum(1 for _ in file)
     share = min(MOST_READ / max(lines, 1), ARRAY_LIMIT / max(file.size, 1), 1)
     place = skipped = 0
     for line, place, value in read_entries(file, is_column, _wanted(share, lines, from_the_start)):
-        try:
-            row = reader.row(value)
-        except ValueError as error:
-            raise InputError(f"{path}, line {line}: {error}.") from None
-        if row is None:
-            skipped += 1
-            continue
-        if rows and (row.at is None) != (rows[0].at is None):
-            raise InputError(f"{path}, line {line}: only some rows have a time. Give all of them one, or none.")
-        if row.body:
-            check_characters([row.body, row.later_turns], f"{path}, line {line}: this row")
-        rows.append(row.but(number=place - skipped))
-    if not rows:
-        raise InputError(f'{path} holds no requests. Each line should look like {{"prompt": "..."}}.')
+        skipped += 1
+        for entry in () if transcripts.take(value) else _requests_in(value, place):
+            try:
+                row = reader.row(entry)
+            except ValueError as error:
+                if is_event(entry):
+                    continue
+                raise InputError(f"{path}, line {line}: {error}.") from None
+            if row is None:
+                continue
+            if rows and (row.at is None) != (rows[0].at is None):
+                raise InputError(f"{path}, line {line}: only some rows have a time. Give all of them one, or none.")
+            if row.body:
+                check_characters([row.body, row.later_turns], f"{path}, line {line}: this row")
+            skipped -= 1
+            rows.append(row.but(number=place - skipped))
     whole = len(rows) + skipped > place and (share == 1 or not from_the_start)
+    if conversations := transcripts.rows():
+        check_characters([(row.body, row.later_turns) for row in conversations], path)
+        return RequestFile(conversations, len(conversations), reader.concurrency, [])
+    if not rows:
+        if may_be_empty:
+            return RequestFile([], 0, None, [])
+        raise InputError(f'{path} holds no requests. Each line should look like {{"prompt": "..."}}.')
     notices = [] if whole else [_partly_read(path, len(rows), from_the_start)]
     if reader.failed:
         notices.append(
@@ -75,11 +128,21 @@ def _time_unit(rows: list[Row], reader: EntryReader, path: Path, notices: list[s
     """The seconds in a unit of the file's times. Mooncake's form counts whole milliseconds, and the others seconds."""
     if reader.time_unit or rows[0].at is None:
         return reader.time_unit or 1
-    whole = all(float(row.at or 0).is_integer() for row in rows)
-    milliseconds = (reader.like_mooncake and whole) or rows[0].at > _LATEST_EPOCH_SECONDS
-    unit, other = ("milliseconds", "timestamp_s") if milliseconds else ("seconds", "timestamp_ms")
+    times = [row.at or 0 for row in rows]
+    # Only one unit makes a date of this century of a time since 1970.
+    unit = next((name for name, seconds in TIME_UNITS.items() if 0.9e9 < min(times) * seconds < 4.2e9), None)
+    if unit is None:
+        whole = all(float(time).is_integer() for time in times)
+        unit = "milliseconds" if reader.like_mooncake and whole else "seconds"
+        gap = (max(times) - min(times)) / max(len(times) - 1, 1) * TIME_UNITS[unit]
+        if whole and gap > _LONGEST_USUAL_GAP:
+            raise InputError(
+                f"The times in {path} have no unit, and as {unit} its requests would be {format_seconds(gap)} apart. "
+                "Name their column timestamp_s, timestamp_ms, timestamp_us or timestamp_ns."
+            )
+    other = "timestamp_ms" if unit == "seconds" else "timestamp_s"
     notices.append(f"The times in {path} are read as {unit}. If that is wrong, name their column {other}.")
-    return 0.001 if milliseconds else 1
+    return TIME_UNITS[unit]
 
 
 def _in_order(rows: list[Row], unit: float) -> list[Row]:

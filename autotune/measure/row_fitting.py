@@ -1,13 +1,17 @@
 """Fitting a file's requests to a server: its context and its models. Whatever that changes is said."""
 
+import itertools
+import re
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from pydantic import Field
+
 from autotune.engine.endpoint import Endpoint, RefusedError
 from autotune.errors import InputError
-from autotune.measure.rows import Row, Turn
+from autotune.measure.rows import Row, Turn, letters_of
 from autotune.measure.workload import Span, Workload
 from autotune.record import Record
 
@@ -28,6 +32,8 @@ class Counted(Record):
     lengths: tuple[int | str, ...]
     """Each row's prompt tokens, or why the server refuses it."""
     models: tuple[str, ...] = ()
+    deepest: dict[int, int | str] = Field(default_factory=dict)
+    """The same for the last request of each transcript, by the row's index."""
 
 
 class Fitted(NamedTuple):
@@ -49,7 +55,7 @@ def count_rows(endpoint: Endpoint, rows: Sequence[Row]) -> Counted:
         try:
             return len(tokens_of(endpoint, row))
         except RefusedError as error:
-            return str(error)[:300]
+            return re.split(r"['\"]input", str(error))[0][:300]  # What follows would quote the user's text.
 
     try:
         has_tokenizer = bool(endpoint.tokenize("Hello"))
@@ -57,24 +63,44 @@ def count_rows(endpoint: Endpoint, rows: Sequence[Row]) -> Counted:
         has_tokenizer = False  # `bench` may be pointed at a proxy.
     models = list(endpoint.models)
     with ThreadPoolExecutor(_THREADS) as threads:
-        return Counted(lengths=tuple(threads.map(count, rows)), models=models)
+        whole = {index: _last_request(row) for index, row in enumerate(rows) if row.is_transcript}
+        deepest = dict(zip(whole, threads.map(count, whole.values()), strict=True))
+        return Counted(lengths=tuple(threads.map(count, rows)), models=models, deepest=deepest)
+
+
+def _last_request(row: Row) -> Row:
+    later = (message for turn in row.later_turns for message in turn.messages)
+    return Row(body=row.body | {"messages": [*row.body["messages"], *later]})
+
+
+def _with_counted_turns(row: Row, deepest: int) -> Row:
+    """The transcript with its tokens shared among its turns by their letters."""
+    letters = [max(letters_of(turn.messages), 1) for turn in row.later_turns]
+    each = (deepest - row.length) / sum(letters)
+    turns = (turn.but(tokens=max(round(n * each), 1)) for turn, n in zip(row.later_turns, letters, strict=True))
+    return row.but(later_turns=tuple(turns))
 
 
 def fit_rows(workload: Workload, counted: Counted, context: int, random_weights: bool = False) -> Fitted:
     changes, rows = Counter[str](), []
-    for row, length in zip(workload.rows, counted.lengths, strict=True):
-        if isinstance(length, str):
+    for index, (row, length) in enumerate(zip(workload.rows, counted.lengths, strict=True)):
+        deepest = counted.deepest.get(index, 0)
+        if isinstance(length, str) or isinstance(deepest, str):
             first = next((change for change in changes if change.startswith("refused")), None)
-            changes[first or f"refused by the server, and not sent ({length})"] += 1
+            changes[
+                first or f"refused by the server, and not sent ({length if isinstance(length, str) else deepest})"
+            ] += 1
             continue
         row = _with_served_model(row.but(prompt_tokens=max(length, 1)), counted.models, changes)
+        row = _with_counted_turns(row, deepest) if deepest else row
         row = _with_limit(row, random_weights, changes)
         if fitting := _within_context(row, context, workload.output_tokens.high, changes):
             rows.append(fitting)
     notices = [f"{count:,} of the file's requests: {change}." for change, count in changes.items()]
     if not rows:
         raise InputError(f"No request in the workload file can be sent. {' '.join(notices)}")
-    prompts, outputs = [row.length for row in rows], [row.max_tokens or workload.output_tokens.high for row in rows]
+    prompts = [depth for row in rows for depth in (row.depths if row.is_transcript else [row.length])]
+    outputs = [row.max_tokens or workload.output_tokens.high for row in rows]
     own_lengths = any(row.max_tokens for row in rows)
     if own_lengths:
         rows = [row.but(max_tokens=output) for row, output in zip(rows, outputs, strict=True)]
@@ -122,7 +148,15 @@ def _within_context(row: Row, context: int, usual_output: int, changes: Counter[
             return room(turns) > _LEAST_ROOM_A_TURN * len(turns)
         return room(turns) >= sum(tokens or usual_output for tokens in (row.max_tokens, *(t.max_tokens for t in turns)))
 
-    kept = next((row.later_turns[:n] for n in range(len(row.later_turns), -1, -1) if fits(row.later_turns[:n])), None)
+    if row.is_transcript:
+        # The depths between the first and the last are estimates.
+        needs = (1.05 * at + (out or usual_output) for at, out in zip(row.depths, row.answer_lengths, strict=True))
+        count = sum(1 for _ in itertools.takewhile(lambda tokens: tokens + _LEAST_ROOM_A_TURN <= context, needs))
+        kept = row.later_turns[: count - 1] if count else None
+    else:
+        kept = next(
+            (row.later_turns[:n] for n in range(len(row.later_turns), -1, -1) if fits(row.later_turns[:n])), None
+        )
     if kept is None:
         changes[f"not sent, since they do not fit the context of {context:,} tokens; raise --max-model-len"] += 1
         return None

@@ -1,5 +1,7 @@
 """The requests of a workload file, and the choice of a few that stand for all."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,11 +16,19 @@ _OUTPUT_COST = 4
 """The approximate cost of an output token, in prompt tokens."""
 
 
-class Turn(Record):
-    """A later message of the user in a conversation."""
+Message = dict[str, Any]
 
-    content: str
+
+class Turn(Record):
+    """A later request of a conversation, by what it adds to the one before."""
+
+    content: str = ""
+    """The user's next message, which follows the server's own answer."""
+    messages: tuple[Message, ...] = ()
+    """In a transcript, instead: the recorded answer, and the messages that followed it."""
     max_tokens: int | None = None
+    tokens: int = 0
+    """The tokens of `messages`, once a server has counted."""
 
 
 class Row(Record):
@@ -44,6 +54,20 @@ class Row(Record):
     def length(self) -> int:
         """The prompt's tokens, estimated where they are not known."""
         return self.prompt_tokens or max(_letters(self.body) // LETTERS_A_TOKEN, 1)
+
+    @property
+    def is_transcript(self) -> bool:
+        return bool(self.later_turns and self.later_turns[0].messages)
+
+    @property
+    def answer_lengths(self) -> list[int | None]:
+        return [self.max_tokens, *(turn.max_tokens for turn in self.later_turns)]
+
+    @functools.cached_property
+    def depths(self) -> list[int]:
+        """The prompt tokens of each request of a transcript."""
+        added = (turn.tokens or letters_of(turn.messages) // LETTERS_A_TOKEN for turn in self.later_turns)
+        return list(itertools.accumulate(added, initial=self.length))
 
     @property
     def has_media(self) -> bool:
@@ -101,7 +125,11 @@ def _letters(body: dict[str, Any]) -> int:
     prompt = body.get("prompt", "")
     if isinstance(prompt, list):
         return len(prompt) * LETTERS_A_TOKEN
-    contents = [message.get("content") or "" for message in body.get("messages", ())]
+    return len(prompt) + letters_of(body.get("messages", ())) + len(str(body.get("tools", "")))
+
+
+def letters_of(messages: Sequence[Message]) -> int:
+    contents = [message.get("content") or "" for message in messages]
     parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
     texts = (part.get("text", "") if isinstance(part, dict) else part for part in parts)
-    return len(prompt) + sum(len(str(text)) for text in texts) + len(str(body.get("tools", "")))
+    return sum(len(str(text)) for text in texts) + sum(len(str(message.get("tool_calls", ""))) for message in messages)

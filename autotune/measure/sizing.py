@@ -19,9 +19,10 @@ _LAST_RESORT_SHARE, _SHORTENED_SHARE = 1 / 8, 1 / 40
 """The budget share of a measurement above which the search shortens a preset's lengths, and the share it then takes."""
 
 _SMALLEST_SCALE = 1 / 32
-_LEAST_PROMPT, _LEAST_OUTPUT = 16, 8
+_LEAST_PROMPT, _LEAST_OUTPUT, _LEAST_TURN = 16, 8, 64
 _MOST_WAVES = 64
 _ROWS_WANTED = 16
+_FEWEST_TURNS = 8
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,10 @@ def size_workload(
         workload, wave_seconds = chosen, wave_seconds * work(chosen) / work(workload)
     requests = workload.requests
     if "requests" in workload.adjustable:
-        wanted = math.ceil(max(least_requests, min(len(workload.rows), _ROWS_WANTED)) / workload.concurrency)
+        rows = min(len(workload.rows), _ROWS_WANTED) * (not workload.converses)
+        wanted = math.ceil(max(least_requests, rows) / workload.concurrency)
         affordable = int(budget * _MORE_REQUESTS_SHARE / wave_seconds)
-        waves = max(min(round(target / wave_seconds), _MOST_WAVES), min(wanted, affordable), 1)
+        waves = max(min(round(target / wave_seconds), _MOST_WAVES), min(wanted, affordable), 1 + workload.converses)
         requests = workload.concurrency * waves
     sized, seconds = _with_requests(workload, requests), wave_seconds * requests / workload.in_flight
     shortened = _scaled(sized, min(budget * _SHORTENED_SHARE / seconds, 1), workload.adjustable)
@@ -70,11 +72,16 @@ def size_workload(
 def fit_context(workload: Workload, context: int, keep_lengths: bool = False) -> Workload:
     """Shorten the lengths that the user gave no number for, until a request fits."""
     scale, parts = 1.0, () if keep_lengths else workload.adjustable
+    # An agent ends its conversation at the context, whatever limits are to be kept.
+    while "turns" in workload.adjustable and workload.turns > _FEWEST_TURNS and workload.longest > context:
+        whole = workload.requests == workload.concurrency * workload.turns and not workload.at_depth
+        workload = workload.but(turns=workload.turns - 1, requests=workload.requests - workload.concurrency * whole)
     while not workload.rows and (longest := _scaled(workload, scale, parts).longest) > context:
         if scale < 1e-4:
             raise InputError(
                 f"A request of {longest} tokens does not fit the context of {context}. "
-                "Lower --prompt-tokens or --output-tokens, or raise --max-model-len."
+                f"Lower {'--turns, --turn-tokens, ' * workload.converses}--prompt-tokens or --output-tokens, "
+                "or raise --max-model-len."
             )
         scale *= 0.8
     return _scaled(workload, scale, parts)
@@ -82,7 +89,8 @@ def fit_context(workload: Workload, context: int, keep_lengths: bool = False) ->
 
 def work(workload: Workload) -> float:
     """The work of one request, in prompt tokens. A written token costs more, above all in a small batch."""
-    return workload.prompt_tokens.mean + workload.output_tokens.mean * max(64 / workload.in_flight, 4)
+    read = workload.mean_read if workload.converses else workload.prompt_tokens.mean
+    return read + workload.output_tokens.mean * max(64 / workload.in_flight, 4)
 
 
 def _time_one_wave(workload: Workload, run: Callable[[Workload], float], target: float) -> tuple[float, float]:
@@ -93,7 +101,7 @@ def _time_one_wave(workload: Workload, run: Callable[[Workload], float], target:
     wave = _with_requests(workload, workload.in_flight)
     scale = 1.0 if workload.rows else _SMALLEST_SCALE
     while True:
-        pilot = _scaled(wave, scale, ("prompt", "output"))
+        pilot = _scaled(wave, scale, ("prompt", "output", "turn"))
         seconds = run(pilot)
         if scale == 1 or seconds * 2 > target * 1.5:
             return seconds * work(wave) / work(pilot), scale
@@ -101,6 +109,8 @@ def _time_one_wave(workload: Workload, run: Callable[[Workload], float], target:
 
 
 def _with_requests(workload: Workload, requests: int) -> Workload:
+    if workload.converses:
+        return workload.but(requests=requests, adjustable=())
     rows = sample_rows(workload.rows, requests, keep_rate=workload.replays)
     if workload.replays:
         return workload.but(requests=len(rows), adjustable=(), rows=rows, rate=rate_of(rows) or workload.rate)
@@ -110,6 +120,8 @@ def _with_requests(workload: Workload, requests: int) -> Workload:
 def _scaled(workload: Workload, scale: float, parts: Sequence[str]) -> Workload:
     if "prompt" in parts:
         workload = workload.but(prompt_tokens=workload.prompt_tokens.scaled(scale, _LEAST_PROMPT))
+    if "turn" in parts and workload.turns > 1:
+        workload = workload.but(turn_tokens=workload.turn_tokens.scaled(scale, _LEAST_TURN))
     if "output" in parts:
         workload = workload.but(output_tokens=workload.output_tokens.scaled(scale, _LEAST_OUTPUT))
     return workload

@@ -1,7 +1,8 @@
 """The traffic that every trial of a study serves."""
 
+import contextlib
+import functools
 import math
-import re
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
@@ -11,11 +12,14 @@ from autotune.files import suggestion
 from autotune.measure.request_file import MOST_ROWS, read_requests
 from autotune.measure.rows import Row, rate_of, sample_rows
 from autotune.record import Record
+from autotune.units import counted, parse_count
 
 DEFAULT_CONCURRENCY = 64
 MOST_CONCURRENCY = 8192
 MOST_REQUESTS = 1_000_000
 _SECONDS_AT_A_RATE = 15
+_SLACK = 1.04
+_MOST_TRANSCRIPTS = 32
 
 
 class Span(NamedTuple):
@@ -26,10 +30,11 @@ class Span(NamedTuple):
 
     @classmethod
     def parse(cls, value: object) -> "Span":
-        match = re.fullmatch(r"(\d+)(?:\s*-\s*(\d+))?", str(value).strip())
-        if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
-            raise ValueError(f"{value!r} is not a length; give a number such as 512, or a range such as 256-1024")
-        return cls(int(match[1]), int(match[2] or match[1]))
+        with contextlib.suppress(ValueError):
+            low, *high = map(parse_count, str(value).split("-", 1))
+            if 1 <= low <= max(high, default=low):
+                return cls(low, max(high, default=low))
+        raise ValueError(f"{value!r} is not a length; give a number such as 512 or 12K, or a range such as 256-1K")
 
     @property
     def mean(self) -> float:
@@ -40,6 +45,9 @@ class Span(NamedTuple):
 
     def __str__(self) -> str:
         return str(self.low) if self.low == self.high else f"{self.low}-{self.high}"
+
+
+_NO_CONVERSATION: dict[str, Any] = {"turns": 1, "at_depth": False}
 
 
 class Workload(Record):
@@ -59,9 +67,19 @@ class Workload(Record):
     """Whether it is real text, with answers that the model ends. If not, it is random tokens in exact counts."""
     sampled: bool = False
     """Whether requests use top-p sampling, which takes more memory than greedy decoding."""
+    turns: int = 1
+    """The turns of a conversation. With more than one, `requests` counts turns, and the prompt is that of the first."""
+    turn_tokens: Span = Span(0, 0)
+    """The tokens that each later turn adds after the answer."""
+    at_depth: bool = False
+    """Whether conversations are joined in the middle, at depths spread as in a long day, and not played whole."""
+    pauses: bool = False
+    """Whether each agent waits between its turns."""
+    answer_cap: int | None = None
+    """In a warm-up, the tokens of the single turn that each agent sends."""
     rows: tuple[Row, ...] = ()
     vocabulary: int = 30_000
-    adjustable: tuple[Literal["prompt", "output", "requests"], ...] = ()
+    adjustable: tuple[Literal["prompt", "output", "requests", "turns", "turn"], ...] = ()
     """What the user gave no number for, until the workload has been sized."""
     named: bool = False
     """Whether the user chose the lengths, by a preset or a number. Otherwise they may be chosen to suit the machine."""
@@ -70,7 +88,45 @@ class Workload(Record):
 
     @property
     def longest(self) -> int:
+        """The tokens of the longest request, with its answer."""
+        if self.turns > 1:
+            return self.deepest_history + self._most_new + self.output_tokens.high
         return self.prompt_tokens.high + self.output_tokens.high
+
+    @property
+    def converses(self) -> bool:
+        """Whether each lane is an agent that holds a conversation."""
+        return self.turns > 1 or self.at_depth
+
+    @property
+    def shared_tokens(self) -> int:
+        return int(self.shared_prefix * self.prompt_tokens.low + 1e-6)
+
+    @property
+    def deepest_history(self) -> int:
+        """The most tokens before a last turn. Text that is cut by estimates needs some slack."""
+        each = self.turn_tokens.high + self.output_tokens.high
+        return (
+            math.ceil(_SLACK * (self.prompt_tokens.high + (self.turns - 2) * each)) + 3 * self.output_tokens.high + 64
+        )
+
+    @property
+    def _most_new(self) -> int:
+        return math.ceil(_SLACK * (self.turn_tokens.high + max(self.mean_read - self.turn_tokens.mean, 0))) + 64
+
+    def depth_at(self, turn: int) -> int:
+        """The usual prompt tokens of a turn, counted from zero."""
+        return round(self.prompt_tokens.mean + turn * (self.turn_tokens.mean + self.output_tokens.mean))
+
+    def place_of(self, lane: int) -> tuple[int, int]:
+        """The row and the turn that a lane stands for. The lanes cover the depths evenly, the deepest first."""
+        return self._places[int((1 - (lane + 0.5) / self.in_flight) * len(self._places))][1:]
+
+    @functools.cached_property
+    def _places(self) -> list[tuple[int, int, int]]:
+        """The depth, the row and the turn of every request of the conversations, from the shallowest."""
+        depths = [row.depths for row in self.rows] or [list(map(self.depth_at, range(self.turns)))]
+        return sorted((depth, row, turn) for row, each in enumerate(depths) for turn, depth in enumerate(each))
 
     @property
     def longest_output(self) -> int:
@@ -83,11 +139,21 @@ class Workload(Record):
 
     @property
     def mean_prompt(self) -> float:
+        if self.converses:
+            return fmean(depth for depth, _, _ in self._places)
         return fmean(row.length for row in self.rows) if self.rows else self.prompt_tokens.mean
 
     @property
+    def mean_read(self) -> float:
+        """The prompt tokens of an average request that no prefix cache can hold yet."""
+        if self.at_depth and self.rows:
+            return sum(row.depths[-1] for row in self.rows) / len(self._places)
+        first = self.prompt_tokens.mean if self.turns > 1 else self.mean_prompt
+        return (first - self.shared_tokens + (self.turns - 1) * self.turn_tokens.mean) / self.turns
+
+    @property
     def mean_output(self) -> float:
-        exact = [row.max_tokens for row in self.rows if row.max_tokens and not row.capped]
+        exact = [length for row in self.rows if not row.capped for length in row.answer_lengths if length]
         return fmean(exact) if exact else self.output_tokens.mean
 
     @property
@@ -98,10 +164,18 @@ class Workload(Record):
     @property
     def may_reuse(self) -> bool:
         """Whether its prompts may begin alike, and so hit the prefix cache."""
-        return bool(self.shared_prefix) or any(row.body or row.blocks for row in self.rows)
+        return bool(self.shared_prefix) or self.converses or any(row.body or row.blocks for row in self.rows)
 
     @property
     def lengths(self) -> str:
+        if self.turns > 1:
+            return (
+                f"{self.turns} turns, which grow from {self.prompt_tokens} prompt tokens by {self.turn_tokens} new and "
+                f"{self.output_tokens} output tokens each"
+            )
+        if self.at_depth:
+            depths = Span(self._places[0][0], self._places[-1][0])
+            return f"{counted(len(self._places), 'turn')} in all, at {depths} prompt tokens"
         if not self.rows:
             return f"{self.prompt_tokens} prompt and {self.output_tokens} output tokens"
         prompts, outputs = [row.length for row in self.rows], [row.max_tokens or 0 for row in self.rows]
@@ -119,12 +193,14 @@ class Workload(Record):
 
     def largest_step(self, seqs: int) -> int:
         """The most tokens that a step can hold with this many requests. All larger budgets are alike."""
-        return 1 << (seqs * self.prompt_tokens.high - 1).bit_length()
+        prompt = max(math.ceil(self.mean_read), self.turn_tokens.high) if self.converses else self.prompt_tokens.high
+        return 1 << (seqs * prompt - 1).bit_length()
 
     def single_stream(self, requests: int = 1) -> "Workload":
         """One short request at a time, long enough to time decoding."""
         tokens = min(max(self.output_tokens.high, 16), 64)
         return self.but(
+            **_NO_CONVERSATION,
             prompt_tokens=self.prompt_tokens if self.rows else Span(32, 32),
             output_tokens=Span(tokens, tokens),
             rows=tuple(row.shortened(tokens) for row in self.rows[:1]),
@@ -146,7 +222,7 @@ class Workload(Record):
 
     def full_context(self, requests: int, context: int) -> "Workload":
         """Requests that each fill the context, nearly all of it with the prompt."""
-        output = min(8, context // 2)
+        output = min(24, context // 2)
         return self.burst(requests, context - output, output)
 
     def crowd(self, requests: int, context: int) -> "Workload":
@@ -157,6 +233,7 @@ class Workload(Record):
         """One short wave of the same kind of requests."""
         prompt, output = min(self.prompt_tokens.high, 128), min(self.output_tokens.high, 64)
         return self.but(
+            **_NO_CONVERSATION,
             prompt_tokens=Span(prompt, prompt),
             output_tokens=Span(output, output),
             rows=tuple(row.shortened(output) for row in self.rows),
@@ -177,6 +254,8 @@ class Workload(Record):
 
     def wave(self, requests: int, share: float) -> "Workload":
         """A workload of this many requests at once, with this share of the mean lengths and the same kind of text."""
+        if self.converses:
+            return self.but(concurrency=requests, requests=requests)
         prompt, output = (Span(*[max(round(mean), 2)] * 2) for mean in (self.mean_prompt, self.mean_output))
         lengths = {"prompt_tokens": prompt.scaled(share, 16), "output_tokens": output.scaled(share, 8)}
         return self.burst(requests, 1, 1).but(**lengths, shared_prefix=self.shared_prefix, natural=self.natural)
@@ -187,6 +266,8 @@ class Workload(Record):
         On a slow server it has only this `share` of the prompts' tokens.
         """
         output = min(self.output_tokens.high, 24)
+        if self.converses:
+            return self.but(answer_cap=output)
         rows = tuple(row.shortened(output) for row in self.rows)
         requests = min(self.in_flight, 8) if self.rate else self.in_flight
         requests = math.ceil(requests * share) if rows else requests
@@ -201,6 +282,11 @@ class Workload(Record):
         )
 
     def __str__(self) -> str:
+        if self.converses:
+            what = counted(len(self.rows), "own conversation") if self.rows else "conversations"
+            prefix = f", sharing their first {self.shared_tokens:,} tokens" * bool(self.shared_tokens)
+            how = f"{counted(self.requests, 'turn')} timed {'at all depths' if self.at_depth else 'from the start'}"
+            return f"{counted(self.concurrency, 'agent')} in {what} of {self.lengths}{prefix}; {how}"
         turns = any(row.later_turns for row in self.rows)
         kind = "own " if self.rows else "natural " if self.natural else ""
         unsized = self.rows and "requests" in self.adjustable
@@ -230,6 +316,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         "concurrency": 8,
         "shared_prefix": 0.9,
     },
+    # The medians of 610 Codex traces: 33 turns from 12K to 80K tokens, of which 94% come from the prefix cache.
+    "coding": {
+        "prompt_tokens": Span(12288, 12288),
+        "output_tokens": Span(352, 352),
+        "turn_tokens": Span(1888, 1888),
+        "turns": 33,
+        "concurrency": 4,
+        "shared_prefix": 0.5,
+    },
     "batch": {"prompt_tokens": Span(256, 1024), "output_tokens": Span(64, 256), "concurrency": 256},
 }
 
@@ -243,6 +338,9 @@ class WorkloadOptions(NamedTuple):
     concurrency: int | None = None
     requests: int | None = None
     rate: float | None = None
+    turns: int | None = None
+    turn_tokens: Span | None = None
+    shared_prefix: int | None = None
 
 
 def build_workload(
@@ -260,7 +358,7 @@ def build_workload(
             f"--rate {asked.rate:g} and --concurrency {asked.concurrency} are two ways to pace a load. Give one."
         )
     if earlier and not asked.name:
-        return _changed(earlier, asked)
+        return _with_turns(_changed(earlier, asked), asked, whole_file)
     if name.lower() in PRESETS:
         preset = PRESETS[name.lower()]
     elif Path(name).exists():
@@ -278,7 +376,43 @@ def build_workload(
         "rate": rate,
     }
     adjustable = [part for part, value in given.items() if value is None]
-    return Workload(**preset | chosen, adjustable=adjustable, named=named)
+    if preset.get("turns"):
+        adjustable += ["turns", "turn"]
+    return _with_turns(Workload(**preset | chosen, adjustable=adjustable, named=named), asked, whole_file)
+
+
+def _with_turns(workload: Workload, asked: WorkloadOptions, from_the_start: bool) -> Workload:
+    """The workload with the options that shape conversations."""
+    given = {"--turns": asked.turns, "--turn-tokens": asked.turn_tokens, "--shared-prefix": asked.shared_prefix}
+    for option in (option for option, value in given.items() if value is not None and workload.rows):
+        raise InputError(f"{option} {given[option]} cannot change the requests in a file. Leave it out.")
+    turns, prompt = asked.turns or workload.turns, workload.prompt_tokens.low
+    if asked.turn_tokens and turns == 1:
+        raise InputError(f"--turn-tokens {asked.turn_tokens} needs later turns. Add --turns N, or --workload coding.")
+    if (asked.shared_prefix or 0) >= prompt:
+        raise InputError(
+            f"--shared-prefix {asked.shared_prefix} is a part of the first prompt. Keep it below {prompt}."
+        )
+    fixed = {"turns"} if asked.turns else set()
+    fixed |= {"turn"} if asked.turn_tokens else set()
+    fixed |= {"prompt"} if asked.shared_prefix else set()
+    usual = workload.turn_tokens if workload.turn_tokens.high else workload.prompt_tokens
+    workload = workload.but(
+        turns=turns,
+        turn_tokens=asked.turn_tokens or usual if turns > 1 else Span(0, 0),
+        shared_prefix=workload.shared_prefix if asked.shared_prefix is None else asked.shared_prefix / prompt,
+        adjustable=tuple(part for part in workload.adjustable if part not in fixed),
+        named=workload.named or any(given.values()),
+        at_depth=not from_the_start and (turns > 1 or any(row.is_transcript for row in workload.rows)),
+    )
+    if workload.converses and workload.rate:
+        raise InputError(
+            f"--rate {workload.rate:g} does not go with conversations, whose turns wait for their answers. Give the "
+            "number of agents as --concurrency."
+        )
+    if turns > 1 and from_the_start and not asked.requests:
+        return workload.but(requests=workload.concurrency * turns)
+    return workload
 
 
 def _changed(workload: Workload, asked: WorkloadOptions) -> Workload:
@@ -312,9 +446,15 @@ def _of_file(path: Path, asked: WorkloadOptions, notices: list[str], whole: bool
     notices += read.notices
     rate = None if asked.rate or asked.concurrency else rate_of(read.rows)
     rows = read.rows[: asked.requests] if whole else list(sample_rows(read.rows, MOST_ROWS, keep_rate=bool(rate)))
+    if transcripts := [row for row in rows if row.is_transcript]:
+        # A study measures turns at depth, of which a few conversations have plenty.
+        rows, rate = rows if whole else list(sample_rows(transcripts, _MOST_TRANSCRIPTS)), None
+    if any(row.body for row in rows) and not whole:
+        notices.append(f"The study's folder will hold text from {path}. Reports and exports hold none.")
     if asked.output_tokens:
         rows = [_without_output_lengths(row) for row in rows]
     preset = PRESETS["default"] | {"rows": rows, "file_rows": read.total, "rate": rate, "replays": bool(rate)}
+    preset |= {"concurrency": PRESETS["coding"]["concurrency"]} if transcripts else {}
     return preset | ({"concurrency": min(read.concurrency, MOST_CONCURRENCY)} if read.concurrency else {})
 
 

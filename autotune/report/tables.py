@@ -4,7 +4,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from autotune.report.depths import speed_by_depth
 from autotune.report.kernels import kernel_rows, profiled_sides, time_shares
+from autotune.report.menu import menu
 from autotune.report.result import Result
 from autotune.report.sacrifices import sacrifices
 from autotune.report.safety_text import quality_json, soak_json
@@ -42,6 +44,11 @@ def as_json(result: Result, folder: Path) -> dict[str, Any]:
         "gives_up": [each._asdict() for each in sacrifices(result, best)] if best else [],
         "quality": quality_json(result.quality(best) if best else None),
         "soak": soak_json(result.soak(best) if best else None),
+        "speed_by_depth": {
+            name: [each._asdict() for each in speed_by_depth(result, trial)] if trial else []
+            for name, trial in (("baseline", result.reference), ("best", best))
+        },
+        "menu": [trial.number for trial in menu(result)],
         "own_launch_fails_under": (death := result.own_death()) and death.traffic,
         "settling_budget": format_budget(verdict.settling_budget) if verdict and verdict.settling_budget else None,
         "untried": [left.model_dump() for left in verdict.untried] if verdict else [],

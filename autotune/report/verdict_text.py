@@ -3,6 +3,7 @@
 import math
 
 from autotune.measure.statistics import NEGLIGIBLE_GAIN, Gain
+from autotune.report.depths import slow_at_depth
 from autotune.report.result import Result
 from autotune.search.history import Trial
 from autotune.search.objective import Objective
@@ -30,7 +31,9 @@ def missed_text(trial: Trial) -> str:
 def headline(result: Result) -> str:
     """The result in a sentence or two. If the user's launch fails under some kind of traffic, that comes first."""
     death = result.own_death()
-    return (f"Your launch fails under {death.traffic} ({death.cause}). " if death else "") + _outcome(result)
+    return (
+        f"Your launch fails under {death.traffic} ({death.cause}). " if death else ""
+    ) + f"{_outcome(result)} {slow_at_depth(result)}".strip()
 
 
 def _outcome(result: Result) -> str:
@@ -105,6 +108,8 @@ def _chance(gain: Gain) -> str:
 
 
 def _meaning(result: Result, verdict: Verdict) -> str:
+    if verdict.reason == "choice":
+        return "It is exported because you chose it, and it has passed a plain boot and the soak."
     if verdict.reason == "limit":
         assert result.reference
         doubt = ", but noise may explain that" * (verdict.status != "proved")

@@ -140,8 +140,8 @@ class Boot(Outcome):
     single_stream: Measurement | None = None
     speed_at: dict[int, float] = Field(default_factory=dict)
     """Output tokens a second at higher concurrencies, where the study's finalist speculates."""
-    long_prompt: Measurement | None = None
-    """A prompt shorter than the context, timed to tell what a full one will cost."""
+    by_depth: dict[int, Measurement] = Field(default_factory=dict)
+    """One request that fills so many tokens of the context."""
     profile: Profile | None = None
     slices: tuple[Slice, ...] = ()
     steps: dict[Step, float] = Field(default_factory=dict)
@@ -242,6 +242,11 @@ class History:
             return boot.confirms == trial.number and boot.proposal.settings == trial.settings
 
         return [boot.soak for boot in self.boots.values() if boot.soak and is_own(boot)]
+
+    def by_depth(self, trial: Trial) -> dict[int, Measurement]:
+        """The trial's timed requests at each depth: from its stressed boot, or for the baseline from its first."""
+        first = [self.boots[trial.boot]] if trial is self.reference and trial.boot in self.boots else []
+        return {depth: timed for boot in (*first, *self.proofs(trial)) for depth, timed in boot.by_depth.items()}
 
     def confirmed(self) -> set[int]:
         """The trials that are safe to export: each has passed a stressed plain boot, and keeps the limits."""

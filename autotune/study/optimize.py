@@ -29,7 +29,12 @@ def optimize(state: State, store: Store, pool: Pool, watcher: Watcher) -> None:
             with session.view.now() as now:
                 verdict = conclude(state, now.search, now.budget)
             # A round without a boot has learned nothing, so another would only repeat it.
-            again = len(state.history.boots) > boots_after_last_round and _search_was_wrong(state, verdict, baseline)
+            by_choice = any(finalist.chosen for finalist in state.progress.finalists)
+            again = (
+                not by_choice
+                and len(state.history.boots) > boots_after_last_round
+                and _search_was_wrong(state, verdict, baseline)
+            )
             session.recorder.save(
                 verdict=state.progress.verdict if again and verdict.reason is None else verdict,
                 due="search" if again or state.progress.searches_on else "nothing",

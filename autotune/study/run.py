@@ -12,6 +12,7 @@ from autotune.engine.inherited import Inherited, read_inherited
 from autotune.engine.spelling import full_flag_name
 from autotune.errors import InputError
 from autotune.search.problem import Problem
+from autotune.study.decisions.choice import with_choice
 from autotune.study.optimize import optimize
 from autotune.study.setup.after import with_earlier
 from autotune.study.setup.definition import Allowance, Defined, Definition, define
@@ -80,14 +81,23 @@ def run_study(spec: StudySpec, watcher: Watcher) -> Store:
 
 
 def resume_study(
-    store: Store, allowance: Allowance, watcher: Watcher, secrets: dict[str, str] | None = None, gpu: str | None = None
+    store: Store,
+    allowance: Allowance,
+    watcher: Watcher,
+    secrets: dict[str, str] | None = None,
+    gpu: str | None = None,
+    confirm: int | None = None,
 ) -> Store:
+    """Go on with a study. With `confirm`, that trial is put through the confirmation, and wins if it is safe."""
     assert store.folder
     began = time.monotonic()
     with only_driver(store.folder), contextlib.closing(GpuLocks(f"the study in {store.folder.absolute()}")) as locks:
         state = store.load()
         before = state.progress
         after = before.allowance.updated(allowance)
+        if confirm is not None:
+            state.progress = before = with_choice(state, confirm, allowance)
+            after = before.allowance
         secrets = recover_secrets(state.definition) if secrets is None else secrets
         for notice in _other_shell(state):
             watcher.say(notice)

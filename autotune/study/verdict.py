@@ -13,8 +13,8 @@ Safety = Literal["safe", "failed", "unchecked"]
 """Whether a launch has passed a stressed plain boot, has failed one, or has had none."""
 Ending = Literal["budget", "trials", "exhausted"]
 """Why a search stopped."""
-Reason = Literal["gain", "limit", "failure"]
-"""Why a finalist replaces the baseline: it is better, the baseline misses a limit, or the user's launch fails."""
+Reason = Literal["gain", "limit", "failure", "choice"]
+"""Why a finalist replaces the baseline: it is better, the baseline misses a limit or fails, or the user chose it."""
 _GAINS = ("proved", "likely")
 
 
@@ -37,6 +37,8 @@ class Finalist(Record):
     """Whether it gives up precision that the baseline has."""
     exported: bool = False
     """Whether it is the export of an earlier round."""
+    chosen: bool = False
+    """Whether the user has asked for it. It then needs only to be safe."""
     rivals: tuple[int, ...] = ()
     """The trials that it must beat besides the baseline: the best lossless one, and the export of an earlier round."""
     since: int = 0
@@ -86,7 +88,7 @@ class Verdict(Record):
     @property
     def unsure(self) -> bool:
         """Whether more time may change the export."""
-        return self.status in ("likely", "inconclusive") or self.candidate is not None
+        return (self.status in ("likely", "inconclusive") and self.reason != "choice") or self.candidate is not None
 
     @property
     def needs_confirming(self) -> bool:
@@ -133,6 +135,8 @@ def _case_for(finding: Finding, over_rivals: list[Status], baseline: Baseline) -
     """How surely a finalist qualifies, and why. None if it does not."""
     if finding.safety != "safe" or finding.gain is None or not all(status in _GAINS for status in over_rivals):
         return None
+    if finding.chosen:
+        return finding.gain.status, "choice"
     if baseline.misses_limit == "surely":
         return "likely" if "likely" in over_rivals else "proved", "limit"
     if finding.gain.status in _GAINS:

@@ -44,7 +44,7 @@ class Setup(NamedTuple):
 
 
 @functools.cache
-def _steps(requests, prompt, output, batch, budget):
+def _steps(requests, prompt, output, batch, budget, depth):
     """For each step: tokens decoded, prompt tokens read, and cached tokens attended to."""
     steps, finishing, waiting = [], deque(), requests
     decoding = cached = unread = step = 0
@@ -56,7 +56,7 @@ def _steps(requests, prompt, output, batch, budget):
             chunk = min(unread, room)
             unread, room, read = unread - chunk, room - chunk, read + chunk
             started += not unread
-        steps.append((decoding, read, cached + read * prompt / 400))
+        steps.append((decoding, read, cached + decoding * depth + read * (prompt + 2 * depth) / 400))
         step, cached, decoding = step + 1, cached + decoding + started * prompt, decoding + started
         finishing.extend([step + output - 1] * started)
         while finishing and finishing[0] <= step:
@@ -65,10 +65,11 @@ def _steps(requests, prompt, output, batch, budget):
     return np.array(steps, dtype=float).T
 
 
-def load_seconds(costs, setup, requests, prompt, output, concurrency):
-    admitted = min(setup.seqs, concurrency, requests)
-    batch = max(min(admitted, int(setup.capacity / (prompt + 0.7 * output))), 1)
-    decoded, read, cached = _steps(requests, prompt, output, batch, setup.tokens)
+def load_seconds(costs, setup, requests, prompt, output, concurrency, depth=0):
+    """`depth` is the history before each prompt. It is read again where the cache cannot keep all conversations."""
+    admitted, fitting = min(setup.seqs, concurrency, requests), setup.capacity / (depth + prompt + 0.7 * output)
+    batch, lost = max(min(admitted, int(fitting)), 1), round(depth * max(1 - fitting / concurrency, 0) ** 0.5, -3)
+    decoded, read, cached = _steps(requests, prompt + int(lost), output, batch, setup.tokens, max(depth - lost, 0))
     size = decoded + read
     compute = size * costs.token * (costs.marlin if setup.marlin else 1)
     device = np.hypot(costs.weights, compute) + cached / 1000 * costs.cache * (0.75 if setup.fp8_cache else 1)

@@ -57,6 +57,7 @@ class SimulatedWorker:
         world = self.world
         config = self._config = world.resolve(order.launch.args)
         facts, failure = world.boot(config)
+        self._filled = 0
         self._replicas, args = order.replicas, order.launch.args
         lower = args.get("max-num-active-seqs"), args.get("max-num-scheduled-tokens")
         self._lower = Limits(lower[0] or config.seqs, lower[1] or config.tokens) if any(lower) else None
@@ -90,11 +91,15 @@ class SimulatedWorker:
         if workload.ramp:
             return self._measure_steady(load)
         capacity = self._facts.kv_cache_tokens
+        if workload.converses and self._filled < shape[4]:
+            filling = self._seconds_of(workload.in_flight, shape[4] - self._filled, 2)
+            self._filled = shape[4]
+            self._spend(filling, load.time_left)
         seconds = self.world.layout_seconds(self._config, capacity, shape, load.limits, self._replicas)
         seconds *= self._luck * self._noise.lognormvariate(0, self._repeat_noise)
         self._spend(spent := min(seconds, load.give_up_after or 1e9), load.time_left)
         request_ms = seconds * 1000 * workload.in_flight / workload.requests
-        fitting = self._requests_in_cache(*shape[:3])
+        fitting = self._requests_in_cache(shape[0], shape[1] + sum(shape[4:]), shape[2])
         admitted = min((load.limits or self._config).seqs, workload.in_flight)
         return Measurement(
             peak_running=int(min(admitted, fitting)),
@@ -107,7 +112,7 @@ class SimulatedWorker:
             completed_requests=shape[0],
             prompt_tokens=shape[0] * shape[1],
             output_tokens=shape[0] * shape[2],
-            accepted_drafts=self.world.accepted_drafts(self._config),
+            accepted_drafts=self.world.accepted_drafts(self._config, sum(shape[4:])),
             abandoned=spent < seconds,
             servers=self._replicas,
         )
@@ -116,7 +121,7 @@ class SimulatedWorker:
         return self.world.for_prompts(self._facts.kv_cache_tokens, (requests, prompt)) / (prompt + 0.7 * output)
 
     def _measure_steady(self, load):
-        requests, prompt, output, users = load_shape(load.workload)
+        requests, prompt, output, users = load_shape(load.workload)[:4]
         times = self.world.steady_ms(
             self._config, self._facts.kv_cache_tokens, (prompt, output), users, load.limits, self._replicas
         )
@@ -255,7 +260,11 @@ def _flashinfer_builds(config):
 
 
 def load_shape(workload):
-    """Requests, prompt tokens, output tokens and concurrency, with each range of lengths at its mean."""
+    """The mean requests, prompt tokens, output tokens and concurrency; for conversations, the depth too."""
+    if workload.converses:
+        requests, new = workload.in_flight if workload.answer_cap else workload.requests, round(workload.mean_read)
+        output = workload.answer_cap or round(workload.mean_output)
+        return requests, new, output, workload.concurrency, round(workload.mean_prompt) - new
     lengths = round(workload.mean_prompt), round(workload.mean_output)
     return workload.requests, *lengths, workload.concurrency
 

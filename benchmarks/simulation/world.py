@@ -180,7 +180,9 @@ class World:
 
     def seconds(self, config, capacity, load, limits=None):
         seconds = self._seconds(config, capacity, load, limits, {})
-        batch = min((limits or config).seqs, load[3], self.for_prompts(capacity, load) / (load[1] + load[2]))
+        batch = min(
+            (limits or config).seqs, load[3], self.for_prompts(capacity, load) / (load[1] + load[2] + sum(load[4:]))
+        )
         return seconds * (1 + 0.2 * math.log2(batch / self._cliff) if self._cliff and batch > self._cliff else 1)
 
     def _seconds(self, config, capacity, load, limits, host):
@@ -203,16 +205,16 @@ class World:
         costs = costs._replace(token=costs.token / config.stages**0.5, cache=costs.cache * (1 + packed), **host)
         seconds = load_seconds(costs, setup, *load)
         if config.drafter:
-            reading = load_seconds(costs, setup, load[0], load[1], 2, load[3])
-            drafted = self._drafted_time(config, costs, min(seqs, load[3]), with_host=not host)
+            reading = load_seconds(costs, setup, load[0], load[1], 2, *load[3:])
+            drafted = self._drafted_time(config, costs, min(seqs, load[3]), with_host=not host, depth=sum(load[4:]))
             seconds = reading + max(seconds - reading, 0) * drafted
         return seconds
 
     def layout_seconds(self, config, capacity, load, limits=None, replicas=1):
         """The engines share the load evenly. They slow each other a little on the host, and ranks do so more."""
-        engines, (requests, prompt, output, users) = config.ranks * replicas, load
+        engines, (requests, prompt, output, users, *depth) = config.ranks * replicas, load
         each = max(round(users / engines), 1)
-        shared = (max(round(requests * each / users), 1), prompt, output, each) if engines > 1 else load
+        shared = (max(round(requests * each / users), 1), prompt, output, each, *depth) if engines > 1 else load
         ranks = 1 + self.rank_penalty * (config.ranks > 1)
         return self.seconds(config, capacity, shared, limits) * ranks * (1 + 0.004 * (engines - 1))
 
@@ -229,14 +231,18 @@ class World:
         served = turn * running / each
         return 1000 * (turn - served + min(reading, served / 2)), 1000 * max(served - reading, served / 2) / output
 
-    def accepted_drafts(self, config):
-        """By position, for each step. Most text repeats little, and some a lot."""
+    def accepted_drafts(self, config, depth=0):
+        """By position, for each step. Most text repeats little. Deep in a context, some drafters do far worse."""
         draw = self._draw("drafts", config.drafter)
         first = draw.choice([0.02, 0.05, 0.1, 0.45]) if config.drafter == "ngram" else draw.uniform(0.5, 0.93)
         decay = draw.uniform(0.55, 0.9)
+        if depth:
+            first = (
+                min(first + 0.3, 0.7) if config.drafter == "ngram" else first * draw.uniform(0.3, 1) ** (depth / 5e4)
+            )
         return [first * decay**position for position in range(config.depth) if not self.scenario.defaults_win]
 
-    def _drafted_time(self, config, costs, batch, with_host):
+    def _drafted_time(self, config, costs, batch, with_host, depth):
         """The time of a token, against that without speculation."""
         draw = self._draw("drafting", config.drafter)
         fixed, each = draw.uniform(0.02, 0.2), draw.uniform(0.04, 0.25) * (config.drafter != "ngram")
@@ -246,11 +252,13 @@ class World:
             # Some drafters keep the host busy. On an H100, a step with MTP took 6.7 ms at depth 1 and 10.1 at 5.
             host_ms = draw.choice([0, draw.uniform(0.5, 1.5)]) * (5.9 + 0.85 * config.depth)
             step = max(step, host_ms / plain * with_host) * self._draw("depth", config.depth).lognormvariate(0, 0.015)
-        return step / (1 + sum(self.accepted_drafts(config)))
+        step += draw.choice([0, 0.1, 0.3]) * config.depth * depth / 5e4
+        return step / (1 + sum(self.accepted_drafts(config, depth)))
 
     def for_prompts(self, capacity, load):
         """In a hybrid model each request also holds its recurrent state."""
-        return capacity * load[1] / (load[1] + 1500 * (self.checkpoint.attention == "hybrid"))
+        length = load[1] + sum(load[4:])
+        return capacity * length / (length + 1500 * (self.checkpoint.attention == "hybrid"))
 
     def true_speed(self, args):
         """Output tokens a second without noise; zero for a launch that fails, is wrong, or loses context."""

@@ -276,4 +276,4 @@ def test_a_long_context_is_priced_by_a_longer_prompt_than_the_workload_has(rig):
     options = ["--workload", "tiny.jsonl", "--concurrency", "4", "--budget", "90s", "--out", "study"]
     rig.call("run", "model", *options, *EAGER)
     history = Store.open(rig.folder / "study").load().history
-    assert history.boots[0].long_prompt.prompt_tokens > 500 and rig.show()["best"]["confirmed"]
+    assert max(history.boots[0].by_depth) > 500 and rig.show()["best"]["confirmed"]

@@ -1,6 +1,7 @@
 """The user's own traffic, checked at a server that keeps what it gets."""
 
 import json
+import os
 import socket
 import time
 
@@ -49,14 +50,16 @@ def url(rig):
 
 
 def shared_tokens(one, other):
-    return next(at for at, (a, b) in enumerate(zip(one["prompt"], other["prompt"], strict=False)) if a != b)
+    return len(os.path.commonprefix([one["prompt"], other["prompt"]]))
 
 
 def received(rig):
     return [json.loads(line) for line in (rig.folder / "state/requests.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("name", [name for name, case in EXPECTED.items() if "send_at_s" in case])
+@pytest.mark.parametrize(
+    "name", [name for name, case in EXPECTED.items() if "prompt_tokens" in case and "send_at_s" in case]
+)
 def test_a_trace_is_replayed_with_its_lengths_times_and_prefixes(rig, url, name):
     rig.call("bench", "--url", url, "--workload", CASES / name)
     got, case = received(rig), EXPECTED[name]
@@ -64,7 +67,7 @@ def test_a_trace_is_replayed_with_its_lengths_times_and_prefixes(rig, url, name)
     assert [body["max_tokens"] for body in got] == case["output_tokens"] and all(body["ignore_eos"] for body in got)
     assert [row.at for row in read_requests(CASES / name).rows] == case["send_at_s"]
     assert got[-1]["at"] - got[0]["at"] > case["send_at_s"][-1] / 2
-    shared = [shared_tokens(body, got[0]) for body in got[1:]]
+    shared = [max(shared_tokens(body, before) for before in got[:at]) for at, body in enumerate(got) if at]
     assert shared == case.get("shared_prefix_tokens", [0, 0, 0])[1:]
 
 

@@ -243,7 +243,7 @@ class Costs:
         soaking = Seconds(self.first_pass.low, lasting, max(self.first_pass.high, lasting))
         self._stress += self.examining + (soaking if asked is None else Seconds(1, 1, 1.1) * asked)
         prompts = [m for of in (*history.trials[-_RECENT:], *boots) for m in [of.proof] if m]
-        self._prompts = prompts + [boot.long_prompt for boot in history.boots.values() if boot.long_prompt]
+        self._prompts = prompts + [m for boot in boots for m in boot.by_depth.values() if m.prompt_tokens]
 
     def trial(self, settings: Settings, context: int = 0) -> Seconds:
         """A boot of the search. `context` is the prompt that the trial has to serve, if any."""

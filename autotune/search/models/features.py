@@ -86,7 +86,7 @@ class Encoder:
         of_host = (name for name in self.choice_knobs if knobs.spec_of(name).only_host)
         self._own_host = {name: value_text(problem.deployment.value({}, name)) for name in of_host}
         prompt, output = workload.mean_prompt, workload.mean_output
-        shared = workload.shared_prefix * workload.prompt_tokens.low
+        shared = workload.shared_tokens
         self._workload = workload
         self._request_tokens = prompt - shared + output * priors.OUTPUT_IN_CACHE
         self._prompt_share = prompt_share(workload)
@@ -101,7 +101,9 @@ class Encoder:
         self._crowding = 1.0
         """How much more of the cache a request was seen to take than `_cache_per_request` reckons."""
         load = reference.measurements[0]
-        pace = (prompt + output) * (load.requests_per_second or workload.requests / load.seconds)
+        pace = ((workload.mean_read if workload.converses else prompt) + output) * (
+            load.requests_per_second or workload.requests / load.seconds
+        )
         self._quickness = min(max(pace / priors.H100_PACE, 0.1), 1.5)
 
     def learn(self, boot: Boot) -> bool:
@@ -197,7 +199,26 @@ class Encoder:
                 of_knobs[guess] = of_knobs.get(guess, 0) + min(guess(value, conditions), most)
         _, *of_drafts = self._draft_terms(shape, sizes)
         relief = any(value != self._own_host[name] for name, value in chosen.items() if name in self._own_host)
-        return *of_drafts, *self._guesses_of_sizes(shape, sizes), *of_knobs.values(), priors.HOST_RELIEF * relief
+        return (
+            *of_drafts,
+            *self._guesses_of_sizes(shape, sizes),
+            *of_knobs.values(),
+            priors.HOST_RELIEF * relief,
+            self._rereading(sizes, chosen),
+        )
+
+    def _rereading(self, sizes: Sizes, chosen: dict[str, str]) -> float:
+        """What it costs that conversations must be read again, where the cache does not keep them between turns."""
+        workload = self._workload
+        if not workload.converses:
+            return 0
+        caches = chosen.get(knobs.PREFIX_CACHING, self._deployment.given(knobs.PREFIX_CACHING)) not in (False, "false")
+        offloads = chosen.get(knobs.OFFLOADING, self._deployment.given(knobs.OFFLOADING)) not in (
+            None,
+            value_text(None),
+        )
+        lost = 1 if not caches else 0 if offloads else 1 - sizes.running / sizes.admitted
+        return -math.log1p(lost * self._prompt_share * (workload.mean_prompt / workload.mean_read - 1))
 
     def _draft_terms(self, shape: Shape, sizes: Sizes) -> DraftTerms:
         if not shape.drafter:

@@ -24,7 +24,7 @@ def waiting_share(profile: Profile) -> float:
 
 def prompt_share(workload: Workload) -> float:
     """The share of the work that goes to reading prompts, at a large batch."""
-    read = workload.mean_prompt - workload.shared_prefix * workload.prompt_tokens.low
+    read = workload.mean_read
     return read / (read + priors.OUTPUT_TOKEN_COST * workload.mean_output)
 
 

@@ -23,6 +23,8 @@ class SliceBytes(NamedTuple):
 
 def slice_workload(workload: Workload, batch: int) -> Workload:
     """One wave of the user's mean lengths, so that every slice does the same work."""
+    if workload.converses:
+        return workload.wave(batch, 1).but(natural=False)
     prompt, output = max(round(workload.mean_prompt), 1), max(round(workload.mean_output), 2)
     moved = max(output - _LONGEST_ANSWER, 0)
     return workload.burst(batch, prompt + moved // 2, output - moved).but(shared_prefix=workload.shared_prefix)

@@ -53,7 +53,7 @@ class Capacity(Objective):
             notices.append("--objective capacity finds the load itself, and takes only the lengths of the workload.")
         users = options["concurrency"] or min(asked.concurrency, _FIRST_USERS)
         # A file keeps enough of its requests that a long probe does not go round a few of them.
-        requests = max(users, len(asked.rows))
+        requests = max(users, len(asked.rows) * (not asked.converses))
         adjustable = tuple(part for part in asked.adjustable if part != "requests")
         return asked.but(concurrency=users, requests=requests, rate=None, replays=False, adjustable=adjustable)
 

@@ -33,7 +33,7 @@ class Context(Objective):
         return {"min_speed": options["min_speed"], "streams": options["concurrency"] or 1}
 
     def workload_for(self, asked: Workload, options: Mapping[str, Any], notices: list[str]) -> Workload:
-        if any(options[name] for name in ("workload", "prompt_tokens", "output_tokens", "requests", "rate")):
+        if any(options[name] for name in ("workload", "turns", "prompt_tokens", "output_tokens", "requests", "rate")):
             notices.append(
                 "--objective context sends prompts that fill the context, and times one short request. Of the "
                 "workload's options, only --concurrency applies as given."

@@ -64,7 +64,7 @@ def find_out(state: State, search: Search, finalist: Finalist) -> Finding:
     assert reference
     won = standing.finalist if standing and standing.status == "proved" and standing.reason else None
     proved = won if won and won.trial == finalist.trial and won.trial in state.history.confirmed() else None
-    if proved and set(finalist.rivals) <= set(proved.rivals):
+    if proved and not finalist.chosen and set(finalist.rivals) <= set(proved.rivals):
         return proved.but(exported=True)
     ours, noise = Contender(state, finalist.trial, finalist.since), search.posterior.boot_noise
     finding = Finding(**dict(finalist), safety=ours.safety)

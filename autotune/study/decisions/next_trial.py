@@ -114,19 +114,15 @@ def trial_to_profile(now: Situation, boot: Boot) -> Trial | None:
     return leader if leader and leader.boot == boot.number and has_time else None
 
 
-def prompt_to_time(now: Situation, context: int, longest_timed: int) -> int | None:
-    """The length of the next prompt to time, in order to price the prompt of full length that a winner must serve.
+def is_worth_timing(now: Situation, depth: int, context: int) -> bool:
+    """Whether to time the baseline on a prompt of this length: it is cheap, or it prices a dear one of full length.
 
-    A short prompt's time is mostly overhead, which overprices longer ones. So one is tried on the low estimate.
+    A short prompt's time is mostly overhead, which overprices longer ones. So the latter goes by the low estimate.
     """
     costs, total = now.search.costs, now.budget.total
-    lengths = (context >> halvings for halvings in range(context.bit_length()))
-    length = next((n for n in lengths if costs.long_prompt(n).likely <= _PROBE_SHARE * total), 0)
-    longer = min(4 * max(longest_timed, round(now.search.workload.mean_prompt)), context)
-    if length < longer and costs.long_prompt(longer).low <= _MATTERS_SHARE * total:
-        length = longer
-    matters = costs.long_prompt(context).high >= _MATTERS_SHARE * total
-    return length if matters and length >= max(2 * longest_timed, 64) else None
+    matters = depth < context and costs.long_prompt(context).high >= _MATTERS_SHARE * total
+    own = costs.long_prompt(depth)
+    return own.likely <= _PROBE_SHARE * total or (matters and own.low <= _MATTERS_SHARE * total)
 
 
 def concurrencies_to_time(now: Situation, boot: Boot) -> list[int]:

@@ -158,7 +158,8 @@ def _shape_of(workload: Workload) -> Workload:
     if not workload.rows:
         return workload
     prompt, output = (Span(*[max(round(mean), 1)] * 2) for mean in (workload.mean_prompt, workload.mean_output))
-    return workload.but(rows=(), prompt_tokens=prompt, output_tokens=output)
+    reuse = 1 - workload.mean_read / workload.mean_prompt if workload.at_depth else workload.shared_prefix
+    return workload.but(rows=(), prompt_tokens=prompt, output_tokens=output, at_depth=False, shared_prefix=reuse)
 
 
 def _accepted_drafts(state: State) -> dict[str, tuple[float, ...]]:

@@ -169,8 +169,16 @@ def workload_of(
         prompt = Span.parse(spec.prompt_tokens) if spec.prompt_tokens else None
     with reading("output-tokens"):
         output = Span.parse(spec.output_tokens) if spec.output_tokens else None
-    asked = WorkloadOptions(spec.workload, prompt, output, spec.concurrency, spec.requests, spec.rate)
-    return build_workload(asked, notices, usual_concurrency, whole_file, earlier)
+    with reading("turn-tokens"):
+        turn = Span.parse(spec.turn_tokens) if spec.turn_tokens else None
+    with reading("shared-prefix"):
+        shared = parse_count(spec.shared_prefix) if spec.shared_prefix else None
+    pace = spec.concurrency, spec.requests, spec.rate
+    asked = WorkloadOptions(spec.workload, prompt, output, *pace, spec.turns, turn, shared)
+    workload = build_workload(asked, notices, usual_concurrency, whole_file, earlier)
+    if workload.converses and spec.capacity == "rate":
+        raise InputError("--capacity rate does not go with conversations, where a user is an agent. Leave it out.")
+    return workload
 
 
 def soak_of(spec: StudySpec) -> float | None:

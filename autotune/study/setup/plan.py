@@ -2,6 +2,8 @@
 
 import math
 
+import psutil
+
 from autotune.engine import kernels, knobs, speculation
 from autotune.engine.deployment import Deployment
 from autotune.engine.questions import Values
@@ -90,6 +92,7 @@ def _listed_knobs(definition: Definition, deployment: Deployment) -> dict[str, K
     text_only = definition.text_only and deployment.checkpoint.multimodal
     first = {knobs.TEXT_ONLY: Knob(name=knobs.TEXT_ONLY, values=(False, True))} if text_only else {}
     listed = first | definition.knobs | _kernels_by_format(definition, deployment) | _drafters(definition, deployment)
+    listed |= _offloading(definition, deployment)
     return listed | added_knobs(definition.objective, definition.knobs, deployment)
 
 
@@ -102,6 +105,16 @@ def _kernels_by_format(definition: Definition, deployment: Deployment) -> dict[s
     values = (None, *(v for v in linear.values if v != knobs.AUTO and not can_spell(knobs.LINEAR, v, deployment)))
     names = (f"{knobs.LINEAR_PER_FORMAT}.{kernels.SCHEMES[form]}" for form in formats)
     return {name: Knob(name=name, values=values) for name in names}
+
+
+def _offloading(definition: Definition, deployment: Deployment) -> dict[str, Knob]:
+    """Room on the host for all agents' conversations, within a quarter of its memory."""
+    workload, knob = definition.workload, definition.knobs.get(knobs.OFFLOADING)
+    if not (workload.converses and knob) or knob.asked:
+        return {}
+    needed = deployment.checkpoint.cache.token_bytes * workload.in_flight * 2 * workload.mean_prompt
+    gib = max(min(math.ceil(needed / GIB), psutil.virtual_memory().total // GIB // 4), 1)
+    return {knob.name: knob.but(values=(None, gib))}
 
 
 def _drafters(definition: Definition, deployment: Deployment) -> dict[str, Knob]:
@@ -123,6 +136,10 @@ def _drafters(definition: Definition, deployment: Deployment) -> dict[str, Knob]
         )
         others = [c for c in offered if c["method"] not in str(own.get("method")) and not speculation.is_synthetic(own)]
         configs += [own] * bool(own) + others
+    if built_in and definition.workload.converses and deployment.install.is_from(35):
+        # Agents sample, and drafts that are sampled too are then accepted more often.
+        plain = [c for c in configs if speculation.has_weights(c) and speculation.SAMPLED.keys().isdisjoint(c)]
+        configs += [config | speculation.SAMPLED for config in plain if not speculation.is_synthetic(config)]
     if not configs:
         return {}
     depths = (value for config in configs for value in speculation.at_each_depth(config))

@@ -14,11 +14,11 @@ from autotune.errors import InputError
 from autotune.files import check_characters, read_mapping, suggestion
 from autotune.launch.flags import variable_text
 from autotune.launch.read_config import config_words
-from autotune.measure.workload import MOST_CONCURRENCY, MOST_REQUESTS
+from autotune.measure.workload import MOST_CONCURRENCY, MOST_REQUESTS, PRESETS
 from autotune.search.objective import objective_class
 
 _PATH_KEYS = ("from", "space", "workload", "model", "out", "after")
-_LONGEST_COMMAND = 100_000
+_LONGEST_COMMAND, _MOST_TURNS = 100_000, 1000
 
 
 def _text(value: Any) -> Any:
@@ -104,6 +104,9 @@ class StudySpec(BaseModel):
     workload: _Text = None
     prompt_tokens: _Text = None
     output_tokens: _Text = None
+    turns: int | None = Field(None, ge=1, le=_MOST_TURNS)
+    turn_tokens: _Text = None
+    shared_prefix: _Text = None
     concurrency: int | None = Field(None, ge=1, le=MOST_CONCURRENCY)
     requests: int | None = Field(None, ge=1, le=MOST_REQUESTS)
     rate: float | None = Field(None, gt=0, le=10_000)
@@ -155,7 +158,7 @@ def _read_study_file(file: Path) -> dict[str, Any]:
         if key in _PATH_KEYS and isinstance(value, str):
             # Paths are relative to the file, so that it works from any folder.
             beside = file.parent / os.path.expanduser(value)
-            there = os.path.exists(beside) if key in ("model", "after") else os.path.isfile(beside)
+            there = os.path.isfile(beside) if key == "space" or value.lower() in PRESETS else os.path.exists(beside)
             value = str(beside) if key in ("from", "out") or there or value[:1] in ".~" else value
         elif key == "draft" and isinstance(value, str | list):
             drafts = value if isinstance(value, list) else [value]

@@ -19,6 +19,8 @@ def confirm(view: StudyView, booter: Booter, settles: bool) -> None:
     for finalist in finalists:
         booter.take_reference()
         booter.make_safe(history.trials[finalist.trial])
+        if finalist.chosen and history.reference and finalist.trial == history.reference.number:
+            return
         so_far = len(Contender(view.state, finalist.trial, finalist.since).boots)
         most_pairs = so_far + _MORE_PAIRS_TO_SETTLE if settles else _MOST_PAIRS
         alternate(functools.partial(_undecided, view, booter, finalist), most_pairs)
@@ -41,7 +43,7 @@ def _verdict(view: StudyView) -> Verdict:
 def _undecided(view: StudyView, booter: Booter, finalist: Finalist) -> list[Entrant]:
     """The finalist, and each launch that it is not yet known to beat. Empty once it has won or lost."""
     state, reference = view.state, view.state.history.reference
-    if reference is None or finalist.trial == reference.number or finalist.trial in booter.given_up:
+    if reference is None or finalist.chosen or finalist.trial == reference.number or finalist.trial in booter.given_up:
         return []
     with view.now() as now:
         finding, baseline = find_out(state, now.search, finalist), baseline_of(state, now.search)

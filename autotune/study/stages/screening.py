@@ -16,11 +16,10 @@ from autotune.study.decisions.shortcuts import LIMITS_HOOK
 from autotune.study.recorder import Recorder
 from autotune.study.stages.answers import Examiner
 from autotune.study.stages.calibration import calibrate_workload
+from autotune.study.stages.depths import time_baseline_depths
 from autotune.study.stages.server import RunningServer
 from autotune.study.stages.soaking import soak_baseline
 from autotune.study.view import StudyView
-
-_MOST_TIMED_PROMPTS = 6
 
 
 class Screening:
@@ -66,7 +65,8 @@ class Screening:
     def _study_baseline(self) -> bool:
         """Take from the baseline what others are held to. Returns whether its server can go on."""
         self._examiner.take_reference()
-        self._time_long_prompt()
+        reference = self._view.state.history.reference
+        time_baseline_depths(self._server, self._view, reference.proof if reference else None)
         with self._view.now() as now:
             has_time = may_soak_baseline(now.search, now.budget)
         return not soak_baseline(self._server, self._view, plain_text=has_time).failure
@@ -104,17 +104,6 @@ class Screening:
             leader = next_trial.trial_to_profile(now, self._server.boot)
         if leader:
             self._server.profile(leader, self._limits(leader.settings))
-
-    def _time_long_prompt(self) -> None:
-        server, reference, timed = self._server, self._view.state.history.reference, 0
-        if not reference or reference.proof:
-            return
-        for _ in range(_MOST_TIMED_PROMPTS):
-            with self._view.now() as now:
-                length = next_trial.prompt_to_time(now, server.context, timed)
-            if length is None:
-                return
-            server.record(long_prompt=server.fill_context(timed := length))
 
     def _next_settings(self) -> Settings | None:
         boot, limits = self._server.boot, self._server.limits

@@ -7,6 +7,7 @@ from autotune.measure.measurement import Measurement
 from autotune.measure.soak import FEATURES, LONGEST_DEFAULT, Kind, Plan, Round, Sent, Soak, default_seconds, run_soak
 from autotune.search.history import Step
 from autotune.search.models.costs import STRESS_SECONDS
+from autotune.study.stages.depths import time_finalist_depths
 from autotune.study.stages.server import RunningServer
 from autotune.study.view import StudyView
 
@@ -33,6 +34,7 @@ def soak_for_export(server: RunningServer, view: StudyView, proof: Measurement |
     batch = _full_batch(server)
     with server.under("a prompt of the full context"):
         server.record(proof=(proof := proof or server.fill_context(server.usable_context)))
+    time_finalist_depths(server, view, proof)
     return _mixed_traffic(server, view, _plan(server, view, repeats=True), [batch, proof])
 
 
