@@ -193,7 +193,11 @@ class SimulatedWorker:
             reading = self._seconds_of(1, min(exam.depth, USUAL_DEPTH), 2)
             asking = self._seconds_of(min(config.seqs, 32), 128, 8) * 224 / min(config.seqs, 32)
             seconds += reading + min(asking, 2 * max(exam.seconds, reading)) * (1.25 if exam.is_reference else 1)
-            seconds += exam.seconds * 2 * (exam.depth >= 1.5 * USUAL_DEPTH)
+            deeper = exam.depth
+            while deeper > USUAL_DEPTH and reading * deeper / USUAL_DEPTH > 2 * exam.seconds:
+                deeper //= 2
+            if deeper >= 1.5 * USUAL_DEPTH:  # That passage has about a third as many questions.
+                seconds += self._seconds_of(1, deeper, 2) + min(asking / 3, max(exam.seconds, reading))
             passages.append(_passage("deep", USUAL_DEPTH, self.world.is_garbage(config), kl))
         self._spend(seconds, time_left)
         return Answers(passages=passages, repeats=passages * exam.is_reference)

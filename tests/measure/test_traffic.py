@@ -1,7 +1,8 @@
 """The user's own traffic, checked at a server that keeps what it gets."""
 
+import itertools
 import json
-import os
+import operator
 import socket
 import time
 
@@ -50,7 +51,7 @@ def url(rig):
 
 
 def shared_tokens(one, other):
-    return len(os.path.commonprefix([one["prompt"], other["prompt"]]))
+    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, one["prompt"], other["prompt"])))
 
 
 def received(rig):

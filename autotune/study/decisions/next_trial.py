@@ -16,7 +16,7 @@ from autotune.search.models.costs import Pace
 from autotune.search.problem import Problem
 from autotune.search.samplers.base import Sampler
 from autotune.search.search import Candidate
-from autotune.study.decisions.budget import may_boot, may_screen, reserve, worth_trying
+from autotune.study.decisions.budget import least_study, may_boot, may_screen, reserve, worth_trying
 from autotune.study.decisions.situation import Situation
 
 _MOST_REPEATS = 3
@@ -109,9 +109,12 @@ def limits_to_set(problem: Problem, settings: Settings, boot: Boot, started_with
 def trial_to_profile(now: Situation, boot: Boot) -> Trial | None:
     """The leader, if this boot measured it and a profile takes little of what time is left."""
     leader = now.search.posterior.ranked[0] if now.history.reference and boot.proposal.profile else None
-    spare = now.budget.left - reserve(now.search, now.budget).safe.high if leader else 0
-    has_time = spare > _SPARE_MEASUREMENTS * target_seconds(now.budget.total)
-    return leader if leader and leader.boot == boot.number and has_time else None
+    if leader is None or leader.boot != boot.number:
+        return None
+    # Until there is a gain, the time for a trial and its plain boot comes first.
+    held = reserve(now.search, now.budget)
+    spare = now.budget.left - (held.safe.high if held.has_gain else least_study(now.search).low)
+    return leader if spare > _SPARE_MEASUREMENTS * target_seconds(now.budget.total) else None
 
 
 def is_worth_timing(now: Situation, depth: int, context: int) -> bool:

@@ -95,7 +95,8 @@ class Proving:
             earlier = [like, *now.history.proofs(like)][-1].measurements[0] if like else None
             spare = spare_in_plain_boot(now.search, now.budget, self._server.context)
         task = Task(workload, leader=earlier, confirms=True, spare_seconds=spare)
-        while self._state.pace.repeats(measurements):
+        # A repeat only refines the speed, and must not cost the launch its soak.
+        while self._state.pace.repeats(measurements) and (not measurements or _time_for_another(measurements, spare)):
             measurements.append(self._server.measure(task))
         return measurements
 
@@ -120,3 +121,7 @@ class Proving:
         boot = self._server.boot = self._server.boot.but(failure=failure, retry=retry)
         if not retry and boot.confirms is None:
             self._recorder.end_trial(boot.proposal.settings, Outcome(failure=failure), boot.number)
+
+
+def _time_for_another(measurements: list[Measurement], spare_seconds: float) -> bool:
+    return sum(each.seconds for each in measurements) + measurements[-1].seconds <= spare_seconds
