@@ -5,18 +5,34 @@ from typing import TYPE_CHECKING, Any
 from autotune.errors import InputError, StudyError
 
 if TYPE_CHECKING:
-    from autotune.api import BestLaunch, Comparison, Study, StudySpec, compare, open_study, run_study
+    from autotune.api import (
+        BestLaunch,
+        Comparison,
+        Event,
+        Study,
+        StudySpec,
+        Sweep,
+        compare,
+        open_study,
+        open_sweep,
+        run_study,
+        run_sweep,
+    )
 
 __all__ = [
     "BestLaunch",
     "Comparison",
+    "Event",
     "InputError",
     "Study",
     "StudyError",
     "StudySpec",
+    "Sweep",
     "compare",
     "open_study",
+    "open_sweep",
     "run_study",
+    "run_sweep",
 ]
 
 

@@ -7,3 +7,7 @@ class InputError(Exception):
 
 class StudyError(Exception):
     """The study cannot go on, for a reason outside its settings. What it stored is whole."""
+
+
+class BusyError(InputError):
+    """The GPUs are in use, and may come free."""

@@ -14,7 +14,7 @@ def in_thread(call: Callable[[], Result]) -> Future[Result]:
     def run() -> None:
         try:
             result.set_result(call())
-        except Exception as error:
+        except BaseException as error:
             result.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()

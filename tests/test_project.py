@@ -10,6 +10,7 @@ from tests.rig import ROOT
 LAYERS = [
     "cli",
     "api",
+    "sweep",
     "comparison",
     "report",
     "study",

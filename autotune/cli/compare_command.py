@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from autotune.cli.screen import print_json, print_summary, warn
+from autotune.cli.screen import print_json, warn
+from autotune.cli.summary_view import print_in_full
 from autotune.comparison.run import run_comparison
 from autotune.comparison.sides import Side
 from autotune.comparison.summary import as_json, summarize_comparison
@@ -28,7 +29,7 @@ def compare_launches(sources: Sequence[str], options: dict[str, Any], wants_json
     if wants_json:
         print_json(as_json(pair, verdict))
     else:
-        print_summary(summarize_comparison(pair, verdict))
+        print_in_full(summarize_comparison(pair, verdict))
     return EXIT_CODES[verdict.status]
 
 

@@ -1,24 +1,27 @@
-"""The options that several commands share."""
+"""The options that several commands share. docs/options.md is generated from their help."""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+from autotune.cli.commands import Option
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _DEFAULT_STUDY_FILE = Path("autotune.yaml")
-# By their files, since importing them would slow --help down.
-_OBJECTIVES = sorted(path.stem for path in Path(__file__).parents[1].glob("search/objectives/[a-z]*.py"))
-_CANNOT_BE_COMBINED = {
-    "--space": "Give one; a space file can start from a built-in space with `extends:`.",
-    "--gpu": "List the GPUs in one, as in --gpu 0,1.",
-} | dict.fromkeys(["--from", "--config", "--workload", "--objective", "--sampler", "--after"], "A study has one.")
-"""Whoever repeats these wants both. Others are repeated to override a script's defaults."""
+_COMMON, _LAUNCH, _TRAFFIC = "Common options", "Your launch", "The traffic to tune for"
+_LIMITS, _SPACE, _RUNNING = "What the winner must keep", "What is searched", "How the study runs"
 
 
-def _group(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
+def _objectives() -> dict[str, str]:
+    """What each objective looks for, by the first line of its file. Importing them would slow --help down."""
+    paths = sorted(Path(__file__).parents[1].glob("search/objectives/[a-z]*.py"), reverse=True)
+    return {path.stem: path.read_text(encoding="utf-8").partition(": ")[2].partition(".")[0] for path in paths}
+
+
+def _all(*options: Decorator) -> Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for option in reversed(options):
             command = option(command)
         return command
@@ -26,156 +29,176 @@ def _group(*options: Callable[[Command], Command]) -> Callable[[Command], Comman
     return decorate
 
 
-def _switch(name: str, help: str) -> Callable[[Command], Command]:
-    # Unset is None, so that a study file's value stands unless the option is given.
-    return click.option(name, is_flag=True, default=None, help=help)
+def _option(heading: str, typed: str, help: str, *names: str, **settings: Any) -> Decorator:
+    """An option as it is typed, such as `--budget TIME`. One without a value is a switch."""
+    name, _, metavar = typed.partition(" ")
+    # An unset switch is None, so that a study file's value stands unless the option is given.
+    kind = {"metavar": metavar} if metavar else {"is_flag": True, "default": None}
+    return click.option(name, *names, cls=Option, heading=heading, help=help, **kind, **settings)
 
 
+def _one_of(*values: str) -> click.Choice:  # type: ignore[type-arg]
+    return click.Choice(values, case_sensitive=False)
+
+
+def _objective(**settings: Any) -> Decorator:
+    lines = "".join(f"\n{name}: {meaning}." for name, meaning in _OBJECTIVES.items())
+    help = f"What to look for. Default: throughput.{lines}"
+    return _option(_COMMON, "--objective NAME", help, type=_one_of(*_OBJECTIVES), **settings)
+
+
+def _workload(heading: str, **settings: Any) -> Decorator:
+    help = "The kind of traffic: default, interactive, chat, documents, agents, coding, batch, or a file of your own."
+    return _option(heading, "--workload NAME|FILE", help, **settings)
+
+
+_OBJECTIVES = _objectives()
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
-service = click.option("--service", metavar="NAME|LINE", help="Which server, if the launch file has several.")
-var = click.option(
-    "--var", multiple=True, metavar="NAME=VALUE", help="A variable of the launch file; 1=... for its first argument."
-)
 study_folder = click.argument("study", type=click.Path(path_type=Path))
-
-server = _group(
-    click.option("--url", required=True, metavar="URL", help="As in http://127.0.0.1:8000."),
+service = _option(_LAUNCH, "--service NAME|LINE", "Which server, if the launch file has several.")
+var = _option(
+    _LAUNCH, "--var NAME=VALUE", "A variable of the launch file, or 1=... for its first argument.", multiple=True
+)
+server = _all(
+    click.option("--url", required=True, metavar="URL", help="The server, as in http://127.0.0.1:8000."),
     click.option("--api-key", envvar="VLLM_API_KEY", default="", metavar="KEY", help="Default: $VLLM_API_KEY."),
 )
 
-workload = _group(
-    click.option(
-        "--workload",
-        metavar="NAME|FILE",
-        help="default, interactive, chat, documents, agents, coding, batch, or your own.",
-    ),
-    click.option("--prompt-tokens", metavar="N|MIN-MAX", help="Length of each prompt."),
-    click.option("--output-tokens", metavar="N|MIN-MAX", help="Length of each answer."),
-    click.option("--turns", type=int, metavar="N", help="Turns of each conversation, which then grows."),
-    click.option("--turn-tokens", metavar="N|MIN-MAX", help="New tokens in each later turn."),
-    click.option("--shared-prefix", metavar="N", help="Tokens with which all prompts begin."),
-    click.option(
-        "--concurrency", type=int, metavar="N", help="Requests in flight. Default: your max-num-seqs, else 64."
-    ),
-    click.option("--requests", type=int, metavar="N", help="Requests in one measurement."),
-    click.option("--rate", type=float, metavar="N", help="Requests a second, arriving at random."),
+_traffic = _all(
+    _option(_TRAFFIC, "--prompt-tokens N|MIN-MAX", "The length of each prompt, as in 2000 or 4K-32K."),
+    _option(_TRAFFIC, "--output-tokens N|MIN-MAX", "The length of each answer."),
+    _option(_TRAFFIC, "--concurrency N", "Requests in flight. Default: your max-num-seqs, else 64.", type=int),
+    _option(_TRAFFIC, "--rate N", "Requests a second, arriving at random.", type=float),
+    _option(_TRAFFIC, "--requests N", "Requests in one measurement.", type=int),
+    _option(_TRAFFIC, "--turns N", "Turns of each conversation, which grows with every turn.", type=int),
+    _option(_TRAFFIC, "--turn-tokens N|MIN-MAX", "New tokens in each later turn."),
+    _option(_TRAFFIC, "--shared-prefix N", "Tokens with which all prompts begin."),
 )
+workload = _all(_workload(_TRAFFIC), _traffic)
 
-limits = _group(
-    click.option("--slo", multiple=True, metavar="LIMIT", help="A latency limit, as in 'ttft_p95<=2s'. Repeatable."),
-    click.option(
-        "--capacity",
-        type=click.Choice(["users", "rate"], case_sensitive=False),
-        help="Find the most users, or requests a second, within the limits.",
-    ),
-)
 
-_safety = _group(
-    click.option(
-        "--max-kl", type=float, metavar="NATS", help="How far answers may diverge from the baseline's. Default: 0.05."
-    ),
-    click.option("--soak", metavar="TIME", help="Mixed traffic that a launch must survive. Default: a short one."),
-)
-_patience = click.option("--patience", metavar="TIME", help="How long a server may show no progress. Default: 5m.")
-_gpu = click.option("--gpu", metavar="LIST", help="0 or 0,1 as in nvidia-smi, UUIDs, all, or none for the CPU.")
-_objective = click.option(
-    "--objective", type=click.Choice(_OBJECTIVES, case_sensitive=False), help="Default: throughput."
-)
+def limits(heading: str = _LIMITS) -> Decorator:
+    return _all(
+        _option(heading, "--slo LIMIT", "A limit on latency, as in 'ttft_p95<=2s'. Repeatable.", multiple=True),
+        _option(
+            heading,
+            "--capacity users|rate",
+            "Find the most users, or requests a second, within the limits.",
+            type=_one_of("users", "rate"),
+        ),
+    )
 
-allowance = _group(
-    click.option(
-        "--budget", metavar="TIME", help="For the whole study, as in 45m or 8h. Default: 1h, or 10m on a CPU."
+
+_safety = _all(
+    _option(
+        _LIMITS,
+        "--max-kl NATS",
+        "How far its answers may diverge from those of your launch, as a KL divergence. Default: 0.05.",
+        type=float,
     ),
-    click.option("--trials", type=int, metavar="N", help="The most trials, the baseline among them."),
+    _option(_LIMITS, "--soak TIME", "How long it must survive mixed traffic. Default: each kind of traffic once."),
+)
+_gpu = _option(_COMMON, "--gpu LIST", "0 or 0,1 as in nvidia-smi, UUIDs, all, or none for the CPU.")
+_patience = _option(_RUNNING, "--patience TIME", "How long a server may show no progress. Default: 5m.")
+_seed = _option(_RUNNING, "--seed N", "The seed of the search and the prompts.", type=int)
+_trials = _option(_RUNNING, "--trials N", "The most settings to try, your own launch among them.", type=int)
+_where = _all(
+    _option(
+        _RUNNING,
+        "--wait [TIME]",
+        "Start once the GPU is free, and wait at most so long for that.",
+        is_flag=False,
+        flag_value="forever",
+    ),
     _patience,
-    _gpu,
-    click.option("--ray-address", metavar="ADDRESS", help="Run on an existing Ray cluster."),
+    _option(_RUNNING, "--ray-address ADDRESS", "Run on an existing Ray cluster."),
 )
 
-comparison = _group(
-    click.option("--tolerance", metavar="PERCENT", help="How much worse B may be. Default: 3%."),
-    click.option("--budget", metavar="TIME", help="For all boots together. Default: 1h, or 10m on a CPU."),
-    click.option("--vllm", multiple=True, metavar="COMMAND", help="The vLLM to run; given twice, A's and B's."),
-    click.option("--image", multiple=True, metavar="IMAGE", help="The same for a docker or podman image."),
-    click.option("--service", multiple=True, metavar="NAME|LINE", help="The same for a server of a launch file."),
-    var,
-    _objective,
-    _safety,
-    limits,
-    workload,
+allowance = _all(
+    _option(_COMMON, "--budget TIME", "The new total time, which includes what the study has spent."),
     _gpu,
+    _trials,
+    _where,
+)
+
+comparison = _all(
+    _option(_COMMON, "--tolerance PERCENT", "How much worse B may be. Default: 3%."),
+    _option(_COMMON, "--budget TIME", "The time for all boots together. Default: 1h, or 10m on a CPU."),
+    _objective(),
+    _workload(_COMMON),
+    _gpu,
+    _option(_COMMON, "--out DIR", "Where the boots are kept. Default: studies/compare-HASH.", type=click.Path()),
+    _option(_LAUNCH, "--vllm COMMAND", "The vLLM to run. Given twice, it is A's and then B's.", multiple=True),
+    _option(_LAUNCH, "--image IMAGE", "The same for a docker or podman image.", multiple=True),
+    _option(_LAUNCH, "--service NAME|LINE", "The same for a server of a launch file.", multiple=True),
+    var,
+    _traffic,
+    limits(),
+    _safety,
     _patience,
-    click.option("--seed", type=int, metavar="N", help="For the prompts."),
-    click.option("--out", type=click.Path(), help="Where the boots are kept. Default: studies/compare-HASH."),
-)
-
-study = _group(
-    click.argument("model", required=False),
-    _objective,
-    click.option(
-        "--from", "from_file", type=click.Path(), help="Your launch: a script, compose file, unit or manifest."
-    ),
-    service,
-    var,
-    click.option("--config", type=click.Path(path_type=Path), help="These options as YAML. Default: ./autotune.yaml."),
-    click.option("--after", type=click.Path(), metavar="STUDY", help="Start from what an earlier study learned."),
-    click.option("--space", metavar="NAME|FILE", help="What to search: default, speculative, or a file."),
-    click.option("--tune", multiple=True, metavar="FLAG=A,B,C", help="Search these knobs alone. Repeatable."),
-    click.option("--pin", multiple=True, metavar="FLAG", help="Keep this knob as given. Repeatable."),
-    click.option("--draft", multiple=True, metavar="MODEL", help="A drafter to try for speculation. Repeatable."),
-    _switch("--lossless", "Try nothing that lowers precision."),
-    _switch("--text-only", "Allow dropping a multimodal model's encoder."),
-    click.option("--min-context", metavar="N", help="Context to keep. Default: the baseline's."),
-    click.option(
-        "--min-speed", type=float, metavar="SHARE", help="For context: single-stream speed to keep. Default: 0.5."
-    ),
-    click.option("--headroom", metavar="SIZE", help="GPU memory to leave free. Default: the baseline's, up to 1GiB."),
-    _safety,
-    limits,
-    _switch("--per-gpu", "Rank by throughput per GPU."),
-    workload,
-    allowance,
-    click.option(
-        "--sampler",
-        type=click.Choice(["guided", "tpe", "random", "grid"], case_sensitive=False),
-        help="Who proposes the trials. Default: guided.",
-    ),
-    click.option("--seed", type=int, metavar="N", help="For the search and the prompts."),
-    _switch("--boot-each", "Give every trial a plain boot of its own."),
-    click.option("--vllm", metavar="COMMAND", help="The vLLM to run. Default: vllm on PATH."),
-    click.option("--image", metavar="IMAGE", help="Run vLLM in this docker or podman image."),
-    click.option("--out", type=click.Path(), help="The study's folder. Default: studies/NAME."),
+    _seed,
 )
 
 
-class OnceEach(click.Command):
-    """Click would keep the last of two values in silence."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        mentions = self.make_parser(ctx).parse_args(list(args))[2]
-        for option in dict.fromkeys(mentions):
-            takes_one = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
-            if takes_one and mentions.count(option) > 1 and not ctx.resilient_parsing:
-                if advice := _CANNOT_BE_COMBINED.get(name := option.opts[-1]):
-                    raise click.UsageError(f"{name} is given twice. {advice}", ctx)
-                click.echo(f"Warning: {name} is given twice, and the last one counts.", err=True)
-        return super().parse_args(ctx, args)
-
-
-class WithVllmFlags(OnceEach):
-    """Whatever follows `--` is vLLM's, and arrives as `args`."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        split = args.index("--") if "--" in args else len(args)
-        try:
-            rest = super().parse_args(ctx, args[:split])
-        except click.NoSuchOption as error:
-            raise click.UsageError(f"{error.format_message()} vLLM's own flags go after --.", ctx) from None
-        ctx.params["args"] = tuple(args[split + 1 :])
-        return rest
-
-    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return [*super().collect_usage_pieces(ctx), "[-- VLLM FLAGS]"]
+def study(is_sweep: bool = False) -> Decorator:
+    """The options of `run`. A sweep takes several models, and several values of some options."""
+    budget = "for all studies. Default: 8h, or 10m each" if is_sweep else "as in 45m or 8h. Default: 1h, or 10m"
+    after = _option(_SPACE, "--after STUDY", "Start from what an earlier study learned.", type=click.Path())
+    return _all(
+        click.argument("model", required=False, nargs=-1 if is_sweep else 1),
+        _option(
+            _COMMON,
+            "--from FILE",
+            "Your launch: a script, a compose file, a systemd unit or a manifest. It is read, and never run.",
+            "from_file",
+            type=click.Path(),
+            multiple=is_sweep,
+        ),
+        _objective(multiple=is_sweep),
+        _workload(_COMMON, multiple=is_sweep),
+        _option(_COMMON, "--budget TIME", f"The total time, {budget} on a CPU."),
+        _gpu,
+        _option(_COMMON, "--out DIR", "The folder for the results. Default: one in studies/.", type=click.Path()),
+        _option(_LAUNCH, "--vllm COMMAND", "The vLLM to run. Default: your launch's, else vllm.", multiple=is_sweep),
+        _option(_LAUNCH, "--image IMAGE", "Run vLLM in this docker or podman image.", multiple=is_sweep),
+        service,
+        var,
+        _traffic,
+        limits(),
+        _option(_LIMITS, "--lossless", "Try nothing that lowers precision."),
+        _option(_LIMITS, "--min-context N", "The context to keep. Default: that of your launch."),
+        _option(
+            _LIMITS,
+            "--min-speed SHARE",
+            "With --objective context, the share of a single request's speed to keep. Default: 0.5.",
+            type=float,
+        ),
+        _option(_LIMITS, "--headroom SIZE", "GPU memory to leave free. Default: as your launch does, up to 1GiB."),
+        _safety,
+        _option(_SPACE, "--tune FLAG=A,B,C", "Search these flags alone. Repeatable.", multiple=True),
+        _option(_SPACE, "--pin FLAG", "Keep this flag as your launch has it. Repeatable.", multiple=True),
+        _option(_SPACE, "--space NAME|FILE", "The flags and values to search: default, speculative, or a file."),
+        _option(_SPACE, "--draft MODEL", "A draft model to try for speculative decoding. Repeatable.", multiple=True),
+        _option(_SPACE, "--text-only", "Allow dropping a multimodal model's encoder."),
+        _option(_SPACE, "--per-gpu", "Rank by throughput for each GPU, and try replicas."),
+        *[after] * (not is_sweep),
+        _option(
+            _RUNNING,
+            "--config FILE",
+            "These options as YAML. Default: ./autotune.yaml.",
+            type=click.Path(path_type=Path),
+        ),
+        _trials,
+        _where,
+        _option(
+            _RUNNING,
+            "--sampler NAME",
+            "What proposes the settings: guided (the default), tpe, random or grid.",
+            type=_one_of("guided", "tpe", "random", "grid"),
+        ),
+        _option(_RUNNING, "--boot-each", "Boot vLLM anew for every setting, with no shortcut."),
+        _seed,
+    )
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

@@ -6,14 +6,11 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TextIO
 
 import click
 
-if TYPE_CHECKING:
-    from autotune.report.summary import Summary
-
-_LONGEST_AMONG_NUMBERS = 32
+_LONGEST_AMONG_NUMBERS, _LEAST_ROOM = 24, 16
 
 
 def inert(text: str) -> str:
@@ -22,11 +19,22 @@ def inert(text: str) -> str:
 
 
 def say(text: str = "", bold: bool = False) -> None:
-    click.secho(inert(text), bold=bold or None)
+    click.secho(wrapped(text), bold=bold or None)
 
 
 def warn(text: str) -> None:
-    click.echo(inert(text), file=sys.stderr)
+    click.echo(wrapped(text, sys.stderr), file=sys.stderr)
+
+
+def wrapped(text: str, stream: TextIO | None = None, indent: int = 0) -> str:
+    """The text wrapped at spaces to the terminal's width, since the terminal itself would break words.
+
+    A line that starts with a space, such as a command or a line of a diff, stays whole, so that it can be copied.
+    """
+    if not (stream or sys.stdout).isatty():
+        return inert(text)
+    lines = inert(text).split("\n")
+    return "\n".join(line if line[:1] in " +-" else _filled(line, _width(), indent) for line in lines)
 
 
 def print_json(data: Any) -> None:
@@ -34,51 +42,42 @@ def print_json(data: Any) -> None:
 
 
 def print_table(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> None:
-    """Print a table. Columns in `right` are right-aligned, and a long value there, such as JSON, becomes a footnote."""
+    for line in table_lines(rows, right):
+        click.echo(line)
+
+
+def table_lines(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
+    """A table whose columns in `right` are right-aligned. A long value there, such as JSON, becomes a footnote.
+
+    In a terminal the last column wraps. Where it has too little room for that, it goes on a line of its own.
+    """
     notes: dict[str, str] = {}
 
     def fitted(column: int, cell: str) -> str:
         too_long = column in right and len(cell) > _LONGEST_AMONG_NUMBERS
         return notes.setdefault(cell, f"[{len(notes) + 1}]") if too_long else cell
 
-    rows = [[fitted(column, cell) for column, cell in enumerate(row)] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows = [[fitted(column, inert(cell)) for column, cell in enumerate(row)] for row in rows]
+    widths, lines = [max(map(len, column)) for column in zip(*rows, strict=True)], []
     for row in rows:
-        cells = (cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row))
-        say("  " + "  ".join(cells).rstrip())
-    for cell, mark in notes.items():
-        say(f"  {mark} {cell}")
+        *cells, last = (cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row))
+        lines += _hanging("  " + "".join(f"{cell}  " for cell in cells), last.rstrip())
+    return lines + [line for cell, mark in notes.items() for line in _hanging(f"  {mark} ", cell)]
 
 
-def print_summary(summary: "Summary") -> None:
-    say()
-    say(_wrapped(summary.headline), bold=True)
-    if summary.verdict:
-        say(_wrapped(summary.verdict))
-    if summary.table:
-        say()
-        print_table(summary.table, right=(1, 2))
-    for table, right in ((summary.kernels, (1,)), (summary.time, (1, 2))):
-        if table:
-            say()
-            print_table(table, right)
-    say()
-    for remark in summary.remarks:
-        say(_wrapped(remark))
-    if summary.untried:
-        say("Not tried:")
-    for line in summary.untried:
-        say(_wrapped(f"  {line}"))
-    for warning in summary.warnings:
-        say(_wrapped(f"Warning: {warning}"))
-    for purpose, command in summary.commands:
-        say()
-        # On a line of its own and unbroken, to be copied.
-        say(f"{purpose}:\n  {command}", bold=True)
+def _hanging(start: str, text: str) -> list[str]:
+    room = _width() - len(start)
+    if len(text) <= room or not sys.stdout.isatty():
+        return [(start + text).rstrip()]
+    if room < max([_LEAST_ROOM, *map(len, text.split())]):
+        return "\n".join(filter(None, (_filled(part, _width(), 4) for part in (start, f"    {text}")))).split("\n")
+    first, *more = _filled(text, room).split("\n")
+    return [start + first, *(" " * len(start) + line for line in more)]
 
 
-def _wrapped(text: str) -> str:
-    """The text wrapped at spaces to the terminal's width, since the terminal itself would break words."""
-    if not sys.stdout.isatty():
-        return text
-    return textwrap.fill(text, shutil.get_terminal_size().columns, break_long_words=False, break_on_hyphens=False)
+def _filled(text: str, width: int, indent: int = 0) -> str:
+    return textwrap.fill(text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False)
+
+
+def _width() -> int:
+    return shutil.get_terminal_size().columns

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import click
 
-from autotune.cli.screen import print_json, print_summary, print_table, say, warn
+from autotune.cli.screen import print_json, print_table, say, warn
+from autotune.cli.summary_view import print_in_full, print_overview
 from autotune.errors import InputError
 from autotune.launch.backups import backups_of, keep_backup
 from autotune.launch.rewrite import as_read
@@ -23,6 +24,9 @@ from autotune.search.space import describe_settings
 from autotune.study.storage.database import DATABASE
 from autotune.study.storage.folder import belongs_to_study
 from autotune.study.storage.store import Store
+from autotune.sweep.overview import Overview
+from autotune.sweep.page import render_overview
+from autotune.sweep.record import RECORD, check_is_no_sweep, is_folder_of_studies
 from autotune.writing import check_output, write_output
 
 _TRIALS_SHOWN = 40
@@ -31,11 +35,13 @@ _TRIALS_SHOWN = 40
 def show_study(path: Path, as_json: bool, as_csv: bool) -> None:
     if as_json and as_csv:
         raise InputError("--json and --csv are two forms of one answer. Give one.")
+    if is_folder_of_studies(path):
+        return _show_folder(Overview(path), as_json, as_csv)
     result, folder = _open(path)
     if as_json:
         return print_json(tables.as_json(result, folder))
     if as_csv:
-        return click.echo(tables.as_csv(result), nl=False)
+        return click.echo(tables.as_csv(tables.as_frame(result)), nl=False)
     trials = result.history.trials
     shown = [
         t for t in trials if t.number in result.confirmed or t.number >= len(trials) - _TRIALS_SHOWN or not t.number
@@ -43,10 +49,11 @@ def show_study(path: Path, as_json: bool, as_csv: bool) -> None:
     print_table([("trial", "score", "status", "changes"), *(_trial_row(result, t) for t in shown)], right=(0, 1))
     if len(shown) < len(trials):
         say(f"  {len(trials) - len(shown)} earlier trials are not shown; --csv has them all.")
-    return print_summary(summarize(result, folder))
+    return print_in_full(summarize(result, folder))
 
 
 def export_trial(path: Path, form: str, number: int | None, output: Path | None, force: bool) -> None:
+    check_is_no_sweep(path, "Run the command that `autotune show` gives for it")
     result, folder = _open(path)
     trial, source = chosen_trial(result, number), result.state.definition.source
     if output:
@@ -66,10 +73,23 @@ def export_trial(path: Path, form: str, number: int | None, output: Path | None,
 
 
 def write_report(path: Path, output: Path | None) -> None:
-    result, folder = _open(path)
-    _check_output(output := output or folder / "report.html", folder, result.state.definition.source)
-    write_output(output, render_page(result, folder))
+    if is_folder_of_studies(path):
+        folder, source, page = path, "", render_overview(Overview(path))
+    else:
+        result, folder = _open(path)
+        source, page = result.state.definition.source, render_page(result, folder)
+    _check_output(output := output or folder / "report.html", folder, source)
+    write_output(output, page)
     say(f"Wrote {output}")
+
+
+def _show_folder(overview: Overview, as_json: bool, as_csv: bool) -> None:
+    if as_json:
+        print_json(overview.as_json())
+    elif as_csv:
+        click.echo(tables.as_csv(overview.as_frame()), nl=False)
+    else:
+        print_overview(overview)
 
 
 def _as_source(result: Result, trial: Trial, restores: bool) -> tuple[str, list[str], bool]:
@@ -96,7 +116,7 @@ def _open(path: Path) -> tuple[Result, Path]:
 
 
 def _check_output(output: Path, folder: Path, source: str) -> None:
-    if belongs_to_study(output) or _is_same(output, folder / DATABASE):
+    if belongs_to_study(output) or any(_is_same(output, folder / own) for own in (DATABASE, RECORD)):
         raise InputError(f"-o {output} is one of a study's own files. Choose another name.")
     if _is_same(output, source):
         raise InputError(f"-o {output} is your own launch file. Choose another name, or give `export` --force.")

@@ -1,6 +1,7 @@
 """From the options of `compare` to two sides with one objective, one workload and the same GPUs."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,6 +112,11 @@ def _options_by_side(options: dict[str, Any], sides: int) -> list[dict[str, Any]
 
 
 def _read(source: str, options: dict[str, Any]) -> _Named:
+    if re.match(r"https?://", source, re.IGNORECASE):
+        raise InputError(
+            f"{source} is a running server, and compare boots both launches itself. Write its launch to a file with "
+            f"`autotune import --running -o FILE`, or measure it as it is: autotune bench --url {source}"
+        )
     path = Path(source).expanduser()
     if path.name != DATABASE and not path.is_dir() and (path.exists() or not ("studies" / path).is_dir()):
         definition, secrets, notices = with_environment(define(build_spec(options | {"from_file": str(path)})))

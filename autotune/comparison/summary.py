@@ -14,7 +14,7 @@ from autotune.report.doubts import measurement_doubts, workload_doubts
 from autotune.report.result import Result
 from autotune.report.safety_text import quality_json, quality_text, soak_json, soak_text
 from autotune.report.setup import workload_text
-from autotune.report.summary import Row, Summary, figure_rows
+from autotune.report.summary import Row, Summary, Table, figure_rows
 from autotune.search.space import shown_value
 from autotune.study.decisions.budget import rounded_up
 from autotune.study.storage.folder import log_path
@@ -32,7 +32,8 @@ def summarize_comparison(pair: Pair, verdict: Verdict) -> Summary:
     table = [heading, *((name, *map(shown_value, values)) for name, values in differences(pair).items())]
     if len(table) == 1:
         table.append(("Nothing differs in the launches", "", ""))
-    summary = Summary(_sentence(pair, verdict), _basis(pair, verdict), [*table, *_measured_rows(pair)])
+    summary = Summary(_sentence(pair, verdict), _basis(pair, verdict))
+    summary.tables = [Table("", [*table, *_measured_rows(pair)], (1, 2))]
     summary.remarks = [f"A is {a.source}, and B is {b.source}."] * (not a.stored)
     summary.remarks += filter(None, [*map(_why_failed, pair.to_boot), _answers(pair), *map(_soaked, pair.to_boot)])
     if b.boots:

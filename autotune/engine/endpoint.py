@@ -63,7 +63,7 @@ class Endpoint:
         """A request that gets no byte for `patience` seconds fails."""
         self.url = url.rstrip("/").removesuffix("/v1")
         self.api_key, self._patience = api_key, patience
-        self.last_answer = 0.0
+        self.last_answer, self.answers = 0.0, 0
         self._tokenized: dict[tuple[str, bool], list[int]] = {}
         # HTTP_PROXY would apply to loopback too.
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -137,6 +137,7 @@ class Endpoint:
     def _send(self, path: str, body: dict[str, Any] | None, timeout: float) -> str:
         with self._opened(path, body, timeout) as reply:
             text, self.last_answer = str(reply.read().decode(errors="replace")), time.monotonic()
+            self.answers += body is not None
             return text
 
     @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """One vLLM server, from its start to the end of its last process."""
 
 import contextlib
+import io
 import os
+import re
 import shutil
 import signal
 import socket
@@ -65,6 +67,7 @@ class Server:
         self.limits = LiveLimits(self.control, self.endpoint)
         self._hooks = hooks
         self._ready_at: int | None = None
+        self._followed = 0
         of_shell = {name: v for name, v in os.environ.items() if is_secret(name, v) or _is_unstored(name, v)}
         self._hidden = of_shell | secrets | {API_KEY: self.endpoint.api_key}
 
@@ -118,6 +121,22 @@ class Server:
         with contextlib.suppress(FileNotFoundError):
             return redact((self._folder / "log").read_text(errors="replace"), self._hidden)
         return ""
+
+    def new_lines(self) -> str:
+        """The whole lines that the log has gained since this was last asked."""
+        with contextlib.suppress(FileNotFoundError), (self._folder / "log").open("rb") as log:
+            log.seek(self._followed)
+            lines = b"".join(log.read().rpartition(b"\n")[:2])
+            self._followed += len(lines)
+            return redact(io.TextIOWrapper(io.BytesIO(lines), errors="replace").read(), self._hidden)
+        return ""
+
+    def boot_progress(self) -> str:
+        """The phase of the boot, with the percentage of the progress bar that vLLM is drawing. Empty once it serves."""
+        if self._ready_at is not None:
+            return ""
+        bar = re.search(r"(\d+%)(?: Completed )?\|[^\n]*\s*\Z", (log := self.log())[-1000:])
+        return read_log(log).phase + (f" {bar[1]}" if bar else "")
 
     def kernels_built(self) -> int:
         """How many kernels Triton has found in no cache. Only a server that was forked counts them."""

@@ -13,7 +13,7 @@ from typing import Any, cast
 from autotune.engine.deployment import Deployment
 from autotune.engine.install import Install
 from autotune.engine.questions import Values
-from autotune.errors import InputError
+from autotune.errors import BusyError, InputError
 from autotune.execution import ray_start
 from autotune.execution.pool import Pool, Slot
 from autotune.execution.probe import Probed
@@ -77,7 +77,7 @@ class Cluster:
 
         total, free = (int(ask().get("GPU", 0)) for ask in (ray.cluster_resources, ray.available_resources))
         if total and not free and not on_cpu:
-            raise InputError(f"--ray-address {address}: other jobs hold all {total} GPUs. Try again when one is free.")
+            raise BusyError(f"--ray-address {address}: other jobs hold all {total} GPUs. Add --wait to wait for one.")
         return cls(0 if on_cpu else free)
 
     def gpus(self) -> list[Gpu]:

@@ -20,6 +20,7 @@ from autotune.execution.slices import profile_slices
 from autotune.execution.worker import (
     Booted,
     BootOrder,
+    Glimpse,
     Load,
     OutOfTimeError,
     SliceOutcome,
@@ -53,6 +54,7 @@ class LocalWorker:
         self._client = LoadClient()
         self._launchers = Launchers(install.python)
         self._build: FlashInferBuild | None = None
+        self._build_order: BuildOrder | None = None
         self._server: Server | None = None
         self._gpus: Sequence[Gpu] = ()
         self._free_before: int | None = None
@@ -60,6 +62,13 @@ class LocalWorker:
         self._shares_gpus = False
         self._deadline = float("inf")
         self._cancelled = threading.Event()
+
+    def use(self, install: Install, secrets: dict[str, str]) -> None:
+        self._cancelled.clear()
+        if install != self._install:
+            self._launchers.close()
+            self._launchers = Launchers(install.python)
+        self._install, self._secrets = install, secrets
 
     def boot(self, order: BootOrder) -> Booted:
         self._client.prepare(order.replicas)  # It imports while the server boots.
@@ -133,7 +142,12 @@ class LocalWorker:
 
     def build_flashinfer(self, order: BuildOrder) -> BuildState:
         try:
-            self._build = self._build or FlashInferBuild(order, self._install.python)
+            if self._build and self._build_order != order:
+                if self._build.state().state == "running":
+                    return BuildState(state="running")  # Another study of the sweep came first.
+                self._build.close()
+                self._build = None
+            self._build, self._build_order = self._build or FlashInferBuild(order, self._install.python), order
         except OSError as error:
             return BuildState(state="failed", evidence=str(error))
         return self._build.state()
@@ -164,9 +178,10 @@ class LocalWorker:
             self._await_memory()
         return stopped
 
-    def phase(self) -> str:
-        server = self._server
-        return server.reading().phase if server else ""
+    def glimpse(self) -> Glimpse:
+        if (server := self._server) is None:
+            return Glimpse()
+        return Glimpse(phase=server.boot_progress(), answers=server.endpoint.answers, log=server.new_lines())
 
     def cancel(self) -> None:
         self._cancelled.set()

@@ -25,6 +25,8 @@ class Slot:
     busy: bool = False
     faults: int = 0
     """The number of its latest consecutive boots that met a fault of the machine."""
+    crowd: Callable[[], int] = lambda: 0
+    """In a sweep, a function that counts the other GPUs of its host that are at work."""
 
     def __str__(self) -> str:
         return (f"GPU {self.gpu.index}" if self.gpu else "CPU") + (

@@ -14,7 +14,7 @@ from autotune.engine.questions import UnansweredError, Values, questioned
 from autotune.errors import InputError
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
-from autotune.hardware.model_files import read_checkpoint
+from autotune.hardware.model_files import HubFiles, read_checkpoint
 from autotune.launch.launch import Launch
 from autotune.launch.paths import with_mounts
 
@@ -65,12 +65,28 @@ def _refuse_pooling(launch: Launch, checkpoint: Checkpoint) -> None:
         )
 
 
+def hub_files(launch: Launch, secrets: dict[str, str]) -> HubFiles | None:
+    """The launch's model on the Hub. None if its vLLM would not find what is downloaded here."""
+    env = _hub_variables(launch, secrets)
+    if launch.args.get("download-dir") or (launch.container and "HF_HOME" not in env):
+        return None
+    return HubFiles.of(launch.model, launch.args.get("revision"), env)
+
+
+def _hub_variables(launch: Launch, secrets: dict[str, str]) -> dict[str, str]:
+    """The launch's variables for the Hub, with a container's cache by its path on the host."""
+    env = launch.env | secrets
+    if (inside := launch.container) is None:
+        return env
+    home = inside.host_path(env.get("HF_HOME", "/root/.cache/huggingface"))
+    env = {name: value for name, value in env.items() if name in ("HF_TOKEN", "HF_HUB_OFFLINE")}
+    return env | ({"HF_HOME": home} if home and os.access(home, os.W_OK) else {})
+
+
 def _checkpoint(launch: Launch, secrets: dict[str, str]) -> Checkpoint:
-    model, env = launch.args.get("hf-config-path") or launch.model, launch.env | secrets
+    model, env = launch.args.get("hf-config-path") or launch.model, _hub_variables(launch, secrets)
     if inside := launch.container:
-        home = inside.host_path(env.get("HF_HOME", "/root/.cache/huggingface"))
-        env = {name: value for name, value in env.items() if name in ("HF_TOKEN", "HF_HUB_OFFLINE")}
-        env |= {"HF_HOME": home} if home and os.access(home, os.W_OK) else {}
+        home = inside.host_path(launch.env.get("HF_HOME", "/root/.cache/huggingface"))
         on_host = inside.host_path(model) if model.startswith("/") else None
         if (model.startswith("/") and not on_host) or ("HF_HUB_OFFLINE" in env and not (home or on_host)):
             # In the image or a named volume, which only the container can read.

@@ -10,9 +10,11 @@ import ray
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.flashinfer_build import BuildOrder, BuildState
 from autotune.engine.gpu_time import GpuSeconds
+from autotune.engine.install import Install
 from autotune.execution.worker import (
     Booted,
     BootOrder,
+    Glimpse,
     Load,
     OutOfTimeError,
     SliceOutcome,
@@ -33,9 +35,20 @@ class RayWorker:
     def __init__(self, actor: Any, replace: Callable[[], Any]) -> None:
         self._actor, self._replace = actor, replace
         self._cancelled = threading.Event()
+        self._study: tuple[Install, dict[str, str]] | None = None
+
+    def use(self, install: Install, secrets: dict[str, str]) -> None:
+        self._cancelled.clear()
+        self._study = install, secrets
+
+    def _ready(self) -> None:
+        """Replace an actor that was lost, and tell it which study it serves."""
+        self._actor = self._actor or self._replace()
+        if self._study:
+            self._call("use", *self._study)
 
     def boot(self, order: BootOrder) -> Booted:
-        self._actor = self._actor or self._replace()
+        self._ready()
         return cast(Booted, self._call("boot", order))
 
     def measure(self, load: Load) -> Measurement:
@@ -45,7 +58,7 @@ class RayWorker:
         return cast(GpuSeconds, self._call("profile", load))
 
     def survey(self, order: SurveyOrder) -> list[SliceOutcome]:
-        self._actor = self._actor or self._replace()
+        self._ready()
         return cast(list[SliceOutcome], self._call("survey", order))
 
     def build_flashinfer(self, order: BuildOrder) -> BuildState:
@@ -69,10 +82,11 @@ class RayWorker:
             return cast(Stopped, self._call("stop")) if self._actor else Stopped()
         return Stopped()
 
-    def phase(self) -> str:
+    def glimpse(self) -> Glimpse:
         with contextlib.suppress(ray.exceptions.RayError):
-            return str(ray.get(actor.call.remote("phase"), timeout=0.5)) if (actor := self._actor) else ""
-        return ""
+            if actor := self._actor:
+                return cast(Glimpse, ray.get(actor.call.remote("glimpse"), timeout=5))
+        return Glimpse()
 
     def cancel(self) -> None:
         self._cancelled.set()

@@ -9,6 +9,7 @@ from autotune.engine.causes import Failure
 from autotune.engine.facts import Facts
 from autotune.engine.flashinfer_build import BuildOrder, BuildState
 from autotune.engine.gpu_time import GpuSeconds
+from autotune.engine.install import Install
 from autotune.engine.live_limits import Limits
 from autotune.hardware.gpus import Gpu
 from autotune.launch.launch import Launch
@@ -79,6 +80,17 @@ class Stopped(Record):
     facts: Facts = Facts()
 
 
+class Glimpse(Record):
+    """What a server that is in use has to show."""
+
+    phase: str = ""
+    """How far its boot has come."""
+    answers: int = 0
+    """The number of requests that it has answered, apart from those of loads."""
+    log: str = ""
+    """The lines that it has logged since the last glimpse."""
+
+
 class TrialFailedError(Exception):
     """Carries a failure from the worker to the trial that records it."""
 
@@ -93,6 +105,9 @@ class OutOfTimeError(Exception):
 
 class Worker(Protocol):
     """A runner of one server at a time. Every method but `stop` may raise TrialFailedError or OutOfTimeError."""
+
+    def use(self, install: Install, secrets: dict[str, str]) -> None:
+        """Serve another study from now on."""
 
     def boot(self, order: BootOrder) -> Booted: ...
 
@@ -115,8 +130,8 @@ class Worker(Protocol):
 
     def stop(self) -> Stopped: ...
 
-    def phase(self) -> str:
-        """The phase of the boot in progress. This and `cancel` may be called from another thread."""
+    def glimpse(self) -> Glimpse:
+        """Look at the server. This and `cancel` may be called from another thread."""
 
     def cancel(self) -> None: ...
 

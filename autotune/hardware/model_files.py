@@ -4,8 +4,10 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from autotune.errors import InputError
 from autotune.files import read_text
@@ -16,6 +18,10 @@ _CONFIG_LIMIT = 64 * 2**20
 _CONFIG_FILES = ("config.json", "params.json")
 """The second is Mistral's own layout."""
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".gguf")
+_TO_SERVE: dict[str, Any] = {
+    "allow_patterns": ["*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktoken"],
+    "ignore_patterns": ["*/*"],
+}
 _BLOCKS, _BLOCK_BYTES = 64, 2**14
 
 
@@ -27,7 +33,7 @@ def read_checkpoint(model: str, revision: str | None, env: Mapping[str, str], ov
     if on_hub := not os.path.isdir(path):
         if model.startswith(("/", ".", "~")):
             raise InputError(f"The model folder {model} does not exist. Check the path.")
-        path = _fetch_config(model, revision, env).parent
+        path = HubFiles.of(model, revision, env).config_folder()
     file = next((path / name for name in _CONFIG_FILES if (path / name).exists()), path / _CONFIG_FILES[0])
     config = overridden(_read_json(file), overrides)
     if file.name == "params.json" and config.get("quantization"):
@@ -84,28 +90,73 @@ def _sampled_weights(path: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _fetch_config(model: str, revision: str | None, env: Mapping[str, str], name: str = _CONFIG_FILES[0]) -> Path:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import errors, hf_hub_download
+@dataclass(frozen=True)
+class HubFiles:
+    """A model's files on the Hugging Face Hub, and the cache that holds them here."""
 
-    home = env.get("HF_HOME")
-    try:
-        return Path(
-            hf_hub_download(
-                model,
-                name,
-                revision=revision,
-                token=env.get("HF_TOKEN") or None,
-                cache_dir=env.get("HF_HUB_CACHE") or (f"{home}/hub" if home else None),
-                local_files_only=env.get("HF_HUB_OFFLINE") == "1",
-            )
-        )
-    except errors.GatedRepoError:
-        raise InputError(f"The model {model} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from None
-    except (OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
-        if isinstance(error, errors.EntryNotFoundError) and name != _CONFIG_FILES[-1]:
-            return _fetch_config(model, revision, env, _CONFIG_FILES[-1])
-        raise InputError(
-            f"The model {model} is not a folder here, and the Hugging Face Hub did not give its config.json. "
-            "Check the name and the connection; a private model needs HF_TOKEN."
-        ) from None
+    model: str
+    revision: str | None
+    token: str | None
+    cache_dir: str | None
+    offline: bool
+
+    @classmethod
+    def of(cls, model: str, revision: str | None, env: Mapping[str, str]) -> "HubFiles":
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        cache = env.get("HF_HUB_CACHE") or (f"{home}/hub" if (home := env.get("HF_HOME")) else None)
+        return cls(model, revision, env.get("HF_TOKEN") or None, cache, env.get("HF_HUB_OFFLINE") == "1")
+
+    @property
+    def nearest_folder(self) -> Path:
+        """The cache, or the nearest folder above it that exists."""
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        cache = Path(self.cache_dir or HF_HUB_CACHE).absolute()
+        return next(folder for folder in (cache, *cache.parents) if folder.exists())
+
+    def config_folder(self) -> Path:
+        from huggingface_hub import errors, hf_hub_download
+
+        with self._as_input_error("its config.json"):
+            with contextlib.suppress(errors.EntryNotFoundError):
+                return Path(hf_hub_download(self.model, _CONFIG_FILES[0], **self._options())).parent
+            return Path(hf_hub_download(self.model, _CONFIG_FILES[1], **self._options())).parent
+
+    def missing_bytes(self) -> int:
+        """The size of what `download` would fetch, or zero if the Hub does not say."""
+        from huggingface_hub import snapshot_download
+
+        with contextlib.suppress(InputError), self._as_input_error("its files"):
+            files = snapshot_download(self.model, dry_run=True, **self._options(), **_TO_SERVE)
+            return sum(file.file_size for file in files if file.will_download)
+        return 0
+
+    def download(self) -> None:
+        from huggingface_hub import snapshot_download
+
+        with self._as_input_error("its weights"):
+            snapshot_download(self.model, **self._options(), **_TO_SERVE)
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "revision": self.revision,
+            "token": self.token,
+            "cache_dir": self.cache_dir,
+            "local_files_only": self.offline,
+        }
+
+    @contextlib.contextmanager
+    def _as_input_error(self, what: str) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise InputError(
+                f"The model {self.model} is gated. Accept its terms on the Hub, and set HF_TOKEN."
+            ) from None
+        except (OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError, errors.DryRunError):
+            raise InputError(
+                f"The model {self.model} is not a folder here, and the Hugging Face Hub did not give {what}. "
+                "Check the name and the connection; a private model needs HF_TOKEN."
+            ) from None

@@ -87,6 +87,11 @@ def fit_context(workload: Workload, context: int, keep_lengths: bool = False) ->
     return _scaled(workload, scale, parts)
 
 
+def for_tokenizer(workload: Workload, ratio: float) -> Workload:
+    """The workload with as much text, for a tokenizer that needs `ratio` times the tokens. A file stays as it is."""
+    return workload if workload.rows or ratio == 1 else _scaled(workload, ratio, ("prompt", "output", "turn"))
+
+
 def work(workload: Workload) -> float:
     """The work of one request, in prompt tokens. A written token costs more, above all in a small batch."""
     read = workload.mean_read if workload.converses else workload.prompt_tokens.mean

@@ -21,11 +21,6 @@ def pareto_front(points: Iterable[Point], merits: Callable[[Point], tuple[float,
     return front
 
 
-def context_tradeoff(result: Result) -> list[Trial]:
-    measured = (trial for trial in result.history.trials if trial.score)
-    return pareto_front(measured, lambda trial: (trial.context or 0, result.figures(trial).single_stream or 0))
-
-
 def limits_grid(result: Result, best: Trial) -> dict[tuple[int, int], Trial]:
     """The trials that share the winner's other settings, by seqs and batched tokens."""
 

@@ -23,15 +23,16 @@ def speed_by_depth(result: Result, trial: Trial) -> list[AtDepth]:
     return [AtDepth(depth, m.ttft_ms.p50, m.stream_speed if m.tpot_ms.p50 else None) for depth, m in timed]
 
 
-def depth_table(result: Result, sides: list[Trial]) -> list[tuple[str, ...]]:
+def depth_table(result: Result, sides: dict[str, Trial]) -> list[tuple[str, ...]]:
     """A row for each depth, with the first token and the decoding speed of each launch. Empty if none was timed."""
-    timed = [{each.depth: each for each in speed_by_depth(result, trial)} for trial in sides]
+    timed = [{each.depth: each for each in speed_by_depth(result, trial)} for trial in sides.values()]
 
     def cell(at: AtDepth | None) -> str:
         speed = f", {format_figure(at.tokens_per_second)} tok/s" if at and at.tokens_per_second else ""
         return f"{format_figure(at.ttft_ms)} ms{speed}" if at else "-"
 
-    return [(f"{depth:,}", *(cell(side.get(depth)) for side in timed)) for depth in sorted(set().union(*timed))]
+    rows = [(f"{depth:,}", *(cell(side.get(depth)) for side in timed)) for depth in sorted(set().union(*timed))]
+    return [("prompt tokens", *sides), *rows] if rows else []
 
 
 def slow_at_depth(result: Result) -> str:

@@ -19,6 +19,7 @@ from autotune.search.history import Trial
 from autotune.search.space import describe_settings
 from autotune.study.setup.devices import on_cards
 
+FORMS = ("yaml", "shell", "docker", "compose", "source")
 NEEDS_BALANCER = "Each has a port of its own, so they need a load balancer in front, such as nginx or LiteLLM."
 
 

@@ -17,7 +17,6 @@ KERNELS_NOTE = (
     "Measured is the best whole boot with that kernel, whatever else it changed."
 )
 TIME_NOTE = "Shares of one profiled load, which is never scored. Sampling includes the output head."
-_LONGEST_REASON = 160
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def kernel_table(result: Result) -> list[tuple[str, ...]]:
         changed = {name: v for name, v in row.kernel.items() if v != result.deployment.value({}, name)}
         measured = "" if row.trial is None else _score(result, result.history.trials[row.trial])
         predicted = f"{row.predicted:.2f}x" if row.predicted else ""
-        return describe_settings(changed or row.kernel), predicted, measured or (row.refused or "")[:_LONGEST_REASON]
+        return describe_settings(changed or row.kernel), predicted, measured or (row.refused or "").split(":")[0]
 
     rows = list(map(cells, kernel_rows(result)))
     return [("kernel", "predicted", "measured"), *rows] if rows else []
@@ -98,7 +97,7 @@ def time_table(result: Result) -> list[tuple[str, ...]]:
     sides = {name: time_shares(profile) for name, profile in profiled_sides(result).items()}
     parts = [part for part in (*FAMILIES, "idle") if any(part in shares for shares in sides.values())]
     rows = [(part, *(f"{shares.get(part, 0):.0%}" for shares in sides.values())) for part in parts]
-    return [("where the time goes", *sides), *rows] if rows else []
+    return [("part of a step", *sides), *rows] if rows else []
 
 
 def host_limit_remark(result: Result) -> str:

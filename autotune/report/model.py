@@ -55,8 +55,17 @@ def model_rows(deployment: Deployment) -> list[tuple[str, str]]:
         and f"{weights / GIB:.1f} GiB" + (f", {weights / room:.0%} of the GPU memory" if room else ""),
         "KV cache": f"{facts['cache_bytes_per_token'] / 1024:,.4g} KiB for each token of a long request",
         "Kernels": "; ".join(f"{family} {', '.join(names)}" for family, names in facts["kernels"].items()),
+        "Warning": "the weights alone do not fit. " + _what_fits(deployment, weights)
+        if room and (weights or 0) > room
+        else "",
         "Refused": next(
             filter(None, (deployment.refusal(name, {}) for name in (*KERNEL_KNOBS, knobs.TENSOR_PARALLEL))), ""
         ),
     }
     return [(label, text) for label, text in rows.items() if text]
+
+
+def _what_fits(deployment: Deployment, weight_bytes: int) -> str:
+    if weight_bytes < sum(gpu.total_bytes for gpu in deployment.gpus):
+        return "The study will try more GPUs"
+    return "Take a smaller checkpoint, name more GPUs with --gpu, or add --cpu-offload-gb"

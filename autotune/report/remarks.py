@@ -1,4 +1,4 @@
-"""The sentences under a study's table: what each change brings, what failed, and what was left untried."""
+"""The sentences of a summary: what a launch costs, how it was checked, what failed, and what was left untried."""
 
 import math
 from pathlib import Path
@@ -7,47 +7,51 @@ from autotune.engine.advice import advise
 from autotune.engine.causes import Cause
 from autotune.engine.facts import Facts
 from autotune.engine.kernels import is_quantized_kv
-from autotune.report.analysis import context_tradeoff
+from autotune.engine.speculation import is_synthetic
 from autotune.report.export import NEEDS_BALANCER
 from autotune.report.kernels import host_limit_remark
 from autotune.report.result import Result
 from autotune.report.sacrifices import headroom_text, sacrifice_text
 from autotune.report.safety_text import quality_text, soak_text
 from autotune.report.setup import workload_text
-from autotune.report.speculation_text import speculation_remarks
+from autotune.report.speculation_text import SYNTHETIC, speculation_remarks
 from autotune.report.verdict_text import finalist_lines, missed_text, score_text
-from autotune.search.changes import Contribution, contributions
 from autotune.search.earlier import WINNER_REASON
 from autotune.search.history import Trial
 from autotune.search.space import describe_settings, shown_values
 from autotune.study.storage.folder import log_path
+from autotune.units import format_figure
 
-_MOST_VALUES_SHOWN, _MOST_LINES = 8, 16
+_MOST_VALUES_SHOWN = 8
 
 
-def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
-    said, first = [sacrifice_text(result, best), *finalist_lines(result)], result.history.trials[0]
-    if (death := result.own_death()) and not first.failure:
-        said.append(f"Your launch under {death.traffic}: {death.evidence} {advise(death, Facts())}")
+def cost_remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
+    """What must be known before the launch is run."""
+    said, first = [sacrifice_text(result, best), _replicas(result, best)], result.history.trials[0]
     if first.failure and reference.settings:
         driver = f"{result.advice(first)} " * (first.failure.cause is Cause.DRIVER)
         said.append(
-            f"Your launch failed ({first.failure.cause}): {first.failure.evidence} {driver}The baseline here is the "
-            f"first launch that works, trial {reference.number}: {describe_settings(reference.settings)}."
+            f"Your launch failed ({first.failure.cause}). {driver}The baseline here is trial {reference.number}, the "
+            "first launch that works."
         )
+    said.append(SYNTHETIC * is_synthetic(result.deployment.drafting(best.settings)))
+    return [text for text in said if text]
+
+
+def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
+    said, first = finalist_lines(result), result.history.trials[0]
+    if (death := result.own_death()) and not first.failure:
+        said.append(f"Your launch under {death.traffic}: {death.evidence} {advise(death, Facts())}")
+    if first.failure and reference.settings:
+        said.append(f"Your launch ended with this line: {first.failure.evidence}")
     for trial in result.failed_finalists():
         if trial.number and trial.failure:
             why = f"Under {trial.failure.traffic}: " * bool(trial.failure.traffic) + trial.failure.evidence
             said.append(f"Trial {trial.number} failed its plain boot ({trial.failure.cause}), and is ruled out. {why}")
     if reference.miss > 0:
         said.append(f"The baseline misses {missed_text(reference)}.")
-    if brought := contributions(result.problem, result.history, best.settings):
-        parts = (f"{' with '.join(change.knobs)} {contribution_text(result, change)}" for change in brought)
-        said.append(f"What each change brought in the search: {'; '.join(parts)}.")
     said.append(_earlier_winner(result))
     said += speculation_remarks(result, best, reference)
-    if (replicas := result.replicas(best)) > 1:
-        said.append(f"It is {replicas} servers, which were confirmed together. {NEEDS_BALANCER}")
     soak = result.soak(best)
     said += [host_limit_remark(result), _precision(result, best), soak_text(soak) if soak else ""]
     said += [headroom_text(result, best), *_lossy_refusals(result)]
@@ -59,13 +63,28 @@ def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
         said.append("No lossless setting that was tried beats the baseline. A study with --lossless tries more.")
     if result.objective.scores_workload:
         said.append(_workload(result))
-    elif len(front := context_tradeoff(result)) > 1:
-        pairs = (
-            f"{t.context:,} tokens at {result.figures(t).single_stream or 0:,.1f} tok/s (trial {t.number})"
-            for t in front
-        )
-        said.append(f"Context against speed: {'; '.join(pairs)}.")
     return [text for text in said if text]
+
+
+def _replicas(result: Result, best: Trial) -> str:
+    """What several servers would give, where the study has the GPUs for them."""
+    if (replicas := result.replicas(best)) > 1:
+        return f"It is {replicas} servers, which were confirmed together. {NEEDS_BALANCER}"
+    objective, total = result.objective, len(result.deployment.gpus)
+    if not objective.scores_workload or objective.compares_layouts or total < 2:
+        return ""
+    fit = (t for t in result.history.trials if t.status == "complete" and 2 * result.figures(t).gpus <= total)
+    sound = [trial for trial in fit if trial is best or not result.lossy(trial) or result.lossy(best)]
+    ours = result.figures(best)
+    if not sound:
+        return ""
+    unit = best if best in sound else max(sound, key=lambda t: result.figures(t).throughput / result.figures(t).gpus)
+    each = result.figures(unit)
+    count, whose = total // each.gpus, "it" if unit is best else f"trial {unit.number}"
+    return (
+        f"It uses {ours.gpus} of the {total} GPUs. Under {count} times the load, {count} replicas of {whose} should "
+        f"give about {format_figure(count * each.throughput)} tok/s; a study with --per-gpu measures that."
+    )
 
 
 def _earlier_winner(result: Result) -> str:
@@ -77,13 +96,6 @@ def _earlier_winner(result: Result) -> str:
     made = "" if trial.score is None else f"makes {score_text(result.objective, result.figures(trial).score)}"
     outcome = f"fails ({trial.failure.cause})" if trial.failure else made or "is clearly slower"
     return f"The earlier study's winner, here trial {trial.number}, now {outcome}."
-
-
-def contribution_text(result: Result, change: Contribution) -> str:
-    longer = abs(change.context - 1) > 0.005
-    speed = "speed" if longer else result.objective.speed_label
-    parts = [f"{change.context:.2f}x the context"] * longer + [f"{change.speed:.2f}x the {speed}"]
-    return " and ".join(parts) + ", and keeps a limit" * change.keeps_limits
 
 
 def limit_remarks(result: Result, nearest: Trial) -> list[str]:
@@ -123,12 +135,12 @@ def failure_remarks(result: Result, folder: Path) -> list[str]:
 
 def untried_lines(result: Result) -> list[str]:
     untried, lines = result.verdict.untried if result.verdict else (), []
-    for left in untried[:_MOST_LINES]:
+    for left in untried:
         shown, more = left.values[:_MOST_VALUES_SHOWN], len(left.values) - _MOST_VALUES_SHOWN
         lines.append(
             f"{left.knob}={shown_values(shown, left.knob, ',')}{f' and {more} more' * (more > 0)}: {left.reason}"
         )
-    return lines + ["and more, which `autotune show --json` lists"] * (len(untried) > _MOST_LINES)
+    return lines
 
 
 def _precision(result: Result, best: Trial) -> str:

@@ -33,11 +33,16 @@ def sacrifices(result: Result, trial: Trial) -> list[Sacrifice]:
             found.append(Sacrifice(what, old, new, f"{what} ({' to '.join(shown)}{unit})"))
 
     if result.lossy(trial) and (quality := result.quality(trial)) and (worst := quality.worst):
-        found.append(Sacrifice("quality", quality.noise, worst.kl, f"quality (a KL divergence of {kl_text(worst.kl)})"))
+        lost = f"KL divergence {kl_text(worst.kl)}; {worst.same_top:.0%} of its likeliest tokens stay the same"
+        found.append(Sacrifice("quality", quality.noise, worst.kl, f"some precision ({lost})"))
+    elif result.lossy(trial):
+        found.append(Sacrifice("quality", 0, 0, "some precision (its effect on answers was not measured)"))
     theirs, ours = result.deployment.shape({}), result.deployment.shape(trial.settings)
     note("requests at once", theirs.admitted * theirs.engines, ours.admitted * ours.engines, "")
     if result.objective.scores_workload:
         note("throughput", before.throughput, after.throughput, " tok/s", _NOISE)
+        if after.gpus > before.gpus:
+            note("throughput for each GPU", before.throughput / before.gpus, after.throughput / after.gpus, " tok/s")
     note("speed of each request", before.stream_speed, after.stream_speed, " tok/s", _NOISE)
     note("first-token time", before.ttft_p95_ms, after.ttft_p95_ms, " ms", 1 / _NOISE)
     note(

@@ -17,9 +17,8 @@ def speculation_remarks(result: Result, best: Trial, reference: Trial) -> list[s
     else:
         deepest = max(tried, key=lambda trial: sum(trial.measurements[0].accepted_drafts))
         said = [_acceptance(result, deepest, f"Speculation did not pay. At best, in trial {deepest.number}, it")]
-    if is_synthetic(result.deployment.drafting(best.settings)):
-        said.append(SYNTHETIC)
-    elif not any(row.body for row in result.state.workload.rows):
+    own_text = any(row.body for row in result.state.workload.rows)
+    if not (own_text or is_synthetic(result.deployment.drafting(best.settings))):
         said.append(
             "That is on built-in prose and code. It depends on the text, so your own (--workload FILE) is better."
         )

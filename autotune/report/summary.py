@@ -1,19 +1,23 @@
-"""The few lines that a study ends with: what to change, how much better, at what cost, and what to run."""
+"""A study's answer: what to run, how much better that is, what changed, what it gives up, and what to do next."""
 
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from autotune.engine import knobs
 from autotune.measure.slo import requests_for_percentile
 from autotune.report.best_files import run_command
+from autotune.report.depths import depth_table
 from autotune.report.doubts import result_doubts, workload_doubts
 from autotune.report.export import conditions
-from autotune.report.kernels import kernel_table, time_table
-from autotune.report.remarks import failure_remarks, limit_remarks, remarks, untried_lines
+from autotune.report.kernels import KERNELS_NOTE, TIME_NOTE, kernel_table, time_table
+from autotune.report.menu import menu_table
+from autotune.report.remarks import cost_remarks, failure_remarks, limit_remarks, remarks, untried_lines
 from autotune.report.result import Figures, Result
 from autotune.report.verdict_text import finalist_lines, headline, offer_text, sureness
+from autotune.search.changes import Contribution, contributions
 from autotune.search.history import Trial
 from autotune.search.space import shown_value
 from autotune.study.decisions.budget import rounded_up
@@ -22,45 +26,73 @@ from autotune.units import GIB, counted, format_budget, format_figure, format_se
 Row = tuple[str, ...]
 
 
+class Table(NamedTuple):
+    title: str
+    rows: list[Row]
+    """The heading, and then the rows."""
+    numbers: tuple[int, ...] = ()
+    """The columns that hold numbers."""
+    note: str = ""
+    matters: bool = False
+    """Whether it belongs with the answer, as far as the screen has room."""
+
+
 @dataclass
 class Summary:
     headline: str
     verdict: str
-    table: list[Row] = field(default_factory=list)
-    """A heading, each knob that changes, and the figures; for the baseline too, where it differs."""
-    kernels: list[Row] = field(default_factory=list)
-    time: list[Row] = field(default_factory=list)
-    """The table of where a step's time goes. Like that of the kernels, it has a heading."""
-    remarks: list[str] = field(default_factory=list)
-    untried: list[str] = field(default_factory=list)
+    command: str = ""
+    """The command that starts the exported launch."""
+    changes: list[Row] = field(default_factory=list)
+    """A heading, and each knob that changes, with both values and what the change brought."""
+    costs: list[str] = field(default_factory=list)
+    """What the launch gives up, or why there is none, and whatever else must be known before it is run."""
     warnings: list[str] = field(default_factory=list)
     commands: list[tuple[str, str]] = field(default_factory=list)
     """The commands to run next, each after what it is for."""
+    tables: list[Table] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    untried: list[str] = field(default_factory=list)
+    details: str = ""
+    """The command that shows all of it."""
 
 
 def summarize(result: Result, folder: Path) -> Summary:
     best, reference, progress = result.best, result.reference, result.state.progress
     summary = Summary(headline(result), sureness(result), untried=untried_lines(result))
-    summary.warnings = [*progress.notes, *workload_doubts(result.state), *result_doubts(result)]
-    summary.kernels, summary.time = kernel_table(result), time_table(result)
+    summary.details = shlex.join(["autotune", "show", str(folder)])
+    summary.warnings = [*result_doubts(result), *workload_doubts(result.state), *progress.notes]
+    shown = best or result.nearest_miss()
     if best and reference:
-        summary.table, summary.remarks = _table(result, reference, best, "best"), remarks(result, best, reference)
-        summary.remarks.append(conditions(result, best))
-    elif reference and (miss := result.nearest_miss()):
-        summary.table, summary.remarks = _table(result, reference, miss, "nearest"), limit_remarks(result, miss)
+        summary.command = run_command(result, best, folder, "best") * bool(result.verdict)
+        summary.costs = cost_remarks(result, best, reference)
+        summary.remarks = [*remarks(result, best, reference), conditions(result, best)]
+    elif reference and shown:
+        summary.costs = limit_remarks(result, shown)
     else:
-        summary.remarks = [*finalist_lines(result), *failure_remarks(result, folder)]
-    summary.remarks += filter(None, [offer_text(result)])
+        summary.costs, summary.remarks = failure_remarks(result, folder), finalist_lines(result)
+    if reference and shown:
+        sides = {"repaired" if reference.settings else "baseline": reference}
+        sides |= {"best" if best else "nearest": shown} if shown.number != reference.number else {}
+        summary.changes, summary.tables = _changes(result, sides), _tables(result, sides)
+    summary.costs += filter(None, [offer_text(result)])
     trials, boots = counted(len(result.history.trials), "trial"), counted(len(result.history.boots), "boot")
-    summary.remarks.append(f"{trials} on {boots} in {format_seconds(progress.spent)}.")
-    summary.commands = _resume_commands(result, folder)
-    if result.candidate:
-        summary.commands.append(("To try the candidate", run_command(result, result.candidate, folder, "candidate")))
-    if lossless := result.lossless_export():
-        summary.commands.append(("To lose no precision", run_command(result, lossless, folder, "lossless")))
-    if best and result.verdict:
-        summary.commands.append(("Run it with", run_command(result, best, folder, "best")))
+    summary.remarks.append(f"The study made {trials} on {boots} in {format_seconds(progress.spent)}.")
+    summary.commands = [*_other_launches(result, folder), *_resume_commands(result, folder)]
     return summary
+
+
+def _other_launches(result: Result, folder: Path) -> list[tuple[str, str]]:
+    commands, source, best = [], result.state.definition.source, result.best
+    if source and best and best.settings and result.verdict:
+        own = Path(source).relative_to(Path.cwd()) if Path(source).is_relative_to(Path.cwd()) else source
+        words = ["autotune", "export", str(folder), "--format", "source", "-o", str(own), "--force"]
+        commands.append(("To write it into your file (add --trial 0 to roll back)", shlex.join(words)))
+    if lossless := result.lossless_export():
+        commands.append(("To lose no precision", run_command(result, lossless, folder, "lossless")))
+    if result.candidate:
+        commands.append(("To try the candidate", run_command(result, result.candidate, folder, "candidate")))
+    return commands
 
 
 def _resume_commands(result: Result, folder: Path) -> list[tuple[str, str]]:
@@ -83,24 +115,51 @@ def _resume_commands(result: Result, folder: Path) -> list[tuple[str, str]]:
     return [("To search on", resume + more_trials)] if more_trials else []
 
 
-def _table(result: Result, reference: Trial, other: Trial, title: str) -> list[Row]:
-    sides = [reference] if other.number == reference.number else [reference, other]
-    heading = ("", "repaired" if reference.settings else "baseline", title)[: len(sides) + 1]
-
-    def value(trial: Trial, name: str) -> str:
+def _changes(result: Result, sides: dict[str, Trial]) -> list[Row]:
+    """Each knob in which a launch differs from the user's. Changes that were never measured apart share one figure."""
+    reference, other = next(iter(sides.values())), next(reversed(sides.values()))
+    brought = dict.fromkeys(reference.settings, "repairs your launch")
+    for change in contributions(result.problem, result.history, other.settings) if other is not reference else ():
+        first, *more = change.knobs
+        for name in change.knobs:
+            brought.pop(name, None)
+        together = f", with the next {len(more) if len(more) > 1 else 'one'}" * bool(more)
+        brought |= {first: contribution_text(result, change) + together} | dict.fromkeys(more, "")
+    changed = result.changes(other) | other.settings
+    rows = []
+    for name in (name for name in brought | changed if name in changed or name in reference.settings):
         own = 1 if name == knobs.REPLICAS else result.deployment.given(name)
-        return shown_value((result.changes(trial) | trial.settings).get(name, own), name)
+        rows.append((name, shown_value(own, name), shown_value(changed.get(name, own), name), brought.get(name, "")))
+    return [("setting", "yours", "new", "what it brought"), *rows] if rows else []
 
-    changed = result.changes(reference) | result.changes(other)
-    changes = [(name, *(value(trial, name) for trial in sides)) for name in changed]
+
+def contribution_text(result: Result, change: Contribution) -> str:
+    longer = abs(change.context - 1) > 0.005
+    speed = "speed" if longer else result.objective.speed_label
+    parts = [f"{change.context:.2f}x the context"] * longer + [f"{change.speed:.2f}x the {speed}"]
+    return " and ".join(parts)
+
+
+def _tables(result: Result, sides: dict[str, Trial]) -> list[Table]:
     limits = [
         (
             f"{slo.metric}_{slo.statistic}, ms (limit {slo.limit_ms:g})",
-            *(f"{result.observed_ms(t, slo):,.1f}" for t in sides),
+            *(f"{result.observed_ms(trial, slo):,.1f}" for trial in sides.values()),
         )
         for slo in result.objective.slos
     ]
-    return [heading, *changes, *limits, *figure_rows(result, [result.figures(trial) for trial in sides])]
+    figures = [("", *sides), *limits, *figure_rows(result, [result.figures(trial) for trial in sides.values()])]
+    deep = result.state.workload.converses or not result.objective.scores_workload
+    menu_note = "No other trial beats these on context, speed and quality at once. `resume --confirm N` exports one."
+    depth_note = "One request alone: the time to its first token, and the speed of the rest."
+    tables = [
+        Table("Other choices", menu_table(result), (0, 1, 2), menu_note, matters=True),
+        Table("Speed by depth", depth_table(result, sides), (1, 2), depth_note, matters=deep),
+        Table("Figures", figures, (1, 2)),
+        Table("Kernels", kernel_table(result), (1,), KERNELS_NOTE),
+        Table("Where a step's time goes", time_table(result), (1, 2), TIME_NOTE),
+    ]
+    return [table for table in tables if table.rows]
 
 
 def figure_rows(result: Result, sides: list[Figures]) -> list[Row]:

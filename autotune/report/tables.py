@@ -85,9 +85,9 @@ def as_frame(result: Result) -> "pd.DataFrame":
     return pd.DataFrame(rows).convert_dtypes()
 
 
-def as_csv(result: Result) -> str:
+def as_csv(frame: "pd.DataFrame") -> str:
     def inert(cell: Any) -> Any:
         """A spreadsheet would run text that starts like a formula."""
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
-    return as_frame(result).astype(object).map(inert).to_csv(index=False)
+    return frame.astype(object).map(inert).to_csv(index=False)

@@ -11,6 +11,8 @@ from autotune.search.space import describe_settings
 from autotune.study.verdict import Finding, Verdict
 from autotune.units import counted
 
+_FLOORS = {"context": "context", "speed": "speed", "headroom": "free GPU memory"}
+
 
 def score_text(objective: Objective, score: float) -> str:
     return f"{objective.figure(score)} {objective.unit}"
@@ -18,14 +20,19 @@ def score_text(objective: Objective, score: float) -> str:
 
 def gain_text(gain: Gain) -> str:
     """The interval of the ratio, and what it rests on."""
-    boots = f"at least {counted(gain.boots, 'confirming boot')} each" if gain.boots else "boots of the search"
+    boots = f"{counted(gain.boots, 'confirming boot')} of each" if gain.boots else "boots of the search"
     return f"95% interval {gain.low:.2f}x to {gain.high:.2f}x, from {boots}"
 
 
 def missed_text(trial: Trial) -> str:
-    return " and ".join(
-        f"{name} by {math.expm1(excess):.0%}" for name, excess in trial.violations.items() if excess > 0
-    )
+    """The limits that a trial misses, to follow the word "misses"."""
+
+    def missed(name: str, excess: float) -> str:
+        if name in _FLOORS:
+            return f"the required {_FLOORS[name]} (it has {math.exp(-excess):.0%} of it)"
+        return f"the limit {name} by {math.expm1(excess):.0%}" if "<" in name else name
+
+    return " and ".join(missed(name, excess) for name, excess in trial.violations.items() if excess > 0)
 
 
 def headline(result: Result) -> str:
@@ -129,9 +136,11 @@ def _meaning(result: Result, verdict: Verdict) -> str:
         return "It is probably better, and is exported, but the boots so far do not prove it."
     if verdict.status == "no_gain":
         return f"Nothing that was tried is {NEGLIGIBLE_GAIN:.0%} better." if result.best else "No setting helps enough."
+    if result.reference is None:
+        return "No launch served, so there is nothing to compare."
     if verdict.gain and verdict.needs_confirming:
         return "The boots so far cannot tell whether that is a gain."
-    return "The study could not tell whether there is a better launch."
+    return "The study ended before it could show that a better launch exists, or that none does."
 
 
 def _own_launch_crashed(result: Result) -> bool:
@@ -170,7 +179,10 @@ def _nothing_exported(result: Result) -> str:
     if verdict is None:
         return "Unfinished, and no trial has been measured yet."
     if not verdict.settling_budget:
-        return "No launch could be proved."
+        failure = trials[0].failure if trials and result.reference is None else None
+        return (
+            f"Your launch fails ({failure.cause}), and no repair served." if failure else "No launch could be proved."
+        )
     if result.reference is None:
         return f"The budget ran out before {'a repaired launch' if trials else 'the baseline'} was measured."
     own, rival = _own_score(result, result.reference), _rival(result, verdict)

@@ -137,6 +137,8 @@ class Boot(Outcome):
     soak: Soak | None = None
     quality: Quality | None = None
     neighbours: int = 0
+    crowd: float = 0
+    """In a sweep, the other GPUs of the host that were at work while it measured."""
     single_stream: Measurement | None = None
     speed_at: dict[int, float] = Field(default_factory=dict)
     """Output tokens a second at higher concurrencies, where the study's finalist speculates."""

@@ -16,14 +16,14 @@ from autotune.study.watcher import Watcher
 _MOST_CLOSING_TRIALS = 3
 
 
-def optimize(state: State, store: Store, pool: Pool, watcher: Watcher) -> None:
-    """Go on from the step that is due, until the study has its verdict."""
+def optimize(state: State, store: Store, pool: Pool, watcher: Watcher, searches: bool = True) -> None:
+    """Go on from the step that is due, until the study has its verdict. Without `searches`, from its finalists."""
     with open_session(state, store, pool, watcher) as session:
         loop, boots_after_last_round = SearchLoop(session.view, session.recorder, session.sampler, pool), -1
         while state.progress.due != "nothing":
             settles = state.progress.due == "confirm" and state.progress.verdict is not None
             if state.progress.due == "search":
-                _search(session, loop)
+                _search(session, loop, searches or boots_after_last_round >= 0)
             baseline = state.history.reference
             confirm(session.view, session.booter, settles)
             with session.view.now() as now:
@@ -42,12 +42,23 @@ def optimize(state: State, store: Store, pool: Pool, watcher: Watcher) -> None:
             boots_after_last_round = len(state.history.boots)
 
 
-def _search(session: Session, loop: SearchLoop) -> None:
+def advance(state: State, store: Store, pool: Pool, watcher: Watcher, boots: int) -> None:
+    """Take one step of a study that shares its GPUs: the baseline, or else at most so many boots of the search."""
+    with open_session(state, store, pool, watcher) as session:
+        loop = SearchLoop(session.view, session.recorder, session.sampler, pool)
+        if state.history.reference is None:
+            session.recorder.save(ended=loop.measure_baseline())
+        else:
+            session.booter.take_reference()
+            session.recorder.save(ended=loop.search(boots), due="search")
+
+
+def _search(session: Session, loop: SearchLoop, searches: bool) -> None:
     """Measure the baseline, search, and store the finalists."""
     ended = loop.measure_baseline()
     if session.view.state.history.reference:
         session.booter.take_reference()
-        ended = loop.search()
+        ended = loop.search() if searches else session.view.state.progress.ended
         _measure_closing_trials(session, loop)
     with session.view.now() as now:
         finalists = choose_finalists(now) if now.history.reference else ()

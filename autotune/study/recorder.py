@@ -1,6 +1,9 @@
 """Recording what happens: in the study's state, in its store, and to the watcher."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,9 @@ from autotune.study.state import State
 from autotune.study.storage.optuna_trials import AskedTrial, OptunaTrials
 from autotune.study.storage.store import Store
 from autotune.study.watcher import Watcher
+from autotune.threads import in_thread
+
+_GLIMPSE_SECONDS = 1
 
 
 class Recorder:
@@ -80,6 +86,8 @@ class Recorder:
         It is stored with its own retry, so that a study that is killed knows what to run again.
         """
         with self._lock:
+            if self._state.stopped:
+                raise KeyboardInterrupt
             number, now = len(self._history.boots), self._clock.elapsed()
             if asked is None and confirms is None and proposal.yields_trial:
                 asked = self._trials.enqueue(proposal.settings)
@@ -94,7 +102,7 @@ class Recorder:
                 retry=None if proposal.slices or proposal.for_answers else proposal.but(retry_of=number),
             )
             self.put_boot(boot)
-            self._running[number] = RunningBoot(lease, proposal, now, asked)
+            self._running[number] = RunningBoot(lease, proposal, now, asked, step_started=now)
             self._watcher.boot_began(boot)
             return boot
 
@@ -104,7 +112,31 @@ class Recorder:
             self._history.put_boot(boot)
 
     def show_step(self, boot: int, step: Step) -> None:
-        self._running[boot].step = step
+        running = self._running[boot]
+        if step is not running.step:
+            running.step, running.step_started, running.detail = step, self._clock.elapsed(), ""
+
+    @contextlib.contextmanager
+    def following(self, boot: int) -> Iterator[None]:
+        """Keep a boot's log file and its progress up to date while the block runs."""
+        running, ended = self._running[boot], threading.Event()
+
+        def follow() -> None:
+            step, before = running.step, 0
+            while not ended.wait(_GLIMPSE_SECONDS):
+                seen = running.lease.worker.glimpse()
+                self._store.follow_log(boot, seen.log)
+                if step is not running.step:
+                    step, before = running.step, seen.answers
+                running.detail = seen.phase or f"{seen.answers - before} answers" * (seen.answers > before)
+
+        self._store.follow_log(boot, "")
+        followers = [in_thread(follow)] if self._store.folder else []
+        try:
+            yield
+        finally:
+            ended.set()
+            wait(followers)
 
     def end_boot(self, boot: Boot, log: str) -> Boot:
         with self._lock:
@@ -116,6 +148,8 @@ class Recorder:
             if ended.asked:
                 self._trials.keep_for_retry(ended.asked)
             self._watcher.boot_ended(boot)
+            if self._state.stopped:
+                raise KeyboardInterrupt  # Or the boot that was cut off would be taken for the end of the budget.
             return boot
 
     def log_path(self, boot: int) -> Path | None:

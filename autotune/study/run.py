@@ -68,7 +68,7 @@ def run_study(spec: StudySpec, watcher: Watcher) -> Store:
         watcher.say(notice)
     told = len(notices)
     with contextlib.closing(GpuLocks(f"the study in {folder.absolute()}")) as locks:
-        machine = find_machine(definition, allowance, secrets, notices, locks)
+        machine = find_machine(definition, allowance, secrets, notices, locks, watcher.say)
         problem = _problem(definition, machine, earlier, notices)
         for notice in notices[told:]:
             watcher.say(notice)
@@ -106,7 +106,7 @@ def resume_study(
             watcher.say("This study has finished. Give it a larger --budget or more --trials to search on.")
             return store
         check_has_secrets(state.definition.launch, secrets, before.secrets)
-        machine = find_machine(_as_first_run(state, gpu), after, secrets, [], locks)
+        machine = find_machine(_as_first_run(state, gpu), after, secrets, [], locks, watcher.say)
         changes = check_same_machine(state.problem.deployment, machine.deployment, store.folder)
         for change in changes:
             watcher.say(change)
@@ -141,7 +141,7 @@ def _optimize_on(machine: Machine, state: State, store: Store, watcher: Watcher,
     with contextlib.closing(
         machine.open_pool(state.problem.deployment.install, narrowest_trial(state.problem))
     ) as pool:
-        state.progress = state.progress.but(spent=state.progress.spent + time.monotonic() - began)
+        state.progress = state.progress.but(spent=state.progress.spent + time.monotonic() - began - machine.waited)
         optimize(state, store, pool, watcher)
 
 

@@ -15,6 +15,9 @@ class RunningBoot:
     asked: AskedTrial | None
     """The trial that it has yet to answer, which holds one of those that --trials allows."""
     step: Step = Step.BOOTING
+    step_started: float = 0
+    detail: str = ""
+    """How far the step has come, where the server tells."""
 
     def gpu_seconds(self, now: float) -> float:
         return (now - self.started) * len(self.lease.slots)

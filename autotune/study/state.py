@@ -13,6 +13,7 @@ from autotune.search.history import History, Trial
 from autotune.search.models.costs import Pace
 from autotune.search.problem import Problem
 from autotune.study.setup.definition import Allowance, Definition
+from autotune.study.sizer import SharedSizing
 from autotune.study.verdict import Ending, Finalist, Verdict
 
 _GPU_BUDGET, _CPU_BUDGET = 3600.0, 600.0
@@ -55,6 +56,8 @@ class Calibration(Record):
     """A workload with shorter requests, which the search sends where the budget has no room for the real ones."""
     seconds: float | None = None
     """How long the workload is expected to take on the baseline."""
+    text_tokens: int | None = None
+    """In a sweep, the tokens that its tokenizer makes of a fixed text."""
     reference: Answers | None = None
     """The baseline's answers: first to a few short questions, and then at depth."""
     reference_of: Settings | None = None
@@ -79,6 +82,10 @@ class State:
     progress: Progress
     calibration: Calibration = field(default_factory=Calibration)
     history: History = field(default_factory=History)
+    sizing: SharedSizing | None = None
+    """In a sweep, the sizing of the workload that its rivals share. It is not stored."""
+    stopped: bool = False
+    """Whether the thread that runs it has been told to end."""
 
     @property
     def workload(self) -> Workload:

@@ -8,7 +8,7 @@ from autotune.engine.causes import Cause
 from autotune.engine.flashinfer_build import BuildState, builds_fp8_ahead
 from autotune.engine.live_limits import Limits
 from autotune.execution.pool import Pool, Slot
-from autotune.execution.worker import Booted, OutOfTimeError, SliceOutcome, Stopped, TrialFailedError
+from autotune.execution.worker import Booted, Glimpse, OutOfTimeError, SliceOutcome, Stopped, TrialFailedError
 from autotune.measure.exam import USUAL_DEPTH, Answers
 from autotune.measure.measurement import Latency, Measurement
 from autotune.measure.passages import Passage, Question, Step
@@ -237,6 +237,12 @@ class SimulatedWorker:
     def stop(self):
         self._spend(3)
         return Stopped(log="simulated", facts=self._facts)
+
+    def use(self, install, secrets):
+        pass
+
+    def glimpse(self):
+        return Glimpse()
 
     def cancel(self):
         pass

@@ -1,4 +1,4 @@
-"""`--objective capacity`: the most users, or requests a second, that the machine serves within the latency limits."""
+"""`--objective capacity`: the most users within the --slo limits. It can count requests a second instead."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

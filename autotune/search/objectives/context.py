@@ -1,4 +1,4 @@
-"""`--objective context`: the longest `max-model-len` that has been served. At equal lengths, speed decides."""
+"""`--objective context`: the longest max-model-len that serves. At equal lengths, speed decides."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -50,10 +50,11 @@ def gain_over(ours: Contender, theirs: Contender, search_noise: Noise | None = N
 
     `search_noise` is the noise between the boots of the whole study. It is used until each side has two plain boots.
     """
-    objective, pairs = ours.state.problem.objective, min(len(ours.boots), len(theirs.boots))
+    objective, alike = ours.state.problem.objective, _in_like_crowds(ours.boots, theirs.boots)
+    pairs = min(map(len, alike))
     if exact := objective.exact_ratio(ours.trial, theirs.trial):
         return Gain.exactly(exact)
-    own, other = (ours.boots, theirs.boots) if pairs else _stand_ins(ours, theirs)
+    own, other = alike if pairs else _stand_ins(ours, theirs)
     noise = search_noise if pairs < 2 and not ours.state.calibration.shortened else None
     return estimate_gain(ours.speeds(objective, own), theirs.speeds(objective, other), noise).but(boots=pairs)
 
@@ -95,6 +96,18 @@ def baseline_of(state: State, search: Search) -> Baseline:
     # A context has no noise.
     surely = reference.violations.get("context", 0) > 0 or excess > search.posterior.boot_noise.margin(len(seen))
     return baseline.but(misses_limit="surely" if surely else "maybe")
+
+
+def _in_like_crowds(ours: list[Boot], theirs: list[Boot]) -> tuple[list[Boot], list[Boot]]:
+    """The most pairs of boots that met about as many neighbours on the host. Outside a sweep, that is all of them."""
+
+    def near(crowd: float) -> tuple[list[Boot], list[Boot]]:
+        own, other = ([boot for boot in side if 0 <= boot.crowd - crowd <= 1] for side in (ours, theirs))
+        return own, other
+
+    return max(
+        map(near, {boot.crowd for boot in (*ours, *theirs)}), key=lambda sides: min(map(len, sides)), default=([], [])
+    )
 
 
 def _stand_ins(ours: Contender, theirs: Contender) -> tuple[Sequence[Outcome], Sequence[Outcome]]:

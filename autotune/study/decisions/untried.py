@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from autotune.engine import knobs
-from autotune.engine.kernels import KERNEL_KNOBS
+from autotune.engine.kernels import KERNEL_KNOBS, is_kernel
 from autotune.engine.knobs import Settings
 from autotune.search.samplers.choice import SAMPLERS
 from autotune.search.search import Candidate, Search
@@ -25,6 +25,9 @@ def untried_values(search: Search, budget: Budget) -> list[LeftOut]:
         held = {value_text(problem.holds(name, trial.settings)) for trial in search.history.judged()}
         held |= {value_text(problem.deployment.value(trial.settings, name)) for trial in search.history.judged()}
         missing = [value for value in knob.values if value_text(value) not in held]
+        if name in KERNEL_KNOBS:
+            used = {search.history.facts(t).kernels.get(KERNEL_KNOBS[name], "") for t in search.history.judged()}
+            missing = [value for value in missing if not any(is_kernel(str(value), kernel) for kernel in used)]
         if name == knobs.SPECULATION and not knob.asked:
             # Each drafter that never ran is named once, by its deepest value.
             ran = {problem.deployment.shape(trial.settings).drafter for trial in search.history.judged()}

@@ -1,5 +1,6 @@
 """What a study is, apart from its budget and before the machine has been looked at."""
 
+import math
 import os
 import shlex
 import shutil
@@ -27,6 +28,10 @@ from autotune.study.setup.spec import StudySpec, reading
 from autotune.units import parse_bytes, parse_count, parse_seconds
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ABOUT_THE_DEMO = (
+    f"No model was given, so this tunes a small public one, {DEMO_MODEL}. To tune your own, name it "
+    "(autotune run MODEL) or your launch file (autotune run --from serve.sh)."
+)
 
 
 class Definition(Record):
@@ -70,6 +75,8 @@ class Allowance(Record):
     trials: int | None = None
     patience: float | None = None
     ray_address: str | None = None
+    wait: float | None = Field(None, exclude=True)
+    """The seconds to wait for a busy GPU. They belong to one command, and are not stored."""
 
     @classmethod
     def of(cls, spec: StudySpec) -> "Allowance":
@@ -80,10 +87,13 @@ class Allowance(Record):
                     durations[field] = parse_seconds(text)
                     if not durations[field]:
                         raise ValueError(f"{text!r} is no time at all; give more")
+        with reading("wait"):
+            if spec.wait and spec.wait.lower() != "false":
+                durations["wait"] = math.inf if spec.wait.lower() in ("true", "forever") else parse_seconds(spec.wait)
         return cls(**durations, trials=spec.trials, ray_address=spec.ray_address)
 
     def updated(self, other: "Allowance") -> "Allowance":
-        return self.but(**other.model_dump(exclude_none=True))
+        return self.but(**other.model_dump(exclude_none=True), wait=other.wait)
 
 
 class Defined(NamedTuple):
@@ -131,7 +141,7 @@ def define(spec: StudySpec, earlier: Definition | None = None) -> Defined:
         raise InputError("--tune replicas compares layouts, which needs --objective capacity or --per-gpu. Add one.")
     workload = _study_workload(spec, launch, knobs.SPECULATION in listed, notices, _reusable_workload(earlier, spec))
     if not launch.model:
-        notices.insert(0, f"No model was given, so this tunes a small public one: {DEMO_MODEL}.")
+        notices.insert(0, _ABOUT_THE_DEMO)
     definition = Definition(
         launch=launch.but(model=launch.model or DEMO_MODEL),
         source=source,

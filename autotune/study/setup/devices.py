@@ -1,12 +1,13 @@
 """Which GPUs a study uses."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 
 import psutil
 
 from autotune.engine.container import container_of
-from autotune.errors import InputError
+from autotune.errors import BusyError, InputError
 from autotune.hardware.gpus import Gpu, compute_pids, find_gpus
 from autotune.launch.launch import Launch, counted_gpus
 from autotune.launch.replicas import on_gpus
@@ -44,7 +45,7 @@ def usable_gpus(gpus: list[Gpu], named: bool, share: float | None, notices: list
     """The GPUs that are free, and of one type. `share` is the launch's own memory share, if it has one."""
     busy = [gpu for gpu in gpus if gpu.free_bytes / gpu.total_bytes < min(share or 1, 1 - _DESKTOP_SHARE)]
     if busy and (named or busy == gpus):
-        raise InputError(_why_busy(busy[0]))
+        raise BusyError(_why_busy(busy[0]))
     notices += [f"GPU {gpu.index} is busy, and is left out." for gpu in busy]
     return of_one_model([gpu for gpu in gpus if gpu not in busy], notices)
 
@@ -117,6 +118,9 @@ def _why_busy(gpu: Gpu) -> str:
     for pid in compute_pids(gpu):
         if held_by := container_of(pid):
             return f"{state} The container {held_by[1]} holds it; stop that with: {held_by[0]} stop {held_by[1]}"
-        if psutil.pid_exists(pid):
-            state += f" Process {pid} uses it."
-    return f"{state} Stop what holds it, choose another with --gpu, or give a --gpu-memory-utilization that fits."
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            state += f" Process {pid} ({process.name()}, of user {process.username()}) uses it."
+    if "Process" not in state:
+        state += " What holds it cannot be seen from here; nvidia-smi on the host shows it."
+    return f"{state} Stop that, add --wait to start once the GPU is free, or choose another with --gpu."

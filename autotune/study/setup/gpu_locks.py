@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from autotune.engine.environment import cache_folder
-from autotune.errors import InputError
+from autotune.errors import BusyError
 from autotune.hardware.gpus import Gpu, device_file
 
 
@@ -21,7 +21,7 @@ class GpuLocks:
         holders = {gpu: holder for gpu in gpus if (holder := self._take(gpu))}
         taken = [f"GPU {gpu.index} is in use by {holder}" for gpu, holder in holders.items()]
         if taken and (named or len(taken) == len(gpus)):
-            raise InputError(f"{taken[0]}. Wait for that to end, or choose another with --gpu.")
+            raise BusyError(f"{taken[0]}. Add --wait to start when that ends, or choose another with --gpu.")
         notices += [f"{text}, and is left out." for text in taken]
         return [gpu for gpu in gpus if gpu not in holders]
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,6 +17,8 @@ from autotune.launch.read_config import config_words
 from autotune.measure.workload import MOST_CONCURRENCY, MOST_REQUESTS, PRESETS
 from autotune.search.objective import objective_class
 
+AXES = ("model", "from_file", "workload", "objective", "vllm", "image")
+"""The options of which a sweep takes several values."""
 _PATH_KEYS = ("from", "space", "workload", "model", "out", "after")
 _LONGEST_COMMAND, _MOST_TURNS = 100_000, 1000
 
@@ -118,12 +120,19 @@ class StudySpec(BaseModel):
     seed: int = 0
     boot_each: bool = False
     patience: _Text = None
+    wait: _Text = None
     out: _Text = None
 
 
-def build_spec(options: dict[str, Any], file: Path | None = None) -> StudySpec:
+def build_spec(options: dict[str, Any], file: Path | None = None, leave_out: Collection[str] = ()) -> StudySpec:
     """The options, on top of those of a study file."""
-    stored = _read_study_file(file) if file else {}
+    stored = {name: value for name, value in (read_study_file(file) if file else {}).items() if name not in leave_out}
+    for axis in (axis for axis in AXES if isinstance(stored.get(axis), list) and axis not in options):
+        if len(stored[axis]) > 1:
+            key = axis.removesuffix("_file")
+            raise InputError(
+                f"{file}: {key}: has several values, and a study has one. Use: autotune sweep --config {file}"
+            )
     check_characters(options, "An option")
     check_characters(list(stored.values()), file)
     try:
@@ -147,7 +156,7 @@ def reading(option: str) -> Iterator[None]:
         raise InputError(f"--{option}: {error}.") from None
 
 
-def _read_study_file(file: Path) -> dict[str, Any]:
+def read_study_file(file: Path) -> dict[str, Any]:
     fields = {name.replace("_", "-"): name for name in StudySpec.model_fields if name != "from_file"}
     fields["from"] = "from_file"
     options = {}
@@ -155,18 +164,20 @@ def _read_study_file(file: Path) -> dict[str, Any]:
         if key not in fields:
             hint = suggestion(key, fields) or " vLLM's own flags go under `args:`."
             raise InputError(f"{file}: unknown key {key!r}.{hint}")
-        if key in _PATH_KEYS and isinstance(value, str):
-            # Paths are relative to the file, so that it works from any folder.
-            beside = file.parent / os.path.expanduser(value)
-            there = os.path.isfile(beside) if key == "space" or value.lower() in PRESETS else os.path.exists(beside)
-            value = str(beside) if key in ("from", "out") or there or value[:1] in ".~" else value
-        elif key == "draft" and isinstance(value, str | list):
-            drafts = value if isinstance(value, list) else [value]
-            value = [
-                str(file.parent / d) if isinstance(d, str) and os.path.isdir(file.parent / d) else d for d in drafts
-            ]
-        elif key == "vllm" and isinstance(value, str) and "/" in value and os.path.isfile(file.parent / value):
-            value = shlex.quote(os.path.abspath(file.parent / value))
+        several = isinstance(value, list) and (fields[key] in AXES or key == "draft")
+        value = [_located(file, key, each) for each in value] if several else _located(file, key, value)
         if value is not None:
             options[fields[key]] = value
     return options
+
+
+def _located(file: Path, key: str, value: Any) -> Any:
+    """A value of a study file. Paths are relative to the file, so that it works from any folder."""
+    if not isinstance(value, str):
+        return value
+    beside = file.parent / os.path.expanduser(value)
+    if key == "vllm" and "/" in value and os.path.isfile(beside):
+        return shlex.quote(os.path.abspath(beside))
+    there = os.path.isfile(beside) if key == "space" or value.lower() in PRESETS else os.path.exists(beside)
+    is_path = key in ("from", "out") or there or value[:1] in ".~"
+    return str(beside) if (key in _PATH_KEYS and is_path) or (key == "draft" and there) else value

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
@@ -60,8 +61,13 @@ class SearchLoop:
         """Boot the user's launch, or repairs of it, until one serves. That one sizes the workload."""
         return self._run(next_baseline_boot)
 
-    def search(self) -> Ending:
-        return self._run(lambda now, gpus: next_search_boot(now, self._sampler, gpus))
+    def search(self, most_boots: float = math.inf) -> Ending:
+        last = len(self._view.state.history.boots) + most_boots
+
+        def decide(now: Situation, gpus: Availability) -> Decision:
+            return next_search_boot(now, self._sampler, gpus) if len(now.history.boots) < last else Stop("budget")
+
+        return self._run(decide)
 
     def screen(self, settings: Settings) -> None:
         """Measure these settings on one more boot of the search."""

@@ -25,7 +25,7 @@ class Proving:
     def __init__(self, lease: Lease, boot: Boot, view: StudyView, recorder: Recorder, stress: bool) -> None:
         self._view, self._state, self._recorder, self._stress = view, view.state, recorder, stress
         self._server = RunningServer(lease, boot, view, recorder, lambda _: view.budget().deadline)
-        self._examiner = Examiner(self._server, view.state, recorder)
+        self._examiner, self._crowd = Examiner(self._server, view.state, recorder), lease.slots[0].crowd
 
     def run(self) -> Boot:
         """Run the boot. It has a `retry` if it was cut off, or if its failure may not be the launch's own."""
@@ -37,7 +37,9 @@ class Proving:
         if state.calibration.workload is None:
             calibrate_workload(server, state, self._recorder)
         server.warm_up()
+        crowd = self._crowd()
         measurements = self._measure(state.workload)
+        server.boot = server.boot.but(crowd=(crowd + self._crowd()) / 2)
         if server.boot.confirms is None:
             self._add_own_trial(self._measure(state.search_workload) if state.calibration.shortened else measurements)
         assert server.boot.confirms is not None

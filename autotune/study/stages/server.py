@@ -91,8 +91,9 @@ class RunningServer:
         """Boot, do the work and stop. However that ends, the boot is recorded."""
         failure = None
         try:
-            self._start()
-            work()
+            with self._recorder.following(self.boot.number):
+                self._start()
+                work()
         except TrialFailedError as error:
             failure = error.failure
         except OutOfTimeError:

@@ -134,13 +134,27 @@ class Store:
     def log_path(self, boot: int) -> Path | None:
         return log_path(self.folder, boot) if self.folder else None
 
+    def follow_log(self, boot: int, lines: str) -> None:
+        """Add to the log of a running boot, so that it can be followed. `put_log` reports a full disk."""
+        if path := self.log_path(boot):
+            with contextlib.suppress(OSError):
+                path.parent.mkdir(0o700, exist_ok=True)
+                path.touch(0o600)
+                with path.open("a", encoding="utf-8") as file:
+                    file.write(lines)
+
     def put_log(self, boot: int, log: str) -> None:
-        """Past a total size, only the end of each further log is kept."""
+        """Store a boot's whole log. Past a total size, only the end of each further log is kept."""
         if (path := self.log_path(boot)) is None:
             return
         with writing(self.folder):
             path.parent.mkdir(0o700, exist_ok=True)
             if self._log_bytes is None:
-                self._log_bytes = sum(file.stat().st_size for file in path.parent.iterdir())
-            write_file(path, kept := log if self._log_bytes < _LOG_SPACE else log[-16_384:], 0o600)
+                self._log_bytes = sum(file.stat().st_size for file in path.parent.iterdir() if file != path)
+            kept = log if self._log_bytes < _LOG_SPACE else log[-16_384:]
+            followed = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+            if followed and kept.startswith(followed):
+                self.follow_log(boot, kept.removeprefix(followed))  # `tail -f` would lose a file that is replaced.
+            elif kept or not followed:
+                write_file(path, kept, 0o600)
             self._log_bytes += len(kept)

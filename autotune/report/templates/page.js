@@ -1,10 +1,10 @@
-const table = document.getElementById("trials");
-table.querySelectorAll("th").forEach((heading, column) => {
+document.querySelectorAll(".sortable th").forEach((heading) => {
+  const table = heading.closest("table");
   const sort = () => {
     const sign = heading.ariaSort === "descending" ? 1 : -1;
     table.querySelectorAll("th").forEach((other) => other.removeAttribute("aria-sort"));
     heading.ariaSort = sign === 1 ? "ascending" : "descending";
-    const text = (row) => row.cells[column].textContent;
+    const text = (row) => row.cells[heading.cellIndex].textContent.replace(/^-$/, "");
     const number = (row) => parseFloat(text(row).replaceAll(",", ""));
     const order = heading.classList.contains("number")
       ? (one, other) => number(one) - number(other)
