@@ -11,6 +11,7 @@ from tests.processes import has_ended, kill_group
 from tests.rig import wait_for
 
 LOCAL_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "disabled"}
+WITH_TOKEN = LOCAL_ONLY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "made-up-for-this-test"}
 QUICK_TO_NOTICE = {
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "1000",
@@ -32,7 +33,7 @@ time.sleep(3600)
 
 
 @contextlib.contextmanager
-def cluster(envs, gpus_each):
+def cluster(envs, gpus_each, settings=LOCAL_ONLY):
     """Yields the address and one process for each environment, the head first."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -48,7 +49,7 @@ def cluster(envs, gpus_each):
             log = Path(home, f"node-{number}.log")
             node = subprocess.Popen(
                 [sys.executable, "-c", SECOND_NODE, str(port), str(gpus_each)] if number else head,
-                env=env | LOCAL_ONLY | QUICK_TO_NOTICE | {"HOME": home, "PYTHONUNBUFFERED": "1"},
+                env=env | settings | QUICK_TO_NOTICE | {"HOME": home, "PYTHONUNBUFFERED": "1"},
                 stdout=stack.enter_context(log.open("w")),
                 stderr=subprocess.STDOUT,
                 start_new_session=True,

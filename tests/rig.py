@@ -50,8 +50,9 @@ class Rig:
             "SPT_NOENV": "1",
         }
 
-    def set_model(self, **changes):
-        (self.folder / "model/config.json").write_text(json.dumps(CONFIG | changes))
+    def set_model(self, name="model", **changes):
+        (self.folder / name).mkdir(parents=True, exist_ok=True)
+        (self.folder / name / "config.json").write_text(json.dumps(CONFIG | changes))
 
     def upgrade(self, version="0.27.0", without=()):
         """From now on `vllm` is another release, which lacks these flags."""
@@ -102,8 +103,12 @@ class Rig:
     def run(self, *words, code=0):
         return self.call(*self.run_words(*words), code=code)
 
-    def show(self):
-        return json.loads(self.call("show", "study", "--json").stdout)
+    def show(self, folder="study"):
+        return json.loads(self.call("show", folder, "--json").stdout)
+
+    def in_full(self):
+        """The study's whole summary."""
+        return self.call("show", "study").stdout
 
     def boots(self):
         path = self.folder / "state/boots.jsonl"

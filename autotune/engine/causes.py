@@ -1,5 +1,6 @@
 """Why a trial fails, and the log text that shows each cause."""
 
+import textwrap
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -55,6 +56,12 @@ class Failure(Record):
     """The flags that the evidence points at."""
     traffic: str = ""
     """The kind of traffic that a server which had served did not survive."""
+
+    @property
+    def brief(self) -> str:
+        """The start of the evidence. An error for want of memory goes on with advice, which is often wrong."""
+        text = self.evidence.partition(". ")[0].rstrip(".") + "." if self.cause in OUT_OF_MEMORY else self.evidence
+        return textwrap.shorten(text, 240, placeholder=" …", break_on_hyphens=False)
 
     @property
     def kernel_flag(self) -> str | None:

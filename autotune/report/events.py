@@ -16,7 +16,6 @@ from autotune.study.watcher import Watcher
 from autotune.units import counted, format_seconds
 
 Kind = Literal["note", "setup", "boot", "trial", "confirmation", "survey", "failure"]
-_LONGEST_EVIDENCE = 240
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +96,7 @@ class Narrator(Watcher):
                 )
                 self._event("survey", f"{describe_settings(found.kernel)} {told}")
         elif boot.failure and (boot.confirms is not None or len(trials) != 1):
-            self._event("failure", f"boot {boot.number} failed ({boot.failure.cause}): {_short(boot.failure.evidence)}")
+            self._event("failure", f"boot {boot.number} failed ({boot.failure.cause}): {boot.failure.brief}")
         elif boot.confirms is not None and boot.measurements:
             score = state.problem.objective.score(boot, boot.gpus) or 0
             text = f"trial {boot.confirms} on a confirming boot: {self._score(score)}"
@@ -111,7 +110,7 @@ class Narrator(Watcher):
 
     def trial_ended(self, trial: Trial) -> None:
         if trial.failure:
-            outcome = f"failed ({trial.failure.cause}): {_short(trial.failure.evidence)}"
+            outcome = f"failed ({trial.failure.cause}): {trial.failure.brief}"
         else:
             outcome = "stopped early, as it is clearly slower" if trial.score is None else self._score(trial.score)
             outcome += f"{', misses a limit' * bool(trial.miss)}: {describe_settings(trial.settings)}"
@@ -123,7 +122,3 @@ class Narrator(Watcher):
 
     def _score(self, score: float) -> str:
         return score_text(self.view.state.problem.objective, score)
-
-
-def _short(evidence: str) -> str:
-    return evidence if len(evidence) <= _LONGEST_EVIDENCE else f"{evidence[:_LONGEST_EVIDENCE].rpartition(' ')[0]} …"

@@ -124,11 +124,12 @@ def limit_remarks(result: Result, nearest: Trial) -> list[str]:
 
 
 def failure_remarks(result: Result, folder: Path) -> list[str]:
+    """For the latest trial of each cause of failure, what to do about it, and where its log is."""
     latest = {trial.failure.cause: (trial, trial.failure) for trial in result.history.trials if trial.failure}
     return [
         f"Trial {trial.number} failed{f' under {failure.traffic}' * bool(failure.traffic)} ({cause}): "
-        f"{failure.evidence} {result.advice(trial)}"
-        + (f" Log: {log_path(folder, trial.boot)}" if trial.boot is not None else "")
+        f"{failure.brief} {result.advice(trial)}"
+        + (f" Its log is {log_path(folder, trial.boot)}" if trial.boot is not None else "")
         for cause, (trial, failure) in latest.items()
     ]
 

@@ -164,7 +164,10 @@ class _Remedies:
         return {knobs.SHARE: round(min(self._shape.share, 0.98) - points, 3)} if self._shape.share > 0.5 else {}
 
     def _more_gpus(self) -> Settings:
-        degrees = filter(None, self._problem.choices(knobs.TENSOR_PARALLEL, self._settings))
+        deployment, listed = self._problem.deployment, self._problem.space.knobs.get(knobs.TENSOR_PARALLEL)
+        room = deployment.widest * self._shape.tensor_parallel // self._shape.gpus
+        possible = (degree for degree in range(2, room + 1) if deployment.checkpoint.heads % degree == 0)
+        degrees = filter(None, listed.values) if listed else possible
         wider = [degree for degree in degrees if degree > self._shape.tensor_parallel]
         return {knobs.TENSOR_PARALLEL: min(wider)} if wider else {}
 

@@ -74,7 +74,7 @@ class Row:
             return self.unfit or self.entry.error * (not self.exports)
         failed = next((t for t in reversed(self.result.history.trials) if t.failure), None)
         if failed and failed.failure and not self.result.reference:
-            return f"It does not serve ({failed.failure.cause}): {failed.failure.evidence}"
+            return f"It fails ({failed.failure.cause}): {failed.failure.brief} {self.result.advice(failed)}"
         return self.entry.error or headline(self.result)
 
 

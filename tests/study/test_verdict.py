@@ -45,7 +45,7 @@ def study(gain, budget, luck=None, scenario=SCENARIO, **options):
 
 def text_of(state):
     summary = summarize(Result(state), Path("study"))
-    lines = [summary.headline, summary.verdict, *summary.remarks, *summary.untried, *summary.warnings]
+    lines = [summary.headline, summary.verdict, *summary.costs, *summary.remarks, *summary.untried, *summary.warnings]
     return "\n".join([*lines, *(command for _, command in summary.commands)])
 
 

@@ -29,8 +29,8 @@ def known_text():
 class FakeModel:
     """FAKE_KL gives each type of cache its divergence at depth. Short prompts get a quarter of it."""
 
-    def __init__(self, args, fault):
-        self.kl = json.loads(os.environ.get("FAKE_KL", "{}")).get(args.get("kv-cache-dtype", "auto"), 0)
+    def __init__(self, args, fault, of_weights=0):
+        self.kl = json.loads(os.environ.get("FAKE_KL", "{}")).get(args.get("kv-cache-dtype", "auto"), 0) + of_weights
         self.window = 600 if fault == "short_window" else None
         self.sure = 0.9 if fault == "better" else 0.5
         self.garbled_from = 1 if fault == "garbage_decode" else math.inf

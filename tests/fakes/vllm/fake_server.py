@@ -15,14 +15,16 @@ class FakeServer:
 
     def __init__(self, args, scheduler, length, capacity, fault):
         self.args, self.scheduler, self.length, self.fault = args, scheduler, length, fault
+        own = json.loads(Path(args["model"], "config.json").read_text())
         self.step = float(os.environ.get("FAKE_STEP", 0.002)) * (4 if args.get("enforce-eager") else 1)
+        self.step *= own.get("fake_slowness", 1)
         self.step *= 0.75 if args.get("linear-backend") == "marlin" else 1
         self.step /= args.get("tensor-parallel-size", 1) ** 0.5
         depth = (args.get("speculative-config") or {}).get("num_speculative_tokens", 0)
         self.accepted = [float(os.environ.get("FAKE_ACCEPTED", 0)) * 0.6**position for position in range(depth)]
         self.step *= (1 + 0.15 * depth) / (1 + sum(self.accepted))
         self.streamed, self.served, self.salts = 0, [], set()
-        self.model, self.traffic = FakeModel(args, fault), Traffic(args, length, capacity, fault)
+        self.model, self.traffic = FakeModel(args, fault, own.get("fake_kl", 0)), Traffic(args, length, capacity, fault)
 
     async def serve(self):
         server = await asyncio.start_server(self.connection, self.args["host"], self.args["port"], backlog=2048)

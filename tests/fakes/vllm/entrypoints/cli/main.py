@@ -123,7 +123,10 @@ def main():
         return None
     log(f"non-default args: { ({flag.replace('-', '_'): value for flag, value in args.items()}) }")
     log(f"Token from the environment: {os.environ.get('HF_TOKEN')}")
-    time.sleep(float(os.environ.get("FAKE_BOOT", 0)))
+    if seconds := os.environ.get("FAKE_BOOT"):
+        log("Starting to load model")
+        print("Loading safetensors checkpoint shards:  50% Completed | 1/2 [00:01<00:01]", flush=True)
+        time.sleep(float(seconds))
     if seconds := os.environ.get("FAKE_COMPILE"):  # It only says so, which makes boots look dear at no cost.
         log(f"torch.compile took {seconds} s in total")
     if "/" in fault or fault == "steal_port":
