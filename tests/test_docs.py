@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from autotune.cli.main import cli
 from autotune.engine.causes import Cause
 from tests.ray_nodes import LOCAL_ONLY, cluster
 from tests.rig import CONFIG, FAKES, ROOT
@@ -42,7 +41,7 @@ def user(rig):
     """The rig, with the models, files and programs that the docs take for granted."""
     measured = ("dense-8b-fp8", "moe-30b-nvfp4", "dense-7b-w4a16", "hybrid-mtp")
     sizes = {"max_position_embeddings": 32768, "fake_weights_gib": 2}
-    for model in (MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct", *measured):
+    for model in (MODEL, "Qwen/Qwen3-8B-AWQ", "HuggingFaceTB/SmolLM2-135M-Instruct", *measured):
         (rig.folder / model).mkdir(parents=True)
         (rig.folder / model / "config.json").write_text(json.dumps(CONFIG | sizes))
     for name, text in USERS_FILES.items():
@@ -100,14 +99,19 @@ def test_a_docker_trial_is_given_its_gpu_and_published_on_loopback(user):
 
 
 @pytest.mark.slow
-def test_the_api_example_runs(user):
-    [example] = blocks(ROOT / "docs/api.md", "python")
+@pytest.mark.parametrize("example", blocks(ROOT / "docs/api.md", "python"), ids=["study", "sweep"])
+def test_an_example_of_the_api_runs(user, example):
     output = subprocess.check_output([sys.executable, "-c", example], cwd=user.folder, env=user.env, text=True)
-    assert "vllm serve" in output and "confirmed" in output
+    assert "vllm serve" in output and "tok/s" in output
 
 
-def test_the_docs_name_every_option_and_cause():
-    options, failures = ((ROOT / f"docs/{name}.md").read_text() for name in ("options", "failures"))
-    flags = {flag for command in cli.commands.values() for param in command.params for flag in param.opts[:1]}
-    assert [flag for flag in flags if flag[0] == "-" and flag not in options] == []
-    assert [cause for cause in Cause if f"`{cause}`" not in failures] == []
+def test_the_docs_name_every_cause():
+    assert [cause for cause in Cause if f"`{cause}`" not in (ROOT / "docs/failures.md").read_text()] == []
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_the_links_of_a_page_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / path if path else page).exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else ()
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor

@@ -60,7 +60,7 @@ class Failure(Record):
     @property
     def brief(self) -> str:
         """The start of the evidence. An error for want of memory goes on with advice, which is often wrong."""
-        text = self.evidence.partition(". ")[0].rstrip(".") + "." if self.cause in OUT_OF_MEMORY else self.evidence
+        text = self.evidence.partition(". ")[0].rstrip(".") + "." if self.cause.endswith("_oom") else self.evidence
         return textwrap.shorten(text, 240, placeholder=" …", break_on_hyphens=False)
 
     @property
