@@ -17,17 +17,18 @@ def print_brief(summary: Summary) -> None:
     """Print the answer. Warnings and the tables that matter are added as far as the screen has room."""
     answer, commands = _answer(summary), _commands(summary.commands)
     room = max(shutil.get_terminal_size().lines, _LEAST_HEIGHT) - len(answer) - len(commands) - 4
-    extras, left_out = list[str](), 0
+    extras, left_out = list[str](), list[str]()
     for warning in map(_warning, summary.warnings):
         if len(warning) <= room - len(extras) or not extras:
             extras += warning
         else:
-            left_out += 1
-    for table in (_table(table._replace(note="")) for table in summary.tables if table.matters):
-        extras += table * (len(table) <= room - len(extras))
-    more = (
-        f"To see {left_out} more warning{'s' * (left_out > 1)}, and all figures" if left_out else "To see all figures"
-    )
+            left_out = ["more warnings"]
+    for table in (table for table in summary.tables if table.matters):
+        if len(lines := _table(table._replace(note=""))) <= room - len(extras):
+            extras += lines
+        else:
+            left_out.append(table.title.lower())
+    more = f"To see {', '.join(left_out)}{' and ' * bool(left_out)}all figures"
     _print([*answer, *extras, "", *commands, *_commands([(more, summary.details)])])
 
 

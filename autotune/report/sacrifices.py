@@ -59,7 +59,8 @@ def sacrifices(result: Result, trial: Trial) -> list[Sacrifice]:
 def sacrifice_text(result: Result, trial: Trial) -> str:
     if result.reference is None or not trial.settings or trial.score is None:
         return ""
-    listed = ", ".join(sacrifice.text for sacrifice in sacrifices(result, trial))
+    texts = [sacrifice.text for sacrifice in sacrifices(result, trial)]
+    listed = " and ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
     return f"It gives up {listed}." if listed else "It gives up nothing that was measured."
 
 

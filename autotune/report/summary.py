@@ -118,26 +118,22 @@ def _resume_commands(result: Result, folder: Path) -> list[tuple[str, str]]:
 def _changes(result: Result, sides: dict[str, Trial]) -> list[Row]:
     """Each knob in which a launch differs from the user's. Changes that were never measured apart share one figure."""
     reference, other = next(iter(sides.values())), next(reversed(sides.values()))
-    brought = dict.fromkeys(reference.settings, "repairs your launch")
-    for change in contributions(result.problem, result.history, other.settings) if other is not reference else ():
-        first, *more = change.knobs
-        for name in change.knobs:
-            brought.pop(name, None)
-        together = f", with the next {len(more) if len(more) > 1 else 'one'}" * bool(more)
-        brought |= {first: contribution_text(result, change) + together} | dict.fromkeys(more, "")
     changed = result.changes(other) | other.settings
+    brought = {name: "a repair" for name, value in reference.settings.items() if other.settings.get(name) == value}
+    for change in contributions(result.problem, result.history, other.settings) if other is not reference else ():
+        if shown := [name for name in change.knobs if name in changed]:
+            brought |= {shown[0]: _contribution_text(result, change)} | dict.fromkeys(shown[1:], "(part of the above)")
     rows = []
-    for name in (name for name in brought | changed if name in changed or name in reference.settings):
+    for name in brought | changed:
         own = 1 if name == knobs.REPLICAS else result.deployment.given(name)
         rows.append((name, shown_value(own, name), shown_value(changed.get(name, own), name), brought.get(name, "")))
     return [("setting", "yours", "new", "what it brought"), *rows] if rows else []
 
 
-def contribution_text(result: Result, change: Contribution) -> str:
-    longer = abs(change.context - 1) > 0.005
-    speed = "speed" if longer else result.objective.speed_label
-    parts = [f"{change.context:.2f}x the context"] * longer + [f"{change.speed:.2f}x the {speed}"]
-    return " and ".join(parts)
+def _contribution_text(result: Result, change: Contribution) -> str:
+    if abs(change.context - 1) < 0.005:
+        return f"{change.speed:.2f}x the {result.objective.speed_label}"
+    return f"{change.context:.2f}x the context" + f", {change.speed:.2f}x the speed" * (abs(change.speed - 1) > 0.05)
 
 
 def _tables(result: Result, sides: dict[str, Trial]) -> list[Table]:

@@ -59,7 +59,7 @@ class Row:
     @property
     def kl(self) -> float | None:
         """The divergence of its export from the first model: its checkpoint's, and that of any lossy setting."""
-        if (result := self.result) is None or result.best is None:
+        if (result := self.result) is None or result.best is None or why_unfit(result.state, result.state):
             return None
         own = result.quality(result.best) if result.lossy(result.best) else None
         of_settings = own.worst.kl if own and own.worst else 0.0
@@ -110,7 +110,7 @@ class Overview:
             if others and (gain := others[0].against_best):
                 interval = f"95% interval {1 / gain.high:.2f}x to {1 / gain.low:.2f}x"
                 level = ", so the two may be level" * (gain.high >= 1)
-                said += f" That is {1 / gain.ratio:.2f}x {others[0].entry.name} ({interval}){level}."
+                said += f" That is {1 / gain.ratio:.2f}x as good as {others[0].entry.name} ({interval}){level}."
             if best.kl is None and any(row.kl is not None for row in others):
                 said += " Its answers could not be compared with the first model's."
             answers.append((said, run_command(best.result, best.result.best, best.folder, "best")))

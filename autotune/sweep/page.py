@@ -16,7 +16,7 @@ def render_overview(overview: Overview) -> str:
     ]
     return render(
         "sweep.html",
-        title=f"The studies in {overview.folder.resolve().name}",
+        title=f"the studies in {overview.folder.resolve().name}",
         overview=overview,
         charts=[chart for chart in charts if len(chart.dots) > 1],
         launches=[("study", "model", "changes to its launch"), *launches],

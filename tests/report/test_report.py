@@ -48,9 +48,10 @@ def test_the_page_draws_offline_sorts_and_keeps_text_as_text(rig):
         for event in ("console", "pageerror", "request"):
             page.on(event, lambda happened: events.append(getattr(happened, "url", happened)))
         page.goto(url := (rig.folder / "study/report.html").as_uri())
-        assert page.locator("svg circle").first.is_visible() and page.locator("svg").count() == 4
+        assert not page.locator("svg").count(), "three trials make no chart"
         assert markup in page.inner_text("#trials") and not page.locator("img").count()
-        assert "was requested but no" in page.inner_text("body")
+        assert "was requested but no" in page.locator("section", has_text="Failures").inner_text()
+        assert "was requested but no" not in page.locator("section", has_text="Kernels").first.inner_text()
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
         page.locator("#trials th").first.click()
         assert page.locator("#trials tbody td:first-child").all_inner_texts() == ["2", "1", "0"]
@@ -68,9 +69,26 @@ def test_the_tradeoff_chart_draws_the_limit_between_the_loads_that_keep_and_miss
         chart = page.locator("section", has_text="One user against all")
         limit = chart.locator(".limit").evaluate("line => line.getBBox().x")
         missed, kept = (
-            chart.locator(f"circle{which}").evaluate_all("dots => dots.map(dot => dot.cx.baseVal.value)")
+            chart.locator(f".chart .dot{which}").evaluate_all("dots => dots.map(d => d.transform.baseVal[0].matrix.e)")
             for which in (".misses", ":not(.misses)")
         )
         assert max(missed) <= limit <= min(kept) and "tpot_p95<=10ms" in chart.inner_text()
         assert chart.locator(".front").evaluate("line => line.getTotalLength()") > 0
-        assert "not confirmed" in " ".join(chart.locator("circle title").all_text_contents())
+        assert "not confirmed" in " ".join(chart.locator(".dot title").all_text_contents())
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+@pytest.mark.slow
+def test_the_page_marks_confirmed_and_lossy_trials_and_clips_no_figure(tmp_path):
+    state, _ = study(SCENARIOS["tight cache"], 1800)
+    drafting = {"speculative-config": {"method": "suffix", "num_speculative_tokens": 5, "suffix_decoding_max_tree": 9}}
+    state.history.trials[state.best.number] = state.best.but(settings=state.best.settings | drafting)
+    (page_file := tmp_path / "report.html").write_text(render_page(result := Result(state), tmp_path), encoding="utf-8")
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto(page_file.as_uri())
+        chart, measured = page.locator("section", has_text="Best so far"), [t for t in state.history.trials if t.score]
+        assert chart.locator(".chart .lossy rect").count() == sum(map(result.lossy, measured)) > 0
+        assert chart.locator(".chart .ring").count() == len(result.confirmed) > 0
+        overflowing = "boxes => boxes.filter(box => box.scrollWidth > box.clientWidth).map(box => box.innerText)"
+        assert page.locator(".scroll").evaluate_all(overflowing) == []

@@ -27,3 +27,6 @@ class Latency(Objective):
 
     def score_of_served(self, outcome: Outcome, gpus: int) -> float:
         return 1000 / self.mean_speed(outcome.measurements)
+
+    def sentence(self, score: str, before: str) -> str:
+        return f"A request takes {score} on average{f', against {before} ms before' * bool(before)}."
