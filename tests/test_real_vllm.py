@@ -81,12 +81,12 @@ def test_a_study_through_ray_and_then_its_best_yaml(real, model):
     flags = [*FLAGS, "--no-enable-prefix-caching", "--chat-template", "./chat.jinja"]
     with cluster([real.env], gpus_each=0) as (address, _), debugging_routes(real) as routes:
         options = ["--vllm", VLLM, "--ray-address", address, "--tune", "max-num-seqs=2,8", "--budget", "1h", *LOAD]
-        output = real.call("run", model, "--out", "study", *options, "--", *flags).stdout
+        real.call("run", model, "--out", "study", *options, "--", *flags)
     del real.env["VLLM_SERVER_DEV_MODE"]
     assert len(routes) > 2 and all(at.ip == "127.0.0.1" and "answered 404" in said for at, said in routes.items())
     study = real.show()
     assert study["best"]["settings"]["max-num-seqs"] == 8 and study["best"]["confirmed"]
-    assert study["boot_details"][0]["screened"] and "It survived a full batch" in output
+    assert study["boot_details"][0]["screened"] and "It survived a full batch" in real.in_full()
     assert study["quality"]["kl"] < 0.001
 
     with socket.create_server(("127.0.0.1", 0)) as probe:

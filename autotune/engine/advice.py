@@ -61,6 +61,7 @@ _BY_EVIDENCE = {
     "--kv-cache-dtype, or remove --speculative-config.",
     "backend tokenizer": "The model's tokenizer is missing or incomplete. Download its files too, or name it with "
     "--tokenizer.",
+    "deserializing header": "A file of the weights is damaged or incomplete. Download the model again.",
     "/dev/shm": "Shared memory is too small; the disk is not full. Use --ipc=host or a larger --shm-size.",
     "custom_all_reduce": "vLLM's own all-reduce failed between these cards. Add --disable-custom-all-reduce, or take "
     "expandable_segments out of PYTORCH_CUDA_ALLOC_CONF.",

@@ -60,8 +60,8 @@ class Failure(Record):
     @property
     def brief(self) -> str:
         """The start of the evidence. An error for want of memory goes on with advice, which is often wrong."""
-        text = self.evidence.partition(". ")[0].rstrip(".") + "." if self.cause.endswith("_oom") else self.evidence
-        return textwrap.shorten(text, 240, placeholder=" …", break_on_hyphens=False)
+        text = self.evidence.partition(". ")[0] if self.cause.endswith("_oom") else self.evidence
+        return textwrap.shorten(text.rstrip(".") + "." * bool(text), 240, placeholder=" …", break_on_hyphens=False)
 
     @property
     def kernel_flag(self) -> str | None:
@@ -244,6 +244,7 @@ SIGNS = [
         "is not a local folder and is not a valid model",
         "We couldn't connect to",
         "Cannot find any model weights",
+        "SafetensorError: Error while deserializing header",
         "Couldn't instantiate the backend tokenizer",
     ),
     *_signs(

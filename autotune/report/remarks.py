@@ -34,6 +34,8 @@ def cost_remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
             f"Your launch failed ({first.failure.cause}). {driver}The baseline here is trial {reference.number}, the "
             "first launch that works."
         )
+    refused = (f.trial for f in (result.verdict.findings if result.verdict else ()) if f.chosen and f.safety != "safe")
+    said += [f"Trial {number} failed or missed its confirmation, so the export stays as it was." for number in refused]
     said.append(SYNTHETIC * is_synthetic(result.deployment.drafting(best.settings)))
     return [text for text in said if text]
 

@@ -48,10 +48,14 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
     problem, posterior, base = search.problem, search.posterior, boot.proposal.booted
     grid = itertools.product(*(search.some_values(name, base, _MOST_VALUES) for name in (knobs.SEQS, knobs.TOKENS)))
     options, running = [], posterior.features_of(posterior.ranked[0]).sizes.running
+    graphs = problem.deployment.shape(base).decode_graphs
+    as_good = (t for t in search.history.judged() if problem.deployment.shape(t.settings).decode_graphs > graphs)
+    with_more_graphs = {_key_without_graphs(trial.settings) for trial in as_good}
     for settings in (problem.with_limits(base, seqs, tokens) for seqs, tokens in grid):
         point = posterior.features(settings, boot.facts.capacity)
         within = point.shape.seqs <= booted.seqs and point.shape.tokens <= booted.tokens
         new = posterior.identity(point) not in posterior.tried or search.bonus(settings)
+        new = new and _key_without_graphs(settings) not in with_more_graphs
         near = point.sizes.admitted * _FURTHEST_STEP_DOWN >= running or search.bonus(settings)
         if not (within and new and near) or settings_key(settings) in search.tried:
             continue
@@ -69,6 +73,10 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
         )
     ]
     return sorted(screened, key=lambda candidate: -candidate.rate)
+
+
+def _key_without_graphs(settings: Settings) -> str:
+    return settings_key({name: value for name, value in settings.items() if name != knobs.GRAPH_SIZE})
 
 
 def _raise_to(own: int, wanted: int, choices: Iterable[int | None]) -> int:

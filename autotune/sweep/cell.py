@@ -13,7 +13,7 @@ from autotune.study.setup.after import with_earlier
 from autotune.study.state import State
 from autotune.study.storage.store import Store
 from autotune.study.watcher import Watcher
-from autotune.sweep.figures import level_of, text_ratio, why_unfit
+from autotune.sweep.figures import level_of, text_ratio, unchecked_finalist, why_unfit
 
 _HOPE = 3
 """A cell may yet gain this many times what its best candidate is expected to."""
@@ -57,6 +57,11 @@ class Cell:
         return self.state.progress.due == "nothing"
 
     @property
+    def ran_out(self) -> bool:
+        """Whether it has ended without the time to check its finalist."""
+        return self.finished and unchecked_finalist(self.state) is not None
+
+    @property
     def is_fit(self) -> bool:
         """Whether it has served, with answers that let it win."""
         first = (self.first or self).standing.state
@@ -75,7 +80,7 @@ class Cell:
             self.standing = Standing(frozen)
             return
         search = Search(state.problem, history).update(state.search_workload, state.pace)
-        leader = state.best if self.finished else search.posterior.ranked[0]
+        leader = state.best if self.finished and not self.ran_out else search.posterior.ranked[0]
         gains = () if self.finished else (candidate.gain for candidate in best_candidates(search))
         level = level_of(state, leader) if leader else -math.inf
         self.standing = Standing(

@@ -20,6 +20,14 @@ def level_of(state: State, trial: Trial) -> float:
     return math.log(objective.mean_speed(loads, state.problem.gpus(trial.settings)))
 
 
+def unchecked_finalist(state: State) -> Trial | None:
+    """The trial that led a study's search, if there was no time to check it and the baseline has therefore stayed."""
+    verdict = state.progress.verdict
+    if verdict and verdict.reason is None and verdict.finalist and verdict.finalist.safety == "unchecked":
+        return state.history.trials[verdict.finalist.trial]
+    return None
+
+
 def text_ratio(state: State, first: State) -> float:
     """How many times the first study's tokens this one takes for the same text, where its score counts tokens."""
     ours, theirs = state.calibration.text_tokens, first.calibration.text_tokens

@@ -1,12 +1,14 @@
 """From the options of `sweep` to its cells: a study for each model, launch file, vLLM, workload and objective."""
 
 import itertools
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from autotune.errors import InputError
+from autotune.search.objective import objective_class
 from autotune.study.setup.spec import AXES, StudySpec, build_spec, read_study_file
 
 MOST_CELLS = 64
@@ -32,7 +34,7 @@ def cells_of(options: dict[str, Any], file: Path | None = None) -> list[Planned]
     axes = [[{axis: value} for value in listed] or [{}] for axis, listed in values.items()] + [installs or [{}]]
     points = [{k: v for part in parts for k, v in part.items()} for parts in itertools.product(*axes)]
     # The longest context does not depend on the workload.
-    points = [p for p in points if p.get("objective") != "context" or p.get("workload") == points[0].get("workload")]
+    points = [p for p in points if _has_workload(p.get("objective")) or p.get("workload") == points[0].get("workload")]
     if len(points) > MOST_CELLS:
         raise InputError(f"These options make {len(points):,} studies, and the limit is {MOST_CELLS}. Name fewer.")
     varying = [axis for axis in AXES if len({str(point.get(axis)) for point in points}) > 1]
@@ -42,13 +44,21 @@ def cells_of(options: dict[str, Any], file: Path | None = None) -> list[Planned]
     return [Planned(name, _group(spec), spec) for name, spec in zip(names, specs, strict=True)]
 
 
+def _has_workload(objective: str | None) -> bool:
+    try:
+        return objective is None or objective_class(objective.strip().lower()).scores_workload
+    except ValueError:
+        return True  # `build_spec` names the mistake.
+
+
 def _listed(value: Any) -> list[str]:
     listed = value if isinstance(value, list | tuple) else [] if value is None else [value]
     return list(dict.fromkeys(map(str, listed)))
 
 
 def _group(spec: StudySpec) -> str:
-    return spec.objective + f" under the workload {spec.workload or 'default'}" * (spec.objective != "context")
+    workload = os.path.relpath(spec.workload) if spec.workload else "default"
+    return spec.objective + f" under the workload {workload}" * _has_workload(spec.objective)
 
 
 def _short(axis: str, value: str) -> str:

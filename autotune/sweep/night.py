@@ -48,6 +48,7 @@ class Night:
         self._race()
         self.phase = "Confirming the studies that may win"
         self._in_turns(lambda cell: not cell.finished and self._may_win(cell), self._finishing(_VERDICTS_END))
+        self._check_finalists()
         self._rank()
 
     def _race(self) -> None:
@@ -66,6 +67,16 @@ class Night:
             cell.search(pool, self._left(_VERDICTS_END), len(pool.slots) // cell.width)
 
         self._in_turns(wanted, search, spreads=True)
+
+    def _check_finalists(self) -> None:
+        """Give the ranking's time to cells that may win but ran out of their share. Without an export they cannot."""
+        waiting = [cell for cell in self._cells if cell.ran_out]
+
+        def finish(cell: Cell, pool: Pool) -> None:
+            waiting.remove(cell)
+            cell.finish(pool, self._left(1), searches=False)
+
+        self._in_turns(lambda cell: cell in waiting and self._may_win(cell), finish)
 
     def _use_the_rest(self) -> None:
         """Give the other cells their verdicts, with an equal share of the time that is left."""

@@ -17,12 +17,14 @@ from autotune.study.decisions.findings import Contender
 from autotune.study.state import State
 from autotune.study.storage.database import DATABASE
 from autotune.study.storage.store import Store
-from autotune.sweep.figures import gain_between, level_of, quality_against, text_ratio, why_unfit
+from autotune.sweep.figures import gain_between, level_of, quality_against, text_ratio, unchecked_finalist, why_unfit
 from autotune.sweep.record import Entry, SweepRecord
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_SAME_QUALITY = 0.005
+"""A KL divergence that a mere change of kernel can cause."""
 _ABOUT_QUALITY = (
     "KL is how far a launch's predictions diverge from the first model's, where 0 is not at all. Recall is the share "
     "of facts that it finds far back in a long text. The verdict says how sure a study is of its own tuning."
@@ -110,6 +112,7 @@ class Overview:
             if others and (gain := others[0].against_best):
                 interval = f"95% interval {1 / gain.high:.2f}x to {1 / gain.low:.2f}x"
                 level = ", so the two may be level" * (gain.high >= 1)
+                level += ", and its answers are closer to the first model's" * (gain.ratio > 1)
                 said += f" That is {1 / gain.ratio:.2f}x as good as {others[0].entry.name} ({interval}){level}."
             if best.kl is None and any(row.kl is not None for row in others):
                 said += " Its answers could not be compared with the first model's."
@@ -122,6 +125,13 @@ class Overview:
 
     def remarks(self) -> list[str]:
         said = [f"{row.entry.name}: {row.problem}" for row in self.rows if row.problem]
+        for row in self.rows:
+            if row.result and (trial := unchecked_finalist(row.result.state)):
+                score = score_text(row.result.objective, trial.score or 0)
+                said.append(
+                    f"{row.entry.name}: Trial {trial.number} made {score}, but there was no time to check it. A larger "
+                    "--budget does that."
+                )
         if any(row.kl is not None for row in self.rows):
             said.append(_ABOUT_QUALITY)
         return said + ["It is still running, or was stopped, so this may change."] * (not self.finished)
@@ -219,6 +229,19 @@ def rank(rows: list[Row], is_sweep: bool) -> None:
             gain = gain_between(contenders[row.entry.name], theirs)
             row.level = top + math.log(gain.ratio if gain else 1)
     rows.sort(key=lambda row: (not row.unfit, row.exports, row.level), reverse=True)
+    if rows[0].entry.name in contenders:
+        rows.insert(0, rows.pop(_place_of_the_best(rows, contenders)))
     if best_one := contenders.get(rows[0].entry.name):
         for row in (row for row in rows[1:] if row.entry.name in contenders):
             row.against_best = gain_between(contenders[row.entry.name], best_one)
+
+
+def _place_of_the_best(rows: list[Row], contenders: dict[str, Contender]) -> int:
+    """As in a study, a loss of quality must pay: the fastest gives way to a closer copy that it may not beat."""
+    fastest = rows[0]
+    for place, row in enumerate(rows):
+        if row.entry.name in contenders and row.kl is not None and (fastest.kl or 0) > row.kl + _SAME_QUALITY:
+            lead = gain_between(contenders[fastest.entry.name], contenders[row.entry.name])
+            if lead and lead.status not in ("proved", "likely"):
+                return place
+    return 0

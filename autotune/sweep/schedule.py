@@ -38,7 +38,7 @@ def teacher(cell: Cell, cells: Sequence[Cell]) -> Cell | None:
 
 def leaders(cell: Cell, cells: Sequence[Cell]) -> list[Cell]:
     """The finished cells of a group that are to be confirmed against each other: the best two, and those close."""
-    group = [other for other in rivals(cell, cells) if other.finished]
+    group = [other for other in rivals(cell, cells) if other.finished and not other.ran_out]
     levels = [other.level(other.standing.leader) for other in group]
     close = [other for place, other in enumerate(group) if place < 2 or levels[place] + _CLOSE >= levels[0]]
     return close[:_MOST_RANKED] if len(close) > 1 and cell.state.problem.objective.scores_workload else []

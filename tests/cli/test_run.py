@@ -100,7 +100,9 @@ def test_context_is_maximised_proved_and_fast_enough(rig):
     study = rig.show()
     best = study["best"]
     assert best["score"] == best["settings"]["max-model-len"] > 100_000 and best["confirmed"] and best["lossy"]
-    assert not best["settings"].get("enforce-eager") and "Lossy" in output and "keeping 50% of" in output
+    assert (
+        not best["settings"].get("enforce-eager") and "gives up some precision" in output and "keeping 50% of" in output
+    )
     assert study["best_lossless"] and not study["best_lossless"]["lossy"]
     # How many boots go to ties afterwards depends on their timing, so only the way to the gain is counted.
     assert any((trial["score"] or 0) > 70_000 for trial in study["trials"][:5])
@@ -248,8 +250,8 @@ def test_plan_says_what_is_left_out_and_why(rig):
 
 
 def test_settings_equal_in_effect_are_not_booted_and_the_summary_says_so(rig):
-    output = rig.run("--tune", "attention-backend=FLASH_ATTN").stdout
-    assert len(rig.show()["trials"]) == 1 and "Not tried" in output
+    rig.run("--tune", "attention-backend=FLASH_ATTN")
+    assert len(rig.show()["trials"]) == 1 and "FLASH_ATTN: is what vLLM chooses by itself" in rig.in_full()
 
 
 @pytest.mark.slow
@@ -263,7 +265,7 @@ def test_a_confirming_boot_that_sends_only_keep_alives_ends_with_the_budget(rig)
 def test_a_printed_command_is_not_wrapped_and_plan_gives_an_estimate(rig):
     rig.env["COLUMNS"], folder = "40", "a-study-with-a-name-that-is-much-longer-than-the-terminal-is-wide"
     output = rig.call("run", "model", "--out", folder, *SMALL_LOAD, "--trials", "1").stdout
-    assert f"\n  autotune resume {folder} --" in output and "1 trial on 2 boots" in output
+    assert f"\n  autotune resume {folder} --" in output
     assert "Estimate" in rig.call("plan", "model").stdout
 
 

@@ -22,6 +22,7 @@ def compare(rig, *words, code=0):
     return json.loads(rig.call("compare", "--json", "--budget", "90s", *words, code=code).stdout)
 
 
+@pytest.mark.slow
 def test_a_slower_launch_is_told_apart_in_both_orders(files):
     worse = compare(files, "graphs.sh", "eager.sh", *SMALL_LOAD, code=1)
     assert worse["verdict"] == "worse" and worse["low"] < worse["ratio"] < worse["high"] < 0.97

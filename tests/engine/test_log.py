@@ -127,3 +127,9 @@ def test_a_stop_is_no_failure_and_hides_none():
     assert read_log((DATA / "logs/interrupted_during_boot.log").read_text()).stopped
     assert cause(FAILED + "INFO trigger received signal=SIGTERM\n") == "kv_cache_too_small"
     assert cause("ERROR KeyError: 'gate'\nKeyboardInterrupt\n") == "unknown"
+
+
+def test_damaged_weights_are_no_settings_fault():
+    line = "safetensors._safetensors_rust.SafetensorError: Error while deserializing header: incomplete metadata"
+    reading = read_log(f"INFO Starting to load model x\n{line}\n")
+    assert reading.failure.is_incurable and "Download the model again" in advise(reading.failure, reading.facts)

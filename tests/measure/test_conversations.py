@@ -86,6 +86,7 @@ def test_bench_plays_whole_conversations_with_the_servers_own_answers(rig, url):
     assert one[0] == other[0] and one[1] != other[1] and {m["content"] for m in one[2::2]} == {"a b" * 3}
 
 
+@pytest.mark.slow
 def test_a_study_times_a_few_turns_at_depth_and_shows_speed_by_depth(rig):
     rig.call("run", "model", "--out", "study", *SMALL, "--tune", "enforce-eager=true,false", "--", "--enforce-eager")
     study = rig.show()
@@ -144,6 +145,7 @@ def test_events_become_messages_with_their_tool_calls(saved):  # noqa: F811
     assert turn.messages[1] == {"role": "tool", "tool_call_id": "t1", "content": "a b"}
 
 
+@pytest.mark.slow
 def test_a_folder_is_a_workload_and_its_text_stays_out_of_what_is_shared(rig):
     (folder := rig.folder / "logs").mkdir()
     for name in "ab":

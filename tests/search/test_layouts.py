@@ -43,7 +43,11 @@ def test_a_tight_cache_gains_users_and_each_loser_costs_one_probe():
 def test_where_one_user_misses_the_limits_it_says_by_how_much():
     state, _ = study(SCENARIOS["tight cache"], 900, objective="capacity", slo="tpot_p95<=1ms")
     headline = summarize(Result(state), ROOT).headline
-    assert "even at the lightest load" in headline and "misses tpot_p95<=1ms by" in headline and state.best is None
+    assert (
+        "even at the lightest load" in headline
+        and "misses the limit tpot_p95<=1ms by" in headline
+        and state.best is None
+    )
 
 
 @pytest.mark.parametrize("objective", layouts.OBJECTIVES)

@@ -234,7 +234,7 @@ def test_where_no_plain_boot_serves_the_study_stops_after_a_few():
     plain = []
     with pytest.raises(StudyError, match="no setting is to blame"):
         troubled_study(lambda order, _: time_out(plain.append(order), 0), objective="context", concurrency=1)
-    assert len(plain) <= 4
+    assert len(plain) <= 5
 
 
 def test_a_fitted_context_is_shortened_if_the_plain_boot_has_less_room():

@@ -61,10 +61,10 @@ class CostlyDrafts(World):
     """The share of such a step that the GPU worked."""
     rates = ()
 
-    def accepted_drafts(self, config):
+    def accepted_drafts(self, config, depth=0):
         return self.rates[: config.depth]
 
-    def _drafted_time(self, config, costs, batch, with_host):
+    def _drafted_time(self, config, costs, batch, with_host, depth):
         step = self.STEP_MS[config.depth] / self.STEP_MS[0] * (1 if with_host else self.BUSY)
         return step / (1 + sum(self.accepted_drafts(config)))
 
@@ -104,10 +104,10 @@ def test_a_drafter_that_keeps_the_gpu_waiting_is_turned_off_before_any_other_dep
 @pytest.mark.parametrize("accepted", [0, 0.02])
 def test_drafts_that_are_hardly_accepted_get_one_boot(accepted):
     class CheapDrafts(World):
-        def accepted_drafts(self, config):
+        def accepted_drafts(self, config, depth=0):
             return [accepted * 0.1**position for position in range(config.depth)]
 
-        def _drafted_time(self, *_, with_host):
+        def _drafted_time(self, *_, with_host, depth):
             return 1.02
 
     world, (definition, problem) = CheapDrafts(ALONE, 0), pose_depths(ALONE, 0)

@@ -99,11 +99,11 @@ def test_a_kernel_whose_package_was_missing_is_tried_again():
 
 
 def test_a_flag_that_is_new_in_the_release_comes_early():
-    scenario = SCENARIOS["defaults are best"]._replace(load=(256, 32, 64, 256))
-    older = INSTALL.but(flags={name: flag for name, flag in INSTALL.flags.items() if name != "stream-interval"})
+    scenario = SCENARIOS["defaults are best"]
+    older = INSTALL.but(flags={name: flag for name, flag in INSTALL.flags.items() if name != "kv-cache-dtype"})
     state = study(scenario, World(scenario, 0), study(scenario, World(scenario, 0), install=older), NEWER)
     searched = [boot.proposal.settings for boot in state.history.boots.values() if boot.searches]
-    assert any("stream-interval" in settings for settings in searched[:4])
+    assert any("kv-cache-dtype" in settings for settings in searched[:4])
 
 
 def test_each_option_replaces_its_part_of_the_earlier_study():

@@ -1,5 +1,7 @@
 """The menu of a study of the context, and `resume --confirm`."""
 
+import pytest
+
 from autotune.report.depths import slow_at_depth
 from autotune.report.menu import menu
 from autotune.report.result import Result
@@ -37,6 +39,7 @@ def test_a_winner_that_is_much_slower_at_depth_says_so():
     assert not slow_at_depth(simulated("tight cache", **options))
 
 
+@pytest.mark.slow
 def test_any_trial_can_be_confirmed_and_then_is_the_export(rig):
     rig.run(*TUNE)
     before = rig.show()
@@ -51,6 +54,7 @@ def test_any_trial_can_be_confirmed_and_then_is_the_export(rig):
     assert "no such trial" in rig.call("resume", "study", "--confirm", 99, code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_chosen_trial_that_is_not_safe_leaves_the_export_as_it_was(rig):
     rig.run(*TUNE)
     before = rig.show()

@@ -110,7 +110,8 @@ def test_the_winner_carries_no_change_that_brought_nothing(flags, idle):
     state, _ = study(1.3, 7200, scenario=scenario, tune=MARLIN | idle)
     assert any(idle.keys() & trial.settings for trial in state.history.trials)
     assert state.best.settings == {"linear-backend": "marlin"}
-    assert re.search(r"each change brought in the search: linear-backend 1\.(29|3\d)x", text_of(state))
+    knob, *_, brought = summarize(Result(state), Path("study")).changes[1]
+    assert knob == "linear-backend" and re.match(r"1\.(29|3\d)x the speed", brought)
 
 
 def test_each_untried_value_has_its_own_reason():
@@ -162,12 +163,15 @@ def test_the_users_launch_is_the_export_where_it_stays_even_without_a_plain_boot
 def test_the_summary_has_one_column_and_one_figure_where_the_launch_stays():
     state, _ = study(0.7, 3600, scenario=SCENARIO._replace(flags="--max-model-len 8192 --kv-cache-dtype fp8"))
     summary = summarize(Result(state), Path("study"))
-    assert summary.table[0] == ("", "baseline") and dict(summary.table)["Throughput, tok/s"] in summary.headline
+    [figures] = (table.rows for table in summary.tables if table.title == "Figures")
+    assert figures[0] == ("", "baseline") and dict(figures)["Throughput, tok/s"] in summary.headline
     assert "Lossless" not in text_of(state)
 
 
 def test_limits_that_nothing_keeps_end_with_the_nearest_miss_and_advice():
     state, _ = study(1.3, 3600, slo=["tpot_p50<=1ms"])
     summary = summarize(Result(state), Path("study"))
-    assert state.best is None and "nearest is trial 1" in summary.headline and summary.table[0][-1] == "nearest"
+    assert (
+        state.best is None and "nearest is trial 1" in summary.headline and summary.tables[0].rows[0][-1] == "nearest"
+    )
     assert re.search(r"loosen it to --slo 'tpot_p50<=\d+ms'.*--concurrency", text_of(state))

@@ -115,6 +115,7 @@ def test_an_interrupted_sweep_says_how_to_go_on(rig):
     assert "The same command goes on" in driver.communicate()[1] and driver.returncode == 130
 
 
+@pytest.mark.slow
 def test_any_folder_of_studies_is_ranked(rig):
     rig.set_model("slow", fake_slowness=20)
     for model in ("slow", "model"):

@@ -15,6 +15,7 @@ from autotune.units import format_seconds
 
 _MOST_WEIGHED = 256
 _SLOWER = -0.06
+_AUTOMATIC = "is what vLLM chooses by itself"
 
 
 def untried_values(search: Search, budget: Budget) -> list[LeftOut]:
@@ -27,7 +28,9 @@ def untried_values(search: Search, budget: Budget) -> list[LeftOut]:
         missing = [value for value in knob.values if value_text(value) not in held]
         if name in KERNEL_KNOBS:
             used = {search.history.facts(t).kernels.get(KERNEL_KNOBS[name], "") for t in search.history.judged()}
-            missing = [value for value in missing if not any(is_kernel(str(value), kernel) for kernel in used)]
+            for value in [value for value in missing if any(is_kernel(str(value), kernel) for kernel in used)]:
+                missing.remove(value)
+                groups[name, _AUTOMATIC].append(value)
         if name == knobs.SPECULATION and not knob.asked:
             # Each drafter that never ran is named once, by its deepest value.
             ran = {problem.deployment.shape(trial.settings).drafter for trial in search.history.judged()}
@@ -59,7 +62,7 @@ def _reason(search: Search, budget: Budget, knob: Knob, settings: Settings, valu
     if search.problem.deployment.value(settings, knob.name) != value and value is not None:
         return f"does not apply beside the leader's {' and '.join(knob.when)}"
     if candidate is None:
-        same = "is what vLLM chooses by itself" if knob.name in KERNEL_KNOBS else "acts as a value that was tried"
+        same = _AUTOMATIC if knob.name in KERNEL_KNOBS else "acts as a value that was tried"
         return search.rules.why_not(settings, point.shape) or same
     if not SAMPLERS[search.problem.sampler].follows_model:
         return f"--sampler {search.problem.sampler} did not reach it"
