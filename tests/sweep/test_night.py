@@ -45,8 +45,8 @@ def ranked(slowness, budget, divergences=(), gpus=1):
 
 @pytest.mark.parametrize("gpus", [1, 4])
 def test_a_cell_that_cannot_win_gets_no_confirmation_before_the_ranking(gpus):
-    rows = ranked([30, 1, 1.06], 7200, gpus=gpus)
-    assert [row.entry.name for row in rows] == ["1", "2", "0"] and rows[1].against_best.ratio < 1
+    rows = ranked([30, 1, 1.01], 7200, gpus=gpus)
+    assert rows[2].entry.name == "0" and rows[1].against_best.ratio < 1 < rows[1].against_best.high
     assert rows[0].verdict == "proved" and rows[2].verdict is None
     assert not any(
         boot.crowd for boot in rows[0].result.history.boots.values() if boot.number >= rows[0].entry.ranked[1]
