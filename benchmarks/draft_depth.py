@@ -8,7 +8,7 @@ import shlex
 from pathlib import Path
 from statistics import geometric_mean
 
-from autotune.cli.watch import watch
+from autotune.cli.watch import watch_study
 from autotune.engine import knobs, speculation
 from autotune.engine.causes import Failure
 from autotune.report.result import Result
@@ -45,7 +45,7 @@ def main():
         budget=options.budget,
         out=options.out,
     )
-    watch(lambda watcher: run_study(spec, watcher))
+    watch_study(lambda watcher: run_study(spec, watcher))
     state = Store.open(Path(options.out)).load()
     problem = state.problem.but(workload=state.workload)
     # A study that exports nothing leaves the user with the launch as it was.

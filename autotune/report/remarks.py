@@ -36,6 +36,7 @@ def cost_remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
         )
     refused = (f.trial for f in (result.verdict.findings if result.verdict else ()) if f.chosen and f.safety != "safe")
     said += [f"Trial {number} failed or missed its confirmation, so the export stays as it was." for number in refused]
+    said += [*(_ruled_out(result) if best is reference else ()), _earlier_winner(result)]
     said.append(SYNTHETIC * is_synthetic(result.deployment.drafting(best.settings)))
     return [text for text in said if text]
 
@@ -46,13 +47,9 @@ def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
         said.append(f"Your launch under {death.traffic}: {death.evidence} {advise(death, Facts())}")
     if first.failure and reference.settings:
         said.append(f"Your launch ended with this line: {first.failure.evidence}")
-    for trial in result.failed_finalists():
-        if trial.number and trial.failure:
-            why = f"Under {trial.failure.traffic}: " * bool(trial.failure.traffic) + trial.failure.evidence
-            said.append(f"Trial {trial.number} failed its plain boot ({trial.failure.cause}), and is ruled out. {why}")
+    said += _ruled_out(result) if best is not reference else []
     if reference.miss > 0:
         said.append(f"The baseline misses {missed_text(reference)}.")
-    said.append(_earlier_winner(result))
     said += speculation_remarks(result, best, reference)
     soak = result.soak(best)
     said += [host_limit_remark(result), _precision(result, best), soak_text(soak) if soak else ""]
@@ -66,6 +63,17 @@ def remarks(result: Result, best: Trial, reference: Trial) -> list[str]:
     if result.objective.scores_workload:
         said.append(_workload(result))
     return [text for text in said if text]
+
+
+def _ruled_out(result: Result) -> list[str]:
+    """A line for each finalist that failed."""
+    return [
+        f"Trial {trial.number} failed its plain boot ({failure.cause}), and is ruled out. "
+        + f"Under {failure.traffic}: " * bool(failure.traffic)
+        + failure.evidence
+        for trial in result.failed_finalists()
+        if trial.number and (failure := trial.failure)
+    ]
 
 
 def _replicas(result: Result, best: Trial) -> str:

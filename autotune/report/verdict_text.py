@@ -135,7 +135,8 @@ def _meaning(result: Result, verdict: Verdict) -> str:
     if verdict.status == "likely":
         return "It is probably better, and is exported, but the boots so far do not prove it."
     if verdict.status == "no_gain":
-        return f"Nothing that was tried is {NEGLIGIBLE_GAIN:.0%} better." if result.best else "No setting helps enough."
+        what = "held up" if result.failed_finalists() else "was tried"
+        return f"Nothing that {what} is {NEGLIGIBLE_GAIN:.0%} better." if result.best else "No setting helps enough."
     if result.reference is None:
         return "No launch served, so there is nothing to compare."
     if verdict.gain and verdict.needs_confirming:

@@ -199,7 +199,8 @@ class Search:
         ]
         graphs = {point.shape.decode_graphs, own.shape.decode_graphs} - {0}
         alike = (point.sizes.admitted, point.sizes.step) == (own.sizes.admitted, own.sizes.step) and len(graphs) < 2
-        if len(changed) != 1 or not alike:
+        # Where the merit is the context, no surprise in speed makes up for a shorter one.
+        if len(changed) != 1 or not alike or posterior.identity(point).merit < posterior.identity(own).merit:
             return 0
         (index,) = changed
         # A leader stays without CUDA graphs only if they lost on their own, and not beside a change that was to blame.

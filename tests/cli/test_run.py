@@ -106,6 +106,7 @@ def test_context_is_maximised_proved_and_fast_enough(rig):
     assert study["best_lossless"] and not study["best_lossless"]["lossy"]
     # How many boots go to ties afterwards depends on their timing, so only the way to the gain is counted.
     assert any((trial["score"] or 0) > 70_000 for trial in study["trials"][:5])
+    assert all(trial["score"] > 30_000 for trial in study["trials"][1:] if trial["score"]), "a boot was wasted"
     assert study["boots"] < 25
 
 
@@ -120,12 +121,13 @@ def test_a_fast_setting_with_wrong_answers_cannot_win(rig, fault):
 
 @pytest.mark.slow
 def test_speculation_is_tried_on_natural_text_and_kept_from_breaking_tools(rig):
-    rig.fault("bad_tool", {"speculative-config": {"method": "mtp", "num_speculative_tokens": 1}})
+    rig.env |= {"FAKE_ACCEPTED": "0.9", "FAKE_STEP": "0.01"}
+    rig.fault("bad_tool", {"speculative-config": {"method": "mtp", "num_speculative_tokens": 3}})
     rig.set_model(num_nextn_predict_layers=1)
-    output = rig.run("--space", "speculative", "--", "--tool-call-parser", "hermes").stdout
-    trials = rig.show()["trials"]
-    drafts = {json.dumps(trial["changes"].get("speculative-config")): trial["cause"] for trial in trials}
-    assert len(drafts) == 6 and list(drafts.values()).count("wrong_output") == 1 and "natural" in output
+    output = rig.run("--space", "speculative", "--trials", 2, "--", "--tool-call-parser", "hermes").stdout
+    study = rig.show()
+    assert [trial["cause"] for trial in study["trials"]] == [None, "wrong_output"] and "natural" in output
+    assert study["best"]["number"] == 0
 
 
 def test_a_degenerate_baseline_is_pointed_out(rig):

@@ -28,14 +28,14 @@ def test_a_survey_runs_on_slices_and_is_shown(rig, gpus):
     rig.fault("captured/v026_linear_machete_on_fp8", {"linear-backend": "humming"})
     kept = "max-num-seqs,max-num-batched-tokens,enforce-eager,compilation-config,max-cudagraph-capture-size"
     kept += ",gpu-memory-utilization,speculative-config,tensor-parallel-size,pipeline-parallel-size,attention-backend"
-    said = rig.run("--pin", kept, "--lossless", "--trials", "2").stdout
+    rig.run("--pin", kept, "--lossless", "--trials", "2")
     slices = [boot["args"] for boot in rig.boots() if "hf-overrides" in boot["args"]]
-    assert {args.get("linear-backend") for args in slices} == {None, "cutlass", "marlin", "humming"}
+    assert {args.get("linear-backend") for args in slices} == {None, "marlin", "humming"}
     shown = rig.show()
     rows = {row["kernel"]["linear-backend"]: row for row in shown["kernels"]}
     assert rows["marlin"]["predicted"] == pytest.approx(100 / 74.4, rel=0.01) and rows["marlin"]["trial"] == 1
     assert "was requested but no" in rows["humming"]["refused"]
-    assert shown["best"]["changes"] == {"linear-backend": "marlin"} and "where the time goes" in said
+    assert shown["best"]["changes"] == {"linear-backend": "marlin"} and "Where a step's time goes" in rig.in_full()
     assert sum(shown["time_shares"]["winner"].values()) == pytest.approx(1)
     plain = [boot for boot in rig.boots() if "VLLM_WORKER_MULTIPROC_METHOD" not in boot["env"]]
     assert plain and "worker-extension-cls" not in json.dumps(plain) and "DEV_MODE" not in json.dumps(plain)

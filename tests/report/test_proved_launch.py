@@ -1,6 +1,7 @@
 """An export starts, from any folder and any shell, the launch that was proved. No trial is more open than that."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -44,7 +45,7 @@ def test_each_format_gives_vllm_what_was_proved_from_another_folder_in_an_empty_
     proved = received(next(boot for boot in plain if "linear-backend" in boot["args"]))
     assert proved[1]["VLLM_USE_DEEP_GEMM"] == "0" and proved[2] == ["1"]
     assert best["variables"] == {"VLLM_TEST_FORCE_FP8_MARLIN": "1"} and "env.VLLM_TEST_FORCE_FP8_MARLIN" in done.stdout
-    assert all(text in done.stdout for text in ("VLLM_USE_DEEP_GEMM=0", "GPU 1", "bash study/best.sh"))
+    assert "bash study/best.sh" in done.stdout and re.search("GPU 1.*VLLM_USE_DEEP_GEMM=0", rig.in_full())
 
     elsewhere = tmp_path_factory.mktemp("elsewhere")
     of_fakes = {"FAKE_STATE": rig.env["FAKE_STATE"], "FAKE_ONLY_RECORD": "1", "FAKE_GPUS": "2", "PATH": "/usr/bin:/bin"}

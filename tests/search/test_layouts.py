@@ -129,5 +129,5 @@ def test_replicas_are_searched_through_ray_confirmed_together_and_exported(rig):
             page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
             page.goto((rig.folder / "study/report.html").as_uri())
             chart = page.locator("section", has_text="One user against all")
-            assert chart.locator("circle.best").count() == 1 and chart.locator("circle.misses").first.is_visible()
-            assert "--trial 0" in chart.locator("circle.baseline title").text_content()
+            assert chart.locator(".chart .winner").count() == 1 and chart.locator(".chart .misses").first.is_visible()
+            assert "Trial 0" in chart.locator(".chart .baseline title").text_content()

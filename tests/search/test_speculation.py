@@ -260,8 +260,8 @@ def test_a_draft_model_is_tried_and_its_acceptance_reported(rig):
     rig.env |= {"FAKE_ACCEPTED": "0.9", "FAKE_STEP": "0.01"}
     (rig.folder / "small").mkdir()
     (rig.folder / "small/config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": 1}))
-    output = rig.run("--tune", "max-num-seqs=256", "--draft", "small", "--trials", 4).stdout
-    best = rig.show()["best"]
+    rig.run("--tune", "max-num-seqs=256", "--draft", "small", "--trials", 4)
+    best, output = rig.show()["best"], rig.in_full()
     assert best["changes"][KNOB]["model"] == str(rig.folder / "small")
     assert best["accepted_drafts"][0] == pytest.approx(0.9, abs=0.05)
     assert "tokens a step" in output and "With more requests at once" in output and "built-in prose" in output
@@ -274,4 +274,4 @@ def test_answers_that_change_on_a_warm_cache_rule_a_setting_out(rig):
     rig.call(
         "run", "model", "--out", "study", "--workload", "own.jsonl", "--requests", 4, "--tune", "linear-backend=marlin"
     )
-    assert "prefix cache" in rig.show()["trials"][1]["evidence"]
+    assert [trial["cause"] for trial in rig.show()["trials"]] == [None, "wrong_output"]

@@ -49,7 +49,7 @@ def test_a_lossy_winner_shows_its_figures_and_the_lossless_launch_has_files(rig)
     assert sum("turboquant" in str(boot["args"]) for boot in rig.boots()) == 1 and "--max-kl allows 0.05" in said
     rig.call("report", "study")
     for text in (said, *((rig.folder / "study" / name).read_text() for name in ("best.yaml", "report.html"))):
-        assert "It gives up quality (a KL divergence of 0.02" in text
+        assert "It gives up some precision (KL divergence 0.02" in text
     assert "kv-cache-dtype" not in (rig.folder / "study/lossless.yaml").read_text() and "lossless.yaml" in said
 
 
@@ -76,6 +76,7 @@ def test_a_finalist_that_dies_or_forgets_is_not_exported(rig, fault, cause):
     shown = rig.show()
     assert shown["best"]["number"] == 0 and shown["trials"][1]["cause"] == cause
     assert ("Under long and short prompts at once" if "oom" in fault else "at a depth of 4,0") in said
+    assert "Nothing that was tried" not in said
 
 
 @pytest.mark.slow

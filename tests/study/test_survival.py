@@ -10,7 +10,7 @@ import pytest
 from tests.processes import orphans_unreaped
 from tests.rig import wait_for
 
-TUNE = ["--tune", "linear-backend=auto,marlin,cutlass"]
+TUNE = ["--tune", "linear-backend=auto,marlin,humming"]
 
 
 def start_and_hang(rig, *extra, **options):
@@ -38,7 +38,7 @@ def test_a_stopped_study_leaves_nothing_and_resumes(rig, number, gpus):
     rig.call("resume", "study", "--trials", "3")
     after = rig.show()
     assert [trial["number"] for trial in after["trials"]] == [0, 1, 2] and after["best"]["confirmed"]
-    assert {trial["settings"].get("linear-backend") for trial in after["trials"]} == {None, "marlin", "cutlass"}
+    assert {trial["settings"].get("linear-backend") for trial in after["trials"]} == {None, "marlin", "humming"}
     assert after["seconds"] > before["seconds"]
 
 

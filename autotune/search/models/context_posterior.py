@@ -7,6 +7,7 @@ import numpy as np
 
 from autotune import priors
 from autotune.engine import knobs
+from autotune.engine.kernels import is_quantized_kv
 from autotune.engine.shape import Shape
 from autotune.search.added_knobs import SMALLER_CACHES
 from autotune.search.cut import is_lossy
@@ -80,7 +81,7 @@ class ContextPosterior(Posterior):
             # Small limits are quick to boot, which would outweigh their price wherever much context is to be won.
             merits = ([self._expected_merit(s) for s in (p.shape, self._with_useful_limits(p.shape))] for p in points)
             gain *= [_IN_VAIN if own < with_useful else 1 for own, with_useful in merits]
-        if not self._needs_more_than_fp8():
+        if not self._needs_fewer_bits():
             held = self.features_of(leader).shape.kv_dtype
             gain *= [point.shape.kv_dtype == held or point.shape.kv_dtype not in SMALLER_CACHES for point in points]
         return np.asarray(gain * fast_enough)
@@ -92,16 +93,17 @@ class ContextPosterior(Posterior):
             self.memory.chance_to_hold(shape, tokens), 0.5 * ((self.memory.capacity_at_best(shape) or 0) >= tokens)
         )
 
-    def _needs_more_than_fp8(self) -> bool:
-        """Whether a cache type smaller than fp8 is worth trying: fp8 has been tried, and falls short of the maximum."""
+    def _needs_fewer_bits(self) -> bool:
+        """Whether a smaller cache type is worth trying: one of 8 bits has been tried, and falls short."""
         problem, leader = self.problem, self.ranked[0]
         shape, longest = problem.deployment.shape, problem.deployment.checkpoint.max_length or math.inf
         if (leader.context or 0) >= longest:
             return False
-        with_fp8 = [t for t in self.history.judged() if shape(t.settings).kv_dtype.startswith("fp8")]
-        if not any(trial.status == "complete" for trial in with_fp8):
-            return bool(with_fp8) or "fp8" not in problem.choices(knobs.KV_DTYPE, {})
-        leanest = starting_points(problem, leader.settings | {knobs.KV_DTYPE: "fp8", knobs.LENGTH: knobs.AUTO})
+        tried = [t for t in self.history.judged() if _has_8_bits(shape(t.settings).kv_dtype)]
+        if not (served := [trial for trial in tried if trial.status == "complete"]):
+            return bool(tried) or not any(map(_has_8_bits, problem.choices(knobs.KV_DTYPE, {})))
+        cache = {knobs.KV_DTYPE: shape(served[0].settings).kv_dtype, knobs.LENGTH: knobs.AUTO}
+        leanest = starting_points(problem, leader.settings | cache)
         return all(self.context(shape(settings)) < longest for settings in leanest)
 
     def _reach(self, trial: Trial) -> int:
@@ -111,3 +113,7 @@ class ContextPosterior(Posterior):
         shape = self.problem.deployment.shape(boot.proposal.booted)
         fitted = not shape.length and boot.facts.max_model_len == context
         return max(context, self.context(shape)) if fitted else context
+
+
+def _has_8_bits(kv_dtype: str | None) -> bool:
+    return is_quantized_kv(kv_dtype or knobs.AUTO) and kv_dtype not in SMALLER_CACHES

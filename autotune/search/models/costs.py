@@ -301,11 +301,12 @@ class Costs:
         attention = model.heads * model.head_size * model.full_layers
         rest = model.layers * model.hidden_size * (3 * model.hidden_size + 3 * model.feed_forward_size)
         crossover = rest / attention if rest and attention else 32_768
-        reading = (
-            seen.seconds if self._prompts else min(seen.seconds, seen.ttft_ms.p50 / 1000 * seen.completed_requests)
-        )
+        reading = min(seen.seconds, seen.ttft_ms.p50 / 1000 * seen.completed_requests or math.inf)
         per_token = reading / max(seen.prompt_tokens, 1) / (1 + length / crossover)
-        return Seconds.about(per_token * context * self._problem.objective.streams * (1 + context / crossover), factor)
+        # The answer to a timed prompt does not grow with it.
+        answering = (seen.seconds - reading) * bool(self._prompts)
+        tokens = context * self._problem.objective.streams
+        return Seconds.about(per_token * tokens * (1 + context / crossover) + answering, factor)
 
     def _load(self, like: Measurement, confirms: bool) -> float | None:
         return method_for(self._problem).seconds_to_measure(like, confirms)
