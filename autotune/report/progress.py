@@ -58,8 +58,7 @@ def _boots(study: str, view: StudyView) -> list[Row]:
 
 
 def _ranked(view: StudyView) -> list[Trial]:
-    complete = [trial for trial in list(view.state.history.trials) if trial.status == "complete"]
-    return sorted(complete, key=view.state.problem.objective.merit, reverse=True)
+    return view.state.problem.objective.ranked(list(view.state.history.trials))
 
 
 def _leader(name: str, view: StudyView, trial: Trial) -> Row:

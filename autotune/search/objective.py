@@ -141,10 +141,14 @@ class Objective(Record):
         """The logarithm of the part of the score that has no noise. Trials rank by it, and then by speed."""
         return 0
 
+    def ranked(self, trials: Sequence[Trial]) -> list[Trial]:
+        """The complete trials, with the best score first. The search chooses its finalists with more care."""
+        complete = (trial for trial in trials if trial.status == "complete")
+        return sorted(complete, key=lambda trial: trial.score or 0, reverse=self.direction == "maximize")
+
     def best(self, trials: Sequence[Trial]) -> Trial | None:
-        """The trial with the best score. The search chooses its finalists with more care."""
-        pick = max if self.direction == "maximize" else min
-        return pick((t for t in trials if t.status == "complete"), key=lambda t: t.score or 0, default=None)
+        """The trial with the best score."""
+        return next(iter(self.ranked(trials)), None)
 
     def exact_ratio(self, trial: Trial, reference: Trial) -> float | None:
         """The gain, where it lies in the merit and so needs no boots to make it sure."""
