@@ -1,5 +1,6 @@
 """The candidates of a study: knobs and their values."""
 
+import functools
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +9,8 @@ from pydantic import Field
 
 from autotune.engine.knobs import SPECULATION
 from autotune.record import Record
+
+_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 class Knob(Record):
@@ -40,7 +43,12 @@ class Space(Record):
 
 def value_text(value: Any) -> str:
     """A value as text, which also tells values apart where Python does not, such as True and 1."""
-    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return _json(value) if isinstance(value, dict | list | tuple) else _scalar_text(value)
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _scalar_text(value: str | float | None) -> str:
+    return value if isinstance(value, str) else _json(value)
 
 
 def shown_value(value: Any, knob: str = "") -> str:

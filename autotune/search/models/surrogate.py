@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr
+from threadpoolctl import ThreadpoolController
 
 from autotune import priors
 from autotune.engine import knobs
@@ -27,6 +28,8 @@ _LEVEL_SPREAD = 3.0
 """The prior spread of the overall speed. It is so wide that the first observation alone sets the level."""
 _HOPELESS = -0.5
 """The lag behind the leader beyond which any chance of a gain is an artefact of the model's wide tails."""
+_BLAS = ThreadpoolController()
+"""It is held to one thread. More gain nothing on matrices so small, and spin on the cores of the server under test."""
 _BOOTS_ON_TRUST = 3
 """A short study has no boot to spend on doubting the guesses."""
 _LEAST_ODDS = 0.005
@@ -132,13 +135,15 @@ class Surrogate:
         noise = boot_noise**2 * (boots[:, None] == boots) + np.diag([seen.noise**2 for seen in observations])
         values = np.array([observation.value for observation in observations])
         fits = (self._fitted(hypothesis, values, noise) for hypothesis in _hypotheses(choice_knobs))
-        self._fits = sorted(fits, key=lambda fit: -fit.log_evidence)
+        with _BLAS.limit(limits=1):
+            self._fits = sorted(fits, key=lambda fit: -fit.log_evidence)
         self._noise_variance = boot_noise**2 + min(seen.noise for seen in observations) ** 2
         self._doubts_guesses = len(set(boots)) >= _BOOTS_ON_TRUST
 
     def predict(self, points: Sequence["Features"], beside: "Features | None" = None) -> Prediction:
         """The log speed at each point. With `beside`, the difference to that point, in which shared doubt cancels."""
-        return self._predict(self._fits[0], self._encode([*points, beside] if beside else points), bool(beside))
+        with _BLAS.limit(limits=1):
+            return self._predict(self._fits[0], self._encode([*points, beside] if beside else points), bool(beside))
 
     def improvement(self, points: Sequence["Features"], on: "Features") -> Improvement:
         """The expected improvement at each point.
@@ -147,9 +152,11 @@ class Surrogate:
         """
         encoded, fits = self._encode([*points, on]), self._fits if self._doubts_guesses else self._fits[:1]
         odds = [max(math.exp(fit.log_evidence - fits[0].log_evidence), _LEAST_ODDS) for fit in fits]
+        with _BLAS.limit(limits=1):
+            predictions = [self._predict(fit, encoded, beside_last=True) for fit in fits]
         gains = [
             [expected_gain(mean, doubt) * (mean > _HOPELESS) for doubt in (spread, self._resolvable(spread))]
-            for mean, spread in (self._predict(fit, encoded, beside_last=True) for fit in fits)
+            for mean, spread in predictions
         ]
         return Improvement(*np.average(gains, axis=0, weights=odds))
 
