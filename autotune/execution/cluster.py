@@ -147,4 +147,6 @@ def _start_actor(node: str | None, on_gpu: bool) -> Any:
     placement = NodeAffinitySchedulingStrategy(node, soft=False) if node else "DEFAULT"
     # Beside a long call there must be room to ask for its phase and to cancel it.
     options = {"num_cpus": 0, "num_gpus": int(on_gpu), "max_concurrency": 3, "scheduling_strategy": placement}
-    return cast(Any, ray.remote(WorkerActor)).options(**options).remote()
+    # Ray lowers its workers' priority, and the server would be measured with less of the host than it gets in use.
+    runtime = {"env_vars": {"RAY_worker_niceness": "0"}}
+    return cast(Any, ray.remote(WorkerActor)).options(**options, runtime_env=runtime).remote()

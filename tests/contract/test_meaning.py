@@ -63,10 +63,12 @@ def test_hopper():
         experts = check_case(card, "block_fp8_experts_hopper", 90)
         assert not disagreements(card, experts)
         screened = experts.as_screened({"max-num-seqs": 64, "max-num-batched-tokens": 2048}, booted={})
-        own, lower = card.ask([Question(launch=launch_with(experts.deployment, each)) for each in ({}, screened)])
-    assert len(screened) == 2 and own.compilation == lower.compilation != ""
+        changes = [screened, {"async-scheduling": False}, {"max-num-seqs": 512}]
+        own, *others = card.ask([Question(launch=launch_with(experts.deployment, each)) for each in ({}, *changes)])
     key = experts.deployment.compile_key
-    assert key({"async-scheduling": False}) == key({}) != key({"max-num-seqs": 512})
+    shared = [reply.compilation == own.compilation for reply in others]
+    assert len(screened) == 2 and own.compilation and shared[0] and not shared[-1]
+    assert [key(change) == key({}) for change in changes[1:]] == shared[1:]
 
 
 def test_blackwell_for_data_centres():

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 
 import psutil
 import pytest
@@ -37,6 +38,7 @@ def test_mixed_trials_share_eight_gpus_on_loopback(rig):
     assert {len(boot["gpus"]) for boot in boots} == {1, 2, 4}
     assert all(len(boot["gpus"]) == boot["args"].get("tensor-parallel-size", 1) for boot in boots)
     assert not any(boot["shared"] or "OMP_NUM_THREADS" in boot["env"] for boot in boots)
+    assert {boot["nice"] for boot in boots} == {os.nice(0)}
     assert {trial["gpus"] * trial["replicas"] for trial in study["trials"][1:]} == {8}
     best = study["best"]
     assert best["score"] == pytest.approx(best["output_tokens_per_second"] / best["gpus"] / best["replicas"], rel=0.02)

@@ -70,7 +70,7 @@ def register(args):
             if name.startswith(("VLLM", "OMP", "HF_", "NCCL", "HTTPS"))
         }
         record = {"args": args, "pids": [os.getpid(), engine.pid], "gpus": cards, "shared": shared, "fault": fault}
-        print(json.dumps(record | {"env": env}), file=boots)
+        print(json.dumps(record | {"env": env, "nice": os.nice(0)}), file=boots)
     return fault
 
 
