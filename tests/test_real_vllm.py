@@ -216,7 +216,8 @@ def test_a_study_from_a_compose_file_leaves_no_container_even_when_killed(real, 
         "network_mode": "host",
         "volumes": host_mounts(INSTALL, Path(model).parents[1]),
         "entrypoint": ["bash", "-c", 'echo the first step ran\nexec vllm serve "$$@"', "--"],
-        "command": [model, *FLAGS],
+        # Two layers of random weights are enough here, and take a fraction of the time.
+        "command": [model, *FLAGS, "--load-format", "dummy", "--hf-overrides", '{"num_hidden_layers": 2}'],
     }
     (real.folder / "compose.yaml").write_text(json.dumps({"services": {"llm": service}}, indent=2))
     podman("run", "--detach", "--name", "my-own", "--volume", "/usr:/usr:ro", "localhost/vllm-test", "sleep", "3600")
@@ -243,9 +244,9 @@ def test_a_study_from_a_compose_file_leaves_no_container_even_when_killed(real, 
         return podman("ps", "--all", "--format", "{{.Names}}").split()
 
     driver = real.start(*words)
-    wait_for(
-        lambda: any(name.startswith("autotune-") for name in containers()) or driver.poll() is not None, seconds=600
-    )
+    log = real.folder / "study/logs/boot-0.log"
+    wait_for(lambda: (log.exists() and "the first step ran" in log.read_text()) or driver.poll() is not None, 600)
+    assert any(name.startswith("autotune-") for name in containers())
     driver.kill()
     assert "Error" not in driver.communicate()[1]
     wait_for(lambda: containers() == ["my-own"], seconds=30)

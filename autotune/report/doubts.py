@@ -92,7 +92,7 @@ def result_doubts(result: Result) -> list[str]:
     if abs(drift) > _DRIFT and not result.state.calibration.shortened:
         doubts.append(
             f"The baseline's speed drifted by {drift:+.0%} between the start of the study and its end. "
-            "The gain comes from neighbouring boots, but the search may have been misled."
+            "The verdict rests on boots that ran in turn, but the search may have been misled."
         )
     if preemptions := max(m.preemptions for m in result.measurements(best)):
         doubts.append(
