@@ -13,10 +13,10 @@ from autotune.execution.worker import TrialFailedError
 from autotune.search.history import Boot, History, Proposal
 from autotune.search.models.costs import BootTimes
 from autotune.search.models.memory import MemoryModel
-from benchmarks.false_gains import claims_gain
 from benchmarks.simulation.scenarios import H100, SCENARIOS, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import ContraryWorld, World
+from tests.flat_world import claims_gain
 from tests.rig import DATA
 
 CAPTURED = DATA / "captured"

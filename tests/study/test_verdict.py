@@ -16,10 +16,10 @@ from autotune.search.search import Search
 from autotune.study.decisions import untried
 from autotune.study.decisions.budget import Budget
 from autotune.units import parse_seconds
-from benchmarks.false_gains import FlatWorld
 from benchmarks.simulation.scenarios import SCENARIOS, pose
 from benchmarks.simulation.worker import SimulatedWorker, resume_simulated, simulate_study
 from benchmarks.simulation.world import World
+from tests.flat_world import FlatWorld
 
 SCENARIO = SCENARIOS["defaults are best"]
 MARLIN = {"linear-backend": ["auto", "marlin"]}

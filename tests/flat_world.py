@@ -1,7 +1,4 @@
-"""How often a simulated study proves a gain: where all settings are equal, and where one is 15% faster."""
-
-import argparse
-from concurrent.futures import ProcessPoolExecutor
+"""A simulated GPU on which all settings are equally fast, but for one kernel with a known gain."""
 
 from autotune.engine.facts import Facts
 from benchmarks.simulation.scenarios import SCENARIOS, pose
@@ -38,17 +35,3 @@ def claims_gain(seed, gain):
     state = simulate_study(*pose(scenario, seed, tune=SPACE), worker, budget=3600)
     proved = state.progress.verdict.status == "proved"
     return proved and (gain == 1 or state.best.settings.get("linear-backend") == world._fast)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--studies", type=int, default=200)
-    studies = parser.parse_args().studies
-    with ProcessPoolExecutor() as processes:
-        for gain, what in ((1, "All settings equal: a gain was proved"), (1.15, "A true gain of 15%: it was proved")):
-            count = sum(processes.map(claims_gain, range(studies), [gain] * studies))
-            print(f"Simulated. {what} in {count} of {studies} studies ({count / studies:.1%}).")
-
-
-if __name__ == "__main__":
-    main()
