@@ -105,10 +105,8 @@ def test_a_trial_has_a_key_and_a_network_of_its_own_and_no_debugging_routes(rig)
     with_docker(rig)
     run = f"docker run --network proxy -e VLLM_SERVER_DEV_MODE=1 vllm/vllm-openai {rig.folder}/model"
     (rig.folder / "serve.sh").write_text(run)
-    assert (
-        "do not join the network proxy"
-        in rig.call("run", "--from", "serve.sh", "--out", "study", "--trials", "2").stdout
-    )
+    output = rig.call("run", "--from", "serve.sh", "--out", "study", "--trials", "2", *SMALL_LOAD).stdout
+    assert "do not join the network proxy" in output
     trials = [options for options in containers(rig) if "--name" in dict(options)]
     assert trials and all(
         [v for option, v in trial if option == "--network"] == ["autotune-trials"] for trial in trials

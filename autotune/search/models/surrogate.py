@@ -5,17 +5,21 @@ the reverse. Optuna's own Gaussian process would need torch, and cannot be given
 """
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
+from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr
-from threadpoolctl import ThreadpoolController
 
 from autotune import priors
 from autotune.engine import knobs
+
+with mock.patch.dict(os.environ):  # The import sets a variable, which trials would inherit and exports repeat.
+    from threadpoolctl import ThreadpoolController
 
 if TYPE_CHECKING:
     from autotune.search.models.features import Features
