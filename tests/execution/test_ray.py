@@ -33,7 +33,8 @@ def test_mixed_trials_share_eight_gpus_on_loopback(rig):
     assert driver.returncode == 0, out + errors
 
     study, boots = rig.show(), rig.boots()
-    assert len({json.dumps(trial["changes"]) for trial in study["trials"]}) == 13
+    # Stripping a finalist of what brings nothing may add a trial.
+    assert len({json.dumps(trial["changes"]) for trial in study["trials"][:13]}) == 13
     assert not any(trial["cause"] for trial in study["trials"])
     assert {len(boot["gpus"]) for boot in boots} == {1, 2, 4}
     assert all(len(boot["gpus"]) == boot["args"].get("tensor-parallel-size", 1) for boot in boots)

@@ -14,7 +14,7 @@ from autotune.launch.launch import Container, Launch
 from autotune.launch.read import read_launch
 from autotune.launch.replicas import as_replica
 from autotune.launch.write import as_docker
-from tests.rig import CONFIG, FAKES
+from tests.rig import CONFIG, FAKES, SMALL_LOAD
 
 pytestmark = pytest.mark.slow
 
