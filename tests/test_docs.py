@@ -1,4 +1,4 @@
-"""The commands and the API example in the docs, run as written against the fake vLLM and docker."""
+"""The commands and the API example in the docs, run against the fake vLLM and docker. Only soaks are cut short."""
 
 import json
 import re
@@ -43,7 +43,9 @@ def user(rig):
     sizes = {"max_position_embeddings": 32768, "fake_weights_gib": 2}
     for model in (MODEL, "Qwen/Qwen3-8B-AWQ", "HuggingFaceTB/SmolLM2-135M-Instruct", *measured):
         (rig.folder / model).mkdir(parents=True)
-        (rig.folder / model / "config.json").write_text(json.dumps(CONFIG | sizes))
+        # Checkpoints that are equally fast would take a sweep many boots to rank.
+        speed = {"fake_slowness": 6 if "AWQ" in model else 1}
+        (rig.folder / model / "config.json").write_text(json.dumps(CONFIG | sizes | speed))
     for name, text in USERS_FILES.items():
         (rig.folder / name).write_text(text)
     for name, target in (("autotune", "-m autotune"), ("docker", FAKES / "fake_docker.py")):
@@ -74,7 +76,7 @@ def test_the_commands_of_a_page_run(user, page):
             latest = max(user.folder.glob("studies/*/study.db"), key=lambda path: path.stat().st_mtime)
             line = line.replace("studies/NAME", str(latest.parent))
         if not needs_a_service(line):
-            run_line(user, line)
+            run_line(user, re.sub(r"--soak \S+", "--soak 2s", line))
 
 
 @pytest.mark.slow
@@ -91,6 +93,7 @@ def test_the_commands_that_need_a_service_run(user):
         run_line(user, bench.replace(":8000", f":{port}"))
 
 
+@pytest.mark.slow
 def test_a_docker_trial_is_given_its_gpu_and_published_on_loopback(user):
     user.call("run", "--from", "compose.yaml", "--out", "study")
     *_, options = map(json.loads, (user.folder / "state/containers.jsonl").read_text().splitlines())

@@ -58,6 +58,7 @@ def test_a_shortcut_that_does_not_work_is_dropped_without_blame(rig, variable, n
 
 
 @pytest.mark.parametrize("knob", ["linear-backend=auto,marlin", "enforce-eager=false,true"])
+@pytest.mark.slow
 def test_a_triton_kernel_is_built_once_for_all_compilations_and_their_plain_boots(rig, knob):
     rig.run("--tune", knob)
     logs = [path.read_text() for path in sorted((rig.folder / "study/logs").iterdir())]
@@ -65,6 +66,7 @@ def test_a_triton_kernel_is_built_once_for_all_compilations_and_their_plain_boot
     assert ["Triton builds" in log for log in logs] == [True] + [False] * (len(logs) - 1)
 
 
+@pytest.mark.slow
 def test_a_load_in_which_a_kernel_was_built_is_measured_again(rig):
     rig.fault("late_kernel", when={"linear-backend": "marlin"})
     rig.run("--tune", "linear-backend=auto,marlin", "--output-tokens", "32")
@@ -111,6 +113,7 @@ def test_context_is_maximised_proved_and_fast_enough(rig):
 
 
 @pytest.mark.parametrize("fault", ["garbage", "garbage_after_load", "bad_tool"])
+@pytest.mark.slow
 def test_a_fast_setting_with_wrong_answers_cannot_win(rig, fault):
     rig.fault(fault, {"linear-backend": "marlin"})
     rig.run("--tune", "linear-backend=auto,marlin", "--", "--tool-call-parser", "hermes")
@@ -130,11 +133,13 @@ def test_speculation_is_tried_on_natural_text_and_kept_from_breaking_tools(rig):
     assert study["best"]["number"] == 0
 
 
+@pytest.mark.slow
 def test_a_degenerate_baseline_is_pointed_out(rig):
     rig.fault("garbage")
     assert "cannot predict plain English" in rig.run("--trials", "1").stdout
 
 
+@pytest.mark.slow
 def test_a_finalist_that_crashes_on_its_plain_boot_is_not_recommended(rig):
     rig.fault("crash", boots=[2])
     rig.run(*EAGER)
@@ -143,6 +148,7 @@ def test_a_finalist_that_crashes_on_its_plain_boot_is_not_recommended(rig):
     assert "the best that was proved" in study["summary"]
 
 
+@pytest.mark.slow
 def test_a_baseline_that_crashes_on_its_plain_boot_is_not_said_to_be_repaired(rig):
     rig.fault("crash", boots=[3])
     assert "The baseline failed, so no gain" in rig.run(*EAGER).stdout
@@ -166,6 +172,7 @@ def test_a_wider_winner_is_exported_with_the_gpus_that_it_needs(rig):
     assert 'CUDA_VISIBLE_DEVICES="0,1" vllm' in rig.call("export", "study", "--format", "source").stdout
 
 
+@pytest.mark.slow
 def test_limits_that_nothing_meets_show_the_nearest_miss(rig):
     output = rig.run("--slo", "ttft_p95<=1ms", *EAGER, code=1).stdout
     assert "nearest is trial 1" in output and not (rig.folder / "study/best.yaml").exists()
@@ -182,6 +189,7 @@ def test_latency_objective_on_the_users_own_requests(rig):
     assert "1 of the file's requests: not sent, since they do not fit" in output
 
 
+@pytest.mark.slow
 def test_what_no_setting_cures_stops_the_study(rig):
     rig.fault("logs/gated_model")
     assert "HF_TOKEN" in rig.run(code=1).stdout
@@ -212,6 +220,7 @@ def test_the_users_file_comes_back_tuned_and_secrets_stay_in_it(rig):
 
 @pytest.mark.slow
 def test_text_stays_text_in_the_csv(rig):
+    rig.env["FAKE_SLOW_WITHOUT"] = "NOTE"
     rig.run("--tune", "env.NOTE==1+1,@x", "--trials", "2")
     rows = list(csv.DictReader(io.StringIO(rig.call("show", "study", "--csv").stdout)))
     assert rows[1]["env.NOTE"] in ("'=1+1", "'@x")
@@ -251,6 +260,7 @@ def test_plan_says_what_is_left_out_and_why(rig):
     assert not rig.boots()
 
 
+@pytest.mark.slow
 def test_settings_equal_in_effect_are_not_booted_and_the_summary_says_so(rig):
     rig.run("--tune", "attention-backend=FLASH_ATTN")
     assert len(rig.show()["trials"]) == 1 and "FLASH_ATTN: is what vLLM chooses by itself" in rig.in_full()
@@ -264,6 +274,7 @@ def test_a_confirming_boot_that_sends_only_keep_alives_ends_with_the_budget(rig)
     assert study["verdict"] == "inconclusive" and study["best"]["number"] == 0 and study["seconds"] < 45
 
 
+@pytest.mark.slow
 def test_a_printed_command_is_not_wrapped_and_plan_gives_an_estimate(rig):
     rig.env["COLUMNS"], folder = "40", "a-study-with-a-name-that-is-much-longer-than-the-terminal-is-wide"
     output = rig.call("run", "model", "--out", folder, *SMALL_LOAD, "--trials", "1").stdout

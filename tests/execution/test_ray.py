@@ -13,6 +13,7 @@ from tests.rig import SMALL_LOAD, wait_for
 
 pytestmark = pytest.mark.slow
 
+VARIANTS_GAIN = {"FAKE_SLOW_WITHOUT": "VARIANT"}
 MIXED = ["--tune", "tensor-parallel-size=1,2,4", "--tune", "env.VARIANT=a,b,c,d", "--trials", "13"]
 
 
@@ -25,7 +26,7 @@ def addresses_in_use(rig):
 
 
 def test_mixed_trials_share_eight_gpus_on_loopback(rig):
-    rig.env |= {"FAKE_GPUS": "8", "FAKE_BOOT": "1", "FAKE_STEP": "0.02"}
+    rig.env |= VARIANTS_GAIN | {"FAKE_GPUS": "8", "FAKE_BOOT": "1", "FAKE_STEP": "0.01"}
     driver = rig.start(*rig.run_words("--gpu", "all", "--per-gpu", *MIXED))
     wait_for(lambda: len(rig.boots()) >= 4, seconds=300)
     assert addresses_in_use(rig) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
@@ -54,7 +55,7 @@ def test_mixed_trials_share_eight_gpus_on_loopback(rig):
 
 
 def test_gpus_keep_their_numbers_under_a_preset_list_and_a_lost_worker_is_replaced(rig):
-    rig.env |= {"FAKE_GPUS": "4", "CUDA_VISIBLE_DEVICES": "3,2"}
+    rig.env |= VARIANTS_GAIN | {"FAKE_GPUS": "4", "CUDA_VISIBLE_DEVICES": "3,2"}
     rig.fault("hang_boot", boots=[1])
     driver = rig.start(*rig.run_words("--gpu", "all", "--tune", "env.VARIANT=a,b"))
     wait_for(lambda: len(rig.boots()) >= 2)
@@ -71,7 +72,7 @@ def test_gpus_keep_their_numbers_under_a_preset_list_and_a_lost_worker_is_replac
 
 
 def test_a_card_that_crashes_every_kernel_is_set_aside_and_a_setting_that_crashes_everywhere_is_blamed(rig):
-    rig.env |= {"FAKE_GPUS": "2", "FAKE_BOOT": "2"}
+    rig.env |= VARIANTS_GAIN | {"FAKE_GPUS": "2", "FAKE_BOOT": "2"}
     rig.fault("logs/illegal_memory_access_mtp", card="0")
     output = rig.run("--gpu", "all", "--tune", "env.VARIANT=a,b,c,d,e", "--trials", "6").stdout
     assert [trial["cause"] for trial in rig.show()["trials"]] == [None] * 6
@@ -84,7 +85,7 @@ def test_a_card_that_crashes_every_kernel_is_set_aside_and_a_setting_that_crashe
 
 
 def test_a_study_survives_the_loss_of_one_of_two_nodes(rig):
-    rig.env |= LOCAL_ONLY | {"FAKE_GPUS": "4", "FAKE_BOOT": "2"}
+    rig.env |= LOCAL_ONLY | VARIANTS_GAIN | {"FAKE_GPUS": "4", "FAKE_BOOT": "2"}
     nodes = [rig.env | {"CUDA_VISIBLE_DEVICES": cards} for cards in ("0,1", "2,3")]
     with cluster(nodes, gpus_each=2) as (address, (_, second)):
         rig.env["FAKE_GPUS"] = "0"  # The driver's own machine has none.

@@ -115,6 +115,7 @@ def test_the_length_of_a_soak():
     assert (default_seconds(1200), default_seconds(8 * 3600)) == (60, 600)
 
 
+@pytest.mark.slow
 def test_bench_soaks_only_when_asked(rig):
     with served(rig, fault="oom_on_four_long") as endpoint:
         words = ["bench", "--url", endpoint.url, *SMALL_LOAD]

@@ -61,6 +61,7 @@ def received(rig):
 @pytest.mark.parametrize(
     "name", [name for name, case in EXPECTED.items() if "prompt_tokens" in case and "send_at_s" in case]
 )
+@pytest.mark.slow
 def test_a_trace_is_replayed_with_its_lengths_times_and_prefixes(rig, url, name):
     rig.call("bench", "--url", url, "--workload", CASES / name)
     got, case = received(rig), EXPECTED[name]

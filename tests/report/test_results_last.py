@@ -36,6 +36,7 @@ def test_a_baseline_that_fails_in_a_new_way_stops_soon_and_is_tried_again(rig):
     assert rig.show()["best"]["changes"] == {}
 
 
+@pytest.mark.slow
 def test_no_output_option_and_no_reading_command_changes_a_study(rig):
     rig.run("--trials", "1")
     before = files_of(rig)

@@ -49,6 +49,7 @@ def test_each_sampler_runs_a_study_and_resumes_it(rig, sampler):
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "random", "grid"])
+@pytest.mark.slow
 def test_repairs_rules_and_screening_serve_a_sampler_that_only_draws(sampler):
     state = simulated("cannot boot", 1800, sampler=sampler)
     searched = [boot for boot in state.history.boots.values() if boot.searches]

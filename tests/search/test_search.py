@@ -65,6 +65,7 @@ def test_lossless_and_pins_are_honoured():
         ("two 16 GB, TP 2", "-tp 1", "weights_oom"),
     ],
 )
+@pytest.mark.slow
 def test_a_baseline_that_fails_is_repaired_within_two_boots(name, flags, cause):
     state, _ = study(name, budget=1500, flags=flags)
     assert state.history.trials[0].failure.cause in (cause, "kv_cache_too_small")
@@ -72,6 +73,7 @@ def test_a_baseline_that_fails_is_repaired_within_two_boots(name, flags, cause):
 
 
 @pytest.mark.parametrize("seed", [8, 100])
+@pytest.mark.slow
 def test_the_search_keeps_the_lower_share_that_repaired_the_launch(seed):
     scenario = SCENARIOS["two 16 GB, TP 2"]
     state = simulate_study(*pose(scenario, seed), SimulatedWorker(World(scenario, seed), seed), 1500)
@@ -131,6 +133,7 @@ ON_FP8 = LONG_CONTEXT._replace(
 
 
 @pytest.mark.parametrize(("share", "cache"), [(0.31, "turboquant_4bit_nc"), (0.37, "fp8"), (0.6, "auto")])
+@pytest.mark.slow
 def test_the_cache_is_no_coarser_than_the_context_needs(share, cache):
     scenario = LONG_CONTEXT._replace(flags=f"--gpu-memory-utilization {share}", pins=("gpu-memory-utilization",))
     posed = pose(scenario, 0, objective="context", concurrency=1)

@@ -56,6 +56,7 @@ def lock(folder):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+@pytest.mark.slow
 def test_a_study_interrupted_in_a_query_stops_and_resumes(tmp_path, number):
     with signalled(number, None) as count:
         undisturbed = run_or_resume(tmp_path)

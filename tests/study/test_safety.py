@@ -145,6 +145,7 @@ def test_max_kl_keeps_a_lossy_value_from_winning_at_the_cost_of_few_boots():
 
 @pytest.mark.parametrize(("kl", "exported"), [(0.02, True), (0.2, False)])
 @pytest.mark.parametrize("death", [None, dies(lambda _: True, of=Kind.LOGPROBS)], ids=["healthy", "feature kills"])
+@pytest.mark.slow
 def test_a_lossy_repair_is_measured_against_a_lossless_boot(kl, exported, death):
     scenario = LONG_24GB._replace(flags="--max-model-len 131072", load=(4, 128, 64, 4))
     _, shown = simulated(scenario, late_death=death, divergence={1: kl, 1.03: kl}, min_context="128K", trials=4)
@@ -174,6 +175,7 @@ def test_the_context_that_the_headroom_costs_is_said_and_can_be_taken():
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_what_the_context_did_not_need_is_put_back(seed):
     model = DENSE_8B._replace(checkpoint=DENSE_8B.checkpoint.but(max_length=65_536))
     scenario = Scenario(RTX_4090, 1, model, "--gpu-memory-utilization 0.72", (), ("gpu-memory-utilization",))

@@ -103,6 +103,7 @@ def test_a_fault_costs_one_trial(rig, fault, cause):
     assert [trial["cause"] for trial in study["trials"]] == [None, cause] and study["best"]["confirmed"]
 
 
+@pytest.mark.slow
 def test_a_stolen_port_is_not_blamed_on_the_settings(rig):
     rig.fault("steal_port", boots=[0, 2])
     rig.run("--trials", "1")

@@ -74,6 +74,7 @@ def test_a_drafter_beside_the_study_file_is_found_from_any_folder(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("studies/[0-9]*.yaml")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_the_example_studies_make_a_plan(rig, path):
     assert define(build_spec({}, path))[0].launch.model
     rig.set_model(max_position_embeddings=131072)

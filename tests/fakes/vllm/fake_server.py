@@ -18,6 +18,8 @@ class FakeServer:
         own = json.loads(Path(args["model"], "config.json").read_text())
         self.step = float(os.environ.get("FAKE_STEP", 0.002)) * (4 if args.get("enforce-eager") else 1)
         self.step *= own.get("fake_slowness", 1)
+        # A clear gain is confirmed in one pair of boots, where noise alone would take a dozen.
+        self.step *= 1 if os.environ.get("FAKE_SLOW_WITHOUT", "PATH") in os.environ else 8
         self.step *= 0.75 if args.get("linear-backend") == "marlin" else 1
         self.step /= args.get("tensor-parallel-size", 1) ** 0.5
         depth = (args.get("speculative-config") or {}).get("num_speculative_tokens", 0)
