@@ -59,11 +59,33 @@ def safe(trial, gain, **over_rivals):
         (OWN.but(safety="unchecked"), [], (0, "no_gain", None, None)),
         (OWN.but(safety="unchecked", is_own=False), [], (None, "inconclusive", None, None)),
         (OWN.but(safety="unchecked", is_own=False), [safe(1, UNSURE)], (1, "inconclusive", "failure", None)),
+        (OWN.but(safety="unchecked", is_own=False), [safe(1, UNSURE).but(lossy=True)], (None, "inconclusive", None, 1)),
+        (OWN.but(is_own=False), [safe(1, UNSURE)], (0, "inconclusive", None, 1)),
+        (OWN.but(safety="failed"), [], (None, "inconclusive", None, None)),
+        (OWN, [safe(1, PROVED).but(safety="failed")], (0, "no_gain", None, None)),
+        (OWN, [safe(1, UNSURE.but(ratio=0.99, chance=0.45))], (0, "inconclusive", None, None)),
+        (OWN, [safe(1, UNSURE), safe(2, UNSURE)], (0, "inconclusive", None, 1)),
     ],
 )
 def test_the_rule(baseline, findings, expected):
     verdict = name_winner(baseline, findings, searched_out=True)
     assert (verdict.winner, verdict.status, verdict.reason, verdict.candidate) == expected
+
+
+@pytest.mark.parametrize(
+    ("findings", "searched_out", "unsure", "needs_confirming"),
+    [
+        ([], True, False, False),
+        ([], False, True, False),
+        ([safe(1, PROVED)], False, False, False),
+        ([safe(1, LIKELY)], True, True, True),
+        ([safe(1, LIKELY).but(chosen=True)], True, False, False),
+        ([safe(1, PROVED, t2=UNSURE), safe(2, PROVED)], True, True, True),
+    ],
+)
+def test_a_verdict_knows_what_more_time_would_do(findings, searched_out, unsure, needs_confirming):
+    verdict = name_winner(OWN, findings, searched_out)
+    assert (verdict.unsure, verdict.needs_confirming) == (unsure, needs_confirming)
 
 
 def test_the_interval_and_the_chance_are_of_one_distribution():
