@@ -42,7 +42,8 @@ def test_the_users_file_survives_a_full_disk_and_trial_0_restores_it(rig):
         assert b'"$SEQS"' not in script.read_bytes() and b"sesame" in script.read_bytes() and mode(script) == 0o750
     (backup,) = rig.folder.glob("serve.sh?*")
     assert (backup.read_bytes(), mode(backup)) == (ORIGINAL, 0o750)
-    rig.call(*over, "--trial", "0")
+    said = rig.call(*over, "--trial", "0").stderr
+    assert "+++ rolled back" in said and "Warning" not in said
     assert script.read_bytes() == ORIGINAL
 
     rig.call(*over)

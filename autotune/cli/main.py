@@ -116,7 +116,8 @@ def sweep(config: Path | None, **given: Any) -> int:
     """Tune several models or launches in one budget, and rank them.
 
     Name several models, or repeat --from, --workload, --objective, --vllm or --image. Each combination is a study in a
-    folder of its own. Quality is measured against the first model. The same command goes on if it was stopped.
+    folder of its own. With --from, each model takes that file's flags. Quality is measured against the first model.
+    The same command goes on if it was stopped.
     """
     from autotune.cli.watch import watch_sweep
     from autotune.sweep.matrix import cells_of

@@ -97,7 +97,7 @@ def _as_source(result: Result, trial: Trial, restores: bool) -> tuple[str, list[
     file = SourceFile(result)
     text, launch = file.untuned if restores else file.tuned(trial), result.state.definition.read_source()
     before, after = (redact_source(as_read(side), launch).splitlines() for side in (file.present, text))
-    diff = difflib.unified_diff(before, after, str(file.path), "tuned", lineterm="", n=1)
+    diff = difflib.unified_diff(before, after, str(file.path), "rolled back" if restores else "tuned", lineterm="", n=1)
     warn("\n".join(diff) or "Nothing changes.")
     edits, on_top = ", ".join(file.edits()), ", ".join(file.changes(trial) if restores else ())
     warnings = [

@@ -45,7 +45,7 @@ def print_overview(overview: Overview, after_run: bool = False) -> None:
     lines = [""] * after_run
     for sentence, command in overview.answers():
         lines += [*map(_bold, _text(sentence)), f"  {inert(command)}"]
-    lines += [_bold("No study has a launch to export.")] * (not overview.answers())
+    lines += [_bold(f"No study has a launch to export{' yet' * (not overview.finished)}.")] * (not overview.answers())
     lines += [*(line for table in overview.tables() for line in _table(table)), ""]
     lines += (line for remark in overview.remarks() for line in _text(remark))
     _print(lines + _commands([("To see it as a page", shlex.join(["autotune", "report", str(overview.folder)]))]))

@@ -288,7 +288,7 @@ class Workload(Record):
             how = f"{counted(self.requests, 'turn')} timed {'at all depths' if self.at_depth else 'from the start'}"
             return f"{counted(self.concurrency, 'agent')} in {what} of {self.lengths}{prefix}; {how}"
         turns = any(row.later_turns for row in self.rows)
-        kind = "own " if self.rows else "natural " if self.natural else ""
+        kind = "own " if self.rows else "natural-text " if self.natural else ""
         unsized = self.rows and "requests" in self.adjustable
         count = (self.file_rows or len(self.rows)) if unsized else self.requests
         source = f"{count:,} {kind}{'conversation' if turns else 'request'}{'s' * (count != 1)}"

@@ -12,6 +12,7 @@ from autotune.units import GIB, format_figure
 _NOISE = 1.1
 """A speed or a latency must be worse by this ratio, or the noise between boots could explain it."""
 _LEAST_MEMORY = GIB / 4
+_STREAM, _FIRST_TOKEN = "speed of each request", "first-token time"
 
 
 class Sacrifice(NamedTuple):
@@ -43,8 +44,8 @@ def sacrifices(result: Result, trial: Trial) -> list[Sacrifice]:
         note("throughput", before.throughput, after.throughput, " tok/s", _NOISE)
         if after.gpus > before.gpus:
             note("throughput for each GPU", before.throughput / before.gpus, after.throughput / after.gpus, " tok/s")
-    note("speed of each request", before.stream_speed, after.stream_speed, " tok/s", _NOISE)
-    note("first-token time", before.ttft_p95_ms, after.ttft_p95_ms, " ms", 1 / _NOISE)
+    note(_STREAM, before.stream_speed, after.stream_speed, " tok/s", _NOISE)
+    note(_FIRST_TOKEN, before.ttft_p95_ms, after.ttft_p95_ms, " ms", 1 / _NOISE)
     note(
         "context",
         theirs.length if reference.settings and result.objective.scores_workload else before.context,
@@ -59,8 +60,13 @@ def sacrifices(result: Result, trial: Trial) -> list[Sacrifice]:
 def sacrifice_text(result: Result, trial: Trial) -> str:
     if result.reference is None or not trial.settings or trial.score is None:
         return ""
-    texts = [sacrifice.text for sacrifice in sacrifices(result, trial)]
+    found = sacrifices(result, trial)
+    texts = [sacrifice.text for sacrifice in found]
     listed = " and ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
+    before, after = (result.figures(each).e2e_p95_ms for each in (result.reference, trial))
+    # A request that streams more slowly may have waited far less for its turn.
+    if any(sacrifice.what in (_STREAM, _FIRST_TOKEN) for sacrifice in found) and 0 < after * _NOISE < before:
+        listed += f", but whole answers come sooner ({format_figure(before)} to {format_figure(after)} ms)"
     return f"It gives up {listed}." if listed else "It gives up nothing that was measured."
 
 

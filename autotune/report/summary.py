@@ -127,7 +127,7 @@ def _changes(result: Result, sides: dict[str, Trial]) -> list[Row]:
     for name in brought | changed:
         own = 1 if name == knobs.REPLICAS else result.deployment.given(name)
         rows.append((name, shown_value(own, name), shown_value(changed.get(name, own), name), brought.get(name, "")))
-    return [("setting", "yours", "new", "what it brought"), *rows] if rows else []
+    return [("setting", "yours", "new", "gain in the search"), *rows] if rows else []
 
 
 def _contribution_text(result: Result, change: Contribution) -> str:

@@ -20,6 +20,7 @@ from autotune.study.storage.optuna_trials import AskedTrial, OptunaTrials
 from autotune.study.storage.store import Store
 from autotune.study.watcher import Watcher
 from autotune.threads import in_thread
+from autotune.units import counted
 
 _GLIMPSE_SECONDS = 1
 
@@ -128,7 +129,8 @@ class Recorder:
                 self._store.follow_log(boot, seen.log)
                 if step is not running.step:
                     step, before = running.step, seen.answers
-                running.detail = seen.phase or f"{seen.answers - before} answers" * (seen.answers > before)
+                answered = f"with {counted(seen.answers - before, 'request')} answered"
+                running.detail = seen.phase or answered * (seen.answers > before)
 
         self._store.follow_log(boot, "")
         followers = [in_thread(follow)] if self._store.folder else []

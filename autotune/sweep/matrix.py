@@ -57,8 +57,9 @@ def _listed(value: Any) -> list[str]:
 
 
 def _group(spec: StudySpec) -> str:
-    workload = os.path.relpath(spec.workload) if spec.workload else "default"
-    return spec.objective + f" under the workload {workload}" * _has_workload(spec.objective)
+    if spec.workload and _has_workload(spec.objective):
+        return f"{spec.objective} under the workload {os.path.relpath(spec.workload)}"
+    return spec.objective
 
 
 def _short(axis: str, value: str) -> str:

@@ -134,7 +134,10 @@ class Overview:
                 )
         if any(row.kl is not None for row in self.rows):
             said.append(_ABOUT_QUALITY)
-        return said + ["It is still running, or was stopped, so this may change."] * (not self.finished)
+        if not self.finished:
+            command = "the same `autotune sweep` command" if self.record.entries else "`autotune resume` on a study"
+            said.append(f"It has not finished, so this may change. If it was stopped, {command} goes on.")
+        return said
 
     def as_frame(self) -> "pd.DataFrame":
         import pandas as pd

@@ -33,7 +33,7 @@ from autotune.sweep.matrix import Planned
 from autotune.sweep.night import Night
 from autotune.sweep.record import Entry, SweepRecord
 from autotune.sweep.weights import fetch_all
-from autotune.units import format_seconds
+from autotune.units import counted, format_seconds
 
 _GPU_BUDGET, _CPU_BUDGET_EACH = 8 * 3600.0, 600.0
 _ROOM_FOR_WEIGHTS = 0.85
@@ -60,9 +60,8 @@ def run_sweep(planned: Sequence[Planned], audience: Audience) -> Path:
             record = record.but(finished_with=None)
             record.write(folder)
             left, install = format_seconds(budget - record.spent), cells[0].state.problem.deployment.install
-            audience.tell(
-                Event.note(f"The sweep has {left} for {len(cells)} of its {len(planned)} studies, in {folder}.")
-            )
+            studies = counted(len(cells), "study", "studies")
+            audience.tell(Event.note(f"The sweep has {left} for {studies}, in {folder}."))
             pool = stack.enter_context(contextlib.closing(setting_up.machine.open_pool(install, 1)))
             night = Night(cells, Turns(pool), record, budget, lambda now: now.write(folder))
             audience.folder, audience.sweep = folder, lambda: SweepStatus(night.phase, night.clock.elapsed(), budget)

@@ -19,6 +19,7 @@ from autotune.measure.rows import Row
 from tests.served import served
 
 DEEP = Exam(context=2048, depth=2048)
+PART = Divergence(kind="deep", depth=2048, tokens=500, kl=0, kl_margin=0, kl_p99=0, same_top=1, garbled=0)
 
 
 def answers_of(rig, exam, *flags, fault=""):
@@ -45,6 +46,32 @@ def test_a_change_that_is_not_lossy_may_diverge_for_the_better():
     assert better.worst.kl > 0.05 and not why_diverged(better, 0.05, lossy=False)
     assert "--max-kl" in why_diverged(better, 0.05, lossy=True)
     assert "predicts real text worse" in why_diverged(worse, 0.05, lossy=False)
+
+
+@pytest.mark.parametrize(
+    ("loss", "margin", "refused"), [(0.01, 0.02, False), (0.03, 0.02, True), (0.01, 0.2, True), (None, 0, True)]
+)
+def test_only_a_loss_that_is_known_to_be_small_excuses_a_divergence(loss, margin, refused):
+    part = PART.but(kl=0.08, loss=loss, loss_margin=margin)
+    assert bool(why_diverged(Quality(divergences=[part]), 0.05, lossy=False)) == refused
+
+
+@pytest.mark.parametrize(
+    ("garbled", "max_kl", "loss", "refused"),
+    [(1, 0.05, 0, True), (1, 0.2, 0, False), (9, 0.2, 0, True), (9, 0.05, -0.3, False)],
+)
+def test_garbled_tokens_count_unless_the_user_allows_a_few_or_the_baseline_is_the_worse(garbled, max_kl, loss, refused):
+    part = PART.but(garbled=garbled, loss=loss)
+    assert ("garbled" in why_diverged(Quality(divergences=[part]), max_kl, lossy=False)) == refused
+
+
+def test_text_that_is_not_predicted_and_logits_are_no_answers():
+    near = Passage(kind="near", text=(0, 1), questions=[Question(cut=1, steps=1)] * 8)
+
+    def listing(top):
+        return why_garbled(Answers(passages=[near.but(replies=[(Step(token=min(top), top=top),)] * 8)]))
+
+    assert not listing({1: -0.1}) and "plain English" in listing({5: -0.1}) and "logits" in listing({1: 7})
 
 
 def test_the_limit_lies_beyond_the_noise_of_the_baseline():

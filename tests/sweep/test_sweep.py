@@ -113,6 +113,7 @@ def test_an_interrupted_sweep_says_how_to_go_on(rig):
     wait_for(lambda: len(rig.boots()) >= 2)
     driver.terminate()
     assert "The same command goes on" in driver.communicate()[1] and driver.returncode == 130
+    assert "the same `autotune sweep` command goes on" in rig.call("show", "night").stdout
 
 
 @pytest.mark.slow
