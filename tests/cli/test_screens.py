@@ -133,13 +133,6 @@ def test_a_missed_limit_is_said_in_plain_words():
     assert missed_text(trial) == "the required context (it has 50% of it) and the limit ttft_p95<=2s by 10%"
 
 
-def test_slower_streams_are_set_against_the_wait_for_a_whole_answer():
-    queued = SCENARIOS["defaults are best"]._replace(flags="--max-model-len 8192 --max-num-seqs 4")
-    state, _ = study(queued, 1800, tune="max-num-seqs=4,64", concurrency=64)
-    costs = " ".join(summarize(Result(state), ROOT).costs)
-    assert "speed of each request" in costs and "but whole answers come sooner" in costs
-
-
 def test_a_winner_on_more_gpus_is_set_against_replicas():
     state, _ = study(SCENARIOS["defaults are best"]._replace(cards=4), 1800, tune="tensor-parallel-size=1,4")
     costs = " ".join(summarize(Result(state), ROOT).costs)

@@ -29,6 +29,11 @@ def test_a_study_of_format_1_opens_whole(rig):
         assert "fp8" in rig.call("export", "study", "--format", form).stdout
 
 
+def test_slower_streams_are_set_against_the_wait_for_a_whole_answer(rig):
+    shutil.copytree(FORMAT_1, rig.folder / "study")
+    assert "(100 to 74.7 tok/s), but whole answers come sooner" in rig.in_full()
+
+
 def test_changes_that_were_never_measured_apart_are_credited_together(tmp_path):
     result = Result(Store.open(shutil.copytree(FORMAT_1, tmp_path / "study")).load())
     found = {c.knobs: round(c.speed, 2) for c in contributions(result.problem, result.history, result.best.settings)}
