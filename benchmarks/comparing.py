@@ -1,4 +1,4 @@
-"""How often `compare` is right, over simulated comparisons with a budget of 20 boots."""
+"""How often `compare` is right, over simulated comparisons with the budget of 20 stressed boots."""
 
 import argparse
 import random
