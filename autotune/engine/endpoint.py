@@ -108,6 +108,7 @@ class Endpoint:
                     yield choice
         if not finished:
             raise EndpointError("the stream ended without a finish reason")
+        self.answers += 1
 
     def tokenize(self, text: str, special_tokens: bool = True) -> list[int]:
         if (key := (text, special_tokens)) not in self._tokenized:

@@ -135,7 +135,8 @@ class TextTraffic:
     def _ask(self, prompt: list[int], tokens: int, salt: str) -> float:
         """Send a prompt and judge its answer. Returns the seconds to the first token."""
         sent, stream = time.monotonic(), self._stream(prompt, tokens, cache_salt=salt)
-        first, waited = list(itertools.islice(stream, 1)), time.monotonic() - sent
+        # The stream's first item says only that the request was taken.
+        first, waited = list(itertools.islice(stream, 2)), time.monotonic() - sent
         self._judge(prompt, tokens, _text_of([*first, *stream]))
         return waited
 

@@ -129,13 +129,13 @@ def test_a_short_soak_follows_a_leak_to_its_end():
     assert done.failure.cause is Cause.MEMORY_GROWTH
 
 
-def test_slow_decoding_does_not_pass_for_slow_reading(rig, monkeypatch):
+def test_the_speed_of_reading_is_timed_to_the_first_token(rig, monkeypatch):
     stream = Endpoint.stream
     now = [0.0]
 
     def ticking(*arguments):
         for event in stream(*arguments):
-            now[0] += 1
+            now[0] += bool(event)  # A server takes the request at once.
             yield event
 
     with served(rig, *LONG) as endpoint:
@@ -143,4 +143,4 @@ def test_slow_decoding_does_not_pass_for_slow_reading(rig, monkeypatch):
         monkeypatch.setattr(soak_text, "time", SimpleNamespace(monotonic=lambda: now[0]))
         monkeypatch.setattr(soak_text, "all_at_once", lambda calls: [call() for call in calls])
         sent = send_round(endpoint, Round(context=6013, seconds=1e6))
-    assert sent.reading_speed == 1000
+    assert sent.reading_speed == 1000 and endpoint.answers >= sent.requests == 12
