@@ -61,6 +61,20 @@ class Round(Record):
     """Prompt tokens a second, as the first round found."""
     judges_text: bool = True
     """Whether the answers mean anything, which those of random weights do not."""
+    sure_depth: int = 0
+    """The length of prompt up to which the baseline never failed to continue the pattern."""
+
+
+class Pattern(Record):
+    """How a server continued the pattern in which the prompts end."""
+
+    longest: int = 0
+    """The longest prompt that it continued."""
+    missed: bool = False
+    """Whether it missed any, as a weak model may by itself."""
+
+    def plus(self, other: "Pattern") -> "Pattern":
+        return Pattern(longest=max(self.longest, other.longest), missed=self.missed or other.missed)
 
 
 class Sent(Record):
@@ -75,6 +89,7 @@ class Sent(Record):
     unreached: str = ""
     """What the round fell short of, such as a cache that was too large to fill."""
     free_bytes: int | None = None
+    pattern: Pattern = Pattern()
 
 
 class Soak(Record):
@@ -88,6 +103,7 @@ class Soak(Record):
     unreached: dict[Kind, str] = Field(default_factory=dict)
     free_bytes: int | None = None
     """The least GPU memory that was free."""
+    pattern: Pattern = Pattern()
     failure: Failure | None = None
 
     @property
@@ -118,7 +134,8 @@ def run_soak(plan: Plan, send: Callable[[Round], Sent], clock: Callable[[], floa
 class _Soaking:
     def __init__(self, plan: Plan, send: Callable[[Round], Sent], clock: Callable[[], float]) -> None:
         self._plan, self._send, self._clock, self._began = plan, send, clock, clock()
-        self._soak, self._round = Soak(), plan.first
+        theirs = plan.baseline.pattern if plan.baseline else Pattern()
+        self._soak, self._round = Soak(), plan.first.but(sure_depth=0 if theirs.missed else theirs.longest)
         self._growing: dict[Kind, list[int]] = defaultdict(list)
         """For each kind, the memory that each of its latest rounds took, as long as each took some."""
         self._seeds: dict[Kind, int] = {}
@@ -159,6 +176,7 @@ class _Soaking:
         short = sent.unreached or _UNJUDGED[sent.handling] * (self._round.judges_text or sent.handling == "refused")
         self._soak = soak.but(
             requests=soak.requests + sent.requests,
+            pattern=soak.pattern.plus(sent.pattern),
             handled={kind: sent.handling} | soak.handled,
             unreached=soak.unreached | ({kind: short} if short and kind not in soak.handled else {}),
             free_bytes=min((free for free in (soak.free_bytes, sent.free_bytes) if free is not None), default=None),

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autotune.engine.endpoint import Endpoint, EndpointError
-from autotune.measure.soak import Kind, Round, Sent
+from autotune.measure.soak import Kind, Pattern, Round, Sent
 from autotune.measure.soak_text import TextTraffic, WrongAnswerError
 from autotune.threads import all_at_once
 
@@ -42,7 +42,7 @@ def send_round(endpoint: Endpoint, order: Round) -> Sent:
         sent = senders[order.kind]()
     except WrongAnswerError as error:
         sent = Sent(handling="wrong" if order.judges_text else "unsure", evidence=str(error))
-    return sent.but(requests=text.requests)
+    return sent.but(requests=text.requests, pattern=functools.reduce(Pattern.plus, text.patterns, Pattern()))
 
 
 class _Features:

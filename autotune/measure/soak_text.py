@@ -15,7 +15,7 @@ from autotune.measure.exam import MOST_LOGPROBS, continue_prompt
 from autotune.measure.natural_text import PROSE
 from autotune.measure.passages import Step, Writer
 from autotune.measure.quality import is_garbled
-from autotune.measure.soak import Round, Sent
+from autotune.measure.soak import Pattern, Round, Sent
 from autotune.threads import all_at_once
 
 _PATTERN, _EXPECTED = "\n" + " red green blue yellow black white" * 4 + " red green", "blueyellow"
@@ -37,7 +37,7 @@ class TextTraffic:
     def __init__(self, endpoint: Endpoint, order: Round) -> None:
         self._endpoint, self._order, self._draw = endpoint, order, random.Random(order.seed)
         self._context, self._answer = order.context - 1, min(_ANSWER, order.context // 4)
-        self.requests = 0
+        self.requests, self.patterns = 0, list[Pattern]()
         try:
             writer = Writer(endpoint)
             self._head, self._text, self._ending = writer.head, writer.tokens(PROSE), writer.tokens(_PATTERN)
@@ -91,6 +91,8 @@ class TextTraffic:
         def drop(length: int, events: int) -> None:
             with contextlib.closing(self._stream(self.prompt(length), min(self._context - length, 256))) as stream:
                 list(itertools.islice(stream, events))
+                if events == 1 and order.reading_speed:  # It is only taken so far, and its reading has yet to begin.
+                    time.sleep(length / order.reading_speed / 2)
 
         order, short = self._order, min(64, self._context // 2)
         long = max(int(min(order.step + short, order.reading_speed * order.seconds / 8, self._context // 2)), short)
@@ -107,7 +109,7 @@ class TextTraffic:
             return Sent(unreached="the size of the cache is not known")
         if order.seqs * order.context <= capacity or order.seqs == 1:
             return Sent()  # No traffic can make this launch preempt.
-        answer = min(capacity // order.step + 48, self._context // 2)
+        answer = min((capacity // order.step + 48) * (1 + order.draft_depth), self._context // 2)
         # The answers together must be longer than a prompt, since up to one prompt's room stays free.
         count = min(max(math.isqrt(2 * capacity // answer), capacity // (self._context - answer)) + 1, order.seqs)
         if count > _MOST_STREAMS or capacity > order.reading_speed * order.seconds:
@@ -142,11 +144,23 @@ class TextTraffic:
 
     def _judge(self, prompt: list[int], tokens: int, text: str) -> None:
         has_pattern = self._ending and prompt[-len(self._ending) :] == self._ending and tokens >= _ANSWER
-        if not (self._order.judges_text and has_pattern) or _continues_pattern(text):
+        if not (self._order.judges_text and has_pattern):
             return
-        # An answer that is as odd without the cache is the model's own, unless it is empty or one letter over and over.
-        if len(set(text.strip())) < 2 or _continues_pattern(_text_of(self._stream(prompt, self._answer))):
+        right = _continues_pattern(text)
+        if not (right or self._is_the_models_own(prompt, tokens, text)):
             raise WrongAnswerError(f"A prompt of {len(prompt):,} tokens got an empty or garbled answer: {text[:60]!r}.")
+        self.patterns.append(Pattern(longest=len(prompt) * right, missed=not right))
+
+    def _is_the_models_own(self, prompt: list[int], tokens: int, text: str) -> bool:
+        """Whether the model, and not the launch, may be to blame for an answer that does not continue the pattern."""
+
+        def continues(prompt: list[int]) -> bool:
+            return _continues_pattern(_text_of(self._stream(prompt, tokens)))
+
+        if len(set(text.strip())) < 2 or continues(prompt):  # The second try is without the cache.
+            return False
+        # Where the baseline never missed, one miss may be a near tie. Another on other text is damage.
+        return len(prompt) > self._order.sure_depth or continues(self.prompt(len(prompt) * 15 // 16))
 
     def _ask_tiny_prompts(self, lengths: list[int]) -> None:
         """Send prompts too short for the pattern. Each is the start of an earlier answer, and must go on like it."""
@@ -181,4 +195,6 @@ def _text_of(choices: Iterable[dict[str, Any]]) -> str:
 
 
 def _continues_pattern(text: str) -> bool:
-    return _EXPECTED in "".join(text.lower().split())
+    """Whether the text goes on as the pattern does, and does not end in one letter over and over, as NaN gives."""
+    letters = "".join(text.lower().split())
+    return _EXPECTED in letters and len(set(letters[-8:])) > 1

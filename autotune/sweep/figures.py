@@ -8,6 +8,9 @@ from autotune.search.history import Trial
 from autotune.study.decisions.findings import Contender
 from autotune.study.state import State
 
+CLOSE = 0.06
+"""The logarithm of the lead that noise and a busy host may explain."""
+
 
 def level_of(state: State, trial: Trial) -> float:
     """The logarithm of a trial's figure, where more is better. One that misses a limit has none."""

@@ -17,8 +17,8 @@ from autotune.sweep.figures import gain_between
 from autotune.sweep.gpus import Turns
 from autotune.sweep.record import SweepRecord
 
-_RACE_ENDS, _VERDICTS_END = 0.55, 0.8
-"""The shares of the budget by which the search and the cells' own confirmations end. The rest is for the ranking."""
+_RACE_ENDS, _VERDICTS_END, _REST_ENDS = 0.55, 0.8, 0.9
+"""The shares of the budget by which the search, the leaders' own confirmations and the other cells end."""
 _MOST_PAIRS = 8
 _TIE = 1.03
 """Two leaders that are surely within this ratio of each other need no further boots."""
@@ -55,11 +55,12 @@ class Night:
         """Baselines come first. After them, each boot goes to the cell that may win and has had the fewest."""
 
         def wanted(cell: Cell) -> bool:
-            if cell.searched_out or cell.error or (cell.finished and cell.state.progress.ended != "budget"):
+            if cell.searched_out or cell.error:
                 return False
             if cell.state.history.reference is None:
                 return self._left(_VERDICTS_END) > 0
-            return self._left(_RACE_ENDS) > 0 and self._may_win(cell)
+            has_more = not cell.finished or cell.state.progress.ended == "budget"
+            return has_more and self._left(_RACE_ENDS) > 0 and self._may_win(cell)
 
         def search(cell: Cell, pool: Pool) -> None:
             if cell.state.history.reference and (teacher := schedule.teacher(cell, self._cells)):
@@ -82,7 +83,11 @@ class Night:
         """Give the other cells their verdicts, with an equal share of the time that is left."""
         self.phase = "Finishing the other studies"
         before = [cell.standing.leader for cell in self._cells]
-        self._in_turns(lambda cell: not cell.finished and not cell.error, self._finishing(0.9, searches=True))
+
+        def wanted(cell: Cell) -> bool:
+            return not (cell.finished or cell.error) and (cell.standing.boots > 0 or self._left(_REST_ENDS) > 0)
+
+        self._in_turns(wanted, self._finishing(_REST_ENDS, searches=True))
         if before != [cell.standing.leader for cell in self._cells]:
             self._rank()
 
@@ -128,8 +133,12 @@ class Night:
         except (InputError, StudyError) as error:
             # Where it only lost its GPUs, it goes on with others.
             cell.error = "" if set_aside else str(error)
+        boots, entries = cell.standing.boots, self.record.entries
         cell.take_stock()
-        self._note()
+        if cell.standing.boots > boots and any(entry.ranked for entry in entries if entry.name == cell.name):
+            # Its new boots did not alternate with its rivals', so the ranking must start over.
+            entries = [entry.but(ranked=None) if entry.group == cell.group else entry for entry in entries]
+        self._note(entries=entries)
 
     def _rank(self) -> None:
         """Confirm each group's leaders against each other, while nothing else runs."""

@@ -17,7 +17,15 @@ from autotune.study.decisions.findings import Contender
 from autotune.study.state import State
 from autotune.study.storage.database import DATABASE
 from autotune.study.storage.store import Store
-from autotune.sweep.figures import gain_between, level_of, quality_against, text_ratio, unchecked_finalist, why_unfit
+from autotune.sweep.figures import (
+    CLOSE,
+    gain_between,
+    level_of,
+    quality_against,
+    text_ratio,
+    unchecked_finalist,
+    why_unfit,
+)
 from autotune.sweep.record import Entry, SweepRecord
 
 if TYPE_CHECKING:
@@ -87,9 +95,10 @@ class Overview:
         entries = {entry.name: entry for entry in self.record.entries}
         self.groups: dict[str, list[Row]] = {}
         """The rows of each group, the best first."""
-        for name in dict.fromkeys([*entries, *names]):
+        for name in entries or names:
             row = _read(folder / name, entries.get(name))
             self.groups.setdefault(row.entry.group, []).append(row)
+        self._named_first = {group: rows[0] for group, rows in self.groups.items() if entries}
         for rows in self.groups.values():
             rank(rows, is_sweep=bool(entries))
 
@@ -107,15 +116,18 @@ class Overview:
         for group, (best, *others) in self.groups.items():
             if not (best.exports and best.result and best.result.best) or best.unfit:
                 continue
+            first = next(row.entry.name for row in (best, *others) if row.is_first)
             said = f"For {group}, run {best.entry.name}: {score_text(best.result.objective, best.score or 0)}"
-            said += f", at a KL divergence of {kl_text(best.kl)} from the first model." if best.kl else "."
+            said += f", at a KL divergence of {kl_text(best.kl)} from {first}." if best.kl else "."
             if others and (gain := others[0].against_best):
                 interval = f"95% interval {1 / gain.high:.2f}x to {1 / gain.low:.2f}x"
                 level = ", so the two may be level" * (gain.high >= 1)
-                level += ", and its answers are closer to the first model's" * (gain.ratio > 1)
+                level += f", and its answers are closer to those of {first}" * (gain.ratio > 1)
                 said += f" That is {1 / gain.ratio:.2f}x as good as {others[0].entry.name} ({interval}){level}."
+            elif others and others[0].exports and not others[0].unfit and best.result.objective.scores_workload:
+                said += f" It has not been confirmed against {others[0].entry.name}."
             if best.kl is None and any(row.kl is not None for row in others):
-                said += " Its answers could not be compared with the first model's."
+                said += f" Its answers could not be compared with those of {first}."
             answers.append((said, run_command(best.result, best.result.best, best.folder, "best")))
         return answers
 
@@ -132,6 +144,11 @@ class Overview:
                     f"{row.entry.name}: Trial {trial.number} made {score}, but there was no time to check it. A larger "
                     "--budget does that."
                 )
+        for group, named in self._named_first.items():
+            if (first := next((row for row in self.groups[group] if row.is_first), named)) is not named:
+                said.append(f"{named.entry.name} has not served, so quality is measured against {first.entry.name}.")
+        if self.finished and any(row.result and not (row.result.history.boots or row.entry.error) for row in self.rows):
+            said.append("The budget ended before every study could start. A larger --budget runs the others.")
         if any(row.kl is not None for row in self.rows):
             said.append(_ABOUT_QUALITY)
         if not self.finished:
@@ -232,8 +249,7 @@ def rank(rows: list[Row], is_sweep: bool) -> None:
             gain = gain_between(contenders[row.entry.name], theirs)
             row.level = top + math.log(gain.ratio if gain else 1)
     rows.sort(key=lambda row: (not row.unfit, row.exports, row.level), reverse=True)
-    if rows[0].entry.name in contenders:
-        rows.insert(0, rows.pop(_place_of_the_best(rows, contenders)))
+    rows.insert(0, rows.pop(_place_of_the_best(rows, contenders)))
     if best_one := contenders.get(rows[0].entry.name):
         for row in (row for row in rows[1:] if row.entry.name in contenders):
             row.against_best = gain_between(contenders[row.entry.name], best_one)
@@ -243,8 +259,9 @@ def _place_of_the_best(rows: list[Row], contenders: dict[str, Contender]) -> int
     """As in a study, a loss of quality must pay: the fastest gives way to a closer copy that it may not beat."""
     fastest = rows[0]
     for place, row in enumerate(rows):
-        if row.entry.name in contenders and row.kl is not None and (fastest.kl or 0) > row.kl + _SAME_QUALITY:
-            lead = gain_between(contenders[fastest.entry.name], contenders[row.entry.name])
-            if lead and lead.status not in ("proved", "likely"):
+        if row.exports and not row.unfit and row.kl is not None and (fastest.kl or 0) > row.kl + _SAME_QUALITY:
+            ours, theirs = contenders.get(fastest.entry.name), contenders.get(row.entry.name)
+            lead = gain_between(ours, theirs) if ours and theirs else None
+            if lead.status not in ("proved", "likely") if lead else fastest.level - row.level <= CLOSE:
                 return place
     return 0

@@ -90,12 +90,14 @@ class _SettingUp:
         self._audience, self._tell = audience, audience.tell
         self._allowance, self._host = Allowance.of(planned[0].spec), list[Host]()
         self._errors: dict[str, str] = {}
-        self._models = {each.name: each.spec.model or each.spec.from_file or "" for each in planned}
+        self._models: dict[str, str] = {}
         self.record = SweepRecord.read(folder)
         self.machine: Machine
 
     def cells(self) -> list[Cell]:
         began = time.monotonic()
+        self._planned = list(map(self._under_its_old_name, self._planned))
+        self._models = {each.name: each.spec.model or each.spec.from_file or "" for each in self._planned}
         checked = [found for each in self._planned if (found := self._or_noted(each, self._checked))]
         checking = time.monotonic() - began - sum(host.waited for host in self._host)
         if not self._allowance.ray_address:
@@ -109,6 +111,15 @@ class _SettingUp:
         entries = [entry.but(error=self._errors.get(entry.name, "")) for entry in entries]
         self.record = self.record.but(entries=entries, spent=self.record.spent + checking * (not before))
         return cells
+
+    def _under_its_old_name(self, planned: Planned) -> Planned:
+        """A value that is added to the matrix can change every cell's name. One that has begun keeps its folder."""
+        for name in {entry.name for entry in self.record.entries} - {each.name for each in self._planned}:
+            with contextlib.suppress(InputError):
+                store = Store.find(self._folder / name)
+                if store and is_same_study(store, with_environment(define(planned.spec))[0]):
+                    return planned._replace(name=name)
+        return planned
 
     def _or_noted(self, planned: Planned, check: Callable[[Planned], Cell]) -> Cell | None:
         try:

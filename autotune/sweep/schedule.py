@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from autotune.sweep.cell import Cell
+from autotune.sweep.figures import CLOSE
 
-_CLOSE = 0.06
-"""The logarithm of the lead that noise and a busy host may explain."""
 _WORTH_PASSING_ON = 0.03
 _MOST_RANKED = 4
 
@@ -26,7 +25,7 @@ def may_win(cell: Cell, cells: Sequence[Cell]) -> bool:
     reach = own.leader + own.hope * (not cell.searched_out)
     if not (cell.searched_out or cell.finished or _has_tried_others_winner(cell)):
         reach = max(reach, own.baseline + max(_gain(other) for other in group))
-    return cell.level(reach) + _CLOSE >= group[0].level(group[0].standing.leader)
+    return cell.level(reach) + CLOSE >= group[0].level(group[0].standing.leader)
 
 
 def teacher(cell: Cell, cells: Sequence[Cell]) -> Cell | None:
@@ -40,7 +39,7 @@ def leaders(cell: Cell, cells: Sequence[Cell]) -> list[Cell]:
     """The finished cells of a group that are to be confirmed against each other: the best two, and those close."""
     group = [other for other in rivals(cell, cells) if other.finished and not other.ran_out]
     levels = [other.level(other.standing.leader) for other in group]
-    close = [other for place, other in enumerate(group) if place < 2 or levels[place] + _CLOSE >= levels[0]]
+    close = [other for place, other in enumerate(group) if place < 2 or levels[place] + CLOSE >= levels[0]]
     return close[:_MOST_RANKED] if len(close) > 1 and cell.state.problem.objective.scores_workload else []
 
 

@@ -129,6 +129,23 @@ def test_a_short_soak_follows_a_leak_to_its_end():
     assert done.failure.cause is Cause.MEMORY_GROWTH
 
 
+@pytest.mark.parametrize("damage", [" x7#q zzk", " blue yellow!!!!!!!!!!"])
+@pytest.mark.parametrize(("baseline", "fails"), [("right", True), ("as odd", False), ("shorter", False)])
+def test_long_prompts_that_are_always_garbled_count_where_the_baseline_answers_them(rig, damage, baseline, fails):
+    def soaked(garbles, context, theirs=None):
+        def stream(_, body):
+            text = damage if garbles and len(body["prompt"]) > 2048 else " blue yellow black white"
+            yield from ({}, {"text": text})
+
+        endpoint.stream = stream
+        plan = Plan(first=Round(context=context, seconds=60), kinds=[Kind.CONVERSATIONS], baseline=theirs)
+        return run_soak(plan, lambda order: send_round(endpoint, order), itertools.count().__next__)
+
+    with served(rig) as endpoint:
+        theirs = soaked(baseline == "as odd", 2048 if baseline == "shorter" else 4096)
+        assert not theirs.failure and bool(soaked(True, 4096, theirs).failure) == fails
+
+
 def test_the_speed_of_reading_is_timed_to_the_first_token(rig, monkeypatch):
     stream = Endpoint.stream
     now = [0.0]

@@ -85,6 +85,20 @@ def test_a_checkpoint_beyond_the_users_limit_on_quality_cannot_win(rig):
     assert list(studies := ranking(rig)) == ["model", "rounded"] and "diverge" in studies["rounded"]["cause"]
 
 
+@pytest.mark.slow
+def test_a_sweep_that_grows_keeps_its_studies_and_tries_a_failed_one_again(rig):
+    rig.set_model("other", fake_slowness=8)
+    rig.fault("unknown", {"model": str(rig.folder / "other")})
+    rig.call(*sweep_words("model", "--trials", "1"))
+    before = finished_trials(rig)
+    words = sweep_words("other", "model", "--trials", "1")
+    assert "other has not served, so quality is measured against study" in rig.call(*words).stdout
+    assert finished_trials(rig) == before and list(ranking(rig)) == ["study", "other"]
+    del rig.env["FAKE_FAULTS"]
+    rig.call(*words, "--budget", "9h")
+    assert ranking(rig)["other"]["score"]
+
+
 def test_a_sweep_without_any_export_exits_with_1(rig):
     assert "No study has a launch" in rig.call(*sweep_words("./missing", "./absent"), code=1).stdout
 

@@ -11,8 +11,8 @@ from autotune.study.stages.depths import time_finalist_depths
 from autotune.study.stages.server import RunningServer
 from autotune.study.view import StudyView
 
-_ROUNDS_OF_TIME_LEFT = 8
-"""A round's long prompts take no more than one part in so many of the time that is left."""
+_ROUNDS_OF_TIME_LEFT, _ROUNDS_OF_ASKED = 8, 6
+"""A round's long prompts take no more than one part in so many of the time that is left, and of --soak."""
 
 
 def soak_baseline(server: RunningServer, view: StudyView, plain_text: bool) -> Soak:
@@ -70,6 +70,7 @@ def _plan(server: RunningServer, view: StudyView, repeats: bool) -> Plan:
     with view.now() as now:
         spare = now.budget.left - now.search.costs.examining.high
     seconds = (min(default_seconds(view.clock.elapsed()), spare) if asked is None else asked) * repeats
+    each = max(state.pace.check_seconds, seconds / 3) if asked is None else asked / _ROUNDS_OF_ASKED
     first = Round(
         seed=server.boot.number * 10_000,
         context=server.usable_context,
@@ -77,7 +78,7 @@ def _plan(server: RunningServer, view: StudyView, repeats: bool) -> Plan:
         seqs=shape.admitted,
         step=shape.scheduled,
         draft_depth=shape.draft_depth,
-        seconds=min(max(state.pace.check_seconds, seconds / 3), left / _ROUNDS_OF_TIME_LEFT),
+        seconds=min(each, left / _ROUNDS_OF_TIME_LEFT),
         judges_text=state.calibration.checks_output and not server.random_weights,
     )
     lacks = [Kind.TOOLS] * (not deployment.given("tool-call-parser"))
