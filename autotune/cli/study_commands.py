@@ -62,7 +62,8 @@ def export_trial(path: Path, form: str, number: int | None, output: Path | None,
         text, warnings, needs_backup = _as_source(result, trial, restores=number == 0)
     else:
         text, warnings, needs_backup = export(result, trial, form), [left_out(result, trial, form)], True
-    for warning in filter(None, [caution(result, trial), *warnings]):
+    # Going back to the user's own launch needs no proof.
+    for warning in filter(None, [caution(result, trial) * bool(trial.settings or trial.failure), *warnings]):
         warn(f"Warning: {warning}")
     if output is None:
         return click.echo(text.encode(), nl=False)

@@ -35,11 +35,13 @@ def chosen_trial(result: Result, number: int | None) -> Trial:
 
 
 def caution(result: Result, trial: Trial) -> str:
-    """A warning about a trial that has failed, or that changes the launch and is not confirmed. Empty for any other."""
+    """A warning about a trial that has failed or is not confirmed. Empty for any other."""
     if trial.failure:
         return f"Trial {trial.number} failed ({trial.failure.cause}). Do not use it as it is."
-    if not trial.settings or trial.number in result.confirmed:
+    if trial.number in result.confirmed:
         return ""
+    if not trial.settings:
+        return f"Trial {trial.number} is your own launch. It has served, but has not had the whole soak."
     return f"Trial {trial.number} is not confirmed: it has not been booted and soaked as it would be deployed."
 
 

@@ -199,6 +199,7 @@ def test_what_no_setting_cures_stops_the_study(rig):
     assert "Your launch is the only one tried" in rig.run("--trials", "2").stdout
 
 
+@pytest.mark.slow
 def test_the_users_file_comes_back_tuned_and_secrets_stay_in_it(rig):
     script = "export HF_TOKEN=token-of-mine\n# mine\nvllm serve model \\\n"
     script += "  --enforce-eager \\\n  --swap-space 4 \\\n  --api-key key-of-mine\n"

@@ -100,6 +100,7 @@ def test_the_live_view_and_the_summary_in_a_terminal(rig):
     )
 
 
+@pytest.mark.slow
 def test_a_log_can_be_followed_while_its_boot_runs_and_keeps_secrets(rig):
     rig.env["HF_TOKEN"] = "token-of-mine"
     rig.fault("hang_boot")

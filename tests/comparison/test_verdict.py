@@ -3,6 +3,7 @@
 from benchmarks.comparing import one, simulate
 
 
+@pytest.mark.slow
 def test_equal_launches_are_never_called_worse_and_slower_ones_are():
     assert 1 not in {one(seed, 1)[1] for seed in range(8)}
     assert {one(seed, 0.85)[1] for seed in range(8)} == {1}

@@ -19,6 +19,7 @@ def read(tmp_path):
 
 
 @pytest.mark.parametrize("first", [0, 100, 200])
+@pytest.mark.slow
 def test_random_scripts_agree_with_bash_and_none_of_the_subset_is_refused(tmp_path, first):
     outcomes = [outcome(seed, tmp_path) for seed in range(first, first + 100)]
     assert [evidence for kind, evidence in outcomes if kind in FAULTS] == []

@@ -51,6 +51,7 @@ def test_the_default_soak_finds_a_late_death(rig, fault, traffic):
     assert (failure.cause is Cause.MEMORY_GROWTH) == ("leak" in fault)
 
 
+@pytest.mark.slow
 def test_a_healthy_server_gets_every_kind(rig):
     with served(rig, *LONG, fault="nothing_on_full_pool") as endpoint:
         done = soak(rig, endpoint, HANDLES_ALL)
@@ -58,6 +59,7 @@ def test_a_healthy_server_gets_every_kind(rig):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_a_healthy_server_of_any_size_passes(rig, seed):
     assert failure_of(rig, seed) is None
 

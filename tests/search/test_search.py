@@ -93,6 +93,7 @@ def test_a_kernel_that_failed_is_not_booted_again():
     assert tried.count("marlin") == 1 and tried.count("humming") >= 1
 
 
+@pytest.mark.slow
 def test_a_long_list_of_values_does_not_starve_a_short_one():
     scenario = SCENARIOS["defaults are best"]._replace(cards=4)
     space = {"env.VARIANT": [f"v{number}" for number in range(100)], "tensor-parallel-size": [1, 2, 4]}

@@ -229,6 +229,7 @@ class DraftersTakeCache(World):
 
 
 @pytest.mark.parametrize(("min_speed", "keeps"), [(0.3, False), (0.95, True)])
+@pytest.mark.slow
 def test_a_drafter_gives_way_to_context_unless_its_speed_must_be_kept(min_speed, keeps):
     scenario = Scenario(RTX_4090, 1, with_mtp(DENSE_14B), f"--max-model-len 4096 {own_mtp(3)}", ())
     posed = pose(scenario, 0, objective="context", min_speed=min_speed)

@@ -116,6 +116,7 @@ def test_the_best_kernels_are_booted_first_and_a_refused_one_never():
     assert time_table(Result(state))[0][1] == "baseline"
 
 
+@pytest.mark.slow
 def test_whole_boots_overrule_a_survey_that_misleads():
     class Misleading(SimulatedWorker):
         def survey(self, order):

@@ -98,6 +98,7 @@ def test_a_kernel_whose_package_was_missing_is_tried_again():
     assert not study(scenario, World(scenario, 0), earlier, tune=tune).history.trials[1].failure
 
 
+@pytest.mark.slow
 def test_a_flag_that_is_new_in_the_release_comes_early():
     scenario = SCENARIOS["defaults are best"]
     older = INSTALL.but(flags={name: flag for name, flag in INSTALL.flags.items() if name != "kv-cache-dtype"})

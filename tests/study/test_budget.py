@@ -35,6 +35,7 @@ def study(scenario, budget, worker=None, watcher=None, **options):
     return simulate_study(*pose(scenario, 0, **options), worker, budget, watcher)
 
 
+@pytest.mark.slow
 def test_graphs_are_tried_on_an_eager_launch_of_a_long_context():
     state = study(Scenario(H100, 1, LONG_8B, "--enforce-eager", ()), 3600, workload="interactive")
     assert state.history.boots[1].proposal.settings["enforce-eager"] is False
@@ -77,6 +78,7 @@ def test_a_budget_that_is_too_small_is_said_early_with_the_one_needed():
 
 
 @pytest.mark.parametrize("seed", [4, 21, 47])
+@pytest.mark.slow
 def test_a_study_drawn_at_random_keeps_its_budget_and_does_not_give_up(seed):
     row, _ = run_one(seed)
     assert row["used"] <= 1.1 and not (row["gave_up"] and row["boots"] >= 8)

@@ -73,6 +73,7 @@ def test_a_study_interrupted_in_a_query_stops_and_resumes(tmp_path, number):
         assert state.best.settings == {"max-num-seqs": 16}
 
 
+@pytest.mark.slow
 def test_an_interrupted_reader_leaves_the_study_writable(tmp_path):
     run_or_resume(tmp_path)
     with signalled(signal.SIGINT, None) as count:

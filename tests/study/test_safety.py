@@ -98,6 +98,7 @@ def test_a_feature_that_kills_the_users_launch_is_the_headline_and_counts_agains
     assert "log-probabilities" in shown["soak"]["unreached"]
 
 
+@pytest.mark.slow
 def test_a_winner_that_leaves_too_little_free_gets_a_lower_share(monkeypatch):
     usual = World.free_bytes
     monkeypatch.setattr(World, "free_bytes", lambda world, config: usual(world, config) - config.compiled * GIB // 2)
@@ -133,6 +134,7 @@ def test_an_older_study_takes_its_reference_and_soaks_its_winner_when_it_is_resu
     assert sum(boot.proposal.for_answers for boot in Store.open(folder).load().history.boots.values()) == 1
 
 
+@pytest.mark.slow
 def test_max_kl_keeps_a_lossy_value_from_winning_at_the_cost_of_few_boots():
     tight = SCENARIOS["tight cache"]
     assert simulated(tight, divergence={1: 0.02})[1]["best"]["lossy"]

@@ -51,6 +51,7 @@ def test_no_batch_is_screened_that_is_far_below_the_leaders():
 
 
 @pytest.mark.parametrize(("world", "host_bound"), [(SlowFrontend, True), (World, False)])
+@pytest.mark.slow
 def test_the_hosts_knobs_come_first_where_it_is_the_limit_and_else_not_at_all(world, host_bound):
     state = study(world, "32 GB, NVFP4 MoE")
     assert is_host_bound(profiles(state.history)[0]) == host_bound

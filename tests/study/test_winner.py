@@ -160,6 +160,7 @@ def test_a_launch_that_missed_a_limit_by_bad_luck_is_not_replaced_by_a_slower_on
     assert state.history.boots[2].confirms == 1 and state.best is state.history.trials[0]
 
 
+@pytest.mark.slow
 def test_min_context_counts_for_requests_that_the_launch_cannot_hold():
     scenario = LONG_24GB._replace(flags="--max-model-len 65536")
     state = simulated(scenario, objective="latency", min_context="128K", prompt_tokens="60000-120000", concurrency=1)
@@ -179,6 +180,7 @@ def test_the_best_lossless_context_is_tuned():
     assert shown["best"]["lossy"] and shown["best_lossless"]["context"] >= 0.95 * lossless.best.context
 
 
+@pytest.mark.slow
 def test_the_confirmation_adds_no_trial_and_the_search_does_not_follow_it():
     state = simulated(SCENARIO._replace(flags="--max-model-len 8192 --enforce-eager"), 3600)
     gave_trials = {trial.boot for trial in state.history.trials}

@@ -56,6 +56,7 @@ def ranked(slowness, budget, **options):
 
 
 @pytest.mark.parametrize("gpus", [1, 4])
+@pytest.mark.slow
 def test_a_cell_that_cannot_win_gets_no_confirmation_before_the_ranking(gpus):
     rows = ranked([30, 1, 1.01], 7200, gpus=gpus)
     assert rows[2].entry.name == "0" and rows[1].against_best.ratio < 1 < rows[1].against_best.high
@@ -89,6 +90,7 @@ def test_a_cell_that_is_added_waits_for_a_budget_that_has_room():
     assert sweep.run(7200, nights.Night.run)[0].entry.name == "2"
 
 
+@pytest.mark.slow
 def test_only_boots_that_alternated_count_after_a_larger_budget():
     sweep = Sweep([1, 1.02], gpus=2, tune=())
     sweep.run(2400, nights.Night.run)
