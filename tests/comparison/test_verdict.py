@@ -1,5 +1,7 @@
 """The rule of `compare`, on simulated boots."""
 
+import pytest
+
 from benchmarks.comparing import one, simulate
 
 
