@@ -185,7 +185,7 @@ def main():
     first, count = options.first_seed, options.studies
     with ProcessPoolExecutor() as processes:
         rows = list(processes.map(summary_row, range(first, first + count), [True] * count))
-        seeds = range(first + count, first + count + options.without_gain)
+        seeds = range(start := first + max(count, 1000), start + options.without_gain)
         report(rows, list(processes.map(summary_row, seeds, [False] * len(seeds))))
 
 
