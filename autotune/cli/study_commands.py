@@ -63,7 +63,8 @@ def export_trial(path: Path, form: str, number: int | None, output: Path | None,
     else:
         text, warnings, needs_backup = export(result, trial, form), [left_out(result, trial, form)], True
     # Going back to the user's own launch needs no proof.
-    for warning in filter(None, [caution(result, trial) * bool(trial.settings or trial.failure), *warnings]):
+    rolls_back = number == 0 and not (trial.settings or trial.failure)
+    for warning in filter(None, [caution(result, trial) * (not rolls_back), *warnings]):
         warn(f"Warning: {warning}")
     if output is None:
         return click.echo(text.encode(), nl=False)

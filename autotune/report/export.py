@@ -41,7 +41,7 @@ def caution(result: Result, trial: Trial) -> str:
     if trial.number in result.confirmed:
         return ""
     if not trial.settings:
-        return f"Trial {trial.number} is your own launch. It has served, but has not had the whole soak."
+        return f"Trial {trial.number} is your own launch. It has served, but is not confirmed by a whole soak."
     return f"Trial {trial.number} is not confirmed: it has not been booted and soaked as it would be deployed."
 
 
