@@ -41,8 +41,9 @@ def budget_of(table):
 class Contest:
     """One scenario under one seed."""
 
-    def __init__(self, name, seed, table="rivals", **options):
-        self.scenario, self.seed, self.budget = SCENARIOS.get(name, name), seed, budget_of(table)
+    def __init__(self, scenario, seed, table="rivals", **options):
+        self.scenario = SCENARIOS[scenario] if isinstance(scenario, str) else scenario
+        self.seed, self.budget = seed, budget_of(table)
         if table == "slow-boots":
             self.scenario = self.scenario._replace(slow_reading=SLOW_BOOT)
         self.world = (ContraryWorld if table == "contrary" else World)(self.scenario, seed)
