@@ -91,11 +91,10 @@ class Row:
 class Overview:
     def __init__(self, folder: Path) -> None:
         self.folder, self.record = folder, SweepRecord.read(folder)
-        names = sorted(path.parent.name for path in folder.glob(f"*/{DATABASE}"))
         entries = {entry.name: entry for entry in self.record.entries}
         self.groups: dict[str, list[Row]] = {}
         """The rows of each group, the best first."""
-        for name in entries or names:
+        for name in entries or sorted(path.parent.name for path in folder.glob(f"*/{DATABASE}")):
             row = _read(folder / name, entries.get(name))
             self.groups.setdefault(row.entry.group, []).append(row)
         self._named_first = {group: rows[0] for group, rows in self.groups.items() if entries}
@@ -262,6 +261,7 @@ def _place_of_the_best(rows: list[Row], contenders: dict[str, Contender]) -> int
         if row.exports and not row.unfit and row.kl is not None and (fastest.kl or 0) > row.kl + _SAME_QUALITY:
             ours, theirs = contenders.get(fastest.entry.name), contenders.get(row.entry.name)
             lead = gain_between(ours, theirs) if ours and theirs else None
-            if lead.status not in ("proved", "likely") if lead else fastest.level - row.level <= CLOSE:
+            unsure = lead.status not in ("proved", "likely") if lead else fastest.level - row.level <= CLOSE
+            if unsure:
                 return place
     return 0

@@ -86,18 +86,17 @@ class _SettingUp:
         locks: GpuLocks,
         audience: Audience,
     ) -> None:
-        self._planned, self._folder, self._stack, self._locks = planned, folder, stack, locks
+        self.record = SweepRecord.read(folder)
+        self._planned = _under_old_names(planned, self.record, folder)
+        self._folder, self._stack, self._locks = folder, stack, locks
         self._audience, self._tell = audience, audience.tell
         self._allowance, self._host = Allowance.of(planned[0].spec), list[Host]()
         self._errors: dict[str, str] = {}
-        self._models: dict[str, str] = {}
-        self.record = SweepRecord.read(folder)
+        self._models = {each.name: each.spec.model or each.spec.from_file or "" for each in self._planned}
         self.machine: Machine
 
     def cells(self) -> list[Cell]:
         began = time.monotonic()
-        self._planned = list(map(self._under_its_old_name, self._planned))
-        self._models = {each.name: each.spec.model or each.spec.from_file or "" for each in self._planned}
         checked = [found for each in self._planned if (found := self._or_noted(each, self._checked))]
         checking = time.monotonic() - began - sum(host.waited for host in self._host)
         if not self._allowance.ray_address:
@@ -111,15 +110,6 @@ class _SettingUp:
         entries = [entry.but(error=self._errors.get(entry.name, "")) for entry in entries]
         self.record = self.record.but(entries=entries, spent=self.record.spent + checking * (not before))
         return cells
-
-    def _under_its_old_name(self, planned: Planned) -> Planned:
-        """A value that is added to the matrix can change every cell's name. One that has begun keeps its folder."""
-        for name in {entry.name for entry in self.record.entries} - {each.name for each in self._planned}:
-            with contextlib.suppress(InputError):
-                store = Store.find(self._folder / name)
-                if store and is_same_study(store, with_environment(define(planned.spec))[0]):
-                    return planned._replace(name=name)
-        return planned
 
     def _or_noted(self, planned: Planned, check: Callable[[Planned], Cell]) -> Cell | None:
         try:
@@ -174,6 +164,23 @@ class _SettingUp:
 
 class _OfTheSweepError(Exception):
     """A fault of the whole sweep, which no cell can run with."""
+
+
+def _under_old_names(planned: Sequence[Planned], record: SweepRecord, folder: Path) -> list[Planned]:
+    """The cells, with those that have begun in their old folders. A value added to the matrix can change every name."""
+    stores = {}
+    for name in {entry.name for entry in record.entries} - {each.name for each in planned}:
+        with contextlib.suppress(InputError):
+            if store := Store.find(folder / name):
+                stores[name] = store
+
+    def name_of(cell: Planned) -> str:
+        with contextlib.suppress(InputError):  # The cell's own check names the cause.
+            definition = with_environment(define(cell.spec))[0]
+            return next((name for name, store in stores.items() if is_same_study(store, definition)), cell.name)
+        return cell.name
+
+    return [cell._replace(name=name_of(cell)) if stores else cell for cell in planned]
 
 
 def _problem(definition: Definition, machine: Machine, notices: list[str]) -> Problem:
