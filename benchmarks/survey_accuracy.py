@@ -1,62 +1,63 @@
-"""What slices predict for each kernel, against the whole model's GPU time, at 4 users and at 64. It needs a GPU."""
+"""What slices predict for their two best kernels, against the whole model's GPU time. It needs a GPU."""
 
 import argparse
 import contextlib
 import itertools
-import math
 import shlex
 import time
-from statistics import fmean
 
 from autotune.engine import knobs
 from autotune.engine.slice_launch import slice_launch
 from autotune.execution.worker import BootOrder, Load, SurveyOrder
-from autotune.search.history import Boot, Proposal, Slice, settings_key
+from autotune.search.history import Boot, Proposal, settings_key
 from autotune.search.space import describe_settings
-from autotune.search.survey import findings_of, kernels_in
+from autotune.search.survey import findings_of, kernels_in, packed, spare_of
 from autotune.study.run import plan_study
 from autotune.study.setup.spec import StudySpec
+from autotune.study.stages.survey import with_outcomes
 from benchmarks.shared_card import SharedCard
 
 LOADS = {4: (4, 512, 256), 64: (64, 512, 64)}
 SLICE_CACHE, SLICE_BYTES = 2 * 2**30, 8 * 2**30
 
 
-def kernels_by_family(state, left_out):
-    problem, families = state.problem, {}
-    names = {name: None for name in problem.space.knobs if knobs.spec_of(name).family}
-    for family, own in kernels_in(names).items():
-        listed = itertools.product(*(problem.choices(name, {}) for name in own))
-        kernels = (problem.tidy(dict(zip(own, values, strict=True))) for values in listed)
-        families[family] = [k for k in kernels if k and not any(word in describe_settings(k) for word in left_out)]
-    return families
+def other_kernels(problem, left_out):
+    """The kernels of the space that vLLM takes, and would not choose by itself."""
+    deployment, names = problem.deployment, {name: None for name in problem.space.knobs if knobs.spec_of(name).family}
+    for own in kernels_in(names).values():
+        name = knobs.ATTENTION if knobs.ATTENTION in own else next(iter(own))
+        seen = [(deployment.kernels(name, {}), None)]
+        for values in itertools.product(*(problem.choices(each, {}) for each in own)):
+            kernel = problem.tidy(dict(zip(own, values, strict=True)))
+            runs = deployment.kernels(name, kernel) or kernel, kernel.get(knobs.KV_DTYPE)
+            wanted = kernel and not any(word in describe_settings(kernel).lower() for word in left_out)
+            if wanted and runs not in seen and not deployment.refusal(name, kernel):
+                seen.append(runs)
+                yield kernel
 
 
-def predicted(card, problem, families, users):
-    """For each kernel, its GPU time against that of the launch."""
-    workload = problem.workload.burst(*LOADS[users])
-    rows = itertools.zip_longest(*families.values(), fillvalue={})
-    slices = [{}, *({name: value for kernel in row for name, value in kernel.items()} for row in rows)]
-    launches = (slice_launch(problem.deployment, changes, users, workload.longest, SLICE_CACHE) for changes in slices)
-    boots = [BootOrder(launch=it, gpus=problem.deployment.gpus, profile=True, import_ahead=True) for it in launches]
-    began = time.monotonic()
-    outcomes = card.worker.survey(SurveyOrder(boots=boots, workload=workload, gpu_bytes=SLICE_BYTES, time_left=400))
-    print(f"{len(slices)} slices at {users} users took {time.monotonic() - began:.0f} s.")
-    timed = [
-        Slice(changes=c, gpu_seconds=o.gpu_seconds, failure=o.failure) for c, o in zip(slices, outcomes, strict=False)
-    ]
-    for model_slice in timed:
-        shown = {family: round(1000 * seconds, 1) for family, seconds in model_slice.gpu_seconds.items()}
-        print(f"  {describe_settings(model_slice.changes)}: {model_slice.failure or shown}", flush=True)
-    boot = Boot(number=0, proposal=Proposal(settings={}, booted={}), slices=timed)
-    return [found for found in findings_of(boot, problem.deployment.checkpoint) if found.gpu_time]
+def two_best(card, problem, kernels, users):
+    """The findings of one survey for the two kernels with the least GPU time."""
+    deployment, workload, slices = problem.deployment, problem.workload.burst(*LOADS[users]), [{}, *packed(kernels)]
 
+    def boot_of(changes):
+        launch = slice_launch(deployment, changes, users, workload.longest, SLICE_CACHE)
+        return BootOrder(launch=launch, gpus=deployment.gpus, profile=True, import_ahead=True)
 
-def first_choice(findings):
-    best = {}
-    for found in sorted(findings, key=lambda found: -found.gpu_time):
-        best |= dict.fromkeys(kernels_in(found.kernel), found.kernel) if found.gpu_time < 1 else {}
-    return {name: value for kernel in best.values() for name, value in kernel.items()}
+    spares = {place: boot_of(spare) for place, spare in enumerate(map(spare_of, slices)) if spare}
+    order = SurveyOrder(
+        boots=map(boot_of, slices), spares=spares, workload=workload, gpu_bytes=SLICE_BYTES, time_left=400
+    )
+    began, survey = time.monotonic(), Boot(number=0, proposal=Proposal(settings={}, booted={}, slices=slices))
+    survey, _ = with_outcomes(survey, card.worker.survey(order), problem)
+    found = list(findings_of(survey, deployment.checkpoint))
+    took = f"{len(survey.slices)} slices at {users} users took {time.monotonic() - began:.0f} s"
+    print(f"{took}, and leave {len(kernels) - len(found)} of {len(kernels)} kernels for another round.")
+    for each in found:
+        print(
+            f"  {describe_settings(each.kernel)}: {each.failure.cause if each.failure else f'{1 / each.gpu_time:.3f}x'}"
+        )
+    return sorted((each for each in found if each.gpu_time), key=lambda each: each.gpu_time)[:2]
 
 
 def whole_model(card, problem, candidates):
@@ -75,34 +76,24 @@ def whole_model(card, problem, candidates):
     return seconds
 
 
-def report(findings, seconds, users):
-    whole = {key: s / seconds["{}", users] for (key, at), s in seconds.items() if at == users}
-    errors = []
-    for found in (found for found in findings if settings_key(found.kernel) in whole):
-        truth = whole[settings_key(found.kernel)]
-        errors.append(math.log(found.gpu_time / truth))
-        print(f"  {describe_settings(found.kernel)}: predicted {1 / found.gpu_time:.3f}x, whole {1 / truth:.3f}x")
-    choice, spread = first_choice(findings), math.sqrt(fmean(error**2 for error in errors))
-    behind = whole[settings_key(choice)] / min(whole.values()) - 1
-    print(f"At {users} users it chooses {describe_settings(choice)}, {behind:.1%} behind the best that was booted.")
-    print(f"Error: {spread:.1%} root mean square, {max(map(abs, errors)):.1%} at worst.", flush=True)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--flags", required=True, help="with a fixed cache, since the servers share the card")
     parser.add_argument("--at-once", type=int, default=5, help="whole models that fit the card together")
-    parser.add_argument("--leave-out", nargs="*", default=[], help="kernels, such as those that are not installed")
+    parser.add_argument("--leave-out", nargs="*", default=[], help="kernels, such as those that take minutes to build")
     options = parser.parse_args()
-    state = plan_study(StudySpec(model=options.model, args=shlex.split(options.flags), gpu="0"))
-    problem, families = state.problem, kernels_by_family(state, options.leave_out)
+    problem = plan_study(StudySpec(model=options.model, args=shlex.split(options.flags), gpu="0")).problem
+    kernels = list(other_kernels(problem, options.leave_out))
     with contextlib.closing(SharedCard(problem, options.at_once, profile=True)) as card:
-        findings = {users: predicted(card, problem, families, users) for users in LOADS}
-        wanted = [{}, *(f.kernel for found in findings.values() for f in found), *map(first_choice, findings.values())]
-        seconds = whole_model(card, problem, list({settings_key(settings): settings for settings in wanted}.values()))
-    for users in LOADS:
-        report(findings[users], seconds, users)
+        best = [(users, found) for users in LOADS for found in two_best(card, problem, kernels, users)]
+        wanted = {"{}": {}} | {settings_key(found.kernel): found.kernel for _, found in best}
+        seconds = whole_model(card, problem, list(wanted.values()))
+    for users, found in best:
+        if whole := seconds.get((settings_key(found.kernel), users)):
+            predicted, truth = 1 / found.gpu_time, seconds["{}", users] / whole
+            figures = f"predicted {predicted:.3f}x, whole {truth:.3f}x, off by {predicted / truth - 1:+.1%}"
+            print(f"At {users} users, {describe_settings(found.kernel)}: {figures}.")
 
 
 if __name__ == "__main__":

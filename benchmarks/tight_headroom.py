@@ -14,10 +14,11 @@ from autotune.measure.workload import Span, Workload
 from autotune.report.safety_text import soak_text
 from benchmarks.servers import serving
 
-CONTEXT, SEQS, LEFT_FREE = 2048, 16, 100 * 2**20
+CONTEXT, SEQS, LEFT_FREE = 4096, 16, 100 * 2**20
+# It needs CUDA graphs, since capturing them frees the memory of vLLM's own largest step. An eager server keeps that.
 FLAGS = (
-    f"--load-format dummy --enforce-eager --max-model-len {CONTEXT} --max-num-seqs {SEQS} "
-    "--max-num-batched-tokens 16384 --kv-cache-memory-bytes 3000000000 --gpu-memory-utilization 0.1"
+    f"--load-format dummy --max-model-len {CONTEXT} --max-num-seqs {SEQS} --max-num-batched-tokens 16384 "
+    "--kv-cache-memory-bytes 5000000000 --gpu-memory-utilization 0.1 -cc.mode=0 -cc.cudagraph_mode=FULL_DECODE_ONLY"
 )
 HOLD = (
     "import sys, torch; torch.zeros(1, device='cuda'); "

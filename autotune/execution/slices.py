@@ -30,7 +30,8 @@ def profile_slices(
     deadline, at_once, outcomes = time.monotonic() + order.time_left, _at_once(order), list[SliceOutcome]()
     for first in range(0, len(order.boots), at_once):
         if time.monotonic() < deadline and (not outcomes or outcomes[0].gpu_seconds):
-            outcomes += _side_by_side(order, order.boots[first : first + at_once], new_worker, deadline)
+            places = range(len(order.boots))[first : first + at_once]
+            outcomes += _side_by_side([_Slice(new_worker(), order, place, deadline) for place in places])
             await_memory()
     return outcomes
 
@@ -43,10 +44,7 @@ def _at_once(order: SurveyOrder) -> int:
     return max(int(min(on_gpu, host / max(len(gpus), 1))), 1)
 
 
-def _side_by_side(
-    order: SurveyOrder, boots: Sequence[BootOrder], new_worker: Callable[[], Worker], deadline: float
-) -> list[SliceOutcome]:
-    slices = [_Slice(new_worker(), boot, order, deadline) for boot in boots]
+def _side_by_side(slices: Sequence["_Slice"]) -> list[SliceOutcome]:
     with ThreadPoolExecutor(len(slices)) as threads:
         try:
             list(threads.map(_Slice.boot, slices))
@@ -64,19 +62,21 @@ def _side_by_side(
 
 
 class _Slice:
-    def __init__(self, worker: Worker, boot: BootOrder, order: SurveyOrder, deadline: float) -> None:
-        self.worker, self.outcome = worker, SliceOutcome()
-        self._boot, self._workload, self._deadline, self._ready = boot, order.workload, deadline, False
+    def __init__(self, worker: Worker, order: SurveyOrder, place: int, deadline: float) -> None:
+        self.worker, self._boot, self._spare = worker, order.boots[place], order.spares.get(place)
+        self._workload, self._deadline, self._ready = order.workload, deadline, False
+        self._outcomes: list[SliceOutcome] = []
+
+    @property
+    def outcome(self) -> SliceOutcome:
+        own, *spare = self._outcomes
+        return own.but(spare=next(iter(spare), None))
 
     def boot(self) -> None:
-        """Boot the slice and warm it up at the real lengths, since kernels compile and tune themselves on first use."""
-        limit = min(self._deadline, time.monotonic() + (self._boot.time_left or float("inf")))
-        with self._noting_failure():
-            self.worker.boot(self._boot.but(time_left=limit - time.monotonic()))
-            self.worker.measure(Load(workload=self._workload.warm_up(), seed=1, time_left=limit - time.monotonic()))
-            self._ready = True
-        if not self._ready:
-            self.close()
+        """Boot the slice, or else its spare. A kernel mostly fails at its first use, while the others still boot."""
+        self._start(self._boot)
+        if self._spare and self._outcomes[0].failure:
+            self._start(self._spare)
 
     def profile(self) -> None:
         if self._ready:
@@ -84,20 +84,37 @@ class _Slice:
                 load = Load(workload=self._workload, seed=2, time_left=self._deadline - time.monotonic(), scored=True)
                 if not (seconds := self.worker.profile(load)):
                     raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence="vLLM gave no profile of the GPU."))
-                self.outcome = self.outcome.but(gpu_seconds=seconds)
+                self._note(gpu_seconds=seconds)
 
     def close(self) -> None:
-        if (stopped := self.worker.stop()).log:
-            self.outcome = self.outcome.but(facts=stopped.facts, log=stopped.log)
+        self._stop()
         self.worker.close()
+
+    def _start(self, boot: BootOrder) -> None:
+        """Boot a slice and warm it up at the real lengths, since kernels compile and tune themselves on first use."""
+        limit = min(self._deadline, time.monotonic() + (boot.time_left or float("inf")))
+        self._outcomes.append(SliceOutcome())
+        with self._noting_failure():
+            self.worker.boot(boot.but(time_left=limit - time.monotonic()))
+            self.worker.measure(Load(workload=self._workload.warm_up(), seed=1, time_left=limit - time.monotonic()))
+            self._ready = True
+        if not self._ready:
+            self._stop()
+
+    def _stop(self) -> None:
+        if (stopped := self.worker.stop()).log:
+            self._note(facts=stopped.facts, log=stopped.log)
+
+    def _note(self, **found: object) -> None:
+        self._outcomes[-1] = self._outcomes[-1].but(**found)
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
         try:
             yield
         except TrialFailedError as error:
-            self.outcome = self.outcome.but(failure=error.failure)
+            self._note(failure=error.failure)
         except OutOfTimeError:
             if time.monotonic() < self._deadline:
                 late = Failure(cause=Cause.TIMEOUT, evidence="The slice took far longer than it should.")
-                self.outcome = self.outcome.but(failure=late)
+                self._note(failure=late)

@@ -58,6 +58,8 @@ class SurveyOrder(Record):
     """Slices that boot side by side, as far as the memory allows, and are then profiled in turn."""
 
     boots: tuple[BootOrder, ...]
+    spares: dict[int, BootOrder] = Field(default_factory=dict)
+    """The slice that takes the place of one that does not boot, by that one's position."""
     workload: Workload
     gpu_bytes: float
     """The memory that one slice takes of each GPU."""
@@ -73,6 +75,8 @@ class SliceOutcome(Record):
     failure: Failure | None = None
     facts: Facts = Facts()
     log: str = ""
+    spare: "SliceOutcome | None" = None
+    """The outcome of the slice that took its place."""
 
 
 class Stopped(Record):

@@ -1,7 +1,8 @@
 """What the survey has found: for each kernel, the whole model's GPU time as its slice predicts it, or its failure."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from autotune.engine import gpu_time, knobs
@@ -39,6 +40,22 @@ def kernels_in(changes: Settings) -> dict[str, Settings]:
     return families
 
 
+def packed(kernels: Iterable[Settings]) -> list[Settings]:
+    """The changes of as few slices as can time these kernels. Each has families that a profile tells apart."""
+    families: dict[str, list[Settings]] = {}
+    for kernel in kernels:
+        (family,) = kernels_in(kernel)
+        families.setdefault("matrix" if family in MATRIX_FAMILIES else family, []).append(kernel)
+    rows = itertools.zip_longest(*families.values(), fillvalue={})
+    return [{name: value for kernel in row for name, value in kernel.items()} for row in rows]
+
+
+def spare_of(changes: Settings) -> Settings:
+    """What is still to be timed if a slice does not boot: all but its matrix kernel, which is the likelier to fail."""
+    rest = {name: value for name, value in changes.items() if knobs.spec_of(name).family not in MATRIX_FAMILIES}
+    return rest if rest != changes else {}
+
+
 def findings(history: History, checkpoint: Checkpoint) -> dict[str, Finding]:
     """The latest finding for each kernel, by the key of its settings."""
     return {settings_key(found.kernel): found for boot in surveys(history) for found in findings_of(boot, checkpoint)}
@@ -58,7 +75,7 @@ def findings_of(boot: Boot, checkpoint: Checkpoint) -> Iterator[Finding]:
                 # A kernel can save no more time than its family took.
                 added = max(added, -reference.get(family, math.inf))
                 yield Finding(kernel, boot.number, gpu_time=max(1 + depth * added / whole, 0.1))
-            elif other.failure and _is_blamed(other, kernel):
+            elif other.failure and _is_blamed(other, kernel, boot):
                 yield Finding(kernel, boot.number, failure=other.failure, refused=_is_refusal(other.failure))
 
 
@@ -67,8 +84,10 @@ def _is_refusal(failure: Failure) -> bool:
     return failure.cause in _REFUSALS or bool(failure.cause is Cause.DRIVER and failure.kernel_flag)
 
 
-def _is_blamed(failed: Slice, kernel: Settings) -> bool:
-    """Whether a kernel is to blame for its slice's failure. Beside other new ones, the error must name it."""
+def _is_blamed(failed: Slice, kernel: Settings, boot: Boot) -> bool:
+    """Whether a kernel is to blame for its slice's failure: the rest ran without it, or a refusal names it."""
     assert failed.failure
+    rest = {name: value for name, value in failed.changes.items() if name not in kernel}
     named = {knobs.spec_of(name).family for name in failed.failure.suspects}
-    return kernel == failed.changes or (_is_refusal(failed.failure) and named == kernels_in(kernel).keys())
+    ran_without = any(other.changes == rest and other.gpu_seconds for other in boot.slices)
+    return ran_without or (_is_refusal(failed.failure) and named == kernels_in(kernel).keys())

@@ -158,14 +158,15 @@ class SimulatedWorker:
         builds = set().union(*map(_flashinfer_builds, configs)) - self._cached
         at_once = min(max(int(world.card.gib * 2**30 / order.gpu_bytes), 1), HOST_CORES)
         booting = SLICE_BOOT + (0 if order.boots[0].import_ahead else IMPORTS)
-        waves = math.ceil(len(configs) / at_once)
+        # A spare begins when its slice has failed, which is about halfway through the boot.
+        waves = math.ceil(len(configs) / at_once) + any(world.refusal(configs[place]) for place in order.spares) / 2
         self._spend(booting * waves + SLICE_LOAD * len(configs) + FIRST_JIT * len(builds), order.time_left)
         self._cached |= builds
         depth, whole = world.checkpoint.layers / world.checkpoint.slice.layers, world.gpu_seconds(own, 1e9, shape)
 
-        def outcome(config):
+        def outcome(config, spare=None):
             if failure := world.refusal(config):
-                return SliceOutcome(failure=failure)
+                return SliceOutcome(failure=failure, spare=spare and outcome(world.resolve(spare.launch.args)))
             seconds = {}
             for family, fields in _FAMILIES.items():
                 alone = own._replace(**{field: getattr(config, field) for field in fields})
@@ -173,7 +174,7 @@ class SimulatedWorker:
                 seconds[family] = (world.gpu_seconds(alone, 1e9, shape) * error - whole * 2 / 3) / depth
             return SliceOutcome(gpu_seconds=seconds)
 
-        return list(map(outcome, configs))
+        return [outcome(config, order.spares.get(place)) for place, config in enumerate(configs)]
 
     def build_flashinfer(self, order):
         """It takes twice as long as in a boot, since it has half of the cores."""

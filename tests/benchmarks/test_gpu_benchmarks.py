@@ -23,6 +23,16 @@ def test_the_chosen_depth_is_set_against_a_sweep(rig):
     assert int(chosen) > 0 and float(share) == pytest.approx(speeds[int(chosen)] / max(speeds.values()), abs=0.01)
 
 
+@pytest.mark.slow
+def test_the_two_best_kernels_of_a_survey_are_set_against_whole_boots(rig):
+    rig.env |= {"FAKE_GPU_GIB": "80", "FAKE_STEP": "0.0005"}
+    command = [sys.executable, "-m", "benchmarks.survey_accuracy", "model", "--leave-out", "flashinfer", "int8", "fp8"]
+    command += ["--flags", "--load-format dummy --kv-cache-memory-bytes 2000000000"]
+    done = subprocess.run(command, cwd=rig.folder, env=rig.env, capture_output=True, text=True)
+    compared = re.findall(r"At (\d+) users, linear-backend=marlin: predicted 1.344x, whole \d", done.stdout)
+    assert compared == ["4", "64"] and done.stdout.count("off by") == 4, done.stdout + done.stderr
+
+
 def test_the_ramp_of_vllm_bench_serve_is_left_out():
     report = {"start_times": [1, 0, 3, 2], "ttfts": [0.1, 9, 9, 0.2], "itls": [[0.01, 0.03]] * 4}
     timed = latencies_ms(report | {"output_lens": [3] * 4, "errors": [""] * 4}, left_out=1)

@@ -109,6 +109,7 @@ def _internals(source):
     compiling = source.read("compilation/*.py")
     folders = ("torch_compile_cache", "torch_aot_compile", "inductor_cache", "triton_cache")
     yield "folders of a compilation's Triton cache", all(f'"{folder}"' in compiling for folder in folders)
+    yield "compiling is left out of the peak", "exclude_since(peak_before_compile)" in compiling
 
 
 def _short(pattern):

@@ -9,6 +9,8 @@ import pytest
 
 from autotune.engine.flashinfer_build import BuildOrder, FlashInferBuild, builds_resting
 from autotune.launch.launch import Launch
+from autotune.search.survey import surveys
+from autotune.study.storage.store import Store
 from tests.rig import wait_for
 
 BUILDER = """
@@ -39,6 +41,20 @@ def test_a_survey_runs_on_slices_and_is_shown(rig, gpus):
     assert sum(shown["time_shares"]["winner"].values()) == pytest.approx(1)
     plain = [boot for boot in rig.boots() if "VLLM_WORKER_MULTIPROC_METHOD" not in boot["env"]]
     assert plain and "worker-extension-cls" not in json.dumps(plain) and "DEV_MODE" not in json.dumps(plain)
+
+
+@pytest.mark.slow
+def test_a_kernel_that_the_driver_cannot_run_costs_its_partner_no_second_survey(rig):
+    rig.env["FAKE_COMPILE"] = "90"
+    rig.fault("captured/v036_marlin_ptx_newer_than_driver", {"linear-backend": "marlin"})
+    kept = "max-num-seqs,max-num-batched-tokens,enforce-eager,compilation-config,max-cudagraph-capture-size"
+    rig.run("--pin", f"{kept},gpu-memory-utilization,speculative-config", "--lossless", "--trials", "2")
+    first, *later = surveys(Store.open(rig.folder / "study").load().history)
+    (failed,) = (each for each in first.slices if each.failure)
+    assert all(each.changes in ({}, {"attention-backend": "FLASHINFER"}) for boot in later for each in boot.slices)
+    rows = {json.dumps(row["kernel"]): row for row in rig.show()["kernels"]}
+    assert rows[json.dumps({"attention-backend": failed.changes["attention-backend"]})]["predicted"]
+    assert "PTX" in rows['{"linear-backend": "marlin"}']["refused"]
 
 
 @pytest.mark.slow

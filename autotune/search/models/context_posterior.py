@@ -21,7 +21,7 @@ from autotune.search.starts import USEFUL_SEQS, USEFUL_STEP, starting_points
 _PRICE_OF_A_HALVING = 0.025
 """The context that each halving must bring: of the requests at once, or of the step, below what is useful."""
 _IN_VAIN = 0.1
-"""The share of its gain that is left to a candidate that would reach as far with useful batch limits."""
+"""The share of its gain that is left to a candidate that would reach as far with useful batch limits and compiled."""
 _PRICE_OF_A_LOSS = 0.05
 _PRICE_OF_SPEED, _FREE_SLOWDOWN = 0.15, 0.1
 """Half the speed must bring about 9% more context. A tenth less is within the noise."""
@@ -61,6 +61,13 @@ class ContextPosterior(Posterior):
         seqs, tokens = min(own.seqs, USEFUL_SEQS), min(own.tokens, USEFUL_STEP)
         return shape._replace(seqs=max(shape.seqs, seqs), tokens=max(shape.tokens, tokens))
 
+    def _gives_up_in_vain(self, shape: Shape) -> bool:
+        """Whether the shape would do as well with useful batch limits, and compiled if the baseline is."""
+        assert self.history.reference
+        compiled = shape.compiled or self.features_of(self.history.reference).shape.compiled
+        whole = self._with_useful_limits(shape)._replace(compiled=compiled)
+        return whole != shape and self._expected_merit(whole) >= self._expected_merit(shape)
+
     def _in_score(self, points: Sequence[Features], in_speed: Array) -> Array:
         assert isinstance(self._objective, Context)
         leader, reference = self.ranked[0], self.history.reference
@@ -78,9 +85,8 @@ class ContextPosterior(Posterior):
             longer = np.log(contexts) - (math.log(self._reach(leader)) if leader.status == "complete" else 0)
             error = priors.CAPACITY_ERROR if self.memory.trusted else priors.ADVISORY_CAPACITY_ERROR
             gain = expected_gain(longer + spared - TIE, np.full(len(points), error))
-            # Small limits are quick to boot, which would outweigh their price wherever much context is to be won.
-            merits = ([self._expected_merit(s) for s in (p.shape, self._with_useful_limits(p.shape))] for p in points)
-            gain *= [_IN_VAIN if own < with_useful else 1 for own, with_useful in merits]
+            # A lean launch is quick to boot, which would outweigh its price wherever much context is to be won.
+            gain *= [_IN_VAIN if self._gives_up_in_vain(point.shape) else 1 for point in points]
         if not self._needs_fewer_bits():
             held = self.features_of(leader).shape.kv_dtype
             gain *= [point.shape.kv_dtype == held or point.shape.kv_dtype not in SMALLER_CACHES for point in points]

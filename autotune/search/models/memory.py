@@ -195,7 +195,12 @@ class MemoryModel:
         return 2 * self._checkpoint.vocabulary * self._checkpoint.hidden_size / shape.tensor_parallel
 
     def _compiles_for_free(self, shape: Shape, anchor: _Anchor) -> bool:
-        """The anchor got by with less, and either compiled afresh or has a compilation that this shape shares."""
+        """Whether compiling takes nothing from the cache. From 0.36 on, vLLM leaves it out of the peak.
+
+        Otherwise the anchor must have got by with less, compiling afresh or with a compilation that this shape shares.
+        """
+        if self._deployment.install.is_from(36):
+            return True
         seen = anchor.shape
         cheap = seen.compiled and anchor.peak_bytes < 0.95 * self._compile_bytes(seen)
         return cheap and (

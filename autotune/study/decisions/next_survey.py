@@ -15,7 +15,7 @@ from autotune.search.limits import with_screening_limits
 from autotune.search.models.host_limit import is_host_bound, profiles
 from autotune.search.models.slices import slice_bytes
 from autotune.search.search import Candidate, Search
-from autotune.search.survey import MATRIX_FAMILIES, findings, kernels_in, surveys
+from autotune.search.survey import findings, kernels_in, packed, surveys
 from autotune.study.decisions.budget import reserve, worth_trying
 from autotune.study.decisions.shortcuts import imports_ahead
 from autotune.study.decisions.situation import Situation
@@ -149,14 +149,10 @@ def _kernel_keys(proposal: Proposal) -> list[str]:
 
 
 def _packed(search: Search, kernels: Sequence[Settings]) -> list[Settings]:
-    """The kernels packed into slices, of families that a profile tells apart. One that has failed is alone."""
-    attempts, families = _attempts(search), dict[str, list[Settings]]()
-    for kernel in (kernel for kernel in kernels if not attempts[settings_key(kernel)]):
-        family = next(iter(kernels_in(kernel)))
-        families.setdefault("matrix" if family in MATRIX_FAMILIES else family, []).append(kernel)
-    rows = itertools.zip_longest(*families.values(), fillvalue={})
-    together = [{name: value for kernel in row for name, value in kernel.items()} for row in rows]
-    return together + [kernel for kernel in kernels if attempts[settings_key(kernel)]]
+    """The kernels packed into slices. One that has been on a slice in vain is alone."""
+    attempts = _attempts(search)
+    again = [kernel for kernel in kernels if attempts[settings_key(kernel)]]
+    return packed(kernel for kernel in kernels if kernel not in again) + again
 
 
 def _is_part_of(search: Search, kernel: Settings, candidate: Candidate) -> bool:

@@ -2,13 +2,15 @@
 
 from autotune import priors
 from autotune.engine.causes import Cause
+from autotune.engine.knobs import Settings
 from autotune.engine.slice_launch import slice_launch
 from autotune.execution.pool import Lease
 from autotune.execution.worker import BootOrder, OutOfTimeError, SliceOutcome, SurveyOrder, TrialFailedError
 from autotune.search.history import Boot, Slice, Step
 from autotune.search.models.slices import slice_bytes, slice_workload
+from autotune.search.problem import Problem
 from autotune.search.space import describe_settings
-from autotune.search.survey import surveys
+from autotune.search.survey import spare_of, surveys
 from autotune.study.decisions.budget import search_deadline
 from autotune.study.decisions.next_survey import CROWDED, builds_flashinfer
 from autotune.study.decisions.retries import fallen_back
@@ -33,13 +35,20 @@ def run_survey(lease: Lease, boot: Boot, view: StudyView, recorder: Recorder, ho
     except OutOfTimeError:
         pass
     finally:
-        slices, logs = [], []
-        for changes, outcome in zip(boot.proposal.slices, outcomes, strict=False):
-            failure = outcome.failure or fallen_back(view.state.problem, changes, outcome.facts)
-            slices.append(Slice(changes=changes, gpu_seconds={} if failure else outcome.gpu_seconds, failure=failure))
-            logs.append(f"[autotune: the slice with {describe_settings(changes)}]\n{outcome.log}")
-        recorder.end_boot(boot.but(slices=tuple(slices)), "\n".join(logs))
+        recorder.end_boot(*with_outcomes(boot, outcomes, view.state.problem))
     return False
+
+
+def with_outcomes(boot: Boot, outcomes: list[SliceOutcome], problem: Problem) -> tuple[Boot, str]:
+    """The survey with its slices, and their logs as one text."""
+    ran = list(zip(boot.proposal.slices, outcomes, strict=False))
+    ran += [(spare_of(changes), outcome.spare) for changes, outcome in ran if outcome.spare]
+    slices, logs = [], []
+    for changes, outcome in ran:
+        failure = outcome.failure or fallen_back(problem, changes, outcome.facts)
+        slices.append(Slice(changes=changes, gpu_seconds={} if failure else outcome.gpu_seconds, failure=failure))
+        logs.append(f"[autotune: the slice with {describe_settings(changes)}]\n{outcome.log}")
+    return boot.but(slices=tuple(slices)), "\n".join(logs)
 
 
 def _order(now: Situation, lease: Lease, boot: Boot, host_share: float) -> SurveyOrder:
@@ -47,19 +56,16 @@ def _order(now: Situation, lease: Lease, boot: Boot, host_share: float) -> Surve
     workload, memory = slice_workload(search.workload, proposal.slice_batch), slice_bytes(search, proposal)
     patience = max(_PATIENCE * search.costs.boots.of_slice(not proposal.import_ahead), _LEAST_PATIENCE_SECONDS)
     patience += _PATIENCE * priors.BOOT_FLASHINFER_BUILD * builds_flashinfer(search, proposal)
-    launches = (
-        slice_launch(
-            now.problem.deployment, proposal.settings | changes, workload.requests, workload.longest, memory.cache
-        )
-        for changes in proposal.slices
-    )
-    boots = (
-        BootOrder(launch=launch, gpus=lease.gpus, profile=True, import_ahead=proposal.import_ahead, time_left=patience)
-        for launch in launches
-    )
+
+    def boot_of(changes: Settings) -> BootOrder:
+        settings, ahead = proposal.settings | changes, proposal.import_ahead
+        launch = slice_launch(now.problem.deployment, settings, workload.requests, workload.longest, memory.cache)
+        return BootOrder(launch=launch, gpus=lease.gpus, profile=True, import_ahead=ahead, time_left=patience)
+
     failed = any(timed.failure and timed.failure.cause in CROWDED for b in surveys(now.history) for timed in b.slices)
     return SurveyOrder(
-        boots=tuple(boots),
+        boots=tuple(map(boot_of, proposal.slices)),
+        spares={place: boot_of(spare) for place, spare in enumerate(map(spare_of, proposal.slices)) if spare},
         workload=workload,
         gpu_bytes=memory.whole * (2 if failed else 1),
         host_share=host_share,
