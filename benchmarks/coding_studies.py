@@ -4,7 +4,7 @@ import argparse
 from statistics import fmean, median
 
 from benchmarks.simulated_search import NEAR, Contest
-from benchmarks.simulation.scenarios import DENSE_8B, H100, HYBRID_30B, MOE_35B, RTX_4090, RTX_5090, Scenario
+from benchmarks.simulation.scenarios import DENSE_8B, H100, HYBRID_30B, MOE_35B, RTX_4090, RTX_5090, V036, Scenario
 from benchmarks.simulation.seeds import parse_with_seeds
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 
@@ -16,9 +16,8 @@ def shares_of_the_best(seed, workloads=("coding", "default")):
     """For a study of each workload, the speed of its export under `coding`, over the best that the space has."""
     card, model = MACHINES[seed % len(MACHINES)]
     model = model._replace(checkpoint=model.checkpoint.but(mtp=True))
-    scenario = Scenario(
-        card, 1, model, "--max-model-len 90112", (), pins=("kv-offloading-size", "enable-prefix-caching")
-    )
+    pins = "kv-offloading-size", "enable-prefix-caching"
+    scenario = Scenario(card, 1, model, "--max-model-len 90112", (), pins, release=V036)
     contests = [Contest(scenario, seed, workload=workload) for workload in workloads]
     states = (simulate_study(c.definition, c.problem, SimulatedWorker(c.world, seed), BUDGET) for c in contests)
     return [contests[0].truth(state.best.settings if state.best else {}) / contests[0].optimum for state in states]

@@ -14,7 +14,7 @@ from statistics import geometric_mean, median
 from autotune.engine.spelling import launch_with
 from autotune.study.watcher import Watcher
 from benchmarks.rivals import run_plain_tpe
-from benchmarks.simulation.scenarios import SCENARIOS, pose
+from benchmarks.simulation.scenarios import SCENARIOS, V036, pose
 from benchmarks.simulation.seeds import parse_with_seeds
 from benchmarks.simulation.variants import ABLATIONS, WRONG_GUESSES
 from benchmarks.simulation.worker import SimulatedWorker, load_shape, simulate_study
@@ -42,7 +42,7 @@ class Contest:
     """One scenario under one seed."""
 
     def __init__(self, scenario, seed, table="rivals", **options):
-        self.scenario = SCENARIOS[scenario] if isinstance(scenario, str) else scenario
+        self.scenario = SCENARIOS[scenario]._replace(release=V036) if isinstance(scenario, str) else scenario
         self.seed, self.budget = seed, budget_of(table)
         if table == "slow-boots":
             self.scenario = self.scenario._replace(slow_reading=SLOW_BOOT)

@@ -12,8 +12,12 @@ SCHEDULER_CLASS = "autotune_limits.LiveLimits"
 
 
 class Limits(NamedTuple):
+    """What the scheduler may put into a step."""
+
     seqs: int
     tokens: int
+    depth: int = 0
+    """The tokens that are drafted for each request, or zero to leave that as it was booted."""
 
 
 def give_order(path: Path, text: str) -> None:

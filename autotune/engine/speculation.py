@@ -14,6 +14,7 @@ NGRAM: Config = {"method": "ngram", "prompt_lookup_max": 4, "prompt_lookup_min":
 SUFFIX: Config = {"method": "suffix", "suffix_decoding_max_cached_requests": 0}
 """Suffix decoding without its corpus of earlier answers, which a workload that is sent again would flatter."""
 SAMPLED: Config = {"draft_sample_method": "probabilistic"}
+SCHEDULE = "num_speculative_tokens_per_batch_size"
 _RATES, _LENGTH = "synthetic_acceptance_rates", "synthetic_acceptance_length"
 
 
@@ -33,7 +34,7 @@ def depth_of(config: Config) -> int:
 
 def drafter_of(config: Config) -> str:
     """The drafter's identity: the config as JSON, without its depth. Empty without speculation."""
-    rest = {key: value for key, value in config.items() if key not in (DEPTH, _RATES, _LENGTH)}
+    rest = {key: value for key, value in config.items() if key not in (DEPTH, SCHEDULE, _RATES, _LENGTH)}
     return json.dumps(rest, sort_keys=True) if config else ""
 
 
@@ -53,6 +54,17 @@ def at_each_depth(config: Config) -> list[Config]:
     if _LENGTH in config:
         return [config]
     return [config | {DEPTH: depth} for depth in range(1, max(MOST_DEPTH, depth_of(config)) + 1)]
+
+
+def with_every_depth(config: Config, seqs: int) -> Config:
+    """The config of a server whose depth can be lowered while it runs.
+
+    vLLM captures CUDA graphs for each depth of a schedule, up to the largest batch that has it. So each lower depth
+    gets one of the largest batches, which the load must not reach.
+    """
+    depth = depth_of(config)
+    lower = ([seqs + 1 - each, seqs + 1 - each, each] for each in range(depth - 1, 0, -1))
+    return config | {SCHEDULE: [[1, seqs + 1 - depth, depth], *lower]}
 
 
 def is_synthetic(config: Config) -> bool:

@@ -116,6 +116,8 @@ class LocalWorker:
                 raise self._stall(patience)
             if measurement.failed_requests:
                 raise EndpointError(f"{measurement.failed_requests} requests failed. {measurement.error}")
+            if load.limits and (depth := load.limits.depth):
+                measurement = _at_depth(measurement, depth)
             return measurement.but(built_kernels=sum(map(Server.kernels_built, servers)) > built)
 
     def profile(self, load: Load) -> GpuSeconds:
@@ -260,3 +262,10 @@ class LocalWorker:
             raise TrialFailedError(
                 server.failure() if server.ended() else server.reading().failure or refused
             ) from None
+
+
+def _at_depth(measurement: Measurement, depth: int) -> Measurement:
+    """The measurement without the positions that were not drafted, which the server counts all the same."""
+    if any(measurement.accepted_drafts[depth:]):
+        raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence="autotune_limits did not lower the depth."))
+    return measurement.but(accepted_drafts=measurement.accepted_drafts[:depth])

@@ -30,7 +30,7 @@ def limits_grid(result: Result, best: Trial) -> dict[tuple[int, int], Trial]:
         return {name: trial.settings[name] for name in apart if not knobs.spec_of(name).live}
 
     alike = [trial for trial in result.history.trials if others(trial) == others(best)]
-    return {result.problem.limits(trial.settings): trial for trial in [*alike, best]}
+    return {result.problem.limits(trial.settings)[:2]: trial for trial in [*alike, best]}
 
 
 def memory_use(result: Result, trial: Trial) -> dict[str, float]:

@@ -77,9 +77,9 @@ def contributions(problem: Problem, history: History, settings: Settings) -> lis
 
 
 def without_idle_changes(search: Search, trial: Trial, measured_only: bool = False) -> Settings:
-    """The trial's settings, less each change that a pair of trials or the model of speed rates at nothing.
+    """The trial's settings, less each change that the model of speed rates at nothing.
 
-    With `measured_only`, a change goes only if it cannot matter, or if both rate it at nothing.
+    With `measured_only`, a change goes only if it cannot matter, or if a pair of trials bears the model out.
     """
     problem, reference = search.problem, search.history.reference
     assert reference
@@ -134,12 +134,14 @@ def _is_idle(search: Search, trial: Trial, settings: Settings, simpler: Settings
     if (twin and twin.status != "complete") or not _keeps_context(search, trial, settings, simpler, name):
         return False
     least, (ours, theirs) = _least_worth(problem, settings, name), posterior.ahead(points, of=trial).mean
-    modelled_idle = ours - theirs < least and theirs > -2 * least
+    # What goes must bring little, and so must all that goes together.
+    modelled_idle = max(ours - theirs, -theirs) < least
     pair = next((c for c in contributions(problem, search.history, settings) if c.knobs == (name,)), None)
     if pair is None:
         return points[0].key == points[1].key or (modelled_idle and not sure)
-    measured_idle = math.log(pair.speed) < least
-    return not pair.keeps_limits and (measured_idle and modelled_idle if sure else measured_idle or modelled_idle)
+    # One pair is too noisy to drop a change. It can keep one, where it shows more than noise that the model misses.
+    noise = 0 if sure else posterior.boot_noise.error(pair.pairs, pair.pairs)
+    return modelled_idle and not pair.keeps_limits and math.log(pair.speed) < least + noise
 
 
 def _keeps_context(search: Search, trial: Trial, settings: Settings, simpler: Settings, name: str) -> bool:

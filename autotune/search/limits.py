@@ -1,14 +1,15 @@
-"""Screening: one boot with high batch limits measures lower ones too."""
+"""Screening: one boot with high batch limits and deep drafts measures lower ones too."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from autotune.engine import knobs
+from autotune.engine import knobs, speculation
 from autotune.engine.knobs import Settings
 from autotune.engine.live_limits import Limits
 from autotune.search.history import Boot, settings_key
 from autotune.search.methods import method_for
 from autotune.search.models.costs import Seconds
+from autotune.search.problem import Problem
 from autotune.search.search import Candidate, Search
 
 _MOST_VALUES = 16
@@ -16,8 +17,6 @@ _MOST_VALUES = 16
 _CACHE_TO_SPARE = 0.95
 """Higher limits may leave no less than this of a cache that the load fills."""
 _USUAL_STEP = 8192
-_FURTHEST_STEP_DOWN = 4
-"""No batch is screened that is more than this many times smaller than the leader's."""
 
 
 def with_screening_limits(search: Search, settings: Settings) -> Settings:
@@ -43,23 +42,50 @@ def with_screening_limits(search: Search, settings: Settings) -> Settings:
     return settings
 
 
+def with_screening_depths(search: Search, settings: Settings) -> Settings:
+    """The settings of a server that can lower its drafter's depth, where no boot has screened those depths yet.
+
+    Only that boot gets them, since its compilation is of no use to a plain one.
+    """
+    problem, deployment = search.problem, search.problem.deployment
+    shape, config = deployment.shape(settings), deployment.drafting(settings)
+    served = (boot.proposal.booted for boot in search.history.boots.values() if boot.served)
+    screened = {
+        deployment.shape(booted).drafter for booted in served if speculation.SCHEDULE in deployment.drafting(booted)
+    }
+    may_screen = problem.can_screen_depths and search.history.reference and speculation.SCHEDULE not in config
+    if not (may_screen and shape.decode_graphs and _lower_depths(problem, settings)) or shape.drafter in screened:
+        return settings
+    seqs = max(shape.seqs, min(problem.offered(search.workload, shape), shape.seqs) + shape.draft_depth - 1)
+    roomy = problem.moved_to(settings, Limits(seqs, max(shape.tokens, seqs)))
+    return roomy | {knobs.SPECULATION: speculation.with_every_depth(config, seqs)}
+
+
+def _lower_depths(problem: Problem, settings: Settings) -> list[Settings]:
+    """The changes to each lower depth of the same drafter that the space has."""
+    own, changes = (
+        problem.deployment.shape(settings),
+        ({knobs.SPECULATION: v} for v in problem.choices(knobs.SPECULATION, settings)),
+    )
+    shapes = ((change, problem.deployment.shape(settings | change)) for change in changes)
+    return [change for change, shape in shapes if shape.drafter == own.drafter and shape.draft_depth < own.draft_depth]
+
+
 def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) -> list[Candidate]:
-    """The batch limits that this boot can still screen, the most promising first. Each gain is raised by `credit`."""
-    problem, posterior, base = search.problem, search.posterior, boot.proposal.booted
-    grid = itertools.product(*(search.some_values(name, base, _MOST_VALUES) for name in (knobs.SEQS, knobs.TOKENS)))
-    options, running = [], posterior.features_of(posterior.ranked[0]).sizes.running
-    graphs = problem.deployment.shape(base).decode_graphs
+    """The limits that this boot can still screen, the most promising first. Each gain is raised by `credit`."""
+    problem, posterior, options = search.problem, search.posterior, []
+    graphs = problem.deployment.shape(boot.proposal.booted).decode_graphs
     as_good = (t for t in search.history.judged() if problem.deployment.shape(t.settings).decode_graphs > graphs)
     with_more_graphs = {_key_without_graphs(trial.settings) for trial in as_good}
-    for settings in (problem.with_limits(base, seqs, tokens) for seqs, tokens in grid):
+    for settings in _grid(search, boot):
         point = posterior.features(settings, boot.facts.capacity)
         within = point.shape.seqs <= booted.seqs and point.shape.tokens <= booted.tokens
         new = posterior.identity(point) not in posterior.tried or search.bonus(settings)
         new = new and _key_without_graphs(settings) not in with_more_graphs
-        near = point.sizes.admitted * _FURTHEST_STEP_DOWN >= running or search.bonus(settings)
-        if not (within and new and near) or settings_key(settings) in search.tried:
+        if not (within and new) or settings_key(settings) in search.tried:
             continue
-        if problem.snap(settings) == settings and search.rules.allow(settings, point.shape):
+        allowed = search.rules.allow(settings, point.shape) and search.is_due(settings, point.shape)
+        if problem.snap(settings) == settings and allowed:
             options.append((settings, point))
     if not options:
         return []
@@ -69,10 +95,21 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
     screened = [
         Candidate(settings, posterior.identity(point), gain + search.bonus(settings) + credit, load, boot.gpus, context)
         for (settings, point), gain in zip(
-            options, posterior.gains([point for _, point in options]).expected, strict=True
+            options, posterior.gains([point for _, point in options]).resolvable, strict=True
         )
     ]
-    return sorted(screened, key=lambda candidate: -candidate.rate)
+    return sorted((candidate for candidate in screened if candidate.gain > 0), key=lambda candidate: -candidate.rate)
+
+
+def _grid(search: Search, boot: Boot) -> Iterator[Settings]:
+    """The boot's best trial at each pair of batch limits, and at each depth if that can be lowered."""
+    problem, own, booted = search.problem, boot.proposal.settings, boot.proposal.booted
+    best = next((trial.settings for trial in search.posterior.ranked if trial.boot == boot.number), own)
+    depth = {knobs.SPECULATION: problem.deployment.value(best, knobs.SPECULATION)}
+    for limits in itertools.product(*(search.some_values(n, own, _MOST_VALUES) for n in (knobs.SEQS, knobs.TOKENS))):
+        yield problem.with_limits(booted | depth, *limits)
+    if booted.get(knobs.SPECULATION) != own.get(knobs.SPECULATION):
+        yield from (problem.tidy(best | lower) for lower in _lower_depths(problem, own))
 
 
 def _key_without_graphs(settings: Settings) -> str:

@@ -73,10 +73,10 @@ class Problem(Record):
 
     def as_screened(self, settings: Settings, booted: Settings) -> Settings | None:
         """A plain launch that is exactly what was screened, and shares its compilation. None if vLLM has no way to."""
-        deployment, limits = (
-            self.deployment,
-            zip(knobs.LOWER_LIMITS, self.limits(settings), self.limits(booted), strict=True),
-        )
+        deployment = self.deployment
+        if deployment.drafting(settings) != deployment.drafting(booted):
+            return None
+        limits = zip(knobs.LOWER_LIMITS, self.limits(settings), self.limits(booted), strict=False)
         lower = {flag: own for flag, own, most in limits if own < most}
         # An image that is larger than a step might never be scheduled, where a real limit would refuse the launch.
         has_images = deployment.checkpoint.multimodal and not deployment.value(settings, knobs.TEXT_ONLY)
@@ -142,8 +142,15 @@ class Problem(Record):
         """Whether batch limits can be screened. That shows no memory, and needs the scheduler to itself."""
         taken = self.deployment.given("scheduler-cls") or (self.deployment.given(knobs.DATA_PARALLEL) or 1) > 1
         taken = taken or any(map(self.deployment.given, knobs.LOWER_LIMITS))
-        live = any(knobs.spec_of(name).live for name in self.space.knobs)
+        live = self.can_screen_depths or any(knobs.spec_of(name).live for name in self.space.knobs)
         return live and self.objective.scores_workload and not (self.boot_each or taken)
+
+    @property
+    def can_screen_depths(self) -> bool:
+        """Whether a drafter's depths can be screened. Before vLLM 0.35, that would cost the server its full graphs."""
+        return (
+            knobs.SPECULATION in self.space.knobs and self.deployment.install.is_from(35) and bool(self.deployment.gpus)
+        )
 
     @property
     def can_import_ahead(self) -> bool:
@@ -151,7 +158,7 @@ class Problem(Record):
 
     @functools.cached_property
     def _own_limits(self) -> list[tuple[str, int]]:
-        return list(zip((knobs.SEQS, knobs.TOKENS), self.limits({}), strict=True))
+        return list(zip((knobs.SEQS, knobs.TOKENS), self.limits({}), strict=False))
 
 
 def _gap(one: Any, other: Any) -> float:

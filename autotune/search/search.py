@@ -13,7 +13,7 @@ from autotune.engine.knobs import Settings
 from autotune.engine.shape import Shape
 from autotune.measure.statistics import NEGLIGIBLE_GAIN
 from autotune.measure.workload import Workload
-from autotune.search.history import History, Proposal, Trial, settings_key
+from autotune.search.history import History, Proposal, settings_key
 from autotune.search.methods import method_for
 from autotune.search.models.context_posterior import ContextPosterior
 from autotune.search.models.costs import Costs, Pace, Seconds
@@ -85,9 +85,10 @@ class Search:
             self._tried_values |= self._asked_values(trial.settings)
         self._counted = len(history.trials)
         self._reference_shape = problem.deployment.shape(history.reference.settings if history.reference else {})
-        judged, self._by_drafter = list(history.judged()), defaultdict[str, list[Trial]](list)
-        for trial in judged:
-            self._by_drafter[problem.deployment.shape(trial.settings).drafter].append(trial)
+        judged, self._depths_served = list(history.judged()), defaultdict[str, set[int]](set)
+        for trial in judged:  # A trial that failed counts as the depth 0.
+            shape = problem.deployment.shape(trial.settings)
+            self._depths_served[shape.drafter].add(shape.draft_depth * bool(trial.measurements))
         begun = [*(trial.settings for trial in judged), *(proposal.settings for proposal in pending)]
         self._drafters = self._known_drafters(begun) if knobs.SPECULATION in problem.space.knobs else None
         self._degrees = (
@@ -119,7 +120,7 @@ class Search:
         posterior, objective = self.posterior, self.problem.objective
         points = ((settings, posterior.features(settings)) for settings in offered)
         new = ((settings, point) for settings, point in points if self._is_new(settings, point))
-        due = ((settings, point) for settings, point in new if not in_order or self._is_due(settings, point.shape))
+        due = ((settings, point) for settings, point in new if not in_order or self.is_due(settings, point.shape))
         kept = [(s, point) for s, point in due if self.rules.allow(s, point.shape)]
         if not kept:
             return []
@@ -226,22 +227,26 @@ class Search:
         return {*earlier.accepted_drafts, *(shape.drafter for shape in shapes if self._tells_drafter(shape))}
 
     def _tells_drafter(self, shape: Shape) -> bool:
-        """An eager boot is quick and shows a drafter's acceptance, but not how fast the launch is without one."""
+        """An eager boot is quick and shows a drafter's acceptance, but not its cost, nor the speed without one.
+
+        Where one boot can screen all depths, it is worth its CUDA graphs.
+        """
         own = self._reference_shape
-        return bool(shape.drafter) or (
+        return (bool(shape.drafter) and not self.problem.can_screen_depths) or (
             shape.compiled >= own.compiled and bool(shape.decode_graphs or not own.decode_graphs)
         )
 
-    def _is_due(self, settings: Settings, shape: Shape) -> bool:
+    def is_due(self, settings: Settings, shape: Shape) -> bool:
         """A depth whose acceptance is unknown waits for the deepest run, or if that fails, for the shallowest."""
         knob, deployment = self.problem.space.knobs.get(knobs.SPECULATION), self.problem.deployment
         if not shape.drafter or knob is None or knob.asked:
             return True
         if self._drafts_in_vain(shape):
             return False
-        runs = self._by_drafter[shape.drafter]
-        seen = max((deployment.shape(trial.settings).draft_depth for trial in runs if trial.measurements), default=0)
-        failed = not all(trial.measurements for trial in runs)
+        if not self._tells_drafter(shape) and shape.drafter not in (self._drafters or ()):
+            return False
+        depths_served = self._depths_served[shape.drafter]
+        seen, failed = max(depths_served, default=0), 0 in depths_served
         if shape.draft_depth <= seen or (seen and failed) or shape.drafter in self.problem.earlier.accepted_drafts:
             return True
         offered = ((s := settings | {knobs.SPECULATION: value}, deployment.shape(s)) for value in knob.values)

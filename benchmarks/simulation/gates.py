@@ -67,12 +67,13 @@ _OUTSIDE_THE_COMPILATION = (
 )
 
 
-def reply(args, builds, model, sm, gib):
+def reply(args, builds, model, sm, gib, minor=26):
     """The reply for a launch's flags. `model` has the `format`, `moe` and `max_length` of a checkpoint."""
     seqs, tokens = (1024, 8192) if gib > 70 else (256 if sm else 128, 2048)
     tokens = args.get("max-num-batched-tokens", tokens)
     seqs = args.get("max-num-seqs", min(seqs, tokens))
     compiled = args.get("compilation-config", {}).get("mode") != 0 and not args.get("enforce-eager")
+    outside = set(_OUTSIDE_THE_COMPILATION) - ({"max-num-seqs"} if minor >= 36 else set())
     resolved = {
         "seqs": seqs,
         "tokens": tokens,
@@ -80,7 +81,7 @@ def reply(args, builds, model, sm, gib):
         "compiled": compiled,
         "graph_mode": "FULL_AND_PIECEWISE" if compiled else "NONE",
         "graph_size": min(2 * seqs, 512),
-        "compilation": json.dumps({k: v for k, v in args.items() if k not in _OUTSIDE_THE_COMPILATION}, sort_keys=True),
+        "compilation": json.dumps({k: v for k, v in args.items() if k not in outside}, sort_keys=True),
     }
     if not (builds and sm):
         return resolved

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from autotune.engine.deployment import Deployment
 from autotune.engine.dry_runner import Reply
-from autotune.engine.install import Install, parse_help
+from autotune.engine.install import Flag, Install, parse_help
 from autotune.engine.questions import questioned
 from autotune.hardware.checkpoint import Checkpoint
 from autotune.hardware.gpus import Gpu
@@ -18,6 +18,27 @@ from benchmarks.simulation.gates import reply
 GIB = 2**30
 _HELP = Path(__file__).parents[2] / "tests/data/captured/v026_help.txt"
 INSTALL = Install(version="0.26.0", flags=parse_help(_HELP.read_text()), python="python")
+
+
+class Release(NamedTuple):
+    """A vLLM, with the seconds of the parts of its boots."""
+
+    install: Install
+    imports: float
+    eager: float
+    """The rest of an eager boot, but for reading the weights."""
+    graphs: float
+    """Capturing graphs for up to 512 tokens."""
+    cached_compile: float
+    compile: float
+
+
+V026 = Release(INSTALL, imports=39, eager=10, graphs=9, cached_compile=15, compile=105)
+"""From the recorded boots of the 8B model."""
+V036 = Release(
+    INSTALL.but(version="0.36.0", flags=INSTALL.flags | {"max-num-active-seqs": Flag()}),
+    imports=35, eager=10, graphs=9, cached_compile=5, compile=40,
+)  # fmt: skip
 
 
 class Card(NamedTuple):
@@ -58,6 +79,7 @@ class Scenario(NamedTuple):
     link: Link = USUAL_LINK
     slow_reading: float = 0
     """Seconds that each boot of the whole model takes more, as a large one's does."""
+    release: Release = V026
 
 
 def model(gib, read, work, **shape):
@@ -113,7 +135,7 @@ SCENARIOS = {
 }
 
 
-def pose(scenario, seed, install=INSTALL, **options):
+def pose(scenario, seed, install=None, **options):
     """The definition and the problem, made as the product makes them."""
     load = dict(zip(("requests", "prompt_tokens", "output_tokens", "concurrency"), scenario.load, strict=False))
     definition = define(
@@ -124,6 +146,7 @@ def pose(scenario, seed, install=INSTALL, **options):
         Gpu(index=index, uuid=f"GPU-{index}", name=card.name, total_bytes=size, free_bytes=size, sm=card.sm, driver="0")
         for index in range(scenario.cards)
     ]
+    install = install or scenario.release.install
     deployment = Deployment(
         launch=definition.launch, install=install, gpus=gpus, widest=len(gpus), checkpoint=scenario.model.checkpoint
     )
@@ -132,9 +155,11 @@ def pose(scenario, seed, install=INSTALL, **options):
 
 def asked(definition, deployment):
     """The deployment after a dry run of the simulated vLLM."""
-    model, card = deployment.checkpoint, deployment.gpus[0]
+    model, card, minor = deployment.checkpoint, deployment.gpus[0], deployment.install.minor
 
     def ask(questions):
-        return [Reply(**reply(q.launch.args, q.builds, model, card.sm, card.total_bytes / GIB)) for q in questions]
+        return [
+            Reply(**reply(q.launch.args, q.builds, model, card.sm, card.total_bytes / GIB, minor)) for q in questions
+        ]
 
     return questioned(deployment, values_to_ask(definition, deployment), ask)

@@ -21,11 +21,10 @@ from autotune.study.setup.definition import Allowance
 from autotune.study.state import Progress, State
 from autotune.study.storage.store import Store
 from autotune.study.watcher import Watcher
-from benchmarks.simulation.world import World
+from benchmarks.simulation.world import World, lower_limits
 
-# Seconds, from the recorded boots of the 8B model: imports, the rest of an eager boot, loading a cached
-# compilation and capturing graphs, and what a cache miss adds. FlashInfer's first build took over 150 s.
-IMPORTS, FORKED, EAGER, CACHED, COLD, FIRST_JIT = 39, 3.5, 10, 24, 90, 150
+# Seconds: what is left of the imports in a forked boot, and FlashInfer's first build, which took longer still.
+FORKED, FIRST_JIT = 3.5, 150
 READ_GIB_PER_SECOND = 1.5
 # From surveys on the H100: seconds, and the error of a prediction for the model that had the largest.
 SLICE_BOOT, SLICE_LOAD, PROFILING, SURVEY_ERROR = 15, 2, 3, 0.022
@@ -37,7 +36,7 @@ class SimulatedWorker:
     """A worker that only advances a clock. Its first boot takes `first_boot` times as long, on cold caches."""
 
     def __init__(self, world, seed, repeat_noise=0.025, boot_noise=0.015, first_boot=1):
-        self.world, self.now, self.gpu_seconds = world, 0.0, 0.0
+        self.world, self.now, self.gpu_seconds, self._release = world, 0.0, 0.0, world.scenario.release
         self._noise = random.Random(f"noise-{seed}")
         self._repeat_noise, self._boot_noise, self._slowness = repeat_noise, boot_noise, first_boot
         self._cached, self._imported_with, self._facts = set(), None, None
@@ -48,29 +47,28 @@ class SimulatedWorker:
 
     def boot_seconds(self, config, ahead=False, cached=True):
         """Of a boot that gets as far as its weights, without any first build of a kernel."""
-        compiling = (15 if cached else 15 + COLD) * config.compiled
-        capturing = (CACHED - 15) * max(config.graphs / 512, 0.2) ** 0.7 * bool(config.graphs)
+        release = self._release
+        compiling = (release.cached_compile if cached else release.compile) * config.compiled
+        capturing = release.graphs * max(config.graphs / 512, 0.2) ** 0.7 * bool(config.graphs) * (1 + config.scheduled)
         reading = self.world.checkpoint.weight_bytes / 2**30 / READ_GIB_PER_SECOND + self.world.scenario.slow_reading
-        return (FORKED if ahead else IMPORTS) + EAGER + reading + compiling + capturing
+        return (FORKED if ahead else release.imports) + release.eager + reading + compiling + capturing
 
     def boot(self, order):
-        world = self.world
+        world, release = self.world, self._release
         config = self._config = world.resolve(order.launch.args)
         facts, failure = world.boot(config)
         self._filled = 0
-        self._replicas, args = order.replicas, order.launch.args
-        lower = args.get("max-num-active-seqs"), args.get("max-num-scheduled-tokens")
-        self._lower = Limits(lower[0] or config.seqs, lower[1] or config.tokens) if any(lower) else None
+        self._replicas, self._lower = order.replicas, lower_limits(order.launch.args, config)
         self._facts, self._luck = facts, self._noise.lognormvariate(0, self._boot_noise)
         ahead = order.import_ahead and self._imported_with == order.launch.env
         self._imported_with = order.launch.env if order.import_ahead else self._imported_with
-        seconds, built = (FORKED if ahead else IMPORTS) + EAGER, set()
+        seconds, built = (FORKED if ahead else release.imports) + release.eager, set()
         if facts.weights_gib or (failure and failure.cause is Cause.TOOLCHAIN):
             key = world.compile_key(config)
             built = {key, *_flashinfer_builds(config)}
             cached = key in self._cached
             seconds = self.boot_seconds(config, ahead, cached) + FIRST_JIT * len(built - self._cached - {key})
-            compiling = (15 if cached else 15 + COLD) * self._slowness * config.compiled
+            compiling = (release.cached_compile if cached else release.compile) * self._slowness * config.compiled
             self._facts = facts.but(compile_seconds=compiling or None, compile_cache_hit=(key and cached) or None)
         seconds, self._slowness = seconds * self._slowness, 1
         self._spend(seconds, order.time_left)
@@ -87,6 +85,9 @@ class SimulatedWorker:
     def measure(self, load):
         workload, load = load.workload, load if load.limits else load.but(limits=self._lower)
         self.loads.append(workload)
+        if load.limits and load.limits.depth:
+            assert self._config.scheduled
+            self._config = self._config._replace(depth=load.limits.depth)
         shape = load_shape(workload)
         if workload.ramp:
             return self._measure_steady(load)
@@ -157,7 +158,7 @@ class SimulatedWorker:
         own, self._config, self._replicas = configs[0], configs[0], 1
         builds = set().union(*map(_flashinfer_builds, configs)) - self._cached
         at_once = min(max(int(world.card.gib * 2**30 / order.gpu_bytes), 1), HOST_CORES)
-        booting = SLICE_BOOT + (0 if order.boots[0].import_ahead else IMPORTS)
+        booting = SLICE_BOOT + (0 if order.boots[0].import_ahead else self._release.imports)
         # A spare begins when its slice has failed, which is about halfway through the boot.
         waves = math.ceil(len(configs) / at_once) + any(world.refusal(configs[place]) for place in order.spares) / 2
         self._spend(booting * waves + SLICE_LOAD * len(configs) + FIRST_JIT * len(builds), order.time_left)

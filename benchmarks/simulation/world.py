@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.facts import Facts
+from autotune.engine.live_limits import Limits
 from benchmarks.simulation.fit import fitted
 from benchmarks.simulation.physics import Setup, load_seconds
 
 GIB = 2**30
 _WEIGHT_ONLY = ("marlin", "humming")
+_COPYING = ("ngram", "suffix")
 _CACHE_BYTES = {
     "fp8": 1,
     "int8_per_token_head": 1.03,
@@ -44,6 +46,8 @@ class Config(NamedTuple):
     prefix_caching: bool
     drafter: str
     depth: int
+    scheduled: bool
+    """Whether the depth follows a schedule, and so can be lowered while it runs."""
     ranks: int
     """They are those of data parallelism."""
 
@@ -77,7 +81,8 @@ class World:
         tokens = args.get("max-num-batched-tokens", tokens)
         seqs, graphed = args.get("max-num-seqs", min(seqs, tokens)), not args.get("enforce-eager")
         fp8_cache, compilation = args.get("kv-cache-dtype") == "fp8", args.get("compilation-config", {})
-        depth = (args.get("speculative-config") or {}).get("num_speculative_tokens", 0)
+        drafting = args.get("speculative-config") or {}
+        depth = drafting.get("num_speculative_tokens", 0)
         native = "flashinfer_cutlass" if self.card.sm >= 100 else "marlin"
         return Config(
             linear=args.get("linear-backend", "cutlass" if self.checkpoint.format == "fp8" else native),
@@ -95,8 +100,9 @@ class World:
             shards=args.get("tensor-parallel-size", 1) * args.get("pipeline-parallel-size", 1),
             stages=args.get("pipeline-parallel-size", 1),
             cache_bytes_each=_CACHE_BYTES.get(args.get("kv-cache-dtype"), 2),
-            drafter=(args.get("speculative-config") or {}).get("method", ""),
+            drafter=drafting.get("method", ""),
             depth=depth,
+            scheduled="num_speculative_tokens_per_batch_size" in drafting,
             ranks=args.get("data-parallel-size", 1),
             prefix_caching=bool(args.get("enable-prefix-caching")),
         )
@@ -124,7 +130,8 @@ class World:
         peak = config.tokens * (checkpoint.feed_forward_size * 5 / config.shards + checkpoint.hidden_size * 10) / GIB
         peak += config.seqs * checkpoint.vocabulary * self._sampler_bytes / GIB
         # A cold compile holds a copy of the embedding table. No winner may lean on a warm one.
-        peak = max(peak, config.compiled * 2 * checkpoint.vocabulary * checkpoint.hidden_size / config.shards / GIB)
+        counted = config.compiled and not self.scenario.release.install.is_from(36)
+        peak = max(peak, counted * 2 * checkpoint.vocabulary * checkpoint.hidden_size / config.shards / GIB)
         graphs = (
             checkpoint.layers
             / 48
@@ -186,7 +193,7 @@ class World:
         return seconds * (1 + 0.2 * math.log2(batch / self._cliff) if self._cliff and batch > self._cliff else 1)
 
     def _seconds(self, config, capacity, load, limits, host):
-        seqs, tokens = limits or (config.seqs, config.tokens)
+        seqs, tokens = (limits or config).seqs, (limits or config).tokens
         capacity = self.for_prompts(capacity, load)
         setup = Setup(
             seqs,
@@ -234,21 +241,21 @@ class World:
     def accepted_drafts(self, config, depth=0):
         """By position, for each step. Most text repeats little. Deep in a context, some drafters do far worse."""
         draw = self._draw("drafts", config.drafter)
-        first = draw.choice([0.02, 0.05, 0.1, 0.45]) if config.drafter == "ngram" else draw.uniform(0.5, 0.93)
+        first = draw.choice([0.02, 0.05, 0.1, 0.45]) if config.drafter in _COPYING else draw.uniform(0.5, 0.93)
         decay = draw.uniform(0.55, 0.9)
         if depth:
             first = (
-                min(first + 0.3, 0.7) if config.drafter == "ngram" else first * draw.uniform(0.3, 1) ** (depth / 5e4)
+                min(first + 0.3, 0.7) if config.drafter in _COPYING else first * draw.uniform(0.3, 1) ** (depth / 5e4)
             )
         return [first * decay**position for position in range(config.depth) if not self.scenario.defaults_win]
 
     def _drafted_time(self, config, costs, batch, with_host, depth):
         """The time of a token, against that without speculation."""
         draw = self._draw("drafting", config.drafter)
-        fixed, each = draw.uniform(0.02, 0.2), draw.uniform(0.04, 0.25) * (config.drafter != "ngram")
+        fixed, each = draw.uniform(0.02, 0.2), draw.uniform(0.04, 0.25) * (config.drafter not in _COPYING)
         plain, verifying = (math.hypot(costs.weights, costs.token * batch * n) for n in (1, 1 + config.depth))
         step = verifying / plain + fixed + each * config.depth
-        if config.drafter != "ngram":
+        if config.drafter not in _COPYING:
             # Some drafters keep the host busy. On an H100, a step with MTP took 6.7 ms at depth 1 and 10.1 at 5.
             host_ms = draw.choice([0, draw.uniform(0.5, 1.5)]) * (5.9 + 0.85 * config.depth)
             step = max(step, host_ms / plain * with_host) * self._draw("depth", config.depth).lognormvariate(0, 0.015)
@@ -267,11 +274,12 @@ class World:
         if failure or self.is_garbage(config):
             return 0.0
         load = self.scenario.load
-        return load[0] * load[2] / self.seconds(config, facts.kv_cache_tokens, load)
+        return load[0] * load[2] / self.seconds(config, facts.kv_cache_tokens, load, lower_limits(args, config))
 
     def compile_key(self, config):
         length = self.checkpoint.max_length if config.length == "auto" else config.length  # It is fitted afterwards.
-        return json.dumps(config._replace(seqs=0, share=0, cache_bytes=0, length=length)) if config.compiled else ""
+        seqs = config.seqs * self.scenario.release.install.is_from(36)
+        return json.dumps(config._replace(seqs=seqs, share=0, cache_bytes=0, length=length)) if config.compiled else ""
 
     @functools.cache  # noqa: B019
     def _kernel_costs(self, linear, moe, attention, mode, shards):
@@ -318,6 +326,12 @@ class World:
         return random.Random(f"{self.seed}-{self.scenario.flags}-{subject}")
 
 
+def lower_limits(args, config):
+    """The limits that a launch holds its scheduler to, if it has any below those that it is booted with."""
+    seqs, tokens = args.get("max-num-active-seqs"), args.get("max-num-scheduled-tokens")
+    return Limits(seqs or config.seqs, tokens or config.tokens) if seqs or tokens else None
+
+
 def _failure(cause, *suspects):
     return Failure(cause=cause, suspects=suspects)
 
@@ -334,7 +348,7 @@ class ContraryWorld(World):
             self._costs = self._costs._replace(marlin=0.7)
 
     def seconds(self, config, capacity, load, limits=None):
-        seqs, tokens = limits or (config.seqs, config.tokens)
+        seqs, tokens = (limits or config).seqs, (limits or config).tokens
         # With "graphs" the host is so quick that they bring nothing, and padding a batch for them costs time.
         graphed = config._replace(graphs=config.tokens, compiled=True, mode="FULL_AND_PIECEWISE")
         slower = {

@@ -13,7 +13,7 @@ from autotune.execution.worker import TrialFailedError
 from autotune.search.history import Boot, History, Proposal
 from autotune.search.models.costs import BootTimes
 from autotune.search.models.memory import MemoryModel
-from benchmarks.simulation.scenarios import H100, INSTALL, SCENARIOS, pose
+from benchmarks.simulation.scenarios import H100, SCENARIOS, V036, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import ContraryWorld, World
 from tests.flat_world import claims_gain
@@ -153,12 +153,9 @@ def test_the_longest_context_forgoes_the_memory_that_compiling_takes():
 
 
 def test_where_compiling_takes_no_memory_the_first_long_context_is_compiled():
-    class CompilesForFree(World):
-        def _boot(self, config):
-            return super()._boot(config._replace(compiled=False))
-
-    posed = pose(ON_FP8, 0, INSTALL.but(version="0.36.0"), objective="context", concurrency=1)
-    state = simulate_study(*posed, SimulatedWorker(CompilesForFree(ON_FP8, 0), 0), budget=1500)
+    scenario = ON_FP8._replace(release=V036)
+    posed = pose(scenario, 0, objective="context", concurrency=1)
+    state = simulate_study(*posed, SimulatedWorker(World(scenario, 0), 0), budget=1500)
     first = next(trial for trial in state.history.trials if (trial.context or 0) > 0.95 * state.best.context)
     assert state.problem.deployment.shape(first.settings).compiled and first is not state.history.reference
 

@@ -1,4 +1,4 @@
-"""A scheduler whose batch limits follow a file, so that one boot can screen many of them.
+"""A scheduler whose batch limits and depth of drafts follow a file, so that one boot can screen many of them.
 
 It leans on attributes that vLLM does not promise. So it confirms each change in a second file, and the
 tuner trusts no limit that was not confirmed.
@@ -35,11 +35,14 @@ class LiveLimits(Scheduler):  # type: ignore[misc]
         wanted = self._control / "wanted.json"
         # The scheduler asserts that no more requests run than its limit allows.
         if not self.running and not self.waiting and wanted.exists():
-            limits = json.loads(wanted.read_text())
+            *limits, depth = json.loads(wanted.read_text())
             wanted.unlink()
             for name, limit, booted in zip(self._limit_names, limits, self._booted_limits, strict=True):
                 setattr(self, name, min(limit, booted))
-            self._confirm(limits)
+            by_batch = getattr(self, "dynamic_sd_lookup", None)
+            if depth and by_batch:
+                by_batch[1:] = [depth] * len(by_batch[1:])
+            self._confirm([*limits, depth if by_batch else 0])
         super().add_request(request)
 
     def _confirm(self, limits: list[int]) -> None:

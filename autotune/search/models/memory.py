@@ -4,6 +4,7 @@ A formula from the checkpoint gives the differences between settings, and the ne
 level, so the formula's errors mostly cancel.
 """
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -238,6 +239,7 @@ def recurrent_groups(checkpoint: Checkpoint) -> float:
     return max(checkpoint.layers / max(checkpoint.full_layers, 1) - 1, 0)
 
 
+@functools.lru_cache(maxsize=64)
 def _knob_bytes(shape: Shape) -> float:
     of_knobs = sum(knobs.spec_of(name).memory(value) for name, value in shape.others)
     return of_knobs + shape.drafter_bytes / shape.tensor_parallel

@@ -17,6 +17,7 @@ from scipy.special import ndtr
 
 from autotune import priors
 from autotune.engine import knobs
+from autotune.measure.statistics import SMALLEST_GAIN
 
 with mock.patch.dict(os.environ):  # The import sets a variable, which trials would inherit and exports repeat.
     from threadpoolctl import ThreadpoolController
@@ -30,8 +31,8 @@ TIE = 0.015
 """Settings whose logarithms are closer than this are taken as equal."""
 _LEVEL_SPREAD = 3.0
 """The prior spread of the overall speed. It is so wide that the first observation alone sets the level."""
-_HOPELESS = -0.5
-"""The lag behind the leader beyond which any chance of a gain is an artefact of the model's wide tails."""
+_HOPELESS = -0.3
+"""The lag behind the leader, by the likeliest fit, beyond which a chance of a gain is an artefact of wide tails."""
 _BLAS = ThreadpoolController()
 """It is held to one thread. More gain nothing on matrices so small, and spin on the cores of the server under test."""
 _BOOTS_ON_TRUST = 3
@@ -150,7 +151,7 @@ class Surrogate:
             return self._predict(self._fits[0], self._encode([*points, beside] if beside else points), bool(beside))
 
     def improvement(self, points: Sequence["Features"], on: "Features") -> Improvement:
-        """The expected improvement at each point.
+        """The expected improvement at each point, beyond the least that a change must bring to be exported.
 
         After the first boots, each hypothesis counts as much as it is likely.
         """
@@ -159,10 +160,10 @@ class Surrogate:
         with _BLAS.limit(limits=1):
             predictions = [self._predict(fit, encoded, beside_last=True) for fit in fits]
         gains = [
-            [expected_gain(mean, doubt) * (mean > _HOPELESS) for doubt in (spread, self._resolvable(spread))]
+            [expected_gain(mean - SMALLEST_GAIN, doubt) for doubt in (spread, self._resolvable(spread))]
             for mean, spread in predictions
         ]
-        return Improvement(*np.average(gains, axis=0, weights=odds))
+        return Improvement(*np.average(gains, axis=0, weights=odds) * (predictions[0].mean > _HOPELESS))
 
     def _resolvable(self, spread: Array) -> Array:
         """The part of a doubt that one more boot can settle."""

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from autotune import priors
 from autotune.engine import knobs
@@ -12,6 +13,7 @@ from autotune.engine.knobs import Settings
 from autotune.execution.pool import Availability
 from autotune.search.history import Proposal, settings_key
 from autotune.search.limits import with_screening_limits
+from autotune.search.models.costs import Seconds
 from autotune.search.models.host_limit import is_host_bound, profiles
 from autotune.search.models.slices import slice_bytes
 from autotune.search.search import Candidate, Search
@@ -47,7 +49,9 @@ def next_survey(now: Situation, gpus: Availability, next_up: Candidate) -> Propo
     leader = search.posterior.ranked[0].settings
     unasked = (kernel for kernel in waiting if not any(now.problem.space.knobs[name].asked for name in kernel))
     rivals = search.weigh(now.problem.tidy(_with_graphs(search, leader) | kernel) for kernel in unasked)
-    saved = sum(rival.cost.likely for rival in rivals if worth_trying(now.budget, rival))
+    # A kernel that promises too little for a boot may still be worth a slice.
+    of_slice = Seconds.about(search.costs.boots.of_slice(plain=not imports_ahead(search)), 1)
+    saved = sum(rival.cost.likely for rival in rivals if worth_trying(now.budget, replace(rival, cost=of_slice)))
     slices = _packed(search, waiting)[:_MOST_SLICES]
     # Free GPUs share the slices, and each has its own to compare them with.
     parts = min(gpus.free // now.problem.gpus(around), len(slices) // _FEWEST_FOR_A_GPU) if gpus.parallel else 1

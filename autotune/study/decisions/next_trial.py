@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from autotune.engine.knobs import Settings
 from autotune.engine.live_limits import Limits
+from autotune.engine.speculation import depth_of
 from autotune.measure.measurement import Measurement
 from autotune.measure.sizing import target_seconds
 from autotune.search.candidates import earlier_winner
@@ -24,10 +25,8 @@ _LOSING = 1.5
 """The multiple of the leader's time after which a measurement is abandoned."""
 _FEWEST_SCREENED = 3
 """The number of trials in the study up to which a batch limit may be screened however small its expected gain."""
-_FEW_TRIALS = 20
-"""The number of trials left below which trials are the scarce thing, so a screened one is priced as a boot."""
-_SCREENING_SHARE = 0.3
-"""The share of another boot's gain a second that screening must promise in order to go on."""
+_FEW_TRIALS, _SCREENING_SHARE = 20, 0.3
+"""With fewer trials left, a screened one must promise this share of the gain of another boot."""
 _SPARE_MEASUREMENTS = 8
 _MATTERS_SHARE, _PROBE_SHARE = 0.05, 0.015
 """Shares of the budget: from which a full-length prompt's time matters, and for timing a shorter one."""
@@ -83,27 +82,25 @@ def next_limits(now: Situation, sampler: Sampler, boot: Boot, limits: Limits, sc
         same = next((option for option in options if option.identity == winner.identity), None)
         if same or may_boot(search, budget, held, winner):
             return same
-    worthy = (option for option in options if owed or worth_trying(budget, option))
+    # Where trials are the scarce thing, a screened one must bring about as much as the next boot's would.
+    boots = (
+        c
+        for c in (sampler.candidates() if budget.trials_left < _FEW_TRIALS else ())
+        if may_boot(search, budget, held, c)
+    )
+    least = _SCREENING_SHARE * next((c.gain - c.hidden_gain for c in boots), 0)
+    worthy = (option for option in options if (owed or worth_trying(budget, option)) and option.gain >= least)
     return next(
         (option for option in worthy if may_screen(search, budget, held, option, boot.proposal.booted, screened)), None
     )
 
 
-def rate_of_next_boot(now: Situation, sampler: Sampler) -> float:
-    """The gain a second to expect from stopping this server and booting another."""
-    held = reserve(now.search, now.budget)
-    return next((c.rate for c in sampler.candidates() if may_boot(now.search, now.budget, held, c)), 0)
-
-
-def beats_next_boot(now: Situation, boot: Boot, option: Candidate, rate: float) -> bool:
-    cost = now.search.costs.trial(boot.proposal.booted) if now.budget.trials_left < _FEW_TRIALS else option.cost
-    return option.gain / cost.likely >= _SCREENING_SHARE * rate
-
-
 def limits_to_set(problem: Problem, settings: Settings, boot: Boot, started_with: Limits) -> Limits:
-    """The batch limits to give the scheduler. One that the settings leave as booted keeps the scheduler's own value."""
+    """The limits to give the scheduler. One that the settings leave as booted keeps the scheduler's own value."""
     each = zip(problem.limits(settings), problem.limits(boot.proposal.booted), started_with, strict=True)
-    return Limits(*(real if wanted == booted else min(wanted, real) for wanted, booted, real in each))
+    limits = Limits(*(real if wanted == booted else min(wanted, real) for wanted, booted, real in each))
+    drafting = problem.deployment.drafting(settings)
+    return limits._replace(depth=depth_of(drafting) * (drafting != problem.deployment.drafting(boot.proposal.booted)))
 
 
 def trial_to_profile(now: Situation, boot: Boot) -> Trial | None:

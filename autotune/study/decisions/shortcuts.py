@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from autotune.engine.causes import OUT_OF_MEMORY, Cause, Failure
 from autotune.search.history import Boot, History, Proposal
-from autotune.search.limits import with_screening_limits
+from autotune.search.limits import with_screening_depths, with_screening_limits
 from autotune.search.problem import Problem
 from autotune.search.search import Search
 
@@ -19,7 +19,9 @@ def with_shortcuts(search: Search, proposal: Proposal) -> Proposal:
     shape = problem.deployment.shape(proposal.settings)
     live_limits = _may_screen(problem) and shape.gpus == shape.model_shards and not _live_limits_are_broken(history)
     profile = _may_profile(problem) and not _profiling_is_broken(history)
-    booted = with_screening_limits(search, proposal.settings) if live_limits else proposal.settings
+    booted = proposal.settings
+    if live_limits:
+        booted = with_screening_depths(search, with_screening_limits(search, booted))
     return proposal.but(booted=booted, live_limits=live_limits, profile=profile, import_ahead=imports_ahead(search))
 
 

@@ -29,7 +29,6 @@ class Screening:
         self._examiner = Examiner(self._server, view.state, recorder)
         self._trying: Settings | None = None
         self._trials = 0
-        self._next_boot_rate: float | None = None
         self._machine_fault = False
 
     def run(self) -> bool:
@@ -110,11 +109,6 @@ class Screening:
         with self._view.now() as now:
             option = limits and next_trial.next_limits(now, self._sampler, boot, limits, self._trials)
             if not option:
-                return None
-            if self._next_boot_rate is None:
-                with self._view.now(with_pending=True) as beside_others:
-                    self._next_boot_rate = next_trial.rate_of_next_boot(beside_others, self._sampler)
-            if not next_trial.beats_next_boot(now, boot, option, self._next_boot_rate):
                 return None
             self._recorder.begin_trial(option.settings, boot.number)
             return option.settings
