@@ -44,6 +44,8 @@ _MEMORY_SLACK = 256 * 2**20
 _MEMORY_WAIT_SECONDS = 30
 # A prompt is read in silence. Each so many tokens of it add one more span of patience.
 _TOKENS_PER_PATIENCE = 50_000
+_STRAY_DRAFTS = 0.005
+"""The tokens a step that may be counted late, for the load before."""
 
 Reply = TypeVar("Reply")
 
@@ -266,6 +268,6 @@ class LocalWorker:
 
 def _at_depth(measurement: Measurement, depth: int) -> Measurement:
     """The measurement without the positions that were not drafted, which the server counts all the same."""
-    if any(measurement.accepted_drafts[depth:]):
+    if sum(measurement.accepted_drafts[depth:]) > _STRAY_DRAFTS:
         raise TrialFailedError(Failure(cause=Cause.UNKNOWN, evidence="autotune_limits did not lower the depth."))
     return measurement.but(accepted_drafts=measurement.accepted_drafts[:depth])

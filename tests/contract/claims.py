@@ -21,6 +21,7 @@ _HOOKED = {
     ("v1/core/sched/scheduler.py", "Scheduler"): [
         r"self\.max_num_running_reqs\b.* =",
         r"self\.max_num_scheduled_tokens\b.* =",
+        r"self\.dynamic_sd_lookup\[",
         r"self\.running\b.* =",
         r"self\.waiting\b.* =",
         r"def add_request\(self, request\b",

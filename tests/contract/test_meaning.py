@@ -8,6 +8,7 @@ import pytest
 
 from autotune.engine.dry_runner import Question
 from autotune.engine.slice_launch import slice_launch
+from autotune.engine.speculation import NGRAM, with_every_depth
 from autotune.engine.spelling import launch_with
 from autotune.report.model import model_facts
 from tests.contract.cuda_build import CHECKPOINTS, INSTALL, Card, environment
@@ -65,6 +66,9 @@ def test_hopper():
         screened = experts.as_screened({"max-num-seqs": 64, "max-num-batched-tokens": 2048}, booted={})
         changes = [screened, {"async-scheduling": False}, {"max-num-seqs": 512}]
         own, *others = card.ask([Question(launch=launch_with(experts.deployment, each)) for each in ({}, *changes)])
+        drafts = with_every_depth(NGRAM | {"num_speculative_tokens": 5}, seqs=8)
+        screening = launch_with(experts.deployment, {"speculative-config": drafts, "max-num-seqs": 8})
+        assert card.ask([Question(launch=screening)])[0].graph_mode == "FULL_AND_PIECEWISE"
     key = experts.deployment.compile_key
     shared = [reply.compilation == own.compilation for reply in others]
     assert len(screened) == 2 and own.compilation and shared[0] and not shared[-1]

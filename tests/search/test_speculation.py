@@ -14,7 +14,7 @@ from autotune.search.models.memory import MemoryModel
 from autotune.search.search import Search
 from autotune.study.setup.after import with_earlier
 from benchmarks.simulated_depths import own_mtp, pose_depths, with_mtp
-from benchmarks.simulation.scenarios import DENSE_8B, DENSE_14B, H100, HYBRID_30B, RTX_4090, Scenario, pose
+from benchmarks.simulation.scenarios import DENSE_8B, DENSE_14B, H100, HYBRID_30B, RTX_4090, V036, Scenario, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
 from tests.engine.test_todays_vllm import INSTALL, MIXED, plan
@@ -266,6 +266,32 @@ def test_a_draft_model_is_tried_and_its_acceptance_reported(rig):
     assert best["changes"][KNOB]["model"] == str(rig.folder / "small")
     assert best["accepted_drafts"][0] == pytest.approx(0.9, abs=0.05)
     assert "tokens a step" in output and "With more requests at once" in output and "built-in prose" in output
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_from_vllm_0_35_on_one_boot_screens_a_drafters_depths(seed):
+    scenario = ALONE._replace(flags=f"{ALONE.flags} --max-num-seqs 2", release=V036)
+    world = CostlyDrafts(scenario, seed)
+    world.rates = (0.97, 0.95, 0.9, 0.02, 0)
+    state = simulate_study(*pose_depths(scenario, seed), SimulatedWorker(world, seed), budget=900)
+    assert state.best.settings == {KNOB: {"method": "mtp", "num_speculative_tokens": 3}}
+    assert searched_depths(state) == [0, 5]
+    plain = [boot.proposal.booted for boot in state.history.boots.values() if not boot.searches]
+    assert plain and "per_batch_size" not in json.dumps(plain)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["", "deaf_drafter"])
+def test_a_depth_is_screened_only_if_the_server_drafts_no_deeper(rig, fault):
+    rig.upgrade("0.36.0")
+    rig.fault(fault)
+    rig.env |= {"FAKE_ACCEPTED": "0.9", "FAKE_STEP": "0.01"}
+    rig.set_model("small", num_hidden_layers=1)
+    rig.run("--tune", "max-num-seqs=256", "--draft", "small", "--trials", 3, "--soak", "0s")
+    _, deepest, lower, *_ = rig.show()["trials"]
+    assert len(deepest["accepted_drafts"]) == 5 > len(lower["accepted_drafts"]) > 0
+    assert len(lower["accepted_drafts"]) == lower["changes"][KNOB]["num_speculative_tokens"]
+    assert (lower["boot"] == deepest["boot"]) == (not fault)
 
 
 @pytest.mark.slow

@@ -105,8 +105,8 @@ class _Hypothesis:
 
 def _hypotheses(choice_knobs: Sequence[str]) -> list[_Hypothesis]:
     choices = np.array([knobs.spec_of(name).spread for name in choice_knobs])
-    minor = priors.MINOR_KNOB_SPREAD
-    sizes = np.array([priors.RUNNING_SPREAD, minor, priors.STEP_SPREAD, priors.GRAPH_SIZE_SPREAD, minor])
+    admitted, depth = priors.MINOR_KNOB_SPREAD, priors.KNOB_SPREAD
+    sizes = np.array([priors.RUNNING_SPREAD, admitted, priors.STEP_SPREAD, priors.GRAPH_SIZE_SPREAD, depth])
     wide_sizes = sizes * priors.UNGUIDED_SIZE_FACTOR
     return [
         _Hypothesis(1 - priors.BATCH_CLIFF - priors.GUESSES_FAIL, 1, priors.GUESS_SPREAD, 0, choices**2, sizes**2),
@@ -191,24 +191,30 @@ class Surrogate:
         return _Fit(hypothesis, level, inverse, weights, math.log(hypothesis.chance) - misfit / 2)
 
     def _encode(self, points: Sequence["Features"]) -> _Encoded:
-        codes = [[self._codes.setdefault(choice, len(self._codes)) for choice in point.choices] for point in points]
-        sizes = np.array([_positions(point) for point in points])
+        codes = [list(map(self._code, point.choices)) for point in points]
+        sizes = np.array([_positions(point, self._code(point.shape.drafter)) for point in points])
         graphed = np.array([point.sizes.decode_graphs >= point.sizes.running for point in points], dtype=float)
         guesses, doubts = np.array([p.guesses for p in points]), np.array([p.doubts for p in points])
         known = np.array([point.surveyed + point.known_gain for point in points]) + guesses[:, :_OF_DRAFTS].sum(axis=1)
         correlation = np.array([point.correlation for point in points], dtype=float)
         return _Encoded(np.array(codes, dtype=float), sizes, guesses, graphed, doubts, known, correlation)
 
+    def _code(self, text: str) -> int:
+        return self._codes.setdefault(text, len(self._codes))
 
-def _positions(point: "Features") -> list[float]:
-    """The sizes on scales on which the speed stays alike over a distance of about one."""
+
+def _positions(point: "Features", drafter: int) -> list[float]:
+    """The sizes on scales on which the speed stays alike over a distance of about one.
+
+    Each drafter's depths lie far from those of the others, since what a position costs is its own.
+    """
     sizes = point.sizes
     return [
         math.log2(sizes.running) / priors.BATCH_LENGTH_SCALE,
         math.log2(sizes.admitted) / priors.BATCH_LENGTH_SCALE,
         math.log2(sizes.step) / priors.STEP_LENGTH_SCALE,
         math.log2(max(sizes.prefill_graphs, priors.LEAST_USEFUL_GRAPH)) / priors.GRAPH_SIZE_LENGTH_SCALE,
-        math.log2(1 + sizes.draft_depth),
+        math.log2(1 + sizes.draft_depth) + 20 * drafter,
     ]
 
 

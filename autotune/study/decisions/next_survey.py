@@ -4,7 +4,6 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 from autotune import priors
 from autotune.engine import knobs
@@ -13,7 +12,6 @@ from autotune.engine.knobs import Settings
 from autotune.execution.pool import Availability
 from autotune.search.history import Proposal, settings_key
 from autotune.search.limits import with_screening_limits
-from autotune.search.models.costs import Seconds
 from autotune.search.models.host_limit import is_host_bound, profiles
 from autotune.search.models.slices import slice_bytes
 from autotune.search.search import Candidate, Search
@@ -26,6 +24,8 @@ _MOST_ATTEMPTS = 2
 _ONE_ENGINE = {knobs.PIPELINE_PARALLEL: 1, knobs.DATA_PARALLEL: 1}
 _SHARE_OF_SAVINGS = 0.6
 """The most that a survey may cost, as a share of the boots that it saves. The best of them is booted anyway."""
+_SHARE_OF_BUDGET = 0.015
+"""What a survey may cost even where no kernel promises enough for a boot. Kernels differ more than any guess allows."""
 _MOST_SLICES, _FEWEST_FOR_A_GPU = 16, 3
 CROWDED = (*OUT_OF_MEMORY, Cause.WEIGHTS_OOM, Cause.GPU_BUSY, Cause.HOST_OOM, Cause.PORT_IN_USE)
 """The failures after which a slice gets a second try, with fewer slices beside it."""
@@ -49,9 +49,8 @@ def next_survey(now: Situation, gpus: Availability, next_up: Candidate) -> Propo
     leader = search.posterior.ranked[0].settings
     unasked = (kernel for kernel in waiting if not any(now.problem.space.knobs[name].asked for name in kernel))
     rivals = search.weigh(now.problem.tidy(_with_graphs(search, leader) | kernel) for kernel in unasked)
-    # A kernel that promises too little for a boot may still be worth a slice.
-    of_slice = Seconds.about(search.costs.boots.of_slice(plain=not imports_ahead(search)), 1)
-    saved = sum(rival.cost.likely for rival in rivals if worth_trying(now.budget, replace(rival, cost=of_slice)))
+    saved = sum(rival.cost.likely for rival in rivals if worth_trying(now.budget, rival))
+    worth = max(_SHARE_OF_SAVINGS * saved, _SHARE_OF_BUDGET * now.budget.total * bool(rivals))
     slices = _packed(search, waiting)[:_MOST_SLICES]
     # Free GPUs share the slices, and each has its own to compare them with.
     parts = min(gpus.free // now.problem.gpus(around), len(slices) // _FEWEST_FOR_A_GPU) if gpus.parallel else 1
@@ -66,7 +65,7 @@ def next_survey(now: Situation, gpus: Availability, next_up: Candidate) -> Propo
     # What it finds needs one boot at least, which can be the plain one.
     needed = search.costs.plain_boot(next_up.settings, next_up.context), reserve(search, now.budget).safe
     spare = now.budget.left - max(seconds.high for seconds in needed)
-    return proposal if slices and _seconds(search, proposal) < min(_SHARE_OF_SAVINGS * saved, spare) else None
+    return proposal if slices and _seconds(search, proposal) < min(worth, spare) else None
 
 
 def _seconds(search: Search, proposal: Proposal) -> float:

@@ -22,11 +22,18 @@ class FakeServer:
         self.step *= 1 if os.environ.get("FAKE_SLOW_WITHOUT", "PATH") in os.environ else 8
         self.step *= 0.75 if args.get("linear-backend") == "marlin" else 1
         self.step /= args.get("tensor-parallel-size", 1) ** 0.5
-        depth = (args.get("speculative-config") or {}).get("num_speculative_tokens", 0)
-        self.accepted = [float(os.environ.get("FAKE_ACCEPTED", 0)) * 0.6**position for position in range(depth)]
-        self.step *= (1 + 0.15 * depth) / (1 + sum(self.accepted))
+        self.accepted = [0] * (args.get("speculative-config") or {}).get("num_speculative_tokens", 0)
         self.streamed, self.served, self.salts = 0, [], set()
         self.model, self.traffic = FakeModel(args, fault, own.get("fake_kl", 0)), Traffic(args, length, capacity, fault)
+
+    def draft(self, tokens):
+        """Count the drafts that an answer accepts, and return the seconds of each of its tokens."""
+        by_batch = self.fault != "deaf_drafter" and self.scheduler.dynamic_sd_lookup
+        depth = by_batch[len(self.scheduler.running)] if by_batch else len(self.accepted)
+        shares = [float(os.environ.get("FAKE_ACCEPTED", 0)) * 0.6**position for position in range(depth)]
+        for position, share in enumerate(shares):
+            self.accepted[position] += share * tokens / (1 + sum(shares))
+        return self.step * (1 + 0.15 * depth) / (1 + sum(shares))
 
     async def serve(self):
         server = await asyncio.start_server(self.connection, self.args["host"], self.args["port"], backlog=2048)
@@ -118,8 +125,7 @@ class FakeServer:
         generated = sum(usage["completion_tokens"] for usage in self.served)
         lines = [f"vllm:generation_tokens_total {generated}", f"vllm:num_preemptions_total {self.traffic.preemptions}"]
         lines.append(f'vllm:cache_config_info{{kv_cache_size_tokens="{self.traffic.capacity}"}} 1')
-        for position, share in enumerate(self.accepted):
-            accepted = share * generated / (1 + sum(self.accepted))
+        for position, accepted in enumerate(self.accepted):
             lines.append(f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{position="{position}"}} {accepted}')
         for name, field in (("prompt", "prompt_tokens"), ("generation", "completion_tokens")):
             lengths = [usage[field] for usage in self.served]
@@ -166,8 +172,9 @@ class FakeServer:
             # Several tokens to a chunk, as speculation sends them.
             ending = "stop" if body.keys() & {"tools", "response_format"} and self.fault != "thinks" else "length"
             text = self.model.text(body["prompt"], count, garbled) if in_soak and not chat else "a b"
+            step = self.draft(count)
             for part, reason in enumerate((None, None, None if self.fault == "truncate" else ending)):
-                await asyncio.sleep((min(self.step, 0.001) if in_soak else self.step) * count / 3)
+                await asyncio.sleep((min(step, 0.001) if in_soak else step) * count / 3)
                 if in_soak and reader.at_eof():
                     self.traffic.cancelled += 1
                     return

@@ -149,7 +149,8 @@ def main():
     module, _, name = args.get("scheduler-cls", "").rpartition(".")
     config = SimpleNamespace(max_num_seqs=seqs, max_num_batched_tokens=tokens, async_scheduling=True)
     scheduler_class = getattr(importlib.import_module(module), name) if module else AsyncScheduler
-    scheduler = scheduler_class(vllm_config=SimpleNamespace(scheduler_config=config))
+    drafting = args.get("speculative-config") or {}
+    scheduler = scheduler_class(vllm_config=SimpleNamespace(scheduler_config=config, speculative_config=drafting))
     assert isinstance(scheduler, AsyncScheduler)
     if extension := args.get("worker-extension-cls"):
         sys.modules["torch"] = fake_torch.as_module(args, fault)

@@ -9,6 +9,9 @@ class Scheduler:
         # A later vLLM may rename what the tuner's hook leans on.
         self._limit = "renamed" if os.environ.get("FAKE_NEW_SCHEDULER") else "max_num_running_reqs"
         setattr(self, self._limit, config.max_num_seqs)
+        self.dynamic_sd_lookup = None
+        if schedule := vllm_config.speculative_config.get("num_speculative_tokens_per_batch_size"):
+            self.dynamic_sd_lookup = [0, *(depth for first, last, depth in schedule for _ in range(first, last + 1))]
 
     def add_request(self, request):
         self.waiting.append(request)
