@@ -60,12 +60,12 @@ def two_best(card, problem, kernels, users):
     return sorted((each for each in found if each.gpu_time), key=lambda each: each.gpu_time)[:2]
 
 
-def whole_model(card, problem, candidates):
+def whole_model(card, problem, candidates, loads):
     """The GPU seconds of each candidate, by the key of its settings and the users."""
     seconds = {}
     for first in range(0, len(candidates), card.slots):
         with card.serving(group := candidates[first : first + card.slots]) as workers:
-            for (settings, worker), users in itertools.product(zip(group, workers, strict=True), LOADS):
+            for (settings, worker), users in itertools.product(zip(group, workers, strict=True), loads):
                 if hasattr(worker, "profile"):
                     workload = problem.workload.burst(*LOADS[users])
                     worker.measure(Load(workload=workload.warm_up(), seed=users))
@@ -82,13 +82,14 @@ def main():
     parser.add_argument("--flags", required=True, help="with a fixed cache, since the servers share the card")
     parser.add_argument("--at-once", type=int, default=5, help="whole models that fit the card together")
     parser.add_argument("--leave-out", nargs="*", default=[], help="kernels, such as those that take minutes to build")
+    parser.add_argument("--users", type=int, nargs="+", choices=LOADS, default=list(LOADS))
     options = parser.parse_args()
     problem = plan_study(StudySpec(model=options.model, args=shlex.split(options.flags), gpu="0")).problem
     kernels = list(other_kernels(problem, options.leave_out))
     with contextlib.closing(SharedCard(problem, options.at_once, profile=True)) as card:
-        best = [(users, found) for users in LOADS for found in two_best(card, problem, kernels, users)]
+        best = [(users, found) for users in options.users for found in two_best(card, problem, kernels, users)]
         wanted = {"{}": {}} | {settings_key(found.kernel): found.kernel for _, found in best}
-        seconds = whole_model(card, problem, list(wanted.values()))
+        seconds = whole_model(card, problem, list(wanted.values()), options.users)
     for users, found in best:
         if whole := seconds.get((settings_key(found.kernel), users)):
             predicted, truth = 1 / found.gpu_time, seconds["{}", users] / whole

@@ -41,6 +41,8 @@ class Facts(Record):
     compile_seconds: float | None = None
     first_run_seconds: float | None = None
     """The duration of the first run after compiling, which builds the kernels that are not cached."""
+    compiled_in_first_run: bool | None = None
+    """Whether the model compiled during its first run, as those of Transformers do, and not ahead of it."""
     capture_seconds: int | None = None
     compile_cache_hit: bool | None = None
 
@@ -76,7 +78,7 @@ _N = r"[\d,]*\d"
 _X = r"-?\d+(?:\.\d+)?"
 
 _MAX_MODEL_LEN = rf"Using max model len (?P<max_model_len>{_N})"
-_COMPILE_SECONDS = rf"torch\.compile (?:took|takes) (?P<compile_seconds>{_X}) s in total"
+_COMPILE_SECONDS = rf"torch\.compile (?:and [\w/ ]+ together )?(?:took|takes) (?P<compile_seconds>{_X}) s in total"
 _FIRST_RUN = rf"Initial profiling/warmup run took (?P<first_run_seconds>{_X}) s"
 FIRST_LINE_WINS = (_MAX_MODEL_LEN, _COMPILE_SECONDS, _FIRST_RUN)
 """Patterns whose first match counts, since a drafter logs the same lines after the model."""
@@ -97,6 +99,7 @@ FACT_PATTERNS = [
     rf"Chunked prefill is enabled with max_num_batched_tokens=(?P<max_num_batched_tokens>{_N})",
     rf"Setting attention block size to (?P<block_size>{_N})",
     rf"Model loading took (?P<weights_gib>{_X}) ?Gi?B",
+    r"warmup (?P<compiled_in_first_run>run together) took",
     r"Directly load (?P<compile_cache_hit>AOT|the compiled)",
     rf"Estimated CUDA graph memory: (?P<graph_reserved_gib>{_X}) GiB",
     rf"GiB \(actual\), (?P<graph_reserved_gib>{_X}) GiB \(estimated\)",

@@ -78,8 +78,10 @@ class Launchers:
     def with_env(self, env: dict[str, str], import_ahead: bool, hooked: bool) -> Launcher:
         env = {name: value for name, value in env.items() if name not in READ_AFTER_IMPORTING}
         ahead = import_ahead and bool(self._python)
-        if hooked or ahead:
+        if hooked or self._python:
             env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), str(HOOKS)]))
+        if self._python:  # Behind a wrapper the class might not be found, and Triton would then build nothing.
+            env.setdefault("TRITON_CACHE_MANAGER", "autotune_triton:SharedCache")
         if ahead:
             # Or the engine would import everything again. vLLM overrides this where forking is unsafe.
             env.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")

@@ -265,7 +265,7 @@ def _evidence(match: re.Match[str]) -> str:
 def _fact_value(name: str, text: str) -> Any:
     if name == "flags":
         return re.findall(r"(?<!\S)--?[A-Za-z][\w.-]*", text)
-    if name == "compile_cache_hit":
+    if name in ("compile_cache_hit", "compiled_in_first_run"):
         return True
     if name == "tried_to_allocate_mib":
         return float(text[:-2]) * {"K": 1 / 1024, "M": 1, "G": 1024}[text[-1]]

@@ -54,7 +54,6 @@ class Server:
         self._launch, self._gpus, self._secrets, self._image = launch, gpus, secrets, image
         self._folder = Path(tempfile.mkdtemp(prefix="autotune-"))
         (self._folder / "log").touch()
-        (self._folder / "builds").touch()
         self._port = _free_port()
         self._group: ProcessGroup | None = None
         self._cleanup = container.removal_command(launch.container, self._folder.name) if launch.container else []
@@ -139,9 +138,9 @@ class Server:
         return read_log(log).phase + (f" {bar[1]}" if bar else "")
 
     def kernels_built(self) -> int:
-        """How many kernels Triton has found in no cache. Only a server that was forked counts them."""
+        """How many kernels Triton has found in no cache. A server in a container does not count them."""
         with contextlib.suppress(FileNotFoundError):
-            return (self._folder / "builds").stat().st_size
+            return (self.control / "builds").stat().st_size
         return 0
 
     def reading(self) -> LogReading:

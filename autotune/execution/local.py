@@ -29,6 +29,7 @@ from autotune.execution.worker import (
     TrialFailedError,
 )
 from autotune.hardware.gpus import Gpu, read_gpus, starved_host
+from autotune.launch.launch import Launch
 from autotune.launch.secrets import redact
 from autotune.measure.exam import Answers, Exam, take_exam
 from autotune.measure.load import ClientLostError, LoadClient
@@ -71,6 +72,10 @@ class LocalWorker:
             self._launchers.close()
             self._launchers = Launchers(install.python)
         self._install, self._secrets = install, secrets
+
+    def import_ahead(self, launch: Launch, gpus: Sequence[Gpu]) -> None:
+        """Begin to import vLLM for the first boot of this launch."""
+        self._launchers.with_env(server_env(launch, gpus, self._secrets), import_ahead=True, hooked=True)
 
     def boot(self, order: BootOrder) -> Booted:
         self._client.prepare(order.replicas)  # It imports while the server boots.

@@ -67,8 +67,9 @@ def run_study(spec: StudySpec, watcher: Watcher) -> Store:
     for notice in notices:
         watcher.say(notice)
     told = len(notices)
-    with contextlib.closing(GpuLocks(f"the study in {folder.absolute()}")) as locks:
+    with contextlib.closing(GpuLocks(f"the study in {folder.absolute()}")) as locks, contextlib.ExitStack() as stack:
         machine = find_machine(definition, allowance, secrets, notices, locks, watcher.say)
+        stack.enter_context(machine.importing_ahead())
         problem = _problem(definition, machine, earlier, notices)
         for notice in notices[told:]:
             watcher.say(notice)

@@ -57,10 +57,10 @@ def test_a_shortcut_that_does_not_work_is_dropped_without_blame(rig, variable, n
     assert study["best"]["settings"]["max-num-seqs"] == 4
 
 
-@pytest.mark.parametrize("knob", ["linear-backend=auto,marlin", "enforce-eager=false,true"])
+@pytest.mark.parametrize("words", [["linear-backend=auto,marlin", "--boot-each"], ["enforce-eager=false,true"]])
 @pytest.mark.slow
-def test_a_triton_kernel_is_built_once_for_all_compilations_and_their_plain_boots(rig, knob):
-    rig.run("--tune", knob)
+def test_a_triton_kernel_is_built_once_for_all_compilations_and_their_plain_boots(rig, words):
+    rig.run("--tune", *words)
     logs = [path.read_text() for path in sorted((rig.folder / "study/logs").iterdir())]
     assert len(logs) > 2 and not any(boot["cause"] for boot in rig.show()["boot_details"])
     assert ["Triton builds" in log for log in logs] == [True] + [False] * (len(logs) - 1)

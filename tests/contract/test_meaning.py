@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from autotune.engine.dry_runner import Question
+from autotune.engine.environment import HOOKS
 from autotune.engine.slice_launch import slice_launch
 from autotune.engine.speculation import NGRAM, with_every_depth
 from autotune.engine.spelling import launch_with
@@ -73,6 +75,26 @@ def test_hopper():
     shared = [reply.compilation == own.compilation for reply in others]
     assert len(screened) == 2 and own.compilation and shared[0] and not shared[-1]
     assert [key(change) == key({}) for change in changes[1:]] == shared[1:]
+
+
+def test_triton_itself_finds_a_kernel_that_another_compilation_has_built(tmp_path):
+    script = """if True:
+        import os, sys
+        from triton.runtime.cache import get_cache_manager
+        def entry(compilation):
+            folder = f"{sys.argv[1]}/vllm/torch_compile_cache/{compilation}"
+            os.environ["TRITON_CACHE_DIR"] = f"{folder}/rank_0_0/triton_cache"
+            return get_cache_manager("ab12")
+        if sys.argv[2] == "first":
+            entry("first").put_group("k.json", {"k.cubin": entry("first").put(b"code", "k.cubin")})
+        else:
+            print(entry("second").get_group("k.json")["k.cubin"])
+    """
+    env = {"HOME": tmp_path, "XDG_CACHE_HOME": tmp_path, "AUTOTUNE_CONTROL": tmp_path, "PYTHONPATH": HOOKS}
+    env["TRITON_CACHE_MANAGER"] = "autotune_triton:SharedCache"
+    for step in ("first", "second"):
+        found = subprocess.check_output([INSTALL / "bin/python", "-c", script, tmp_path, step], env=env, text=True)
+    assert "/second/" in found and Path(found.strip()).read_bytes() == b"code"
 
 
 def test_blackwell_for_data_centres():

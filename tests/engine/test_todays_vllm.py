@@ -113,7 +113,7 @@ def test_default_limits_come_from_the_server_and_a_quiet_launch_still_boots(rig)
     options = ["--out", "study", "--tune", "max-num-batched-tokens=8192", "--trials", "2", *load]
     rig.call("run", "model", *options, "--", "--uvicorn-log-level", "warning")
     assert any(boot["args"].get("max-num-batched-tokens") == 8192 for boot in rig.boots())
-    assert Store.open(rig.folder / "study").load().problem.limits({}) == (256, 2048)
+    assert Store.open(rig.folder / "study").load().problem.limits({})[:2] == (256, 2048)
     assert not any("log-level" in flag for boot in rig.boots() for flag in boot["args"])
 
 

@@ -160,6 +160,19 @@ def test_where_compiling_takes_no_memory_the_first_long_context_is_compiled():
     assert state.problem.deployment.shape(first.settings).compiled and first is not state.history.reference
 
 
+def test_a_model_that_compiles_in_its_first_run_still_pays_for_that_from_its_cache():
+    deployment, lean = pose(ON_FP8._replace(release=V036), 0)[1].deployment, {"max-num-batched-tokens": 512}
+    log = (CAPTURED / "v026_ctx_compiled_default.log").read_text()
+
+    def capacity(log):
+        boot = Boot(number=0, proposal=Proposal(settings={}, booted={}), facts=read_log(log).facts)
+        assert boot.facts.compile_seconds
+        return MemoryModel(deployment, [boot]).capacity(deployment.shape(lean | {"max-num-seqs": 4}))
+
+    together = log.replace("torch.compile took", "torch.compile and initial profiling/warmup run together took")
+    assert capacity(together) < 0.95 * capacity(log)
+
+
 def test_a_context_that_only_rounding_promises_is_worth_no_boot():
     class WholeBlocks(SimulatedWorker):
         def boot(self, order):
@@ -187,24 +200,36 @@ def test_the_kernels_of_a_first_run_are_priced_only_for_boots_that_build_them_ag
 
     seconds, new = after_a_boot({}), {"kv-cache-dtype": "fp8"}
     assert seconds({}, plain=True).likely < 60 and seconds(new, plain=False).likely < 70
-    assert seconds(new, plain=True).high > seconds(new, plain=False).likely + 88
+    assert seconds(new, plain=True).likely < 100
     # Here a forked boot has built them again after all.
     assert after_a_boot({"linear-backend": "marlin"})(new, plain=False).likely > 130
 
 
-def test_a_plain_boot_of_a_new_compilation_pays_for_gated_delta_net_though_the_baseline_was_cached():
+def test_behind_a_wrapper_a_new_compilation_pays_for_gated_delta_net_though_the_baseline_was_cached():
     dense, history = pose(SCENARIOS["tight cache"], 0)[1].deployment, History()
-    hybrid = dense.but(checkpoint=dense.checkpoint.but(gated_delta_net=True))
     warm = read_log((CAPTURED / "v026_default_warm_plain.log").read_text()).facts
     history.put_boot(
         Boot(number=0, proposal=Proposal(settings={}, booted={}), facts=warm, served=True, boot_seconds=94)
     )
 
-    def extra(settings, plain):
-        return BootTimes(hybrid, history).of(settings, plain).low - BootTimes(dense, history).of(settings, plain).low
+    def extra(settings, python):
+        own = dense.but(install=dense.install.but(python=python))
+        hybrid = own.but(checkpoint=own.checkpoint.but(gated_delta_net=True))
+        return BootTimes(hybrid, history).of(settings, True).low - BootTimes(own, history).of(settings, True).low
 
     new = {"max-num-batched-tokens": 2048}
-    assert extra(new, plain=True) > 60 and extra(new, plain=False) == extra({}, plain=True) == 0
+    assert extra(new, python="") > 60 and extra(new, python="python") == extra({}, python="") == 0
+
+
+def test_a_context_that_the_full_layers_of_a_sliding_model_cannot_hold_is_not_booted():
+    deployment = pose(LONG_CONTEXT, 0)[1].deployment
+    cache = deployment.checkpoint.cache.but(token_bytes=2**16, window_bytes=5 * 2**16, window=1024)
+    guessed = deployment.checkpoint.but(attention="sliding", cache=cache, weight_bytes=0)
+
+    def bound(checkpoint):
+        return MemoryModel(deployment.but(checkpoint=checkpoint), []).upper_bound(deployment.shape({}))
+
+    assert bound(guessed) > 10**9 and 30_000 < bound(guessed.but(built_bytes=20 * 2**30)) < 131_072
 
 
 def test_a_cached_compilation_tells_what_a_new_one_costs():

@@ -106,8 +106,6 @@ def become_server(order: dict[str, Any], import_ahead: bool) -> None:
         # Python ignores it, and that would be inherited.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execvp(order["argv"][0], order["argv"])
-    with contextlib.suppress(ImportError, AttributeError, OSError, RuntimeError):
-        importlib.import_module("autotune_triton").share_kernels(Path(order["folder"], "builds"))
     sys.argv = order["argv"]
     importlib.import_module("vllm.entrypoints.cli.main").main()
 

@@ -2,43 +2,51 @@
 
 Each compilation of a model gets a Triton cache of its own, so vLLM builds and tunes all its kernels again. For a
 hybrid model that takes longer than the rest of the boot. Triton's keys are the same in every cache. The kernels are
-copied, because a plain boot of the same launch looks for them in that launch's own cache.
+copied, because the export looks for them in that launch's own cache.
 """
 
 from __future__ import annotations
 
 import contextlib
-import importlib
+import functools
 import json
+import os
 from pathlib import Path
 from typing import Any
 
+from triton.runtime.cache import FileCacheManager  # type: ignore[import-not-found]
+
 # These are below vLLM's `torch_compile_cache`, with and without compiling ahead of time.
-CACHES_OF_COMPILATIONS = ("torch_aot_compile/*/inductor_cache/triton/*", "*/rank_*/triton_cache")
+CACHES_OF_COMPILATIONS = (
+    "torch_aot_compile/*/inductor_cache/triton/*",
+    "*/rank_*/triton_cache",
+    "*/rank_*/*/triton_cache",
+)
 GROUP = "__grp__"
 
 
-def share_kernels(builds: Path) -> None:
-    """Patch Triton's cache to copy kernels from other caches. The file `builds` grows by a byte for each miss."""
-    manager = importlib.import_module("triton.runtime.cache").FileCacheManager
-    compilations = Path(importlib.import_module("vllm.envs").VLLM_CACHE_ROOT, "torch_compile_cache")
-    caches = [Path.home() / ".triton/cache"]
-    caches += [cache for pattern in CACHES_OF_COMPILATIONS for cache in compilations.glob(pattern)]
-    open_entry = manager.__init__
+class SharedCache(FileCacheManager):  # type: ignore[misc]
+    """One entry of Triton's cache, filled from another cache. The file `builds` grows by a byte where none has it."""
 
-    def open_shared_entry(self: Any, key: str, *args: Any, **kwargs: Any) -> None:
-        open_entry(self, key, *args, **kwargs)
+    def __init__(self, key: str, *args: Any, **kwargs: Any) -> None:
+        super().__init__(key, *args, **kwargs)
         # Whatever goes wrong here, Triton can still build the kernel. The further arguments are for debugging dumps.
         with contextlib.suppress(OSError, ValueError, KeyError, AttributeError, TypeError):
             if args or kwargs or files_of(Path(self.cache_dir)):
                 return
-            if files := next(filter(None, (files_of(cache / key) for cache in caches)), None):
+            if files := next(filter(None, (files_of(cache / key) for cache in other_caches())), None):
                 copy_entry(files, self)
             else:
-                with builds.open("a") as file:
+                with Path(os.environ["AUTOTUNE_CONTROL"], "builds").open("a") as file:
                     file.write(".")
 
-    manager.__init__ = open_shared_entry
+
+@functools.cache
+def other_caches() -> list[Path]:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm")
+    compilations = Path(os.environ.get("VLLM_CACHE_ROOT") or usual, "torch_compile_cache").expanduser()
+    found = (cache for pattern in CACHES_OF_COMPILATIONS for cache in compilations.glob(pattern))
+    return [Path.home() / ".triton/cache", *found]
 
 
 def files_of(entry: Path) -> list[Path]:

@@ -115,7 +115,7 @@ class BootTimes:
                 self.compiled.add(deployment.compile_key(settings))
         self._fit(np.array(rows), np.array(seconds))
         self._compile, self._load_compiled = self._compile_times(list(history.boots.values()))
-        self._first_runs = {plain: self._first_run_time(served, plain) for plain in (False, True)}
+        self._first_run = self._first_run_time(served)
 
     def of(self, settings: Settings, plain: bool, after_trial: bool = False) -> Seconds:
         """The time to boot these settings. `after_trial` takes it that a search boot has just compiled them."""
@@ -126,7 +126,7 @@ class BootTimes:
         likely = max(float(parts @ self._mean), 0.01)
         spread = math.hypot(math.sqrt(max(parts @ self._covariance @ parts, 0)), priors.BOOT_SCATTER * likely)
         booting = Seconds(max(likely - 1.5 * spread, likely / 4), likely, likely + spread)
-        return booting + (self._compile + self._first_runs[plain] if fresh else self._load_compiled) * bool(key)
+        return booting + (self._compile + self._first_run if fresh else self._load_compiled) * bool(key)
 
     def of_slice(self, plain: bool) -> float:
         return self._scale * priors.SLICE_BOOT + plain * float(self._mean[_IMPORTS])
@@ -181,16 +181,16 @@ class BootTimes:
         )
         return fresh, cached or fresh * priors.CACHED_COMPILE
 
-    def _first_run_time(self, served: list[Boot], plain: bool) -> Seconds:
-        """What the run after a new compilation takes. A forked boot copies the kernels that earlier ones have built."""
-        alike = (boot for boot in served[1:][-_RECENT:] if _compiled_anew(boot) and boot.proposal.import_ahead != plain)
-        if later := list(map(_first_run, alike)):
+    def _first_run_time(self, served: list[Boot]) -> Seconds:
+        """What the run after a new compilation takes. Most boots copy the kernels that earlier ones have built."""
+        deployment = self._deployment
+        if later := [_first_run(boot) for boot in served[1:][-_RECENT:] if _compiled_anew(boot)]:
             return Seconds.about(median(later), 1.15)
-        first = _first_run(served[0]) if served else 0
-        if plain and self._deployment.gpus and self._deployment.checkpoint.gated_delta_net:
+        first, copies = _first_run(served[0]) if served else 0, bool(deployment.install.python)
+        if not copies and deployment.gpus and deployment.checkpoint.gated_delta_net:
             return Seconds.about(max(first, priors.BOOT_GATED_DELTA_NET), 1.3)
         # What other models build may be kept for the whole machine, or for that compilation alone.
-        return Seconds(0, 0.5 * plain, 1) * first
+        return Seconds(0, 0.5 * (not copies), 1) * first
 
     def _flashinfer(self, settings: Settings) -> set[tuple[str, str]]:
         """The kernels that FlashInfer builds on first use. vLLM also turns to it for a cache that others refuse."""

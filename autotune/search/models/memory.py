@@ -48,6 +48,8 @@ class MemoryModel:
             ):
                 anchors.setdefault(anchor.shape, anchor)
         self._anchors = list(anchors.values())
+        in_first_run = any(boot.facts.compiled_in_first_run for boot in newest)
+        self._leaves_compiling_out = deployment.install.is_from(36) and not in_first_run
         self._nearest_to: dict[Shape, _Anchor] = {}
         self._predicted: dict[Shape, float | None] = {}
 
@@ -93,11 +95,14 @@ class MemoryModel:
         """A number of tokens that cannot be exceeded, known before any boot."""
         given = self._deployment.given
         moved = any(map(given, ("cpu-offload-gb", "quantization", "hf-overrides", "decode-context-parallel-size")))
-        if not self.trusted or moved or not (self._total or shape.kv_bytes):
+        model = self._checkpoint
+        # What the full layers of any other model take is sure only once vLLM has built them.
+        if not (self.trusted or model.built_bytes) or moved or not (self._total or shape.kv_bytes):
             return math.inf
-        weights = priors.LOADED_WEIGHTS * self._checkpoint.weight_bytes / shape.model_shards
+        weights = priors.LOADED_WEIGHTS * (model.weight_bytes or model.built_bytes) / shape.model_shards
+        room = shape.kv_bytes or shape.share * self._total - weights
         # Some drafters keep no cache of their own.
-        return self._tokens_in(shape.kv_bytes or shape.share * self._total - weights, shape._replace(drafter_cache=0))
+        return max(room, 0) / self.token_bytes_of(shape._replace(drafter_cache=0))
 
     def _anchor(self, shape: Shape, facts: Facts) -> _Anchor | None:
         cache_bytes = shape.kv_bytes or (facts.kv_available_gib or 0) * GIB
@@ -196,11 +201,11 @@ class MemoryModel:
         return 2 * self._checkpoint.vocabulary * self._checkpoint.hidden_size / shape.tensor_parallel
 
     def _compiles_for_free(self, shape: Shape, anchor: _Anchor) -> bool:
-        """Whether compiling takes nothing from the cache. From 0.36 on, vLLM leaves it out of the peak.
+        """Whether compiling takes nothing from the cache. From 0.36 on, that holds for compiling ahead of time.
 
         Otherwise the anchor must have got by with less, compiling afresh or with a compilation that this shape shares.
         """
-        if self._deployment.install.is_from(36):
+        if self._leaves_compiling_out:
             return True
         seen = anchor.shape
         cheap = seen.compiled and anchor.peak_bytes < 0.95 * self._compile_bytes(seen)

@@ -1,10 +1,11 @@
 """The machine that a study runs on: its GPUs, its vLLM, and the workers on it."""
 
+import contextlib
 import functools
 import itertools
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,6 +36,8 @@ class Machine:
     open_pool: Callable[[Install, int], Pool]
     """Takes the install to run, and the fewest GPUs that a trial needs."""
     dry_run: Callable[[Deployment, Values], tuple[Deployment, list[str]]]
+    importing_ahead: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    """Begins to import vLLM for the first boot, which can take as long as the dry run."""
     waited: float = 0
     """The seconds that it took for the GPUs to come free, which are no part of the budget."""
 
@@ -73,12 +76,20 @@ class Host:
         def open_pool(install: Install, narrowest: int) -> Pool:
             if len(gpus) >= 2 * narrowest:
                 return Cluster.local(gpus).pool(install, secrets, self.patience)
-            worker = LocalWorker(install, secrets, self.patience)
+            worker.use(install, secrets)
             return Pool([Slot(worker, gpu) for gpu in gpus] or [Slot(worker)])
 
+        @contextlib.contextmanager
+        def importing_ahead() -> Iterator[None]:
+            with contextlib.closing(worker):
+                if len(gpus) < 2 and not definition.boot_each:  # On more GPUs, Ray's workers may take over.
+                    worker.import_ahead(deployment.launch, gpus)
+                yield
+
+        worker = LocalWorker(probed.install, secrets, self.patience)
         deployment = _deployment(probed, definition, gpus, len(gpus) or 1, notices)
         deployment = deployment.but(other_cards=bool(gpus) and self.other_cards)
-        return Machine(deployment, open_pool, functools.partial(dry_run, secrets=secrets))
+        return Machine(deployment, open_pool, functools.partial(dry_run, secrets=secrets), importing_ahead)
 
 
 def find_machine(

@@ -1,9 +1,8 @@
 """Kernels that are built on first use, into the Triton cache of the launch's own compilation."""
 
+import importlib
 import os
 import time
-
-from triton.runtime.cache import FileCacheManager
 
 from vllm.envs import VLLM_CACHE_ROOT
 
@@ -15,7 +14,8 @@ def use_cache_of_compilation(args):
 
 
 def load_kernel(name, build_seconds=0):
-    cache = FileCacheManager(name)
+    module, _, manager = os.environ.get("TRITON_CACHE_MANAGER", "triton.runtime.cache:FileCacheManager").partition(":")
+    cache = getattr(importlib.import_module(module), manager)(name)
     if group := cache.get_group(f"{name}.json"):
         assert all(path.startswith(cache.cache_dir) and os.path.exists(path) for path in group.values())
         return
