@@ -95,6 +95,10 @@ SURPRISE = Prior(0.005, _LOG, _SIMULATION)
 """The gain expected of any value that no trial has had, whatever the guess at it."""
 BATCH_CLIFF = Prior(0.2, "chance", _SIMULATION)
 """The chance that the guesses hold, but a kernel slows down past some batch."""
+CHOICES_SURPRISE = Prior(0.1, "chance", _SIMULATION)
+"""The chance that the guesses hold, but some choice moves the speed far more than its spread allows."""
+SURPRISING_SPREAD = Prior(0.12, _LOG, _SIMULATION)
+"""The least spread of every choice then."""
 UNGUIDED_LOCAL_SPREAD = Prior(0.15, _LOG, _SIMULATION)
 CHOICE_LENGTH_SCALE = Prior(0.25, _LOG, _SIMULATION)
 """The sum of the spreads of differing choices up to which two points stay alike."""

@@ -2,7 +2,7 @@
 
 import re
 
-from autotune.engine.causes import ONLY_ENCODER_WEIGHTS, Cause, Failure
+from autotune.engine.causes import NO_DOWNLOAD, ONLY_ENCODER_WEIGHTS, Cause, Failure
 from autotune.engine.facts import Facts
 from autotune.engine.removed import REMOVED_FLAGS
 
@@ -55,6 +55,8 @@ _ADVICE = {
 }
 _BY_EVIDENCE = {
     ONLY_ENCODER_WEIGHTS: "This checkpoint ships no weights for its image or audio encoder. Add --language-model-only.",
+    NO_DOWNLOAD: "FlashInfer could not download a kernel. Install flashinfer-cubin, or run `vllm download-kernels` "
+    "where there is a network, or name another kernel, such as with --moe-backend triton.",
     "one unified type": "A KV connector turns off the cache manager that this model needs. Remove "
     "--kv-transfer-config or --kv-offloading-size.",
     "Workspace is locked": "TurboQuant and speculation do not work together in this vLLM. Take another "

@@ -45,6 +45,8 @@ _INCURABLE = frozenset(
 _KERNEL_PACKAGES = "humming|flashinfer|flash_attn|deep_gemm|deep_ep|b12x|conch|cutlass|hpc"
 MISSING_KERNELS = rf"No module named '(?:{_KERNEL_PACKAGES})"
 """The error of a missing kernel package. These are optional, so it is the cause only if it ended the boot."""
+NO_DOWNLOAD = r"Artifact not found locally|Invalid checksums\.txt"
+"""The errors of a FlashInfer kernel whose parts could not be downloaded."""
 ONLY_ENCODER_WEIGHTS = r"checkpoint: \{(?:'(?:\w+\.)?(?:vis|audio|multi_modal)[\w.]*',? ?)+\}"
 
 
@@ -196,6 +198,7 @@ SIGNS = [
         "No supported CUDA architectures found",
         "FlashInfer requires GPUs with sm75",
         "Ninja build failed",
+        NO_DOWNLOAD,
         "Failed to find C compiler",
         "InvalidCxxCompiler",
         "CppCompileError",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TextIO
 
-from autotune.engine.causes import KERNEL_FRAMES, MISSING_KERNELS, SIGNS, Cause, Failure, Sign
+from autotune.engine.causes import KERNEL_FRAMES, MISSING_KERNELS, NO_DOWNLOAD, SIGNS, Cause, Failure, Sign
 from autotune.engine.facts import FACT_PATTERNS, FIRST_LINE_WINS, KERNEL_TABLE_HEAD, KERNEL_TABLE_ROW, Facts
 from autotune.record import Record
 
@@ -173,7 +173,7 @@ class _Reader:
         outranks = self._failure and (self._failure.cause, cause) == (Cause.TOOLCHAIN, Cause.HOST_OOM)
         about_a_request = self._phase == SERVING and cause in (Cause.INVALID_CONFIG, Cause.MODEL_ACCESS)
         if (self._failure is None or outranks) and not (about_a_request or self._stopped):
-            of_kernel = cause is Cause.UNSUPPORTED_BACKEND or "PTX" in match[0]
+            of_kernel = cause is Cause.UNSUPPORTED_BACKEND or re.search(f"PTX|{NO_DOWNLOAD}", match[0])
             suspects = sign.suspects or (_kernel_in_traceback(match) if of_kernel else ())
             self._failure = Failure(cause=cause, evidence=_evidence(match), suspects=suspects)
 
@@ -190,7 +190,10 @@ class _Reader:
             invalid = match[0].startswith(("Value error", "Assertion failed"))
             other = Cause.UNSUPPORTED_BACKEND if re.search(MISSING_KERNELS, line) else Cause.UNKNOWN
             cause = Cause.INVALID_CONFIG if invalid else other
-            self._unexplained = Failure(cause=cause, evidence=_evidence(match))
+            # While weights load, an error in a layer's code is more likely the checkpoint's than the kernel's.
+            ran = cause is Cause.UNKNOWN and self._phase in (PROFILING, CAPTURING)
+            suspects = _kernel_in_traceback(match) if ran else ()
+            self._unexplained = Failure(cause=cause, evidence=_evidence(match), suspects=suspects)
 
     def on_death(self, match: re.Match[str]) -> None:
         if not self._died:

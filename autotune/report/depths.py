@@ -1,5 +1,6 @@
 """Speed by depth: how long the first token takes, and how fast the rest come, as the context fills."""
 
+import math
 from typing import NamedTuple
 
 from autotune.report.result import Result
@@ -35,18 +36,31 @@ def depth_table(result: Result, sides: dict[str, Trial]) -> list[tuple[str, ...]
     return [("prompt tokens", *sides), *rows] if rows else []
 
 
+def much_slower(result: Result, trial: Trial) -> tuple[AtDepth, AtDepth] | None:
+    """The baseline and the trial at the deepest point where the trial is much slower, if there is one."""
+    theirs = {each.depth: each for each in speed_by_depth(result, result.reference)} if result.reference else {}
+    for ours in reversed(speed_by_depth(result, trial)):
+        own = theirs.get(ours.depth)
+        if (
+            own
+            and ours.depth >= _LEAST_DEEP
+            and (decodes_slower(own, ours) or ours.ttft_ms > _MUCH_SLOWER * own.ttft_ms)
+        ):
+            return own, ours
+    return None
+
+
+def decodes_slower(before: AtDepth, after: AtDepth) -> bool:
+    return (before.tokens_per_second or 0) > _MUCH_SLOWER * (after.tokens_per_second or math.inf)
+
+
 def slow_at_depth(result: Result) -> str:
     """A sentence on where the winner is much slower than the baseline, deep inside the context. Empty if nowhere."""
-    if result.best is None or result.reference is None or result.best is result.reference:
+    if not (slower := result.best and much_slower(result, result.best)):
         return ""
-    theirs = {each.depth: each for each in speed_by_depth(result, result.reference)}
-    for ours in reversed(speed_by_depth(result, result.best)):
-        if ours.depth < _LEAST_DEEP or (own := theirs.get(ours.depth)) is None:
-            continue
-        start = f"At a depth of {ours.depth:,} tokens it is much slower than your launch"
-        before, after = own.tokens_per_second, ours.tokens_per_second
-        if before and after and before > _MUCH_SLOWER * after:
-            return f"{start}: it decodes {format_figure(after)} tok/s, against {format_figure(before)}."
-        if ours.ttft_ms > _MUCH_SLOWER * own.ttft_ms:
-            return f"{start}: its first token takes {ours.ttft_ms / 1000:.1f} s, against {own.ttft_ms / 1000:.1f} s."
-    return ""
+    own, ours = slower
+    start = f"At a depth of {ours.depth:,} tokens it is much slower than your launch"
+    if decodes_slower(own, ours):
+        before, after = (format_figure(each.tokens_per_second or 0) for each in slower)
+        return f"{start}: it decodes {after} tok/s, against {before}."
+    return f"{start}: its first token takes {ours.ttft_ms / 1000:.1f} s, against {own.ttft_ms / 1000:.1f} s."

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from autotune.engine import knobs
+from autotune.report.depths import decodes_slower, much_slower
 from autotune.report.result import Result
 from autotune.report.safety_text import kl_text
 from autotune.search.headroom import highest_share, kept_free
@@ -46,6 +47,12 @@ def sacrifices(result: Result, trial: Trial) -> list[Sacrifice]:
             note("throughput for each GPU", before.throughput / before.gpus, after.throughput / after.gpus, " tok/s")
     note(_STREAM, before.stream_speed, after.stream_speed, " tok/s", _NOISE)
     note(_FIRST_TOKEN, before.ttft_p95_ms, after.ttft_p95_ms, " ms", 1 / _NOISE)
+    if slower := much_slower(result, trial):
+        own, deep = slower
+        if decodes_slower(own, deep):
+            note(f"speed at a depth of {deep.depth:,} tokens", own.tokens_per_second, deep.tokens_per_second, " tok/s")
+        else:
+            note(f"{_FIRST_TOKEN} at a depth of {deep.depth:,} tokens", own.ttft_ms, deep.ttft_ms, " ms", 1 / _NOISE)
     note(
         "context",
         theirs.length if reference.settings and result.objective.scores_workload else before.context,

@@ -181,8 +181,10 @@ class Rules:
         if failure.cause in (*OUT_OF_MEMORY, Cause.KV_CACHE_TOO_SMALL) or about_limits:
             rule = self._rule_for_limits(settings, failure, facts)
             # If sizes that have served would fall under it, the memory went to something else, such as a kernel.
+            # A least step that vLLM names holds all the same, since screening goes below it unrefused.
             others = self._deployment.shape(settings).others
-            if not any(rule(settings, shape._replace(others=others)) for shape in self._working_shapes):
+            served = (rule(settings, shape._replace(others=others)) for shape in self._working_shapes)
+            if facts.min_max_num_batched_tokens or not any(served):
                 self._learned[settings_key(settings)] = rule
                 return
         failed = self._deployment.shape(settings)

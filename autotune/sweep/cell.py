@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from autotune.execution.pool import Pool
 from autotune.search.acquisition import best_candidates
 from autotune.search.search import Search
+from autotune.study.decisions.budget import first_plain_boot
 from autotune.study.optimize import advance, optimize
 from autotune.study.run import reopened
 from autotune.study.setup.after import with_earlier
@@ -29,6 +30,8 @@ class Standing:
     hope: float = 0
     """How far its own search may still raise the leader."""
     boots: int = 0
+    checking: float = 0
+    """The most seconds that the leader's first plain boot should take."""
 
 
 @dataclass(eq=False)
@@ -83,9 +86,8 @@ class Cell:
         leader = state.best if self.finished and not self.ran_out else search.posterior.ranked[0]
         gains = () if self.finished else (candidate.gain for candidate in best_candidates(search))
         level = level_of(state, leader) if leader else -math.inf
-        self.standing = Standing(
-            frozen, level_of(state, reference), level, _HOPE * max(gains, default=0), len(history.boots)
-        )
+        hope, checking = _HOPE * max(gains, default=0), first_plain_boot(search, leader or reference).high
+        self.standing = Standing(frozen, level_of(state, reference), level, hope, len(history.boots), checking)
 
     def learn_from(self, other: State) -> None:
         """Take over what another cell has found, as `--after` does."""

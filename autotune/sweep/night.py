@@ -95,7 +95,9 @@ class Night:
         def finish(cell: Cell, pool: Pool) -> None:
             waiting = [c for c in self._cells if not (c.finished or c.error) and (searches or self._may_win(c))]
             waves = math.ceil(sum(c.width for c in waiting) / max(len(self._turns.pool.slots), 1))
-            cell.finish(pool, self._left(share) / max(waves, 1), searches and cell.is_fit)
+            # A boot that is cut off is lost, so a cell that may win takes the time for it from the later phases.
+            least = min(cell.standing.checking, self._left(1)) * (not searches)
+            cell.finish(pool, max(self._left(share) / max(waves, 1), least), searches and cell.is_fit)
 
         return finish
 

@@ -155,7 +155,8 @@ class World:
                 Cause.KV_CACHE_TOO_SMALL
             )
         facts = facts.but(kv_cache_tokens=capacity, activation_gib=round(peak, 2))
-        if block and config.prefix_caching and block > config.tokens:
+        aligned = config.prefix_caching and not self.scenario.release.install.is_from(29)
+        if block and aligned and block > config.tokens:
             return facts.but(min_max_num_batched_tokens=block), _failure(Cause.INVALID_CONFIG, "max-num-batched-tokens")
         if block and config.compiled and config.seqs > (blocks := capacity // block):
             return facts.but(max_num_seqs_limit=blocks), _failure(Cause.INVALID_CONFIG, "max-num-seqs")

@@ -56,6 +56,12 @@ def test_a_refused_request_is_not_a_failure():
     assert cause(HEALTHY + "ERROR ValueError: This model's maximum context length is 8192 tokens.\n") == "none"
 
 
+def test_an_unknown_error_within_a_kernel_s_first_run_names_its_family():
+    log = (DATA / "captured/v036_flashinfer_cannot_download.log").read_text()
+    failure = read_log(log.replace("Artifact not found locally", "Something new")).failure
+    assert (failure.cause, failure.kernel_flag) == ("unknown", "moe-backend")
+
+
 def test_an_unknown_error_is_shown_rather_than_its_wrappers():
     log = (
         "ERROR EngineCore failed to start.\nERROR KeyError: 'layers.0.gate'\n"

@@ -106,6 +106,7 @@ def test_a_kernel_saves_no_more_than_its_family_took():
     ("log", "flag"),
     [
         ("logs/own_linear_kernel_fails", knobs.LINEAR),
+        ("captured/v036_flashinfer_cannot_download", knobs.MOE),
         ("logs/own_fp4_kernel_has_no_image", knobs.LINEAR),
         ("logs/driver_ptx_mismatch", knobs.ATTENTION),
     ],

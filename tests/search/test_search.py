@@ -232,6 +232,18 @@ def test_a_context_that_the_full_layers_of_a_sliding_model_cannot_hold_is_not_bo
     assert bound(guessed) > 10**9 and 30_000 < bound(guessed.but(built_bytes=20 * 2**30)) < 131_072
 
 
+def test_a_model_of_transformers_is_traced_again_at_every_boot_though_its_log_shows_no_cache_hit():
+    """The figures are those of SmolLM2 on an H200 with vLLM 0.36."""
+    problem, history = pose(SCENARIOS["tight cache"], 0)[1], History()
+    for number, (settings, seconds) in enumerate([({}, 34.6), ({"kv-cache-dtype": "fp8"}, 37.1), ({}, 18.7)]):
+        facts = {"compile_seconds": seconds, "compiled_in_first_run": True}
+        proposal = Proposal(settings=settings, booted=settings)
+        history.put_boot(Boot(number=number, proposal=proposal, facts=facts, served=True, boot_seconds=50 + seconds))
+    seconds = BootTimes(problem.deployment, history).of
+    assert seconds({}, plain=True).likely == pytest.approx(69, rel=0.1)
+    assert seconds({"linear-backend": "marlin"}, plain=True).likely == pytest.approx(87, rel=0.1)
+
+
 def test_a_cached_compilation_tells_what_a_new_one_costs():
     problem, history = pose(SCENARIOS["tight cache"], 0)[1], History()
     warm = read_log((CAPTURED / "v026_default_warm_plain.log").read_text()).facts

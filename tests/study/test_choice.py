@@ -5,6 +5,7 @@ import pytest
 from autotune.report.depths import slow_at_depth
 from autotune.report.menu import menu
 from autotune.report.result import Result
+from autotune.report.sacrifices import sacrifice_text
 from benchmarks.simulation.scenarios import SCENARIOS, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
@@ -33,9 +34,9 @@ def test_the_menu_has_a_long_launch_and_a_lossless_one_and_none_that_is_beaten()
 
 def test_a_winner_that_is_much_slower_at_depth_says_so():
     options = {"tune": ["kv-cache-dtype=auto,fp8"]}
-    assert "At a depth of 8,192 tokens it is much slower" in slow_at_depth(
-        simulated("tight cache", SlowAtDepth, **options)
-    )
+    result = simulated("tight cache", SlowAtDepth, **options)
+    assert "At a depth of 8,192 tokens it is much slower" in slow_at_depth(result)
+    assert "at a depth of 8,192 tokens (" in sacrifice_text(result, result.best)
     assert not slow_at_depth(simulated("tight cache", **options))
 
 

@@ -92,12 +92,18 @@ class BootTimes:
         if deployment.flashinfer_built:
             self._built = {_attention_build(quantized) for quantized in (False, builds_fp8_ahead(deployment.sm))}
         self._imported: dict[str, Settings] = {}
+        self._cached: set[int] = set()
+        """The boots that found their compilation cached. Not every model's log says so."""
         served: list[Boot] = []
         rows, seconds = list[Array](), []
         for boot in history.boots.values():
             settings, ahead = boot.proposal.booted, boot.proposal.import_ahead
             imports = not ahead or self._imported.get(boot.where) != _variables(settings)
             self._imported |= {boot.where: _variables(settings)} if ahead else {}
+            if boot.facts.compile_cache_hit or (
+                boot.facts.compiled_in_first_run and deployment.compile_key(settings) in self.compiled
+            ):
+                self._cached.add(boot.number)
             used = (self._flashinfer(settings | timed.changes) for timed in boot.slices if timed.gpu_seconds)
             if builds := set().union(*used) - self._built:
                 self._built |= builds
@@ -106,8 +112,9 @@ class BootTimes:
                     rows.append(np.array(_Parts(0, 0, 0, 0, len(builds), 0), dtype=float))
                     seconds.append(boot.seconds)
             if boot.served:
-                rows.append(self._parts(settings, imports, _compiled_anew(boot), first=not served))
-                seconds.append(max(boot.boot_seconds - (boot.facts.compile_seconds or 0) - _first_run(boot), 0.01))
+                rows.append(self._parts(settings, imports, self._compiled_anew(boot), first=not served))
+                logged = (boot.facts.compile_seconds or 0) + self._first_run_of(boot)
+                seconds.append(max(boot.boot_seconds - logged, 0.01))
                 served.append(boot)
                 self._built |= self._flashinfer(settings)
                 if "flashinfer" in boot.facts.kernels.get("attention", "").lower():
@@ -170,7 +177,7 @@ class BootTimes:
         compiling = [boot for boot in timed[-_RECENT:] if self._deployment.compile_key(boot.proposal.booted)]
 
         def observed(cached: bool) -> Seconds | None:
-            boots = [boot for boot in compiling if bool(boot.facts.compile_cache_hit) == cached]
+            boots = [boot for boot in compiling if (boot.number in self._cached) == cached]
             if later := [boot.facts.compile_seconds or 0 for boot in boots if boot is not timed[0]]:
                 return Seconds.about(median(later), 1.15)
             return Seconds(0.3, 0.8, 1.1) * (boots[0].facts.compile_seconds or 0) if boots else None
@@ -184,13 +191,19 @@ class BootTimes:
     def _first_run_time(self, served: list[Boot]) -> Seconds:
         """What the run after a new compilation takes. Most boots copy the kernels that earlier ones have built."""
         deployment = self._deployment
-        if later := [_first_run(boot) for boot in served[1:][-_RECENT:] if _compiled_anew(boot)]:
+        if later := [self._first_run_of(boot) for boot in served[1:][-_RECENT:] if self._compiled_anew(boot)]:
             return Seconds.about(median(later), 1.15)
-        first, copies = _first_run(served[0]) if served else 0, bool(deployment.install.python)
+        first, copies = self._first_run_of(served[0]) if served else 0, bool(deployment.install.python)
         if not copies and deployment.gpus and deployment.checkpoint.gated_delta_net:
             return Seconds.about(max(first, priors.BOOT_GATED_DELTA_NET), 1.3)
         # What other models build may be kept for the whole machine, or for that compilation alone.
         return Seconds(0, 0.5 * (not copies), 1) * first
+
+    def _compiled_anew(self, boot: Boot) -> bool:
+        return bool(boot.facts.compile_seconds) and boot.number not in self._cached
+
+    def _first_run_of(self, boot: Boot) -> float:
+        return (boot.facts.first_run_seconds or 0) * self._compiled_anew(boot)
 
     def _flashinfer(self, settings: Settings) -> set[tuple[str, str]]:
         """The kernels that FlashInfer builds on first use. vLLM also turns to it for a cache that others refuse."""
@@ -317,14 +330,6 @@ class Costs:
     def _unmeasured(self, quickest: float) -> Seconds:
         """A setting is worth a second boot only if it is as quick as the leader, and perhaps much quicker."""
         return Seconds(quickest / 2, self._repeated(quickest), 1.5 * self._repeated(quickest))
-
-
-def _compiled_anew(boot: Boot) -> bool:
-    return bool(boot.facts.compile_seconds and not boot.facts.compile_cache_hit)
-
-
-def _first_run(boot: Boot) -> float:
-    return (boot.facts.first_run_seconds or 0) * _compiled_anew(boot)
 
 
 def _attention_build(quantized: bool) -> tuple[str, str]:

@@ -108,15 +108,18 @@ def _hypotheses(choice_knobs: Sequence[str]) -> list[_Hypothesis]:
     admitted, depth = priors.MINOR_KNOB_SPREAD, priors.KNOB_SPREAD
     sizes = np.array([priors.RUNNING_SPREAD, admitted, priors.STEP_SPREAD, priors.GRAPH_SIZE_SPREAD, depth])
     wide_sizes = sizes * priors.UNGUIDED_SIZE_FACTOR
+    wide_choices = np.maximum(choices, priors.SURPRISING_SPREAD)
+    usual = 1 - priors.BATCH_CLIFF - priors.CHOICES_SURPRISE - priors.GUESSES_FAIL
     return [
-        _Hypothesis(1 - priors.BATCH_CLIFF - priors.GUESSES_FAIL, 1, priors.GUESS_SPREAD, 0, choices**2, sizes**2),
+        _Hypothesis(usual, 1, priors.GUESS_SPREAD, 0, choices**2, sizes**2),
+        _Hypothesis(priors.CHOICES_SURPRISE, 1, priors.GUESS_SPREAD, 0, wide_choices**2, sizes**2),
         _Hypothesis(priors.BATCH_CLIFF, 1, priors.GUESS_SPREAD, 0, choices**2, np.r_[wide_sizes[:1], sizes[1:]] ** 2),
         _Hypothesis(
             priors.GUESSES_FAIL,
             0,
             priors.GUESS_SPREAD,
             1,
-            choices**2,
+            wide_choices**2,
             wide_sizes**2,
             priors.UNGUIDED_GRAPHS_SPREAD**2,
             priors.UNGUIDED_LOCAL_SPREAD**2,
