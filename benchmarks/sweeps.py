@@ -1,9 +1,10 @@
 """Simulated sweeps of 12 cells on a host of 8 GPUs, where each busy GPU slows the others.
 
-The cells are four checkpoints of one model on three releases of vLLM. Each cell keeps to one GPU at a time.
+The cells are four checkpoints of one model on three releases of vLLM.
 """
 
 import argparse
+import copy
 import heapq
 import itertools
 import json
@@ -38,7 +39,7 @@ class Host:
     """A clock for threads that run one at a time: whichever is due first goes next."""
 
     def __init__(self):
-        self.now, self.slots = 0.0, []
+        self.now, self.gpu_seconds, self.slots = 0.0, 0.0, []
         self._due, self._order, self._paused = [], itertools.count(), threading.Semaphore(0)
 
     def sleep(self, seconds):
@@ -63,7 +64,12 @@ class Host:
         threading.Thread(target=run, daemon=True).start()
         return future
 
-    def step(self):
+    def next_ended(self, running):
+        while not (ended := [future for future in running if future.done()]):
+            self._step() if threading.current_thread() is threading.main_thread() else self.sleep(1)
+        return ended[0]
+
+    def _step(self):
         self.now, _, woken = heapq.heappop(self._due)
         woken.set()
         self._paused.acquire()
@@ -99,6 +105,16 @@ class CrowdedWorker(SimulatedWorker):
     def boot_seconds(self, config, ahead=False, cached=True):
         return super().boot_seconds(config, ahead, cached) * (1 + self._host.neighbours() / 21)
 
+    def build_flashinfer(self, order):
+        self.now = self._host.now
+        return super().build_flashinfer(order)
+
+    def on_another_gpu(self):
+        """A worker that shares this one's compile cache, and has yet to import vLLM."""
+        other = copy.copy(self)
+        other._imported_with = None
+        return other
+
     def measure(self, load):
         alone = self._luck
         self._luck *= 1 + self._suffers * self._host.neighbours() / 7
@@ -109,7 +125,7 @@ class CrowdedWorker(SimulatedWorker):
 
     def _spend(self, seconds, time_left=None):
         allowed = seconds if time_left is None else min(seconds, max(time_left, 0))
-        self.gpu_seconds += allowed
+        self._host.gpu_seconds += allowed
         self._host.sleep(allowed)
         if allowed < seconds:
             raise OutOfTimeError
@@ -117,23 +133,14 @@ class CrowdedWorker(SimulatedWorker):
 
 class SimulatedTurns(Turns):
     def __init__(self, host, workers):
-        super().__init__(Pool(host.slots, clock=lambda: host.now))
-        self._host, self._workers = host, workers
+        super().__init__(Pool(host.slots, len(host.slots) > 1, clock=lambda: host.now))
+        self.pool.threads, self._workers = host, workers
 
     def pool_for(self, cell, lease):
-        pool = CellPool(self.pool, lease, cell)
-        for slot in pool.slots:
-            slot.worker = self._workers[cell.name]
+        pool, worker = CellPool(self.pool, lease, cell), self._workers[cell.name]
+        for place, slot in enumerate(pool.slots):
+            slot.worker = worker.on_another_gpu() if place else worker
         return pool
-
-    def start(self, cell, lease, turn):
-        pool = self.pool_for(cell, lease)
-        self.running[self._host.start(lambda: turn(pool))] = cell, pool
-
-    def next_ended(self):
-        while not (ended := [future for future in self.running if future.done()]):
-            self._host.step()
-        return ended[0]
 
     def stop(self):
         pass
@@ -173,7 +180,7 @@ def sweep(seed, gpus):
     rows = [Row(entry, Path(), Result(cell.state)) for entry, cell in zip(night.record.entries, cells, strict=True)]
     rank(rows, is_sweep=True)
     worlds = {name: parts[0] for name, parts in drawn.items()}
-    return rows, worlds, host.now, sum(worker.gpu_seconds for worker in workers.values())
+    return rows, worlds, host.now, host.gpu_seconds
 
 
 def equal_shares(seed):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from autotune.execution.worker import Worker
 from autotune.hardware.gpus import Gpu
+from autotune.threads import Threads
 
 FAULTS_BEFORE_SETTING_ASIDE = 3
 
@@ -63,6 +64,8 @@ class Availability:
 
 class Pool:
     """The slots of a study. It is not thread-safe: the study's loop alone calls it."""
+
+    threads = Threads()
 
     def __init__(
         self, slots: Sequence[Slot], parallel: bool = False, clock: Callable[[], float] = time.monotonic

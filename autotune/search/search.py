@@ -153,11 +153,11 @@ class Search:
         return sorted(shuffled, key=lambda value: (name, value_text(value)) in self._tried_values)[:most]
 
     def one_change(self, settings: Settings, name: str, chosen: Any) -> Settings:
-        """The settings with another value. One that the user listed must be in reach, so its conditions are met too."""
+        """The settings with another value, and with the conditions met under which that counts."""
         problem, knob = self.problem, self.problem.space.knobs[name]
         value = problem.deployment.value
         unmet = {k: wanted[0] for k, wanted in knob.when.items() if wanted and value(settings, k) not in wanted}
-        changed = settings | (unmet if knob.asked else {}) | {name: chosen}
+        changed = settings | unmet | {name: chosen}
         # An attention backend that was chosen for one type of cache must not put the others out of reach.
         refused = name == knobs.KV_DTYPE and problem.deployment.refusal(name, changed)
         if refused and knobs.AUTO in problem.choices(knobs.ATTENTION, changed):
@@ -195,23 +195,21 @@ class Search:
         """A guess may be wrong by more than a Gaussian allows. So a value that none has had earns one look, alone."""
         posterior = self.posterior
         own = posterior.features_of(posterior.ranked[0])
-        changed = [
-            index for index, pair in enumerate(zip(point.choices, own.choices, strict=True)) if len(set(pair)) > 1
-        ]
+        changed = posterior.differences(point, own)
         graphs = {point.shape.decode_graphs, own.shape.decode_graphs} - {0}
         alike = (point.sizes.admitted, point.sizes.step) == (own.sizes.admitted, own.sizes.step) and len(graphs) < 2
         # Where the merit is the context, no surprise in speed makes up for a shorter one.
-        if len(changed) != 1 or not alike or posterior.identity(point).merit < posterior.identity(own).merit:
+        alone = len(changed) == 1 or changed.keys() == {knobs.EAGER, knobs.GRAPH_MODE}
+        if not (alone and alike) or posterior.identity(point).merit < posterior.identity(own).merit:
             return 0
-        (index,) = changed
         # A leader stays without CUDA graphs only if they lost on their own, and not beside a change that was to blame.
         if point.shape.decode_graphs and not own.shape.decode_graphs and not posterior.had_graphs_like(point):
             return priors.SURPRISE
-        if (index, point.choices[index]) in posterior.seen_choices:
-            return 0
-        if posterior.is_new_in_release(point, index):
+        unseen = [index for index in changed.values() if (index, point.choices[index]) not in posterior.seen_choices]
+        if any(posterior.is_new_in_release(point, index) for index in unseen):
             return priors.NEW_IN_RELEASE
-        return priors.SURPRISE * (not posterior.is_kernel(index))
+        # A survey has been a kernel's look, and where the host is the limit, none can surprise.
+        return priors.SURPRISE * any(not posterior.is_kernel(index) or point.doubts[index] == 1 for index in unseen)
 
     def _is_new(self, settings: Settings, point: Features) -> bool:
         # Screening measured these limits with a larger boot's cache, which matters only if the load fills it.

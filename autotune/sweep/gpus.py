@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future, wait
 from dataclasses import replace
 
 from autotune.execution.pool import Lease, Pool, Slot
 from autotune.sweep.cell import Cell
-from autotune.threads import in_thread
 
 
 class CellPool(Pool):
@@ -20,7 +19,7 @@ class CellPool(Pool):
 
         self._lent = {replace(s, busy=False, crowd=functools.partial(crowd, s.node)): s for s in lease.slots}
         super().__init__(list(self._lent), whole.parallel and len(lease.slots) > cell.width, whole.clock)
-        self._whole, self._cell = whole, cell
+        self._whole, self._cell, self.threads = whole, cell, whole.threads
 
     def lease(self, width: int, prefer: Lease | None = None) -> Lease | None:
         if lease := super().lease(width, prefer):
@@ -54,10 +53,10 @@ class Turns:
 
     def start(self, cell: Cell, lease: Lease, turn: Callable[[Pool], None]) -> None:
         pool = self.pool_for(cell, lease)
-        self.running[in_thread(lambda: turn(pool))] = cell, pool
+        self.running[pool.threads.start(lambda: turn(pool))] = cell, pool
 
     def next_ended(self) -> Future[None]:
-        return next(iter(wait(self.running, return_when=FIRST_COMPLETED).done))
+        return self.pool.threads.next_ended(self.running)
 
     def stop(self) -> None:
         """End every turn, and wait until each has stored what it had."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from autotune import priors
 from autotune.engine import knobs
+from autotune.engine.kernels import KERNEL_KNOBS
 from autotune.search.history import Profile
 from autotune.search.models.host_limit import is_host_bound, speed_gain, waiting_share
 
@@ -55,8 +56,16 @@ class KernelTimes:
                 # The error is that of a difference between two values.
                 each = priors.SURVEY_ERROR / math.sqrt(2 * len(names))
                 doubts |= {name: min(math.hypot(each / knobs.spec_of(name).spread, elsewhere), most) for name in names}
+            else:
+                gpu_time += self._time_of_relative(family, chosen) - 1
         gain = speed_gain(profile, max(gpu_time, 0.1))
         return Known(gain, tuple(doubts.values()), frozenset(timed), host_bound)
+
+    def _time_of_relative(self, family: str, chosen: dict[str, str]) -> float:
+        """The time of the first kernel that was timed with the same type of cache, which saves the others as much."""
+        own = [(place, chosen[name]) for place, name in enumerate(self._families[family]) if name not in KERNEL_KNOBS]
+        of_family = ((values, time) for (other, values), time in self._times.items() if other == family)
+        return next((time for values, time in of_family if all(values[place] == value for place, value in own)), 1)
 
     def _key(self, family: str, chosen: dict[str, str]) -> tuple[str, tuple[str, ...]]:
         return family, tuple(chosen[name] for name in self._families[family])

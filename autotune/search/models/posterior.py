@@ -94,6 +94,11 @@ class Posterior:
 
         return any(map(is_like, self._graphed))
 
+    def differences(self, point: Features, other: Features) -> dict[str, int]:
+        """The knobs in which two points choose differently, each with its place among the choices."""
+        names = enumerate(self._encoder.choice_knobs)
+        return {name: index for index, name in names if point.choices[index] != other.choices[index]}
+
     def is_kernel(self, choice: int) -> bool:
         return bool(knobs.spec_of(self._encoder.choice_knobs[choice]).family)
 

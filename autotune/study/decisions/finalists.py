@@ -167,7 +167,8 @@ def _as_one_server(search: Search, trial: Trial) -> Settings | None:
 
 
 def _speed(search: Search, trial: Trial) -> float:
-    seen = [m for boot in search.history.proofs(trial) for m in boot.measurements] or trial.measurements
+    """The mean over all trials of these settings. One that the search has abandoned is no less evidence."""
+    seen = [m for other in search.history.trials if other.settings == trial.settings for m in other.measurements]
     return search.problem.objective.mean_speed(seen, search.problem.gpus(trial.settings))
 
 

@@ -1,10 +1,9 @@
 """The baseline step and the search: choose a boot, start it on free GPUs and wait, until nothing is left to start."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from typing import NamedTuple
 
 from autotune.engine.knobs import Settings
@@ -75,27 +74,26 @@ class SearchLoop:
         self._run(lambda *_: boots.pop() if boots else Stop(self._ending))
 
     def _run(self, decide: Decide) -> Ending:
-        with contextlib.ExitStack() as stack:
-            slots = len(self._pool.slots) or 1
-            threads = stack.enter_context(ThreadPoolExecutor(slots)) if self._pool.parallel else None
-            try:
-                while self._start_boots(decide, threads) or self._running:
-                    for future in wait(self._running, return_when=FIRST_COMPLETED).done:
-                        self._recorder.note_set_aside(self._pool.release(self._running.pop(future), future.result()))
-            except BaseException:
-                for worker in self._pool.workers:
-                    worker.cancel()
-                raise
+        pool = self._pool
+        try:
+            while self._start_boots(decide) or self._running:
+                ended = pool.threads.next_ended(self._running)
+                self._recorder.note_set_aside(pool.release(self._running.pop(ended), ended.result()))
+        except BaseException:
+            for worker in pool.workers:
+                worker.cancel()
+            wait(self._running)  # Each boot stores what it has.
+            raise
         return self._ending
 
-    def _start_boots(self, decide: Decide, threads: ThreadPoolExecutor | None) -> bool:
+    def _start_boots(self, decide: Decide) -> bool:
         """Start boots until the GPUs are taken or nothing is left to start. Returns whether any was started."""
         if not self._pool.slots:
             raise StudyError("Every device has been set aside after repeated faults. Check nvidia-smi and the logs.")
-        started = False
+        started, threads = False, self._pool.threads if self._pool.parallel else None
         while self._pool.availability().free and (threads or not self._running) and (job := self._next_job(decide)):
             lease, run = job
-            future: Future[bool] = threads.submit(run) if threads else Future()
+            future: Future[bool] = threads.start(run) if threads else Future()
             if not threads:
                 future.set_result(run())
             self._running[future], started = lease, True
