@@ -69,8 +69,6 @@ DRAFTER_COST = Prior(0.2, "share of a step, at any depth", _SIMULATION)
 WITHOUT_OWN_DRAFTER = Prior(0.08, _LOG, _SIMULATION)
 """The gain expected of turning a launch's drafter off. Where it keeps the host busy, it costs several steps."""
 BUSY_HOST_REQUESTS = Prior(16, "requests at once", _JUDGEMENT)
-HOST_RELIEF = Prior(0.08, _LOG, _JUDGEMENT)
-"""The gain from the knobs that relieve the host, where it is the limit."""
 LONG_PROMPT = Prior(2048, "tokens", _JUDGEMENT)
 
 # How far the truth may lie from those guesses.

@@ -174,10 +174,8 @@ def _size(**details: Any) -> KnobSpec:
 
 
 def _of_host(**details: Any) -> KnobSpec:
-    shared = KnobSpec(
-        why_not_by_default=_on_cpu(), why_not_for=_why_not_busy_host, spread=priors.MINOR_KNOB_SPREAD, only_host=True
-    )
-    return replace(shared, helps_host=True, **details)
+    shared = KnobSpec(why_not_by_default=_on_cpu(), why_not_for=_why_not_busy_host, helps_host=True, only_host=True)
+    return replace(shared, **details)
 
 
 def _kernel(name: str, **details: Any) -> KnobSpec:

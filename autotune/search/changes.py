@@ -8,6 +8,7 @@ from statistics import geometric_mean
 
 from autotune.engine import knobs
 from autotune.engine.knobs import Settings
+from autotune.measure.statistics import NEGLIGIBLE_GAIN
 from autotune.search.cut import is_lossy
 from autotune.search.history import History, Trial
 from autotune.search.problem import Problem
@@ -134,6 +135,9 @@ def _is_idle(search: Search, trial: Trial, settings: Settings, simpler: Settings
     if (twin and twin.status != "complete") or not _keeps_context(search, trial, settings, simpler, name):
         return False
     least, (ours, theirs) = _least_worth(problem, settings, name), posterior.ahead(points, of=trial).mean
+    if name in search.rules.only_for_host:
+        # It changes how clients are served, and has had only one look, so a small lead is taken for luck.
+        return bool(ours - theirs < NEGLIGIBLE_GAIN)
     # What goes must bring little, and so must all that goes together.
     modelled_idle = max(ours - theirs, -theirs) < least
     pair = next((c for c in contributions(problem, search.history, settings) if c.knobs == (name,)), None)

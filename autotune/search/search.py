@@ -121,7 +121,7 @@ class Search:
         points = ((settings, posterior.features(settings)) for settings in offered)
         new = ((settings, point) for settings, point in points if self._is_new(settings, point))
         due = ((settings, point) for settings, point in new if not in_order or self.is_due(settings, point.shape))
-        kept = [(s, point) for s, point in due if self.rules.allow(s, point.shape)]
+        kept = [(s, at) for s, at in due if self.rules.allow(s, at.shape) and self._looks_at_host_once(s, at)]
         if not kept:
             return []
         leading, candidates = sum(posterior.features(posterior.ranked[0].settings).guesses), []
@@ -210,6 +210,15 @@ class Search:
             return priors.NEW_IN_RELEASE
         # A survey has been a kernel's look, and where the host is the limit, none can surprise.
         return priors.SURPRISE * any(not posterior.is_kernel(index) or point.doubts[index] == 1 for index in unseen)
+
+    def _looks_at_host_once(self, settings: Settings, point: Features) -> bool:
+        """A knob of the host gets one look, on the leader and alone, lest it share the credit of another change."""
+        posterior = self.posterior
+        if not (of_host := self.rules.only_for_host & settings.keys()):
+            return True
+        changed = posterior.differences(point, posterior.features_of(posterior.ranked[0]))
+        added = [(index, point.choices[index]) for name, index in changed.items() if name in of_host]
+        return not added or (len(changed) == 1 and added[0] not in posterior.seen_choices)
 
     def _is_new(self, settings: Settings, point: Features) -> bool:
         # Screening measured these limits with a larger boot's cache, which matters only if the load fills it.

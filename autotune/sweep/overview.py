@@ -190,7 +190,8 @@ class Overview:
 
 def _cells(row: Row) -> tuple[str, ...]:
     if (result := row.result) is None or result.best is None:
-        return row.entry.name, "-", "failed" if row.entry.error or row.verdict else "not run", "-", "-", "-", ""
+        failed = row.entry.error or row.verdict or (result and result.history.trials and not result.reference)
+        return row.entry.name, "-", "failed" if failed else "not run", "-", "-", "-", ""
     gain, figures, recalls = row.against_best, result.figures(result.best), row.quality.recalls if row.quality else ()
     recall = next((each.share for each in reversed(recalls) if each.baseline is not None), None)
     return (

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from autotune.engine.causes import Cause, Failure
 from autotune.execution.pool import Slot
 from autotune.report.result import Result
 from autotune.study.setup.definition import Allowance
@@ -12,7 +13,7 @@ from autotune.study.storage.store import Store
 from autotune.study.watcher import Watcher
 from autotune.sweep import night as nights
 from autotune.sweep.cell import Cell
-from autotune.sweep.overview import Row, rank
+from autotune.sweep.overview import Row, _cells, rank
 from autotune.sweep.record import Entry, SweepRecord
 from autotune.sweep.run import join_groups
 from benchmarks.simulation.scenarios import SCENARIOS, pose
@@ -96,3 +97,10 @@ def test_only_boots_that_alternated_count_after_a_larger_budget():
     sweep.run(2400, nights.Night.run)
     counted = [len(row.result.history.boots) - row.entry.ranked[1] for row in sweep.run(7200, nights.Night.run)]
     assert counted[0] == counted[1] > 0
+
+
+def test_a_cell_whose_launch_has_failed_is_called_so_before_its_verdict():
+    sweep = Sweep([1, 1])
+    sweep.workers["1"].world.refusal = lambda _: Failure(cause=Cause.MODEL_ACCESS, evidence="The weights are cut off.")
+    failed = sweep.run(7200)[1]
+    assert failed.verdict is None and _cells(failed)[2] == "failed"

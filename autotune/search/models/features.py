@@ -83,8 +83,6 @@ class Encoder:
     def __init__(self, problem: Problem, workload: Workload, reference: Trial) -> None:
         self._problem, self._deployment = problem, problem.deployment
         self.choice_knobs = [name for name in problem.space.knobs if not knobs.spec_of(name).is_size]
-        of_host = (name for name in self.choice_knobs if knobs.spec_of(name).only_host)
-        self._own_host = {name: value_text(problem.deployment.value({}, name)) for name in of_host}
         prompt, output = workload.mean_prompt, workload.mean_output
         shared = workload.shared_tokens
         self._workload = workload
@@ -198,14 +196,7 @@ class Encoder:
                 most = 0 if host_bound and spec.family else math.inf
                 of_knobs[guess] = of_knobs.get(guess, 0) + min(guess(value, conditions), most)
         _, *of_drafts = self._draft_terms(shape, sizes)
-        relief = any(value != self._own_host[name] for name, value in chosen.items() if name in self._own_host)
-        return (
-            *of_drafts,
-            *self._guesses_of_sizes(shape, sizes),
-            *of_knobs.values(),
-            priors.HOST_RELIEF * relief,
-            self._rereading(sizes, chosen),
-        )
+        return *of_drafts, *self._guesses_of_sizes(shape, sizes), *of_knobs.values(), self._rereading(sizes, chosen)
 
     def _rereading(self, sizes: Sizes, chosen: dict[str, str]) -> float:
         """What it costs that conversations must be read again, where the cache does not keep them between turns."""

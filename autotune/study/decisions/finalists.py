@@ -153,8 +153,17 @@ def _tidiest(search: Search, budget: Budget, trial: Trial) -> Trial:
         return twin if no_dearer or twin is trial or _has_time_to_confirm(search, budget, twin) else None
 
     tidy = usable(_tidied(search, trial, False)) or usable(_tidied(search, trial, True)) or trial
+    # The model of speed hardly tells ranks from replicas, so their own measurements decide, whichever of them leads.
+    tidy = usable(_as_replicas(search, tidy)) or tidy
     one = usable(_as_one_server(search, tidy))
     return one if one and _speed(search, one) > math.exp(-TIE) * _speed(search, tidy) else tidy
+
+
+def _as_replicas(search: Search, trial: Trial) -> Settings | None:
+    """The trial's data-parallel ranks as separate servers."""
+    problem, shape = search.problem, search.problem.deployment.shape(trial.settings)
+    apart = problem.tidy(trial.settings | {knobs.DATA_PARALLEL: 1, knobs.REPLICAS: shape.engines})
+    return apart if shape.engines > shape.replicas else None
 
 
 def _as_one_server(search: Search, trial: Trial) -> Settings | None:
