@@ -87,14 +87,17 @@ def main():
     problem = plan_study(StudySpec(model=options.model, args=shlex.split(options.flags), gpu="0")).problem
     kernels = list(other_kernels(problem, options.leave_out))
     with contextlib.closing(SharedCard(problem, options.at_once, profile=True)) as card:
-        best = [(users, found) for users in options.users for found in two_best(card, problem, kernels, users)]
-        wanted = {"{}": {}} | {settings_key(found.kernel): found.kernel for _, found in best}
-        seconds = whole_model(card, problem, list(wanted.values()), options.users)
-    for users, found in best:
-        if whole := seconds.get((settings_key(found.kernel), users)):
-            predicted, truth = 1 / found.gpu_time, seconds["{}", users] / whole
-            figures = f"predicted {predicted:.3f}x, whole {truth:.3f}x, off by {predicted / truth - 1:+.1%}"
-            print(f"At {users} users, {describe_settings(found.kernel)}: {figures}.")
+        # As in a study, the launch itself comes first. Slices that found Triton's cache cold would all build at once.
+        seconds = whole_model(card, problem, [{}], options.users)
+        for users in options.users:
+            best = two_best(card, problem, kernels, users)
+            new = [found.kernel for found in best if (settings_key(found.kernel), users) not in seconds]
+            seconds |= whole_model(card, problem, new, options.users)
+            for found in best:
+                if whole := seconds.get((settings_key(found.kernel), users)):
+                    predicted, truth = 1 / found.gpu_time, seconds["{}", users] / whole
+                    figures = f"predicted {predicted:.3f}x, whole {truth:.3f}x, off by {predicted / truth - 1:+.1%}"
+                    print(f"At {users} users, {describe_settings(found.kernel)}: {figures}.", flush=True)
 
 
 if __name__ == "__main__":
