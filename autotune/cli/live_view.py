@@ -66,7 +66,8 @@ class LiveView:
                     self._live.start()
                     self._live.update(self._panel(status), refresh=True)
             else:
-                doing = (f"{where}: {what}" for where, what, _ in status.boots)
+                in_sweep = bool(self.audience.sweep)
+                doing = (f"{where}: {f'{study}, ' * in_sweep}{what}" for where, what, study in status.boots)
                 self._print(Event(kind="boot", text="; ".join([status.headline, *doing]), seconds=status.spent))
 
     def _panel(self, status: Status) -> Text:

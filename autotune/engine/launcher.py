@@ -11,6 +11,7 @@ from typing import Any
 
 from autotune.engine.environment import HOOKS, READ_AFTER_IMPORTING
 from autotune.engine.process_group import ProcessGroup
+from autotune.launch.launch import Launch
 
 
 class Launcher:
@@ -75,12 +76,14 @@ class Launchers:
         self._python, self._lock = python, threading.Lock()
         self._launchers: dict[bool, Launcher] = {}
 
-    def with_env(self, env: dict[str, str], import_ahead: bool, hooked: bool) -> Launcher:
+    def for_launch(self, launch: Launch, env: dict[str, str], import_ahead: bool, hooked: bool) -> Launcher:
         env = {name: value for name, value in env.items() if name not in READ_AFTER_IMPORTING}
         ahead = import_ahead and bool(self._python)
         if hooked or self._python:
             env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), str(HOOKS)]))
-        if self._python:  # Behind a wrapper the class might not be found, and Triton would then build nothing.
+        # Triton builds nothing if it cannot find the class, as behind a wrapper, or in the workers of a running Ray.
+        on_ray = "ray" in map(launch.args.get, ("distributed-executor-backend", "data-parallel-backend"))
+        if self._python and not on_ray:
             env.setdefault("TRITON_CACHE_MANAGER", "autotune_triton:SharedCache")
         if ahead:
             # Or the engine would import everything again. vLLM overrides this where forking is unsafe.

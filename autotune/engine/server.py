@@ -138,7 +138,7 @@ class Server:
         return read_log(log).phase + (f" {bar[1]}" if bar else "")
 
     def kernels_built(self) -> int:
-        """How many kernels Triton has found in no cache. A server in a container does not count them."""
+        """How many kernels Triton has found in no cache. Only a server that shares its kernels counts them."""
         with contextlib.suppress(FileNotFoundError):
             return (self.control / "builds").stat().st_size
         return 0

@@ -75,7 +75,7 @@ class LocalWorker:
 
     def import_ahead(self, launch: Launch, gpus: Sequence[Gpu]) -> None:
         """Begin to import vLLM for the first boot of this launch."""
-        self._launchers.with_env(server_env(launch, gpus, self._secrets), import_ahead=True, hooked=True)
+        self._launchers.for_launch(launch, server_env(launch, gpus, self._secrets), import_ahead=True, hooked=True)
 
     def boot(self, order: BootOrder) -> Booted:
         self._client.prepare(order.replicas)  # It imports while the server boots.
@@ -102,7 +102,7 @@ class LocalWorker:
         self._server = server = Server(order.launch, order.gpus, self._secrets, hooks, self._install.image_id)
         env = server_env(order.launch, order.gpus, self._secrets)
         if failure := server.boot(
-            self._launchers.with_env(env, order.import_ahead, any(hooks)), self._patience, self._tick
+            self._launchers.for_launch(order.launch, env, order.import_ahead, any(hooks)), self._patience, self._tick
         ):
             raise TrialFailedError(failure)
         return Booted(facts=server.facts(self._tick), limits=server.limits.applied())

@@ -7,6 +7,7 @@ from autotune.report.depths import slow_at_depth
 from autotune.report.result import Result
 from autotune.search.history import Trial
 from autotune.search.objective import Objective
+from autotune.search.repairs import pins_in_the_way
 from autotune.search.space import describe_settings
 from autotune.study.verdict import Finding, Verdict
 from autotune.units import counted
@@ -180,10 +181,11 @@ def _nothing_exported(result: Result) -> str:
     if verdict is None:
         return "Unfinished, and no trial has been measured yet."
     if not verdict.settling_budget:
-        failure = trials[0].failure if trials and result.reference is None else None
-        return (
-            f"Your launch fails ({failure.cause}), and no repair served." if failure else "No launch could be proved."
-        )
+        if not (failure := trials[0].failure if trials and result.reference is None else None):
+            return "No launch could be proved."
+        pins = " or ".join(pins_in_the_way(result.problem, failure, result.history.facts(trials[0])))
+        cure = f" A change of {pins} may cure it, which your --pin forbids." * bool(pins)
+        return f"Your launch fails ({failure.cause}), and no repair served.{cure}"
     if result.reference is None:
         return f"The budget ran out before {'a repaired launch' if trials else 'the baseline'} was measured."
     own, rival = _own_score(result, result.reference), _rival(result, verdict)

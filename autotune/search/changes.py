@@ -11,6 +11,7 @@ from autotune.engine.knobs import Settings
 from autotune.measure.statistics import NEGLIGIBLE_GAIN
 from autotune.search.cut import is_lossy
 from autotune.search.history import History, Trial
+from autotune.search.models.features import Features
 from autotune.search.problem import Problem
 from autotune.search.search import Search
 from autotune.search.space import value_text
@@ -80,7 +81,8 @@ def contributions(problem: Problem, history: History, settings: Settings) -> lis
 def without_idle_changes(search: Search, trial: Trial, measured_only: bool = False) -> Settings:
     """The trial's settings, less each change that the model of speed rates at nothing.
 
-    With `measured_only`, a change goes only if it cannot matter, or if a pair of trials bears the model out.
+    With `measured_only`, any but a knob of the host goes only if it cannot matter, or if a pair of trials bears the
+    model out.
     """
     problem, reference = search.problem, search.history.reference
     assert reference
@@ -88,10 +90,14 @@ def without_idle_changes(search: Search, trial: Trial, measured_only: bool = Fal
     changed = [name for name in settings if name in offered and settings[name] != reference.settings.get(name)]
     # The graph size comes last, because its default follows the batch limits.
     changed.sort(key=lambda name: (name == knobs.GRAPH_SIZE, -_least_worth(problem, settings, name)))
+    changed.sort(key=lambda name: name not in search.rules.only_for_host)
+    start = search.posterior.features_of(trial)
     for name in changed[:_MOST_GROUPED]:
         simpler = undone(search, settings, [name])
-        if name in settings and _is_idle(search, trial, settings, simpler, name, measured_only):
+        if name in settings and _is_idle(search, trial, start, settings, simpler, name, measured_only):
             settings = simpler
+            # What a knob of the host seemed to bring was taken for luck, so it does not count as lost.
+            start = search.posterior.features(settings) if name in search.rules.only_for_host else start
     return settings
 
 
@@ -129,17 +135,20 @@ def with_own_context(search: Search, settings: Settings) -> Settings:
     return restored if has_room else settings
 
 
-def _is_idle(search: Search, trial: Trial, settings: Settings, simpler: Settings, name: str, sure: bool) -> bool:
+def _is_idle(
+    search: Search, trial: Trial, start: Features, settings: Settings, simpler: Settings, name: str, sure: bool
+) -> bool:
     problem, posterior = search.problem, search.posterior
     twin, points = search.history.find(simpler), [posterior.features(settings), posterior.features(simpler)]
     if (twin and twin.status != "complete") or not _keeps_context(search, trial, settings, simpler, name):
         return False
-    least, (ours, theirs) = _least_worth(problem, settings, name), posterior.ahead(points, of=trial).mean
+    least = _least_worth(problem, settings, name)
+    ours, theirs, at_start = posterior.ahead([*points, start], of=trial).mean
     if name in search.rules.only_for_host:
         # It changes how clients are served, and has had only one look, so a small lead is taken for luck.
         return bool(ours - theirs < NEGLIGIBLE_GAIN)
     # What goes must bring little, and so must all that goes together.
-    modelled_idle = max(ours - theirs, -theirs) < least
+    modelled_idle = max(ours, at_start) - theirs < least
     pair = next((c for c in contributions(problem, search.history, settings) if c.knobs == (name,)), None)
     if pair is None:
         return points[0].key == points[1].key or (modelled_idle and not sure)

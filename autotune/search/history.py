@@ -42,7 +42,7 @@ class Proposal(Record):
     settings: Settings
     """The settings of the first trial on this boot."""
     booted: Settings
-    """The same, perhaps with higher batch limits, so that lower ones can be screened."""
+    """The same, perhaps with higher batch limits or a schedule of draft depths, so that lower ones can be screened."""
     reason: str = ""
     live_limits: bool = False
     profile: bool = False

@@ -43,16 +43,14 @@ def with_screening_limits(search: Search, settings: Settings) -> Settings:
 
 
 def with_screening_depths(search: Search, settings: Settings) -> Settings:
-    """The settings of a server that can lower its drafter's depth, where no boot has screened those depths yet.
+    """The settings of a server that can lower its drafter's depth, where no boot has tried that yet.
 
     Only that boot gets them, since its compilation is of no use to a plain one.
     """
     problem, deployment = search.problem, search.problem.deployment
     shape, config = deployment.shape(settings), deployment.drafting(settings)
-    served = (boot.proposal.booted for boot in search.history.boots.values() if boot.served)
-    screened = {
-        deployment.shape(booted).drafter for booted in served if speculation.SCHEDULE in deployment.drafting(booted)
-    }
+    begun = (boot.proposal.booted for boot in search.history.boots.values())
+    screened = {deployment.shape(each).drafter for each in begun if speculation.SCHEDULE in deployment.drafting(each)}
     may_screen = problem.can_screen_depths and search.history.reference and speculation.SCHEDULE not in config
     if not (may_screen and shape.decode_graphs and _lower_depths(problem, settings)) or shape.drafter in screened:
         return settings
@@ -67,7 +65,8 @@ def _lower_depths(problem: Problem, settings: Settings) -> list[Settings]:
         problem.deployment.shape(settings),
         ({knobs.SPECULATION: v} for v in problem.choices(knobs.SPECULATION, settings)),
     )
-    shapes = ((change, problem.deployment.shape(settings | change)) for change in changes)
+    constant = (change for change in changes if speculation.SCHEDULE not in problem.deployment.drafting(change))
+    shapes = ((change, problem.deployment.shape(settings | change)) for change in constant)
     return [change for change, shape in shapes if shape.drafter == own.drafter and shape.draft_depth < own.draft_depth]
 
 

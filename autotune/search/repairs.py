@@ -39,6 +39,12 @@ def repair(
     return None
 
 
+def pins_in_the_way(problem: Problem, failure: Failure, facts: Facts) -> list[str]:
+    """The pinned knobs that a remedy for the failure of the user's launch would change."""
+    remedies = _Remedies(problem, {}, facts, problem.objective.min_context or 0).for_failure(failure)
+    return sorted({name for remedy in remedies for name in problem.tidy(remedy) if not problem.space.may_change(name)})
+
+
 class _Remedies:
     def __init__(self, problem: Problem, settings: Settings, facts: Facts, floor: int) -> None:
         self._problem, self._settings, self._facts, self._floor = problem, settings, facts, floor

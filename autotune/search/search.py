@@ -90,6 +90,7 @@ class Search:
             shape = problem.deployment.shape(trial.settings)
             self._depths_served[shape.drafter].add(shape.draft_depth * bool(trial.measurements))
         begun = [*(trial.settings for trial in judged), *(proposal.settings for proposal in pending)]
+        self._had_look = self.rules.only_for_host.intersection(name for settings in begun for name in settings)
         self._drafters = self._known_drafters(begun) if knobs.SPECULATION in problem.space.knobs else None
         self._degrees = (
             {problem.deployment.shape(s).tensor_parallel for s in begun} if problem.objective.compares_layouts else None
@@ -115,13 +116,13 @@ class Search:
     def weigh(self, offered: Iterable[Settings], in_order: bool = True) -> list[Candidate]:
         """The offered settings as candidates, without those that a rule excludes or that would repeat a trial.
 
-        With `in_order`, a drafter's depths wait for its deepest.
+        With `in_order`, a drafter's depths wait for its deepest, and a knob of the host is tried only once.
         """
         posterior, objective = self.posterior, self.problem.objective
         points = ((settings, posterior.features(settings)) for settings in offered)
         new = ((settings, point) for settings, point in points if self._is_new(settings, point))
-        due = ((settings, point) for settings, point in new if not in_order or self.is_due(settings, point.shape))
-        kept = [(s, at) for s, at in due if self.rules.allow(s, at.shape) and self._looks_at_host_once(s, at)]
+        due = ((s, at) for s, at in new if not in_order or (self.is_due(s, at.shape) and self._may_relieve_host(s, at)))
+        kept = [(s, point) for s, point in due if self.rules.allow(s, point.shape)]
         if not kept:
             return []
         leading, candidates = sum(posterior.features(posterior.ranked[0].settings).guesses), []
@@ -153,11 +154,12 @@ class Search:
         return sorted(shuffled, key=lambda value: (name, value_text(value)) in self._tried_values)[:most]
 
     def one_change(self, settings: Settings, name: str, chosen: Any) -> Settings:
-        """The settings with another value, and with the conditions met under which that counts."""
+        """The settings with another value. The conditions under which it counts are met too, but for pinned ones."""
         problem, knob = self.problem, self.problem.space.knobs[name]
         value = problem.deployment.value
         unmet = {k: wanted[0] for k, wanted in knob.when.items() if wanted and value(settings, k) not in wanted}
-        changed = settings | unmet | {name: chosen}
+        free = [k for k in unmet if problem.space.may_change(k) and (knob.asked or k in problem.space.knobs)]
+        changed = settings | {k: unmet[k] for k in free} | {name: chosen}
         # An attention backend that was chosen for one type of cache must not put the others out of reach.
         refused = name == knobs.KV_DTYPE and problem.deployment.refusal(name, changed)
         if refused and knobs.AUTO in problem.choices(knobs.ATTENTION, changed):
@@ -198,8 +200,8 @@ class Search:
         changed = posterior.differences(point, own)
         graphs = {point.shape.decode_graphs, own.shape.decode_graphs} - {0}
         alike = (point.sizes.admitted, point.sizes.step) == (own.sizes.admitted, own.sizes.step) and len(graphs) < 2
-        # Where the merit is the context, no surprise in speed makes up for a shorter one.
         alone = len(changed) == 1 or changed.keys() == {knobs.EAGER, knobs.GRAPH_MODE}
+        # Where the merit is the context, no surprise in speed makes up for a shorter one.
         if not (alone and alike) or posterior.identity(point).merit < posterior.identity(own).merit:
             return 0
         # A leader stays without CUDA graphs only if they lost on their own, and not beside a change that was to blame.
@@ -211,14 +213,15 @@ class Search:
         # A survey has been a kernel's look, and where the host is the limit, none can surprise.
         return priors.SURPRISE * any(not posterior.is_kernel(index) or point.doubts[index] == 1 for index in unseen)
 
-    def _looks_at_host_once(self, settings: Settings, point: Features) -> bool:
-        """A knob of the host gets one look, on the leader and alone, lest it share the credit of another change."""
-        posterior = self.posterior
-        if not (of_host := self.rules.only_for_host & settings.keys()):
+    def _may_relieve_host(self, settings: Settings, point: Features) -> bool:
+        """Until it has paid, a knob of the host gets one look, beside no other choice whose credit it could share."""
+        posterior, leader = self.posterior, self.posterior.ranked[0]
+        if not (added := (self.rules.only_for_host & settings.keys()) - leader.settings.keys()):
             return True
-        changed = posterior.differences(point, posterior.features_of(posterior.ranked[0]))
-        added = [(index, point.choices[index]) for name, index in changed.items() if name in of_host]
-        return not added or (len(changed) == 1 and added[0] not in posterior.seen_choices)
+        if added - self._had_look and len(posterior.differences(point, posterior.features_of(leader))) == 1:
+            return True
+        alone = [posterior.features(leader.settings | {name: settings[name]}) for name in added]
+        return bool(posterior.ahead(alone, of=leader).mean.min() >= NEGLIGIBLE_GAIN)
 
     def _is_new(self, settings: Settings, point: Features) -> bool:
         # Screening measured these limits with a larger boot's cache, which matters only if the load fills it.

@@ -1,12 +1,17 @@
 """Behaviour of today's vLLM that would lose a winner or flatter one, if it were not known."""
 
+import contextlib
+import sys
+
 import pytest
 
 from autotune.engine import knobs
 from autotune.engine.facts import Facts
 from autotune.engine.kernels import is_kernel
+from autotune.engine.launcher import Launchers
 from autotune.engine.log import read_log
 from autotune.execution.pool import Availability
+from autotune.launch.launch import Launch
 from autotune.measure.prompts import request_body
 from autotune.measure.workload import Span, Workload
 from autotune.search.cut import is_lossy
@@ -144,3 +149,10 @@ def test_a_launch_that_would_take_all_unified_memory_is_repaired_without_a_boot(
     now = Situation(search, Budget(3600, 3600), Progress(allowance=Allowance()), Calibration(), (), 0)
     failure = next_baseline_boot(now, Availability(1, 1, 1, False)).failure
     assert repair(problem, {}, failure, Facts(), 0)[knobs.SHARE] <= highest_share(problem)
+
+
+@pytest.mark.parametrize(("args", "shares"), [({}, True), ({"distributed-executor-backend": "ray"}, False)])
+def test_workers_of_a_running_ray_are_not_sent_to_a_triton_cache_that_they_cannot_import(args, shares):
+    with contextlib.closing(Launchers(sys.executable)) as launchers:
+        launcher = launchers.for_launch(Launch(model="model", args=args), {}, import_ahead=False, hooked=False)
+        assert ("TRITON_CACHE_MANAGER" in launcher.env) == shares

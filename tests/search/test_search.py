@@ -10,6 +10,8 @@ from autotune.engine.log import read_log
 from autotune.engine.spelling import launch_with
 from autotune.errors import StudyError
 from autotune.execution.worker import TrialFailedError
+from autotune.report.result import Result
+from autotune.report.verdict_text import headline
 from autotune.search.history import Boot, History, Proposal
 from autotune.search.models.costs import BootTimes
 from autotune.search.models.memory import MemoryModel
@@ -325,3 +327,37 @@ def test_a_kernel_that_runs_out_of_memory_does_not_condemn_sizes_that_served():
 
     state = troubled_study(starve_marlin, tune={"linear-backend": ["marlin", "humming", "torch"]}, boot_each=True)
     assert len(state.history.trials) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "cards", "pin"), [("left on eager", 1, "enforce-eager"), ("tight cache", 2, "tensor-parallel-size")]
+)
+def test_a_pin_holds_where_other_knobs_need_another_value_of_it(name, cards, pin):
+    scenario = SCENARIOS[name]._replace(cards=cards, pins=(*SCENARIOS[name].pins, pin))
+    state = simulate_study(*pose(scenario, 0), SimulatedWorker(World(scenario, 0), 0), 2400)
+    booted = [boot.proposal.booted for boot in state.history.boots.values() if not boot.proposal.slices]
+    assert len(booted) > 2 and not any(pin in settings for settings in booted)
+
+
+def test_a_pin_that_forbids_the_repair_is_named():
+    pins = "gpu-memory-utilization", "max-model-len", "kv-cache-dtype"
+    scenario = SCENARIOS["cannot boot"]._replace(pins=pins, flags="--max-model-len 65536 --gpu-memory-utilization 0.7")
+    state = simulate_study(*pose(scenario, 0), SimulatedWorker(World(scenario, 0), 0), 3600)
+    said = headline(Result(state))
+    assert state.best is None and "gpu-memory-utilization or" in said and "--pin forbids" in said
+
+
+def test_the_bound_on_a_context_allows_for_all_that_shrinks_the_weights_and_yields_to_a_boot():
+    scenario = SCENARIOS["hybrid"]._replace(cards=4)
+    too_large = scenario.model.checkpoint.but(weight_bytes=40 * 2**30, built_bytes=40 * 2**30)
+
+    def bound(flags="", boots=(), **checkpoint):
+        deployment = pose(scenario._replace(flags=f"{scenario.flags} {flags}"), 0)[1].deployment
+        deployment = deployment.but(checkpoint=too_large.but(**checkpoint))
+        return MemoryModel(deployment, boots).upper_bound(deployment.shape({}))
+
+    facts = {"kv_cache_tokens": 100_000, "kv_available_gib": 2}
+    served = Boot(number=0, proposal=Proposal(settings={}, booted={}), facts=facts, served=True)
+    assert bound() == 0
+    assert min(bound("--data-parallel-size 4"), bound("--offload-group-size 2"), bound(built_bytes=2**34)) > 32_768
+    assert bound(boots=[served]) > 100_000

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from autotune.engine.causes import Cause, Failure
 from autotune.engine.spelling import launch_with
 from autotune.measure.measurement import Measurement
 from autotune.report.export import export
@@ -302,3 +303,26 @@ def test_answers_that_change_on_a_warm_cache_rule_a_setting_out(rig):
         "run", "model", "--out", "study", "--workload", "own.jsonl", "--requests", 4, "--tune", "linear-backend=marlin"
     )
     assert [trial["cause"] for trial in rig.show()["trials"]] == [None, "wrong_output"]
+
+
+def test_a_failure_of_the_schedule_of_depths_is_held_against_no_trial():
+    class NoRoomForSchedule(CostlyDrafts):
+        def boot(self, config):
+            facts, failure = super().boot(config)
+            return facts, Failure(cause=Cause.GRAPH_CAPTURE_OOM) if config.scheduled else failure
+
+    scenario = ALONE._replace(release=V036)
+    world = NoRoomForSchedule(scenario, 0)
+    world.rates = (0.97, 0.95, 0.9, 0.02, 0)
+    state = simulate_study(*pose_depths(scenario, 0), SimulatedWorker(world, 0), budget=1800)
+    assert sum(bool(boot.failure) for boot in state.history.boots.values()) == 1 and KNOB in state.best.settings
+    rules = Search(state.problem, state.history).update(state.search_workload, state.pace).rules
+    assert all(rules.allow(t.settings, state.problem.deployment.shape(t.settings)) for t in state.history.trials)
+
+
+def test_two_listed_schedules_of_depths_are_both_tried():
+    config = {"method": "mtp", "num_speculative_tokens": 3}
+    listed = [config | {"num_speculative_tokens_per_batch_size": [[1, 256, depth]]} for depth in (2, 3)]
+    scenario = ALONE._replace(release=V036)
+    state = simulate_study(*pose(scenario, 0, tune={KNOB: listed}), SimulatedWorker(World(scenario, 0), 0), 3600)
+    assert all(state.history.find({KNOB: each}) for each in listed)

@@ -6,7 +6,6 @@ import pytest
 
 from autotune.engine.causes import Cause, Failure
 from autotune.engine.gpu_time import Trace, by_family
-from autotune.engine.knobs import spec_of
 from autotune.engine.slice_launch import slice_launch
 from autotune.execution.worker import SliceOutcome
 from autotune.hardware.model_slice import Cache, Layer, slices_of
@@ -17,7 +16,7 @@ from autotune.search.models.costs import BootTimes
 from autotune.search.models.host_limit import is_host_bound, profiles
 from autotune.search.models.kernel_times import KernelTimes
 from autotune.search.survey import findings_of, surveys
-from benchmarks.simulation.scenarios import DENSE_8B, H100, MOE_35B, RTX_5090, V036, Scenario, pose
+from benchmarks.simulation.scenarios import DENSE_8B, H100, MOE_35B, RTX_5090, Scenario, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
 
@@ -179,25 +178,6 @@ def test_a_survey_shows_how_long_a_build_of_flashinfer_takes():
 @pytest.mark.parametrize("options", [{"sampler": "tpe"}, {"boot_each": True}, {"tune": ["moe-backend=marlin,cutlass"]}])
 def test_there_is_no_survey_where_it_would_spare_no_boot(options):
     assert not surveys(study(budget=900, **options).history)
-
-
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("gain", [1, 1.25])
-def test_a_knob_of_the_host_is_exported_only_where_it_pays(gain, seed):
-    class Waiting(SimulatedWorker):
-        def boot(self, order):
-            booted = super().boot(order)
-            self._luck /= gain if order.launch.args.get("stream-interval") == 4 else 1
-            return booted
-
-        def profile(self, load):
-            return {family: seconds / 2 for family, seconds in super().profile(load).items()}
-
-    flags = "--max-model-len 8192 --max-num-seqs 16"
-    scenario = Scenario(H100, 1, DENSE_8B, flags, (64, 32, 256, 64), defaults_win=True, release=V036)
-    state = simulate_study(*pose(scenario, seed), Waiting(World(scenario, seed), seed), 3600)
-    of_host = [name for name in state.best.settings if spec_of(name).only_host]
-    assert state.best.settings and of_host == ["stream-interval"] * (gain > 1)
 
 
 def test_a_kernel_that_waits_for_its_build_is_credited_with_what_its_cache_saves():

@@ -31,7 +31,7 @@ class SharedCache(FileCacheManager):  # type: ignore[misc]
     def __init__(self, key: str, *args: Any, **kwargs: Any) -> None:
         super().__init__(key, *args, **kwargs)
         # Whatever goes wrong here, Triton can still build the kernel. The further arguments are for debugging dumps.
-        with contextlib.suppress(OSError, ValueError, KeyError, AttributeError, TypeError):
+        with contextlib.suppress(OSError, ValueError, KeyError, AttributeError, TypeError, RuntimeError):
             if args or kwargs or files_of(Path(self.cache_dir)):
                 return
             if files := next(filter(None, (files_of(cache / key) for cache in other_caches())), None):

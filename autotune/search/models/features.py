@@ -13,6 +13,7 @@ from autotune.engine import knobs
 from autotune.engine.kernels import KERNEL_KNOBS, is_kernel
 from autotune.engine.knobs import Settings
 from autotune.engine.shape import Shape
+from autotune.engine.speculation import SCHEDULE
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, History, Trial
 from autotune.search.models.drafts import DraftTerms, draft_terms, pooled_acceptance
@@ -231,7 +232,7 @@ class Encoder:
 
     def _in_effect(self, name: str, settings: Settings, shape: Shape) -> str:
         if name == knobs.SPECULATION:
-            return shape.drafter
+            return shape.drafter + str(self._deployment.drafting(settings).get(SCHEDULE, ""))
         value = value_text(self._deployment.value(settings, name))
         if name == knobs.GRAPH_MODE and not (shape.compiled or shape.decode_graphs):
             return "FULL_AND_PIECEWISE"

@@ -23,6 +23,14 @@ from autotune.search.history import Boot
 from autotune.units import GIB
 
 _MOST_ANCHORS = 16
+_BEYOND_THE_FORMULA = (
+    "cpu-offload-gb",
+    "offload-group-size",
+    "quantization",
+    "hf-overrides",
+    "decode-context-parallel-size",
+)
+"""Flags that move or shrink the weights or the cache in ways that only a boot shows."""
 
 
 @dataclass(frozen=True)
@@ -94,12 +102,14 @@ class MemoryModel:
     def upper_bound(self, shape: Shape) -> float:
         """A number of tokens that cannot be exceeded, known before any boot."""
         given = self._deployment.given
-        moved = any(map(given, ("cpu-offload-gb", "quantization", "hf-overrides", "decode-context-parallel-size")))
         model = self._checkpoint
-        # What the full layers of any other model take is sure only once vLLM has built them.
-        if not (self.trusted or model.built_bytes) or moved or not (self._total or shape.kv_bytes):
+        # What the full layers of any other model take is sure once vLLM has built them. A boot's own log overrules it.
+        is_sure = self.trusted or (model.built_bytes and not self._anchors)
+        if not is_sure or any(map(given, _BEYOND_THE_FORMULA)) or not (self._total or shape.kv_bytes):
             return math.inf
-        weights = priors.LOADED_WEIGHTS * (model.weight_bytes or model.built_bytes) / shape.model_shards
+        # vLLM may build less than the files hold, and spreads experts over data-parallel ranks too.
+        whole = min(filter(None, (model.weight_bytes, model.built_bytes)), default=0)
+        weights = priors.LOADED_WEIGHTS * whole / (shape.gpus if model.moe else shape.model_shards)
         room = shape.kv_bytes or shape.share * self._total - weights
         # Some drafters keep no cache of their own.
         return max(room, 0) / self.token_bytes_of(shape._replace(drafter_cache=0))

@@ -154,7 +154,7 @@ def _tidiest(search: Search, budget: Budget, trial: Trial) -> Trial:
 
     tidy = usable(_tidied(search, trial, False)) or usable(_tidied(search, trial, True)) or trial
     # The model of speed hardly tells ranks from replicas, so their own measurements decide, whichever of them leads.
-    tidy = usable(_as_replicas(search, tidy)) or tidy
+    tidy = max(tidy, usable(_as_replicas(search, tidy)) or tidy, key=lambda each: _speed(search, each))
     one = usable(_as_one_server(search, tidy))
     return one if one and _speed(search, one) > math.exp(-TIE) * _speed(search, tidy) else tidy
 
