@@ -12,9 +12,11 @@ from autotune.errors import StudyError
 from autotune.execution.worker import TrialFailedError
 from autotune.report.result import Result
 from autotune.report.verdict_text import headline
+from autotune.search.acquisition import best_candidates
 from autotune.search.history import Boot, History, Proposal
 from autotune.search.models.costs import BootTimes
 from autotune.search.models.memory import MemoryModel
+from autotune.search.search import Search
 from benchmarks.simulation.scenarios import H100, SCENARIOS, V036, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import ContraryWorld, World
@@ -329,14 +331,17 @@ def test_a_kernel_that_runs_out_of_memory_does_not_condemn_sizes_that_served():
     assert len(state.history.trials) == 4
 
 
-@pytest.mark.parametrize(
-    ("name", "cards", "pin"), [("left on eager", 1, "enforce-eager"), ("tight cache", 2, "tensor-parallel-size")]
-)
-def test_a_pin_holds_where_other_knobs_need_another_value_of_it(name, cards, pin):
-    scenario = SCENARIOS[name]._replace(cards=cards, pins=(*SCENARIOS[name].pins, pin))
-    state = simulate_study(*pose(scenario, 0), SimulatedWorker(World(scenario, 0), 0), 2400)
-    booted = [boot.proposal.booted for boot in state.history.boots.values() if not boot.proposal.slices]
-    assert len(booted) > 2 and not any(pin in settings for settings in booted)
+@pytest.mark.parametrize("objective", ["throughput", "context"])
+def test_no_candidate_changes_a_pinned_knob_whatever_other_knobs_need(objective):
+    scenario = SCENARIOS["left on eager"]._replace(cards=2)
+    posed = pose(scenario, 0, objective=objective)
+    state = simulate_study(*posed, SimulatedWorker(World(scenario, 0), 0), 3600, trials=1)
+    conditions = {name for knob in state.problem.space.knobs.values() for name in knob.when}
+    assert {"enforce-eager", "tensor-parallel-size"} <= conditions
+    for pin in sorted(conditions | {"max-num-seqs", "max-num-batched-tokens", "max-cudagraph-capture-size"}):
+        problem = pose(scenario._replace(pins=(pin,)), 0, objective=objective)[1]
+        candidates = best_candidates(Search(problem, state.history).update(state.search_workload, state.pace))
+        assert candidates and not any(pin in candidate.settings for candidate in candidates), pin
 
 
 def test_a_pin_that_forbids_the_repair_is_named():
