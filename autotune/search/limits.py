@@ -49,8 +49,11 @@ def with_screening_depths(search: Search, settings: Settings) -> Settings:
     """
     problem, deployment = search.problem, search.problem.deployment
     shape, config = deployment.shape(settings), deployment.drafting(settings)
-    begun = (boot.proposal.booted for boot in search.history.boots.values())
-    screened = {deployment.shape(each).drafter for each in begun if speculation.SCHEDULE in deployment.drafting(each)}
+    boots = search.history.boots
+    # A boot whose retry has served, without the schedule, shows that the schedule does not work.
+    numbers = {number for boot in boots.values() if boot.served for number in (boot.number, boot.proposal.retry_of)}
+    tried = (boots[number].proposal.booted for number in numbers if number is not None)
+    screened = {deployment.shape(each).drafter for each in tried if speculation.SCHEDULE in deployment.drafting(each)}
     may_screen = problem.can_screen_depths and search.history.reference and speculation.SCHEDULE not in config
     if not (may_screen and shape.decode_graphs and _lower_depths(problem, settings)) or shape.drafter in screened:
         return settings

@@ -12,7 +12,7 @@ from autotune.engine.shape import Shape
 from autotune.search.cut import is_lossy
 from autotune.search.earlier import Earlier
 from autotune.search.headroom import highest_safe_share
-from autotune.search.history import History, settings_key
+from autotune.search.history import History, Trial, settings_key
 from autotune.search.models.host_limit import is_host_bound, profiles
 from autotune.search.models.memory import MemoryModel, block_size
 from autotune.search.problem import Problem
@@ -171,6 +171,10 @@ class Rules:
         suspects = [(n, v) for n, v in new if knobs.spec_of(n).may_fail or (n == knobs.SHARE and oom)]
         for value in suspects:
             self._innocence[value] = self._innocence.get(value, 1) * (1 - 1 / len(suspects))
+
+    def blames_share(self, trial: Trial) -> bool:
+        """Whether a trial ran out of memory at a share that has never served, which clears its other values."""
+        return bool(trial.failure and trial.failure.cause in OUT_OF_MEMORY) and self._share_is_too_high(trial.settings)
 
     def _share_is_too_high(self, failed: Settings) -> bool:
         """Whether only lower shares have served. The baseline does not count, since its repair changes more."""

@@ -85,7 +85,8 @@ class Search:
             self._tried_values |= self._asked_values(trial.settings)
         self._counted = len(history.trials)
         self._reference_shape = problem.deployment.shape(history.reference.settings if history.reference else {})
-        judged, self._depths_served = list(history.judged()), defaultdict[str, set[int]](set)
+        judged = [trial for trial in history.judged() if not self.rules.blames_share(trial)]
+        self._depths_served = defaultdict[str, set[int]](set)
         for trial in judged:  # A trial that failed counts as the depth 0.
             shape = problem.deployment.shape(trial.settings)
             self._depths_served[shape.drafter].add(shape.draft_depth * bool(trial.measurements))

@@ -326,3 +326,13 @@ def test_two_listed_schedules_of_depths_are_both_tried():
     scenario = ALONE._replace(release=V036)
     state = simulate_study(*pose(scenario, 0, tune={KNOB: listed}), SimulatedWorker(World(scenario, 0), 0), 3600)
     assert all(state.history.find({KNOB: each}) for each in listed)
+
+
+def test_a_drafter_that_failed_by_a_raised_memory_share_is_still_owed_its_deepest_run():
+    state = simulate_study(*pose_depths(ALONE, 0), SimulatedWorker(World(ALONE, 0), 0), 3600, trials=1)
+    history, deepest = state.history, {KNOB: {"method": "mtp", "num_speculative_tokens": 5}}
+    failed, failure = deepest | {"gpu-memory-utilization": 0.97}, Failure(cause=Cause.GRAPH_CAPTURE_OOM)
+    history.put_boot(Boot(number=(boot := len(history.boots)), proposal=Proposal(settings=failed, booted=failed)))
+    history.add_trial(Trial(number=len(history.trials), settings=failed, failure=failure, boot=boot))
+    search = Search(state.problem, history).update(state.search_workload, state.pace)
+    assert search.bonus(deepest) and search.weigh([deepest]) and not search.weigh([failed])
