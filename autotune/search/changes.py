@@ -143,15 +143,17 @@ def _is_idle(
     if (twin and twin.status != "complete") or not _keeps_context(search, trial, settings, simpler, name):
         return False
     least = _least_worth(problem, settings, name)
-    ours, theirs, at_start = posterior.ahead([*points, start], of=trial).mean
+    (ours, theirs, at_start), (_, doubt, _) = posterior.ahead([*points, start], of=trial)
     if name in search.rules.only_for_host:
         # It changes how clients are served, and has had only one look, so a small lead is taken for luck.
         return bool(ours - theirs < NEGLIGIBLE_GAIN)
     # What goes must bring little, and so must all that goes together.
-    modelled_idle = max(ours, at_start) - theirs < least
+    modelled_idle = (lost := max(ours, at_start) - theirs) < least
     pair = next((c for c in contributions(problem, search.history, settings) if c.knobs == (name,)), None)
     if pair is None:
         return points[0].key == points[1].key or (modelled_idle and not sure)
+    # Where the pair shows nothing, a gain that the model cannot tell from nothing is what is left of its guess.
+    modelled_idle = modelled_idle or (math.log(pair.speed) < least and lost < doubt)
     # One pair is too noisy to drop a change. It can keep one, where it shows more than noise that the model misses.
     noise = 0 if sure else posterior.boot_noise.error(pair.pairs, pair.pairs)
     return modelled_idle and not pair.keeps_limits and math.log(pair.speed) < least + noise

@@ -115,6 +115,7 @@ def test_context_is_maximised_proved_and_fast_enough(rig):
 @pytest.mark.parametrize("fault", ["garbage", "garbage_after_load", "bad_tool"])
 @pytest.mark.slow
 def test_a_fast_setting_with_wrong_answers_cannot_win(rig, fault):
+    rig.env["FAKE_STEP"] = "0.015"  # Only a trial that leads is soaked, and a busy host can hide a lead of 10 ms.
     rig.fault(fault, {"linear-backend": "marlin"})
     rig.run("--tune", "linear-backend=auto,marlin", "--", "--tool-call-parser", "hermes")
     study = rig.show()

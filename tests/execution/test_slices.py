@@ -26,7 +26,7 @@ def gen_batch_prefill_module(*arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize("gpus", [1, 2])
 def test_a_survey_runs_on_slices_and_is_shown(rig, gpus):
-    rig.env |= {"FAKE_COMPILE": "90", "FAKE_GPUS": str(gpus)}
+    rig.env |= {"FAKE_COMPILE": "90", "FAKE_GPUS": str(gpus), "FAKE_STEP": "0.015"}
     rig.fault("captured/v026_linear_machete_on_fp8", {"linear-backend": "humming"})
     kept = "max-num-seqs,max-num-batched-tokens,enforce-eager,compilation-config,max-cudagraph-capture-size"
     kept += ",gpu-memory-utilization,speculative-config,tensor-parallel-size,pipeline-parallel-size,attention-backend"

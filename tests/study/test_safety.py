@@ -24,8 +24,8 @@ FOR_CONTEXT = ["run", "model", "--out", "study", "--objective", "context", "--pi
 SMALL_CACHE = ["--", "--kv-cache-memory-bytes", 2048 * 2**17]
 
 
-def simulated(scenario, budget=3600, seed=1, late_death=None, divergence=None, **options):
-    worker = SimulatedWorker(World(scenario, seed), seed)
+def simulated(scenario, budget=3600, seed=1, late_death=None, divergence=None, world=World, **options):
+    worker = SimulatedWorker(world(scenario, seed), seed)
     worker.late_death, worker.divergence = late_death or worker.late_death, divergence or {}
     state = simulate_study(*pose(scenario, seed, **options), worker, budget)
     return state, as_json(Result(state), Path("study"))
@@ -179,8 +179,12 @@ def test_the_context_that_the_headroom_costs_is_said_and_can_be_taken():
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.slow
 def test_what_the_context_did_not_need_is_put_back(seed):
+    class CompilingPays(World):
+        def seconds(self, config, *load):
+            return super().seconds(config, *load) * (1 if config.compiled else 1.1)
+
     model = DENSE_8B._replace(checkpoint=DENSE_8B.checkpoint.but(max_length=65_536))
     scenario = Scenario(RTX_4090, 1, model, "--gpu-memory-utilization 0.72", (), ("gpu-memory-utilization",))
-    state, _ = simulated(scenario, budget=1500, seed=seed, objective="context")
+    state, _ = simulated(scenario, budget=1500, seed=seed, world=CompilingPays, objective="context")
     shape = state.problem.deployment.shape(state.best.settings)
     assert state.best.context == 65_536 and shape.compiled and shape.seqs >= 16

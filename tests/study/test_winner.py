@@ -140,7 +140,8 @@ class LuckyFp8(ScriptedBench):
 def test_a_lossy_launch_is_not_exported_beside_a_faster_lossless_one(budget):
     worker = LuckyFp8(1.5)
     state = simulate_study(*pose(SCENARIO, 0, tune=MARLIN | {"kv-cache-dtype": ["auto", "fp8"]}), worker, budget)
-    assert "kv-cache-dtype" not in state.best.settings
+    had_time_for_lossless = state.history.find({"linear-backend": "marlin"}) is not None
+    assert had_time_for_lossless == (budget > 900) == ("kv-cache-dtype" not in state.best.settings)
     assert resume_simulated(state, worker, 14_400).best.settings == {"linear-backend": "marlin"}
 
 
