@@ -88,16 +88,17 @@ def without_idle_changes(search: Search, trial: Trial, measured_only: bool = Fal
     assert reference
     settings, offered = trial.settings, {*problem.space.knobs, knobs.GRAPH_SIZE}
     changed = [name for name in settings if name in offered and settings[name] != reference.settings.get(name)]
-    # The graph size comes last, because its default follows the batch limits.
-    changed.sort(key=lambda name: (name == knobs.GRAPH_SIZE, -_least_worth(problem, settings, name)))
-    changed.sort(key=lambda name: name not in search.rules.only_for_host)
-    start = search.posterior.features_of(trial)
+    start, of_host = search.posterior.features_of(trial), search.rules.only_for_host
+    # Knobs of the host come first. The graph size comes last, because its default follows the batch limits.
+    changed.sort(
+        key=lambda name: (name not in of_host, name == knobs.GRAPH_SIZE, -_least_worth(problem, settings, name))
+    )
     for name in changed[:_MOST_GROUPED]:
         simpler = undone(search, settings, [name])
         if name in settings and _is_idle(search, trial, start, settings, simpler, name, measured_only):
             settings = simpler
             # What a knob of the host seemed to bring was taken for luck, so it does not count as lost.
-            start = search.posterior.features(settings) if name in search.rules.only_for_host else start
+            start = search.posterior.features(settings) if name in of_host else start
     return settings
 
 

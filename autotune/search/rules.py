@@ -73,10 +73,10 @@ class Rules:
             )
         for boot in history.boots.values():
             lowered = boot.confirms is None and boot.retry and boot.retry.booted != boot.proposal.booted
+            if not (boot.failure and lowered) or boot.served or boot.number in history.excused:
+                continue
             # The graphs for screening a drafter's depths may be what failed, and no trial has them.
-            drafting = self._deployment.drafting
-            only_limits = drafting(boot.proposal.booted) == drafting(boot.proposal.settings)
-            if boot.failure and lowered and only_limits and not boot.served and boot.number not in history.excused:
+            if self._deployment.drafting(boot.proposal.booted) == self._deployment.drafting(boot.proposal.settings):
                 self._learned[f"boot {boot.number}"] = self._rule_for_limits(
                     boot.proposal.booted, boot.failure, boot.facts
                 )

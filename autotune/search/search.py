@@ -117,7 +117,7 @@ class Search:
     def weigh(self, offered: Iterable[Settings], in_order: bool = True) -> list[Candidate]:
         """The offered settings as candidates, without those that a rule excludes or that would repeat a trial.
 
-        With `in_order`, a drafter's depths wait for its deepest, and a knob of the host is tried only once.
+        With `in_order`, a drafter's depths wait for its deepest, and a knob of the host must pay to be tried again.
         """
         posterior, objective = self.posterior, self.problem.objective
         points = ((settings, posterior.features(settings)) for settings in offered)

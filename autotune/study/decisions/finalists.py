@@ -154,7 +154,8 @@ def _tidiest(search: Search, budget: Budget, trial: Trial) -> Trial:
 
     tidy = usable(_tidied(search, trial, False)) or usable(_tidied(search, trial, True)) or trial
     # The model of speed hardly tells ranks from replicas, so their own measurements decide, whichever of them leads.
-    tidy = max(tidy, usable(_as_replicas(search, tidy)) or tidy, key=lambda each: _speed(search, each))
+    if (apart := usable(_as_replicas(search, tidy))) and _speed(search, apart) > _speed(search, tidy):
+        tidy = apart
     one = usable(_as_one_server(search, tidy))
     return one if one and _speed(search, one) > math.exp(-TIE) * _speed(search, tidy) else tidy
 
@@ -162,8 +163,9 @@ def _tidiest(search: Search, budget: Budget, trial: Trial) -> Trial:
 def _as_replicas(search: Search, trial: Trial) -> Settings | None:
     """The trial's data-parallel ranks as separate servers."""
     problem, shape = search.problem, search.problem.deployment.shape(trial.settings)
-    apart = problem.tidy(trial.settings | {knobs.DATA_PARALLEL: 1, knobs.REPLICAS: shape.engines})
-    return apart if shape.engines > shape.replicas else None
+    if shape.engines <= shape.replicas:
+        return None
+    return problem.tidy(trial.settings | {knobs.DATA_PARALLEL: 1, knobs.REPLICAS: shape.engines})
 
 
 def _as_one_server(search: Search, trial: Trial) -> Settings | None:
