@@ -20,6 +20,7 @@ MOST_REQUESTS = 1_000_000
 _SECONDS_AT_A_RATE = 15
 _SLACK = 1.04
 _MOST_TRANSCRIPTS = 32
+_TIMED_ANSWER_SECONDS, _LONGEST_TIMED_ANSWER = 0.5, 128
 
 
 class Span(NamedTuple):
@@ -220,9 +221,13 @@ class Workload(Record):
             vocabulary=self.vocabulary,
         )
 
-    def full_context(self, requests: int, context: int) -> "Workload":
-        """Requests that each fill the context, nearly all of it with the prompt."""
-        output = min(24, context // 2)
+    def full_context(self, requests: int, context: int, token_seconds: float = math.inf) -> "Workload":
+        """Requests that each fill the context, nearly all of it with the prompt.
+
+        On a quick server the answer is longer, or one hitch of the host would decide its speed.
+        """
+        timed = min(int(_TIMED_ANSWER_SECONDS / token_seconds), _LONGEST_TIMED_ANSWER, context // 32)
+        output = min(max(timed, 24), context // 2)
         return self.burst(requests, context - output, output)
 
     def crowd(self, requests: int, context: int) -> "Workload":

@@ -37,17 +37,17 @@ def depth_table(result: Result, sides: dict[str, Trial]) -> list[tuple[str, ...]
 
 
 def much_slower(result: Result, trial: Trial) -> tuple[AtDepth, AtDepth] | None:
-    """The baseline and the trial at the deepest point where the trial is much slower, if there is one."""
+    """The baseline and the trial at the deepest point that both have, if the trial is much slower there.
+
+    A loss that is gone again further down is a hitch in a single request.
+    """
     theirs = {each.depth: each for each in speed_by_depth(result, result.reference)} if result.reference else {}
-    for ours in reversed(speed_by_depth(result, trial)):
-        own = theirs.get(ours.depth)
-        if (
-            own
-            and ours.depth >= _LEAST_DEEP
-            and (decodes_slower(own, ours) or ours.ttft_ms > _MUCH_SLOWER * own.ttft_ms)
-        ):
-            return own, ours
-    return None
+    deep = (each for each in speed_by_depth(result, trial) if each.depth in theirs and each.depth >= _LEAST_DEEP)
+    pairs = [(theirs[ours.depth], ours) for ours in deep]
+    decoding = [pair for pair in pairs if all(side.tokens_per_second for side in pair)]
+    slower = [pair for pair in decoding[-1:] if decodes_slower(*pair)]
+    slower += [(own, ours) for own, ours in pairs[-1:] if ours.ttft_ms > _MUCH_SLOWER * own.ttft_ms]
+    return next(iter(slower), None)
 
 
 def decodes_slower(before: AtDepth, after: AtDepth) -> bool:

@@ -41,5 +41,5 @@ def _time(server: RunningServer, depth: int, proof: Measurement | None) -> None:
     natural = server.workload.natural
     if not (proof and depth == server.usable_context and proof.completed_requests == 1) or natural:
         with server.under("a long prompt"):
-            proof = server.run(Step.LONG_PROMPT, server.workload.full_context(1, depth).but(natural=natural))
+            proof = server.run(Step.LONG_PROMPT, server.long_prompts(1, depth).but(natural=natural))
     server.record(by_depth=server.boot.by_depth | {depth: proof})

@@ -1,6 +1,7 @@
 """A vLLM server for the length of one boot, with the steps that the search and the confirmation share."""
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -176,7 +177,13 @@ class RunningServer:
         self.run(Step.WARMING_UP, workload.warm_up(min(target_seconds(self._state.budget) / wave, 1)))
 
     def fill_context(self, length: int) -> Measurement:
-        return self.run(Step.LONG_PROMPT, self.problem.workload.full_context(self.problem.objective.streams, length))
+        return self.run(Step.LONG_PROMPT, self.long_prompts(self.problem.objective.streams, length))
+
+    def long_prompts(self, requests: int, length: int) -> Workload:
+        reference = self._state.history.reference
+        # A latency limit must meet the same answer in the baseline, whose speed is not yet known.
+        token_ms = reference and not self.problem.objective.slos and reference.measurements[0].tpot_ms.p50
+        return self.problem.workload.full_context(requests, length, (token_ms or math.inf) / 1000)
 
     def answer(self, step: Step, exam: Exam) -> Answers:
         with self._doing(step):
