@@ -25,6 +25,8 @@ class DryRun(Record):
     """Whether that is also at most twice the tokens of a full step of decoding."""
     uncompiled_graphs: str = "NONE"
     """The graph mode that vLLM falls back on without torch.compile."""
+    caches_prefixes: bool | None = None
+    """Whether the launch as it is caches prefixes. The default depends on the model and on the release."""
 
 
 def key_of(change: dict[str, Any]) -> str:

@@ -50,6 +50,7 @@ class Reply(Record):
     compiled: bool = False
     graph_mode: str = ""
     graph_size: int = 0
+    caches_prefixes: bool | None = None
     compilation: str = ""
     """A hash that is equal for launches that share a compilation."""
     kernels: dict[str, list[str]] = Field(default_factory=dict)

@@ -74,7 +74,7 @@ class _Questioning:
             if reply.compilation and (name != SEQS or self._with_room(change) == change):
                 shares.setdefault(name, set()).add(reply.compilation == own.compilation)
         same = tuple(name for name, seen in shares.items() if seen == {True} and name not in KERNEL_KNOBS)
-        return DryRun(refusals=refusals, kernels=kernels, same_compilation=same)
+        return DryRun(refusals=refusals, kernels=kernels, same_compilation=same, caches_prefixes=own.caches_prefixes)
 
     def _changes(self, values: Values) -> Iterator[Settings]:
         """Each value alone, but each attention backend with each type of cache."""

@@ -122,6 +122,7 @@ def _resolved(config: Any) -> dict[str, Any]:
         "compiled": bool(compilation.mode),
         "graph_mode": compilation.cudagraph_mode.name,
         "graph_size": graphs or 0,
+        "caches_prefixes": config.cache_config.enable_prefix_caching,
         "compilation": hashlib.sha256(repr([factors, _of("envs", "compile_factors")()]).encode()).hexdigest(),
     }
 
