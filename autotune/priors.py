@@ -97,6 +97,8 @@ CHOICES_SURPRISE = Prior(0.1, "chance", _SIMULATION)
 """The chance that the guesses hold, but some choice moves the speed far more than its spread allows."""
 SURPRISING_SPREAD = Prior(0.12, _LOG, _SIMULATION)
 """The least spread of every choice then."""
+SURPRISING_LOCAL_SPREAD = Prior(0.05, _LOG, _SIMULATION)
+"""How far a choice may then act otherwise beside one set of choices than beside another."""
 UNGUIDED_LOCAL_SPREAD = Prior(0.15, _LOG, _SIMULATION)
 CHOICE_LENGTH_SCALE = Prior(0.25, _LOG, _SIMULATION)
 """The sum of the spreads of differing choices up to which two points stay alike."""
@@ -143,6 +145,8 @@ BOOT_NOISE_WEIGHT = Prior(2, "boots", _JUDGEMENT)
 ABANDONED_NOISE = Prior(0.15, _LOG, _JUDGEMENT)
 NEW_VALUE_SERVES = Prior(0.92, "chance", _JUDGEMENT)
 """The chance that a value which has never served, such as a kernel, boots and answers well."""
+SURVEYED_VALUE_SERVES = Prior(0.97, "chance", _JUDGEMENT)
+"""The same once it has run on a slice, which shows neither its answers nor the whole model's memory."""
 
 # Boot times. The first boot of a study rescales them.
 BOOT_START = Prior(10, "seconds", _H100_BOOTS)

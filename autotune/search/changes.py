@@ -12,6 +12,7 @@ from autotune.measure.statistics import NEGLIGIBLE_GAIN
 from autotune.search.cut import is_lossy
 from autotune.search.history import History, Trial
 from autotune.search.models.features import Features
+from autotune.search.models.surrogate import TIE
 from autotune.search.problem import Problem
 from autotune.search.search import Search
 from autotune.search.space import value_text
@@ -88,7 +89,10 @@ def without_idle_changes(search: Search, trial: Trial, measured_only: bool = Fal
     assert reference
     settings, offered = trial.settings, {*problem.space.knobs, knobs.GRAPH_SIZE}
     changed = [name for name in settings if name in offered and settings[name] != reference.settings.get(name)]
-    start, of_host = search.posterior.features_of(trial), search.rules.only_for_host
+    # The trial may have been chosen for its few changes over one that is a little faster, and that loss counts too.
+    best, ties = search.posterior.ranked[0], search.problem.objective.scores_workload
+    start = search.posterior.features_of(best if ties and 0 < search.posterior.lead(best, trial) <= TIE else trial)
+    of_host = search.rules.only_for_host
     # Knobs of the host come first. The graph size comes last, because its default follows the batch limits.
     changed.sort(
         key=lambda name: (name not in of_host, name == knobs.GRAPH_SIZE, -_least_worth(problem, settings, name))

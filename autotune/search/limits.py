@@ -10,7 +10,7 @@ from autotune.search.history import Boot, settings_key
 from autotune.search.methods import method_for
 from autotune.search.models.costs import Seconds
 from autotune.search.problem import Problem
-from autotune.search.search import Candidate, Search
+from autotune.search.search import CHANGE_PENALTY, Candidate, Search
 
 _MOST_VALUES = 16
 """The most values of a batch limit that are weighed. More are sampled, so that a proposal stays quick."""
@@ -94,13 +94,11 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
     leading = posterior.ranked[0].measurements[0]
     seconds = method_for(problem).seconds_to_measure(leading, confirms=False) or leading.seconds
     load, context = Seconds.about(seconds, 1.5), boot.facts.max_model_len or 0
-    screened = [
-        Candidate(settings, posterior.identity(point), gain + search.bonus(settings) + credit, load, boot.gpus, context)
-        for (settings, point), gain in zip(
-            options, posterior.gains([point for _, point in options]).resolvable, strict=True
-        )
-    ]
-    return sorted((candidate for candidate in screened if candidate.gain > 0), key=lambda candidate: -candidate.rate)
+    screened = []
+    for (settings, point), shown in zip(options, posterior.gains([at for _, at in options]).priority, strict=True):
+        if (gain := shown + search.bonus(settings) + credit) > 0:
+            screened.append(Candidate(settings, posterior.identity(point), gain, load, boot.gpus, context, gain))
+    return sorted(screened, key=lambda candidate: -candidate.priority * CHANGE_PENALTY ** len(candidate.settings))
 
 
 def _grid(search: Search, boot: Boot) -> Iterator[Settings]:

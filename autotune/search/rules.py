@@ -51,6 +51,7 @@ class Rules:
             for boot in history.boots.values()
             if boot.facts.block_size
         }
+        self._ran_on_slice: set[tuple[str, str]] = set()
         self._learned: dict[str, Rule] = {}
         self._taught_by: dict[str, str] = {}
         self._innocence: dict[tuple[str, str], float] = {}
@@ -81,10 +82,13 @@ class Rules:
                     boot.proposal.booted, boot.failure, boot.facts
                 )
         for key, found in findings(history, self._deployment.checkpoint).items():
+            self._ran_on_slice.update((name, value_text(v)) for name, v in found.kernel.items() if found.gpu_time)
             if found.refused:
                 self._learned[key], self._taught_by[key] = self._rule_for_values(found.kernel), "its slice"
         self._doubted: list[Rule] = []
         """Rules for settings that may serve, but are unlikely to."""
+        if all(shape.seqs <= memory.blocks(shape) for shape in self._working_shapes if shape.decode_graphs):
+            self._doubted.append(lambda _, shape: shape.decode_graphs > 0 and shape.seqs > memory.blocks(shape))
         own = self._deployment.shape({}).share
         ran_out = any(not t.settings and t.failure and t.failure.cause in OUT_OF_MEMORY for t in history.trials)
         if ran_out and self._only_lower_served(own):
@@ -153,7 +157,10 @@ class Rules:
     def chance(self, settings: Settings, shape: Shape) -> float:
         """The chance of booting and answering well: each value that has never served is a risk."""
         new = self._unproven(settings)
-        serves = float(priors.NEW_VALUE_SERVES ** sum(knobs.spec_of(name).may_fail for name, _ in new))
+        risky = (value for value in new if knobs.spec_of(value[0]).may_fail)
+        serves = math.prod(
+            priors.SURVEYED_VALUE_SERVES if value in self._ran_on_slice else priors.NEW_VALUE_SERVES for value in risky
+        )
         innocent = math.prod(self._innocence.get(value, 1) for value in new)
         cured = priors.MEMORY_FAILURE_CURED if any(rule(settings, shape) for rule in self._doubted) else 1
         return serves * innocent * cured * self._memory.chance_to_hold(shape, max(shape.length, self._floor))
@@ -237,10 +244,10 @@ class Rules:
             return lambda _, shape: shape.tokens < least and (shape.kv_dtype == failed.kv_dtype or not facts.block_size)
         if knobs.SEQS in failure.suspects:
             # The limit is the cache's number of blocks, so it moves with the room that a setting leaves.
-            most, room = facts.max_num_seqs_limit or failed.seqs - 1, self._memory.capacity(failed)
+            most, blocks = facts.max_num_seqs_limit or failed.seqs - 1, self._memory.blocks
+            is_known = 0 < blocks(failed) < math.inf
             return lambda _, shape: (
-                shape.decode_graphs > 0
-                and shape.seqs > most * ((self._memory.capacity(shape) or room) / room if room else 1)
+                shape.decode_graphs > 0 and shape.seqs > most * (blocks(shape) / blocks(failed) if is_known else 1)
             )
         if failure.cause is Cause.KV_CACHE_TOO_SMALL:
             return lambda _, shape: (

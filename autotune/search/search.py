@@ -26,7 +26,7 @@ from autotune.search.space import value_text
 
 _ASKED_BONUS = 0.02
 """The least gain that is credited to a value that the user listed and no trial has had."""
-_CHANGE_PENALTY = 0.99
+CHANGE_PENALTY, _HALVING_PENALTY, _ROOM_POWER = 0.99, 0.96, 3
 _RECENT_BOOTS = 200
 
 
@@ -39,13 +39,13 @@ class Candidate:
     cost: Seconds
     gpus: int
     context: int
-    hidden_gain: float = 0
-    """The part of the gain that is too small for one boot to show. It keeps a search going, and earns no priority."""
+    priority: float
+    """What the gain counts for in the order of boots. It has no unit, and only compares candidates of one search."""
 
     @property
     def rate(self) -> float:
-        """The acquisition value: the gain for each second."""
-        return (self.gain - self.hidden_gain) / self.cost.likely * _CHANGE_PENALTY ** len(self.settings)
+        """The acquisition value: the priority for each second."""
+        return self.priority / self.cost.likely
 
 
 class Search:
@@ -126,19 +126,20 @@ class Search:
         kept = [(s, point) for s, point in due if self.rules.allow(s, point.shape)]
         if not kept:
             return []
-        leading, candidates = sum(posterior.features(posterior.ranked[0].settings).guesses), []
-        for (settings, point), gain, resolvable in zip(
-            kept, *posterior.gains([point for _, point in kept]), strict=True
-        ):
+        at_leader, candidates = posterior.features(posterior.ranked[0].settings), []
+        for (settings, point), gain, priority in zip(kept, *posterior.gains([point for _, point in kept]), strict=True):
             # Of the settings that may keep a limit, the quickest to boot is often far from the quickest to serve.
-            needed = self._may_keep_limit(settings) * math.exp(3 * min(sum(point.guesses) - leading, 0.1))
+            needed = self._may_keep_limit(settings) * math.exp(
+                3 * min(sum(point.guesses) - sum(at_leader.guesses), 0.1)
+            )
             context, chance = posterior.context(point.shape), self.rules.chance(settings, point.shape)
+            credit = (needed + self._surprise(point)) * chance + self.bonus(settings)
             candidates.append(
                 Candidate(
                     settings=settings,
                     identity=posterior.identity(point),
-                    gain=(gain + needed + self._surprise(point)) * chance + self.bonus(settings),
-                    hidden_gain=(gain - resolvable) * chance,
+                    gain=gain * chance + credit,
+                    priority=(priority * chance + credit) * _plainness(settings, point, at_leader),
                     cost=self.costs.trial(settings, 0 if objective.scores_workload else context),
                     gpus=self.problem.gpus(settings),
                     context=context,
@@ -286,3 +287,14 @@ class Search:
     def _asked_values(self, settings: Settings) -> set[tuple[str, str]]:
         asked = (name for name, knob in self.problem.space.knobs.items() if knob.asked)
         return {(name, value_text(self.problem.holds(name, settings))) for name in asked}
+
+
+def _plainness(settings: Settings, point: Features, leader: Features) -> float:
+    """The factor by which a candidate waits for one that is as promising, and gives up less of what the leader has.
+
+    Fewer sequences or graphs boot a little sooner, but unless they pay it takes a whole boot to put them back. And
+    where conversations nearly fill the cache, less of it would spoil the look at whatever else is new.
+    """
+    ours, theirs = (min(each.shape.seqs, each.shape.decode_batch or math.inf) for each in (point, leader))
+    halvings, room = max(math.log2(theirs / ours), 0), min(point.room / leader.room, 1)
+    return float(CHANGE_PENALTY ** len(settings) * _HALVING_PENALTY**halvings * room**_ROOM_POWER)

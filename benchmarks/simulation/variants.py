@@ -36,9 +36,7 @@ ABLATIONS = {
     "no survey": lambda: patch.object(next_boot, "next_survey", lambda *_: None),
     "no rules or memory model": without_rules,
     "no merging of equal settings": lambda: patch.object(Search, "_is_new", lambda *_: True),
-    "no costs in the acquisition": lambda: patch.object(
-        Candidate, "rate", property(lambda self: self.gain - self.hidden_gain)
-    ),
+    "no costs in the acquisition": lambda: patch.object(Candidate, "rate", property(lambda self: self.priority)),
     "no beam, one change a boot": lambda: patch.object(acquisition, "_BEAM_ROUNDS", 1),
     "no abandoning": without_pruning,
 }

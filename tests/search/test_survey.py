@@ -1,6 +1,7 @@
 """The survey of kernels: slices, their profiles, and what the search makes of them."""
 
 import json
+import math
 
 import pytest
 
@@ -191,3 +192,5 @@ def test_a_kernel_that_waits_for_its_build_is_credited_with_what_its_cache_saves
     timed, untimed = (times.of(chosen(backend, "fp8"), 1, graphed=True) for backend in ("TRITON_ATTN", "FLASHINFER"))
     assert untimed.gain == timed.gain > 0.3 and untimed.doubts > timed.doubts
     assert times.of(chosen("FLASHINFER", "auto"), 1, graphed=True).gain == 0
+    times.add("attention", chosen("FLASHINFER", "auto"), 0.8)
+    assert times.of(chosen("FLASHINFER", "fp8"), 1, graphed=True).gain == pytest.approx(-math.log(0.7 * 0.8))

@@ -63,3 +63,15 @@ def test_a_chosen_trial_that_is_not_safe_leaves_the_export_as_it_was(rig):
     rig.fault("crash_on_cancel")
     assert f"Trial {other['number']} failed" in rig.call("resume", "study", "--confirm", other["number"]).stdout
     assert rig.show()["best"]["number"] == before["best"]["number"]
+
+
+def test_a_hitch_halfway_down_is_not_called_slowness_at_depth():
+    class Hitch(World):
+        def seconds(self, config, capacity, load, limits=None):
+            return super().seconds(config, capacity, load, limits) * (
+                3 if config.fp8_cache and 4000 < load[1] < 4096 else 1
+            )
+
+    result = simulated("tight cache", Hitch, tune=["kv-cache-dtype=auto,fp8"])
+    ours, theirs = (result.history.by_depth(trial)[4096].ttft_ms.p50 for trial in (result.best, result.reference))
+    assert ours > 2 * theirs and not slow_at_depth(result)

@@ -14,14 +14,20 @@ from autotune.search.cut import is_lossy
 from autotune.search.history import Trial
 from autotune.search.models.features import Features
 from autotune.search.models.posterior import Posterior
-from autotune.search.models.surrogate import TIE, Array, chance_above_zero, expected_gain
+from autotune.search.models.surrogate import TIE, Array, Improvement, chance_above_zero, expected_gain
 from autotune.search.objectives.context import Context
 from autotune.search.starts import USEFUL_SEQS, USEFUL_STEP, starting_points
 
 _PRICE_OF_A_HALVING = 0.025
 """The context that each halving must bring: of the requests at once, or of the step, below what is useful."""
-_IN_VAIN = 0.1
-"""The share of its gain that is left to a candidate that would reach as far with useful batch limits and compiled."""
+_WHOLE_CONTEXT = 0.05
+"""The worth of reaching the model's own maximum, which is what clients assume."""
+_AT_FIRST_TRY = 3 * _WHOLE_CONTEXT
+"""The same for a candidate. It is more, since a near miss would take another boot, for which there may be no time."""
+_OTHER_ATTENTION = 0.5
+"""The share of its priority that is left to a candidate with another attention kernel, which may still free memory."""
+_STEEPNESS, _WEIGHT_OF_SPEED = 20, 8
+"""A boot may take twice as long for 3.5% more context, or for the same context at 9% more speed."""
 _PRICE_OF_A_LOSS = 0.05
 _PRICE_OF_SPEED, _FREE_SLOWDOWN = 0.15, 0.1
 """Half the speed must bring about 9% more context. A tenth less is within the noise."""
@@ -31,10 +37,13 @@ class ContextPosterior(Posterior):
     """The posterior that ranks by the context, less the price of what a setting gives up."""
 
     def _merit(self, trial: Trial) -> float:
-        return self._objective.merit(trial) - self._price_of(trial)
+        return (
+            self._objective.merit(trial) + _WHOLE_CONTEXT * self._is_whole(trial.context or 0) - self._price_of(trial)
+        )
 
     def _expected_merit(self, shape: Shape) -> float:
-        return math.log(max(self.context(shape), 1)) - self._price(shape, 0)
+        context = self.context(shape)
+        return math.log(max(context, 1)) + _WHOLE_CONTEXT * self._is_whole(context) - self._price(shape, 0)
 
     def _price_of(self, trial: Trial) -> float:
         assert self.history.reference
@@ -61,36 +70,41 @@ class ContextPosterior(Posterior):
         seqs, tokens = min(own.seqs, USEFUL_SEQS), min(own.tokens, USEFUL_STEP)
         return shape._replace(seqs=max(shape.seqs, seqs), tokens=max(shape.tokens, tokens))
 
-    def _gives_up_in_vain(self, shape: Shape) -> bool:
-        """Whether the shape would do as well with useful batch limits, and compiled if the baseline is."""
-        assert self.history.reference
-        compiled = shape.compiled or self.features_of(self.history.reference).shape.compiled
-        whole = self._with_useful_limits(shape)._replace(compiled=compiled)
-        return whole != shape and self._expected_merit(whole) >= self._expected_merit(shape)
-
-    def _in_score(self, points: Sequence[Features], in_speed: Array) -> Array:
+    def gains(self, points: Sequence[Features]) -> Improvement:
         assert isinstance(self._objective, Context)
         leader, reference = self.ranked[0], self.history.reference
         assert reference
         mean, spread = self.ahead(points, of=reference)
-        fast_enough = chance_above_zero(mean - math.log(self._objective.min_speed or 1e-9), spread)
-        spared = self._price_of(leader) - np.array([self._price(p.shape, m) for p, m in zip(points, mean, strict=True)])
-        longest = self.problem.deployment.checkpoint.max_length
-        if leader.status == "complete" and 0 < longest <= (leader.context or 0):
-            # The context is reached, so what is left to gain is speed, and whatever was given up for nothing.
-            holds = [self._chance_to_reach(point.shape, longest) for point in points]
-            gain = np.maximum(in_speed * (spared > -TIE) + spared, 0) * holds
-        else:
-            contexts = np.array([max(self.context(point.shape), 1) for point in points], dtype=float)
-            longer = np.log(contexts) - (math.log(self._reach(leader)) if leader.status == "complete" else 0)
-            error = priors.CAPACITY_ERROR if self.memory.trusted else priors.ADVISORY_CAPACITY_ERROR
-            gain = expected_gain(longer + spared - TIE, np.full(len(points), error))
-            # A lean launch is quick to boot, which would outweigh its price wherever much context is to be won.
-            gain *= [_IN_VAIN if self._gives_up_in_vain(point.shape) else 1 for point in points]
+        usable = chance_above_zero(mean - math.log(self._objective.min_speed or 1e-9), spread)
         if not self._needs_fewer_bits():
             held = self.features_of(leader).shape.kv_dtype
-            gain *= [point.shape.kv_dtype == held or point.shape.kv_dtype not in SMALLER_CACHES for point in points]
-        return np.asarray(gain * fast_enough)
+            usable *= [point.shape.kv_dtype == held or point.shape.kv_dtype not in SMALLER_CACHES for point in points]
+        spared = self._price_of(leader) - np.array([self._price(p.shape, m) for p, m in zip(points, mean, strict=True)])
+        # An attention kernel that is quicker on the short request may be far slower at depth.
+        same = np.array([knobs.ATTENTION not in self.differences(p, self.features_of(leader)) for p in points])
+        if leader.status == "complete" and self._is_whole(leader.context or 0):
+            # What is left to gain is speed, and whatever was given up for nothing.
+            usable *= [self._chance_to_reach(point.shape, leader.context or 0) for point in points]
+            parts = (np.maximum(in_speed * same * (spared > -TIE) + spared, 0) for in_speed in super().gains(points))
+            return Improvement(*(part * usable for part in parts))
+        gain = self._of_longer_context(points, spared) * usable
+        # Each trial replaces the last and adds nothing to it, so a quick boot that goes half the way is wasted.
+        steep = np.expm1(_STEEPNESS * gain) / _STEEPNESS
+        return Improvement(gain, steep * np.exp(_WEIGHT_OF_SPEED * mean) * np.where(same, 1, _OTHER_ATTENTION))
+
+    def _of_longer_context(self, points: Sequence[Features], spared: Array) -> Array:
+        """Room beyond the model's whole context counts only as a margin for the memory model's error."""
+        leader, longest = self.ranked[0], self.problem.deployment.checkpoint.max_length or 2**30
+        error = np.full(len(points), priors.CAPACITY_ERROR if self.memory.trusted else priors.ADVISORY_CAPACITY_ERROR)
+        capacities = (self.memory.capacity(point.shape) for point in points)
+        room = (longest if held is None else self._objective.usable_length(held, 2**30) for held in capacities)
+        short = np.log([longest / max(tokens, 1) for tokens in room])
+        expected = math.log(longest) - expected_gain(short, error) + _AT_FIRST_TRY * chance_above_zero(-short, error)
+        reached = math.log(self._reach(leader)) if leader.status == "complete" else 0
+        return expected_gain(expected - reached + spared - TIE, error)
+
+    def _is_whole(self, context: int) -> bool:
+        return 0 < self.problem.deployment.checkpoint.max_length <= context
 
     def _chance_to_reach(self, shape: Shape, context: int) -> float:
         """The chance that a shape holds the context. Until it is seen, compiling may take no memory."""

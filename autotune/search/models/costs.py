@@ -98,7 +98,10 @@ class BootTimes:
         rows, seconds = list[Array](), []
         for boot in history.boots.values():
             settings, ahead = boot.proposal.booted, boot.proposal.import_ahead
-            imports = not ahead or self._imported.get(boot.where) != _variables(settings)
+            imports: float = not ahead or self._imported.get(boot.where) != _variables(settings)
+            if ahead and not boot.number:
+                # Its import began with the study. It is over in half the time of a plain boot's, which imports twice.
+                imports = max(1 - 2 * boot.started / priors.BOOT_IMPORTS, 0)
             self._imported |= {boot.where: _variables(settings)} if ahead else {}
             if boot.facts.compile_cache_hit or (
                 boot.facts.compiled_in_first_run and deployment.compile_key(settings) in self.compiled
@@ -141,7 +144,7 @@ class BootTimes:
     def builds_flashinfer(self, settings: Settings) -> bool:
         return bool(self._flashinfer(settings) - self._built)
 
-    def _parts(self, settings: Settings, imports: bool, fresh: bool, first: bool = False) -> Array:
+    def _parts(self, settings: Settings, imports: float, fresh: bool, first: bool = False) -> Array:
         graphs = (self._deployment.shape(settings).decode_graphs / 512) ** 0.5
         builds = 0 if first else len(self._flashinfer(settings) - self._built)
         return np.array(_Parts(1, imports, graphs, fresh, builds, first), dtype=float)

@@ -72,10 +72,12 @@ class Features:
     """The part of the log speed that is mere arithmetic: more engines, or more tokens a step."""
     correlation: float = 1
     """How much the point says about this study. It is below 1 for a trial of an earlier one."""
+    room: float = 1
+    """The share of all conversations that the cache still holds when they are longer than usual. Otherwise it is 1."""
 
     @property
     def cache_bound(self) -> bool:
-        return self.sizes.running < self.sizes.admitted
+        return self.sizes.running < self.sizes.admitted or self.room < 1
 
 
 class Encoder:
@@ -88,6 +90,9 @@ class Encoder:
         shared = workload.shared_tokens
         self._workload = workload
         self._request_tokens = prompt - shared + output * priors.OUTPUT_IN_CACHE
+        # Conversations together are often deeper than their mean, by about this standard deviation.
+        deeper = (workload.longest - prompt) / math.sqrt(3 * workload.in_flight) * workload.converses
+        self._margin = 1 + deeper / self._request_tokens
         self._prompt_share = prompt_share(workload)
         self._automatic: dict[tuple[str, str], str] = {}
         self._blocks: dict[str, int] = {}
@@ -117,12 +122,18 @@ class Encoder:
         return len(self._automatic) + len(self._blocks) > before
 
     def learn_crowding(self, trial: Trial, capacity: int | None) -> bool:
-        """Learn from a full cache how many requests really fit it. Returns whether that changes the picture."""
-        full = [load.peak_running for load in trial.measurements if load.peak_cache_use > 0.9 and load.peak_running]
-        if not full or not capacity:
+        """Learn from a full cache how many requests really fit it. Returns whether that changes the picture.
+
+        Conversations hardly change during a load, so a cache that holds them all tells as much. There a small error
+        matters.
+        """
+        everyone, step = (self._workload.in_flight, 1.03) if self._workload.converses else (math.inf, 1.25)
+        seen = (load for load in trial.measurements if load.peak_running and load.peak_cache_use > 0.5)
+        loads = (load for load in seen if load.peak_cache_use > 0.9 or load.peak_running >= everyone)
+        if not (fitting := max((load.peak_running / load.peak_cache_use for load in loads), default=0)) or not capacity:
             return False
-        crowding = capacity / max(full) / self._cache_per_request(self._deployment.shape(trial.settings))
-        if news := crowding > self._crowding * 1.2 or crowding < self._crowding / 1.3:
+        crowding = capacity / fitting / self._cache_per_request(self._deployment.shape(trial.settings))
+        if news := not 1 / step <= crowding / self._crowding <= step:
             self._crowding = crowding
         return news
 
@@ -165,8 +176,10 @@ class Encoder:
 
     def of(self, settings: Settings, capacity: float | None) -> Features:
         shape = self._deployment.shape(settings)
-        admitted = min(shape.admitted, self._problem.offered(self._workload, shape), shape.scheduled)
-        batch = max(min(admitted, (capacity or math.inf) / self._cache_per_request(shape) / self._crowding), 1)
+        offered = self._problem.offered(self._workload, shape)
+        admitted = min(shape.admitted, offered, shape.scheduled)
+        fitting = (capacity or math.inf) / self._cache_per_request(shape) / self._crowding
+        batch = max(min(admitted, fitting), 1)
         step = min(shape.scheduled, self._workload.largest_step(admitted))
         graphs = min(shape.prefill_graphs, step), min(shape.decode_batch, admitted)
         sizes = Sizes(batch, admitted, step, *graphs, shape.draft_depth)
@@ -180,14 +193,18 @@ class Encoder:
         )
         known = self._kernels.of(chosen, batch, graphed=bool(shape.decode_graphs))
         guessed = {name: value for name, value in chosen.items() if name not in known.knobs}
-        guesses = self.guesses(shape, sizes, guessed, known.host_bound)
+        guesses = self.guesses(shape, sizes, guessed, known.host_bound, min(fitting / offered, 1))
         objective = self._problem.objective
         # A capacity is the whole machine's. Other scores are those of one replica.
         engines = shape.engines if objective.chooses_load else shape.engines // shape.replicas
         arithmetic = math.log(engines) * objective.compares_layouts + self._draft_terms(shape, sizes).measured_tokens
-        return Features(shape, sizes, key.choices, guesses, key, known.gain, known.doubts, arithmetic)
+        room = min(fitting / offered / self._margin, 1) if self._workload.converses else 1
+        return Features(shape, sizes, key.choices, guesses, key, known.gain, known.doubts, arithmetic, room=room)
 
-    def guesses(self, shape: Shape, sizes: Sizes, chosen: dict[str, str], host_bound: bool) -> tuple[float, ...]:
+    def guesses(
+        self, shape: Shape, sizes: Sizes, chosen: dict[str, str], host_bound: bool, kept: float
+    ) -> tuple[float, ...]:
+        """`kept` is the share of all users' text that the cache holds, whether or not their requests are admitted."""
         charged = self._problem.objective.gpus_charged(shape.gpus)
         conditions = knobs.Conditions(self._deployment, sizes.running, shape.tensor_parallel, charged)
         of_knobs: dict[knobs.SpeedGuess, float] = {}
@@ -197,9 +214,9 @@ class Encoder:
                 most = 0 if host_bound and spec.family else math.inf
                 of_knobs[guess] = of_knobs.get(guess, 0) + min(guess(value, conditions), most)
         _, *of_drafts = self._draft_terms(shape, sizes)
-        return *of_drafts, *self._guesses_of_sizes(shape, sizes), *of_knobs.values(), self._rereading(sizes, chosen)
+        return *of_drafts, *self._guesses_of_sizes(shape, sizes), *of_knobs.values(), self._rereading(kept, chosen)
 
-    def _rereading(self, sizes: Sizes, chosen: dict[str, str]) -> float:
+    def _rereading(self, kept: float, chosen: dict[str, str]) -> float:
         """What it costs that conversations must be read again, where the cache does not keep them between turns."""
         workload = self._workload
         if not workload.converses:
@@ -209,8 +226,15 @@ class Encoder:
             None,
             value_text(None),
         )
-        lost = 1 if not caches else 0 if offloads else 1 - sizes.running / sizes.admitted
-        return -math.log1p(lost * self._prompt_share * (workload.mean_prompt / workload.mean_read - 1))
+        # The cache drops the conversation that has waited longest, which is due next. So a small lack costs much.
+        lost = 1 if not caches else 0 if offloads else math.sqrt(1 - kept)
+        return -math.log1p(
+            lost * self._reading_share(workload.in_flight) * (workload.mean_prompt / workload.mean_read - 1)
+        )
+
+    def _reading_share(self, batch: float) -> float:
+        """The share of the time that goes to reading prompts. It grows with the batch, which shares the decoding."""
+        return self._prompt_share * batch / (batch + priors.HALF_BATCH)
 
     def _draft_terms(self, shape: Shape, sizes: Sizes) -> DraftTerms:
         if not shape.drafter:
@@ -218,9 +242,8 @@ class Encoder:
         accepted = self.accepted.get(shape.drafter, ())
         host_factor = self.working.get("", 1) / self.working.get(shape.drafter, 1)
         terms = draft_terms(shape.drafter, shape.draft_depth, accepted, sizes.running, priors.HALF_BATCH, host_factor)
-        # Drafts do nothing for reading a prompt, which takes the more of the time the larger the batch is.
-        reading = self._prompt_share * sizes.running / (sizes.running + priors.HALF_BATCH)
-        return DraftTerms(*(term * (1 - reading) for term in terms))
+        # Drafts do nothing for reading a prompt.
+        return DraftTerms(*(term * (1 - self._reading_share(sizes.running)) for term in terms))
 
     def _cache_per_request(self, shape: Shape) -> float:
         """The cache's tokens that a request takes. A hybrid's recurrent layers take blocks too, more with drafts."""
@@ -234,6 +257,8 @@ class Encoder:
         if name == knobs.SPECULATION:
             return shape.drafter + str(self._deployment.drafting(settings).get(SCHEDULE, ""))
         value = value_text(self._deployment.value(settings, name))
+        if name == knobs.PREFIX_CACHING and value == value_text(None):
+            return value_text(self._deployment.dry_run.caches_prefixes)
         if name == knobs.GRAPH_MODE and not (shape.compiled or shape.decode_graphs):
             return "FULL_AND_PIECEWISE"
         return knobs.AUTO if name in KERNEL_KNOBS and self._is_automatic(name, value, settings, shape) else value

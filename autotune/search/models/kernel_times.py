@@ -62,10 +62,19 @@ class KernelTimes:
         return Known(gain, tuple(doubts.values()), frozenset(timed), host_bound)
 
     def _time_of_relative(self, family: str, chosen: dict[str, str]) -> float:
-        """The time of the first kernel that was timed with the same type of cache, which saves the others as much."""
-        own = [(place, chosen[name]) for place, name in enumerate(self._families[family]) if name not in KERNEL_KNOBS]
-        of_family = ((values, time) for (other, values), time in self._times.items() if other == family)
-        return next((time for values, time in of_family if all(values[place] == value for place, value in own)), 1)
+        """The time of a pair of kernel and cache type that was not timed.
+
+        It is that of another kernel with this type of cache, times the ratio of the two with the launch's own type.
+        """
+        timed, names = {values: t for (of, values), t in self._times.items() if of == family}, self._families[family]
+
+        def pair(kernel: tuple[str, ...], cache: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(k if name in KERNEL_KNOBS else c for name, k, c in zip(names, kernel, cache, strict=True))
+
+        wanted = self._key(family, chosen)[1]
+        own = next(iter(timed), wanted)
+        relative = next((values for values in timed if pair(values, wanted) == values), own)
+        return timed.get(relative, 1) * timed.get(pair(wanted, own), 1) / timed.get(pair(relative, own), 1)
 
     def _key(self, family: str, chosen: dict[str, str]) -> tuple[str, tuple[str, ...]]:
         return family, tuple(chosen[name] for name in self._families[family])

@@ -99,6 +99,13 @@ class MemoryModel:
         reach = abs(self._spent(shape, anchor) - self._spent(anchor.shape, anchor)) / self.token_bytes_of(shape)
         return NormalDist(capacity, 0.5 * reach + priors.CAPACITY_ERROR * capacity + 1).cdf(2 * capacity - tokens)
 
+    def blocks(self, shape: Shape) -> float:
+        """The blocks of a hybrid model's cache. With CUDA graphs, vLLM refuses more sequences than that."""
+        seen = {anchor.shape.kv_dtype: size for anchor in self._anchors if (size := anchor.facts.block_size)}
+        if not seen or self._checkpoint.attention != "hybrid":
+            return math.inf
+        return self._cache_bytes(shape) / block_size(seen, shape) / self.token_bytes_of(shape)
+
     def upper_bound(self, shape: Shape) -> float:
         """A number of tokens that cannot be exceeded, known before any boot."""
         given = self._deployment.given
@@ -126,7 +133,9 @@ class MemoryModel:
         elif facts.kv_available_gib is None:
             return None
         named = ((facts.weights_gib or 0) + self._graph_gib(facts)) * GIB + cache_bytes + priors.OUTSIDE_TORCH
-        peak = facts.activation_gib * GIB if facts.activation_gib else shape.share * self._total - named
+        # An extensible cache gets what the warm-up leaves, and that takes more than the peak in the log.
+        logged = facts.activation_gib and (shape.kv_bytes or not self._deployment.extensible_cache)
+        peak = (facts.activation_gib or 0) * GIB if logged else shape.share * self._total - named
         return _Anchor(shape, facts, cache_bytes, overhead, max(peak, 0))
 
     def _nearest(self, shape: Shape) -> _Anchor:
@@ -139,11 +148,15 @@ class MemoryModel:
         overhead = (
             anchor.overhead * self._with_draft_states(shape, anchor) / self._with_draft_states(anchor.shape, anchor)
         )
+        return self._tokens_in(self._cache_bytes(shape) / overhead, shape)
+
+    def _cache_bytes(self, shape: Shape) -> float:
+        anchor = self._nearest(shape)
         if shape.kv_bytes or not self._total:
-            return self._tokens_in((shape.kv_bytes or anchor.cache_bytes) / overhead, shape)
+            return shape.kv_bytes or anchor.cache_bytes
         budget = (shape.share - anchor.shape.share) * self._total
         spent = self._spent(shape, anchor) - self._spent(anchor.shape, anchor)
-        return self._tokens_in(max(anchor.cache_bytes + budget - spent, 0) / overhead, shape)
+        return max(anchor.cache_bytes + budget - spent, 0)
 
     def _tokens_in(self, cache_bytes: float, shape: Shape) -> float:
         """The tokens of so many full-length requests as fit, or else those of the longest request that does."""

@@ -16,7 +16,7 @@ from autotune.search.history import History, Trial
 from autotune.search.models.earlier_results import EarlierResults
 from autotune.search.models.features import Encoder, Features, Key
 from autotune.search.models.memory import MemoryModel
-from autotune.search.models.surrogate import TIE, Array, Improvement, Observation, Prediction, Surrogate
+from autotune.search.models.surrogate import TIE, Improvement, Observation, Prediction, Surrogate
 from autotune.search.problem import Problem
 
 _MOST_OBSERVATIONS = 160
@@ -131,8 +131,7 @@ class Posterior:
 
     def gains(self, points: Sequence[Features]) -> Improvement:
         """The improvement over the leader to expect from each point, as a logarithm."""
-        in_speed = self._surrogate.improvement(points, on=self.features_of(self.ranked[0]))
-        return Improvement(*(self._in_score(points, part) for part in in_speed))
+        return self._surrogate.improvement(points, on=self.features_of(self.ranked[0]))
 
     def context(self, shape: Shape) -> int:
         """The longest context that this shape is expected to serve."""
@@ -145,10 +144,6 @@ class Posterior:
 
     def _expected_merit(self, shape: Shape) -> float:
         return 0
-
-    def _in_score(self, points: Sequence[Features], in_speed: Array) -> Array:
-        """The improvement of the score to expect from each point, given that of the speed."""
-        return in_speed
 
     def _rank(self, trial: Trial) -> tuple[float, ...]:
         return trial.status == "abandoned", trial.miss, -self._merit(trial), -self.speed(trial)

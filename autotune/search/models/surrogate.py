@@ -57,8 +57,8 @@ class Prediction(NamedTuple):
 
 class Improvement(NamedTuple):
     expected: Array
-    resolvable: Array
-    """The part of it that one more boot can bring out of the noise."""
+    priority: Array
+    """What it counts for in the order of boots. For a speed, that is the part that one boot can show."""
 
 
 class _Encoded(NamedTuple):
@@ -112,7 +112,16 @@ def _hypotheses(choice_knobs: Sequence[str]) -> list[_Hypothesis]:
     usual = 1 - priors.BATCH_CLIFF - priors.CHOICES_SURPRISE - priors.GUESSES_FAIL
     return [
         _Hypothesis(usual, 1, priors.GUESS_SPREAD, 0, choices**2, sizes**2),
-        _Hypothesis(priors.CHOICES_SURPRISE, 1, priors.GUESS_SPREAD, 0, wide_choices**2, sizes**2),
+        _Hypothesis(
+            priors.CHOICES_SURPRISE,
+            1,
+            priors.GUESS_SPREAD,
+            0,
+            wide_choices**2,
+            sizes**2,
+            0,
+            priors.SURPRISING_LOCAL_SPREAD**2,
+        ),
         _Hypothesis(priors.BATCH_CLIFF, 1, priors.GUESS_SPREAD, 0, choices**2, np.r_[wide_sizes[:1], sizes[1:]] ** 2),
         _Hypothesis(
             priors.GUESSES_FAIL,

@@ -44,7 +44,7 @@ class DrawingSampler(Sampler):
         fresh = (settings for settings in drawn if _point(problem, settings) not in covered)
         offered = itertools.chain(recent_repairs(search, search.posterior.ranked[0].settings), fresh)
         admitted = (candidate for settings in offered for candidate in admission.admit([settings]))
-        return [replace(candidate, gain=_GAIN, hidden_gain=0) for candidate in itertools.islice(admitted, _WANTED)]
+        return [replace(candidate, gain=_GAIN, priority=_GAIN) for candidate in itertools.islice(admitted, _WANTED)]
 
     def seed(self) -> int:
         """A seed that differs for each proposal, since the same one would repeat the same draws."""

@@ -47,6 +47,14 @@ class Reserve:
     has_gain: bool = False
     out_of_reach: bool = False
     """Whether the leader's plain boot cannot end in time. Nothing is then held, since another's may be quicker."""
+    baseline: float = 0
+    """The part of `sure` for the baseline's first plain boot, without which no gain is proved."""
+    lead: float = 0
+    """The leader's gain, as a logarithm."""
+
+    def kept_from(self, candidate: Candidate) -> float:
+        """The part of `sure` that a candidate may not use. Only a greater gain is worth leaving this one unproved."""
+        return self.sure if candidate.gain < LARGE_GAIN else self.baseline * (candidate.gain < self.lead)
 
 
 def reserve(search: Search, budget: Budget) -> Reserve:
@@ -63,10 +71,11 @@ def reserve(search: Search, budget: Budget) -> Reserve:
     if leader is reference or not needs_comparing(search, leader):
         return Reserve(safe, beside, has_gain=True)
     ours, theirs = (search.costs.plain_boot(trial).likely for trial in (leader, reference))
-    wanted = boots_to_settle(math.exp(search.posterior.lead(leader, reference)), search.posterior.boot_noise)
+    lead, booted = search.posterior.lead(leader, reference), len(history.proofs(reference))
+    wanted = boots_to_settle(math.exp(lead), search.posterior.boot_noise)
     pairs = max(min(wanted, _MOST_PAIRS_HELD, int(_CONFIRMING_SHARE * budget.total / (ours + theirs))), 1)
     sure = ours * max(pairs - max(len(history.proofs(leader)), 1), 0) + beside
-    return Reserve(safe, sure + theirs * max(pairs - len(history.proofs(reference)), 0), has_gain=True)
+    return Reserve(safe, sure + theirs * max(pairs - booted, 0), True, baseline=theirs * (not booted), lead=lead)
 
 
 def first_plain_boot(search: Search, trial: Trial) -> Seconds:
@@ -94,8 +103,7 @@ def may_boot(search: Search, budget: Budget, held: Reserve, candidate: Candidate
         # A first build that is cut off leaves nothing behind, so it is not begun on hope.
         hoped = needed.likely if search.costs.boots.builds_flashinfer(candidate.settings) else needed.low
         return (candidate.cost.high if held.out_of_reach else hoped) <= budget.left
-    sure = 0 if candidate.gain >= LARGE_GAIN else held.sure
-    return max(needed.likely, candidate.cost.likely + held.safe.high) + sure <= budget.left
+    return max(needed.likely, candidate.cost.likely + held.safe.high) + held.kept_from(candidate) <= budget.left
 
 
 def may_screen(
@@ -106,7 +114,10 @@ def may_screen(
     plain = search.costs.plain_boot(search.costs.without_compiling(candidate.settings, booted), candidate.context or 1)
     cheap = candidate.cost.likely <= _CHEAP_SHARE * budget.total and screened <= 4
     if cheap or not held.has_gain or candidate.gain >= LARGE_GAIN:
-        return candidate.cost.likely + min(plain.low, held.safe.low if held.has_gain else math.inf) <= budget.deadline
+        after = min(plain.low, held.safe.low if held.has_gain else math.inf) + held.baseline * (
+            candidate.gain < held.lead
+        )
+        return candidate.cost.likely + after <= budget.deadline
     return 2 * candidate.cost.likely + max(plain.likely, held.safe.high) + held.sure <= budget.left
 
 

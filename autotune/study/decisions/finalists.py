@@ -15,7 +15,7 @@ from autotune.search.models.costs import Seconds
 from autotune.search.models.surrogate import TIE, chance_above_zero
 from autotune.search.samplers.choice import SAMPLERS
 from autotune.search.search import Candidate, Search
-from autotune.study.decisions.budget import LARGE_GAIN, Budget, first_plain_boot
+from autotune.study.decisions.budget import LARGE_GAIN, Budget, first_plain_boot, reserve
 from autotune.study.decisions.situation import Situation
 from autotune.study.verdict import Finalist
 
@@ -122,10 +122,9 @@ def _leader(search: Search, budget: Budget) -> Trial | None:
     if checked:
         # The search's leader owes part of its lead in speed to luck.
         exact = search.problem.objective.exact_ratio(leader, checked)
-        worth_changing = posterior.lead(leader, checked) > TIE * (1 if exact else 2) and _has_time_to_confirm(
-            search, budget, leader
-        )
-        return leader if worth_changing else checked
+        leads = posterior.lead(leader, checked) > TIE * (1 if exact else 2)
+        at_once = _is_clearly_better(search, leader, checked) and first_plain_boot(search, leader).high <= budget.left
+        return leader if leads and (at_once or _has_time_to_confirm(search, budget, leader)) else checked
     if first_plain_boot(search, leader).high <= budget.deadline:
         return leader
     better = [trial for trial in ranked[:_MOST_WEIGHED] if posterior.lead(trial, reference) > TIE]
@@ -185,10 +184,17 @@ def _speed(search: Search, trial: Trial) -> float:
 
 def _can_tell_apart(search: Search, budget: Budget, lossy: Trial, lossless: Trial) -> bool:
     """Whether the time left can show that the lossy trial is the better one, and otherwise confirm the lossless."""
-    lead = math.exp(search.posterior.lead(lossy, lossless))
-    if search.problem.objective.exact_ratio(lossy, lossless) or boots_to_settle(lead, search.posterior.boot_noise) <= 2:
-        return True
-    return (_time_to_make_safe(search, lossy) + _time_to_make_safe(search, lossless)).likely <= budget.left
+    both = _time_to_make_safe(search, lossy) + _time_to_make_safe(search, lossless)
+    # Where most of the gain is the lossless one's, proving that comes first.
+    held = reserve(search, budget)
+    proving = held.baseline * (search.posterior.lead(lossy, lossless) < held.lead / 2)
+    return _is_clearly_better(search, lossy, lossless) or both.likely + proving <= budget.left
+
+
+def _is_clearly_better(search: Search, trial: Trial, other: Trial) -> bool:
+    """Whether a trial's lead is so far beyond the noise that its first plain boot will show it."""
+    lead, noise = math.exp(search.posterior.lead(trial, other)), search.posterior.boot_noise
+    return bool(search.problem.objective.exact_ratio(trial, other)) or boots_to_settle(lead, noise) <= 2
 
 
 def _time_to_make_safe(search: Search, trial: Trial) -> Seconds:

@@ -141,8 +141,9 @@ def _is_hopeful(now: Situation, gpus: Availability, held: Reserve, candidate: Ca
 
 
 def _has_time_for(now: Situation, retry: Proposal) -> bool:
-    held = reserve(now.search, now.budget).safe.high
-    return not now.history.reference or now.search.costs.trial(retry.booted).low + held <= now.budget.left
+    held = reserve(now.search, now.budget)
+    spare = now.budget.left - held.safe.high - held.baseline
+    return not now.history.reference or now.search.costs.trial(retry.booted).low <= spare
 
 
 def _due_retry(now: Situation, gpus: Availability) -> Proposal | None:

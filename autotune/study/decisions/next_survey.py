@@ -15,8 +15,8 @@ from autotune.search.limits import with_screening_limits
 from autotune.search.models.host_limit import is_host_bound, profiles
 from autotune.search.models.slices import slice_bytes
 from autotune.search.search import Candidate, Search
-from autotune.search.survey import findings, kernels_in, packed, surveys
-from autotune.study.decisions.budget import reserve, worth_trying
+from autotune.search.survey import MATRIX_FAMILIES, findings, kernels_in, packed, surveys
+from autotune.study.decisions.budget import reserve, time_needed, worth_trying
 from autotune.study.decisions.shortcuts import imports_ahead
 from autotune.study.decisions.situation import Situation
 
@@ -46,7 +46,9 @@ def next_survey(now: Situation, gpus: Availability, next_up: Candidate) -> Propo
     waiting = [
         k for k in _unsurveyed(search, around, now.running) if not builds(around | k) or _is_part_of(search, k, next_up)
     ]
-    leader = search.posterior.ranked[0].settings
+    # No kernel lengthens the context, so there it gains only as part of the next step.
+    for_speed = now.problem.objective.scores_workload
+    leader = search.posterior.ranked[0].settings if for_speed else next_up.settings
     unasked = (kernel for kernel in waiting if not any(now.problem.space.knobs[name].asked for name in kernel))
     rivals = search.weigh(now.problem.tidy(_with_graphs(search, leader) | kernel) for kernel in unasked)
     saved = sum(rival.cost.likely for rival in rivals if worth_trying(now.budget, rival))
@@ -62,9 +64,10 @@ def next_survey(now: Situation, gpus: Availability, next_up: Candidate) -> Propo
         import_ahead=imports_ahead(search),
         reason="a survey of kernels",
     )
-    # What it finds needs one boot at least, which can be the plain one.
-    needed = search.costs.plain_boot(next_up.settings, next_up.context), reserve(search, now.budget).safe
-    spare = now.budget.left - max(seconds.high for seconds in needed)
+    # What it finds needs one boot at least. That can be the plain one, unless it must first tell the context.
+    after = search.costs.plain_boot(next_up.settings, next_up.context) if for_speed else time_needed(search, next_up)
+    held = reserve(search, now.budget)
+    spare = now.budget.left - max(after.high, held.safe.high) - held.baseline * (next_up.gain < held.lead)
     return proposal if slices and _seconds(search, proposal) < min(worth, spare) else None
 
 
@@ -91,8 +94,8 @@ def why_broken(search: Search) -> str:
     if not failures or (len(failures) < _MOST_ATTEMPTS and failures[0].cause in CROWDED):
         return ""
     return (
-        f"A slice of this model does not run ({failures[-1].cause}), so the kernels are not surveyed, and each gets "
-        f"a boot. {failures[-1].evidence}"
+        f"A slice of this model does not run ({failures[-1].cause}), so the kernels are not surveyed, and only a "
+        f"boot can time one. {failures[-1].evidence}"
     )
 
 
@@ -128,7 +131,9 @@ def _unsurveyed(search: Search, around: Settings, running: Sequence[Proposal]) -
     done, attempts = findings(search.history, problem.deployment.checkpoint), _attempts(search)
     taken = {key for proposal in running for key in _kernel_keys(proposal)}
     seen, kernels = {posterior.features(around).choices}, []
-    for names in kernels_in({name: None for name in problem.space.knobs if knobs.spec_of(name).family}).values():
+    families = kernels_in({name: None for name in problem.space.knobs if knobs.spec_of(name).family})
+    # The short request of a context study says nothing of attention at the lengths that it is about.
+    for names in (n for f, n in families.items() if problem.objective.scores_workload or f in MATRIX_FAMILIES):
         for values in itertools.product(*(problem.choices(name, around) for name in names)):
             key = settings_key(kernel := dict(zip(names, values, strict=True)))
             point = posterior.features(settings := problem.tidy(around | kernel))

@@ -14,6 +14,7 @@ from autotune.search.cut import is_lossy
 from autotune.search.history import Boot, Trial
 from autotune.search.limits import other_limits
 from autotune.search.models.costs import Pace
+from autotune.search.models.host_limit import profiles
 from autotune.search.problem import Problem
 from autotune.search.samplers.base import Sampler
 from autotune.search.search import Candidate
@@ -88,7 +89,7 @@ def next_limits(now: Situation, sampler: Sampler, boot: Boot, limits: Limits, sc
         for c in (sampler.candidates() if budget.trials_left < _FEW_TRIALS else ())
         if may_boot(search, budget, held, c)
     )
-    least = _SCREENING_SHARE * next((c.gain - c.hidden_gain for c in boots), 0)
+    least = _SCREENING_SHARE * next((c.priority for c in boots), 0)
     worthy = (option for option in options if (owed or worth_trying(budget, option)) and option.gain >= least)
     return next(
         (option for option in worthy if may_screen(search, budget, held, option, boot.proposal.booted, screened)), None
@@ -106,7 +107,9 @@ def limits_to_set(problem: Problem, settings: Settings, boot: Boot, started_with
 def trial_to_profile(now: Situation, boot: Boot) -> Trial | None:
     """The leader, if this boot measured it and a profile takes little of what time is left."""
     leader = now.search.posterior.ranked[0] if now.history.reference and boot.proposal.profile else None
-    if leader is None or leader.boot != boot.number:
+    # A context study needs one only for its survey.
+    has_enough = not now.problem.objective.scores_workload and profiles(now.history)
+    if leader is None or leader.boot != boot.number or has_enough:
         return None
     # Until there is a gain, the time for a trial and its plain boot comes first.
     held = reserve(now.search, now.budget)

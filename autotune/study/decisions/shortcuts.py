@@ -33,7 +33,7 @@ def shortcut_notes(problem: Problem, history: History) -> Iterator[str]:
     if _may_screen(problem) and _live_limits_are_broken(history):
         yield "This vLLM does not take batch limits while it runs, so each trial gets a boot of its own."
     if _may_profile(problem) and _profiling_is_broken(history):
-        yield "This vLLM gives no profile of the GPU, so the kernels are not surveyed, and each gets a boot."
+        yield "This vLLM gives no profile of the GPU, so the kernels are not surveyed, and only a boot can time one."
     if problem.can_import_ahead and _importing_ahead_is_broken(history):
         yield "This vLLM does not start when it is imported ahead, so each boot imports it anew."
 
@@ -72,7 +72,7 @@ def _may_screen(problem: Problem) -> bool:
 def _may_profile(problem: Problem) -> bool:
     deployment, flag = problem.deployment, "worker-extension-cls"
     free = flag in deployment.install.flags and not deployment.given(flag)
-    return bool(deployment.gpus) and free and problem.objective.scores_workload and not problem.boot_each
+    return bool(deployment.gpus) and free and not problem.boot_each
 
 
 def _profiling_is_broken(history: History) -> bool:

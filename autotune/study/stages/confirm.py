@@ -63,6 +63,8 @@ def _undecided(view: StudyView, booter: Booter, finalist: Finalist) -> list[Entr
             # A launch is stressed only while it may still be what is exported.
             stress = gain.low <= 1 and not any(boot.stressed for boot in state.history.proofs(other.trial))
             opponents.append(Entrant(other, booter, stress))
+    # Where time runs out, an export that is safe counts for more than a sure gain.
+    opponents.sort(key=lambda opponent: not opponent.stress)
     return [Entrant(Contender(state, finalist.trial, finalist.since), booter), *opponents] if opponents else []
 
 

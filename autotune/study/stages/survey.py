@@ -18,8 +18,10 @@ from autotune.study.decisions.situation import Situation
 from autotune.study.recorder import Recorder
 from autotune.study.view import StudyView
 
-_PATIENCE, _LEAST_PATIENCE_SECONDS = 4, 180
+_PATIENCE, _LEAST_PATIENCE_SECONDS = 3, 180
 """How long a slice may take before the others go on without it: a multiple of its estimate, and a floor."""
+_SHARE_OF_TIME_LEFT = 0.3
+"""The floor is lower in a short study, where one slow slice would take the time for booting what the others found."""
 
 
 def run_survey(lease: Lease, boot: Boot, view: StudyView, recorder: Recorder, host_share: float) -> bool:
@@ -54,7 +56,8 @@ def with_outcomes(boot: Boot, outcomes: list[SliceOutcome], problem: Problem) ->
 def _order(now: Situation, lease: Lease, boot: Boot, host_share: float) -> SurveyOrder:
     search, proposal = now.search, boot.proposal
     workload, memory = slice_workload(search.workload, proposal.slice_batch), slice_bytes(search, proposal)
-    patience = max(_PATIENCE * search.costs.boots.of_slice(not proposal.import_ahead), _LEAST_PATIENCE_SECONDS)
+    usual = search.costs.boots.of_slice(not proposal.import_ahead)
+    patience = max(_PATIENCE * usual, min(_LEAST_PATIENCE_SECONDS, _SHARE_OF_TIME_LEFT * now.budget.left))
     patience += _PATIENCE * priors.BOOT_FLASHINFER_BUILD * builds_flashinfer(search, proposal)
 
     def boot_of(changes: Settings) -> BootOrder:

@@ -1,0 +1,102 @@
+"""The search's decisions, replayed on two studies that were recorded on an H200 with vLLM 0.36."""
+
+import dataclasses
+import gzip
+import json
+import math
+
+import pytest
+
+from autotune.search.acquisition import best_candidates
+from autotune.search.history import Boot, History, Trial
+from autotune.search.models.costs import Pace
+from autotune.search.problem import Problem
+from autotune.search.search import Search
+from autotune.study.decisions.budget import LARGE_GAIN, Budget, may_boot, reserve
+from autotune.study.state import Calibration
+from tests.rig import DATA
+
+
+def replayed(name, last_boot=math.inf):
+    """The search as it stood after this boot."""
+    study, history = json.loads(gzip.decompress((DATA / f"studies/{name}.json.gz").read_bytes())), History()
+    for trial in study["trials"]:
+        if trial.get("boot", 0) <= last_boot:
+            history.add_trial(Trial(**trial))
+    for boot in study["boots"]:
+        if boot["number"] <= last_boot:
+            history.put_boot(Boot(**boot))
+    return Search(Problem(**study["problem"]), history).update(Calibration(**study["calibration"]).workload, Pace())
+
+
+def test_the_baseline_predicts_what_lean_launches_leave_to_an_extensible_cache():
+    search, later = replayed("sliding-context", 0), list(replayed("sliding-context").history.boots.values())[2:]
+    for boot in later:
+        predicted = search.memory.capacity(search.problem.deployment.shape(boot.proposal.booted))
+        assert predicted == pytest.approx(boot.facts.capacity, rel=0.06)
+
+
+def test_the_first_step_goes_for_the_whole_context_compiled_and_with_the_quicker_kernel():
+    search = replayed("sliding-context", 1)
+    first = best_candidates(search)[0]
+    shape = search.problem.deployment.shape(first.settings)
+    assert first.context == 131_072 and shape.compiled and shape.seqs >= 8
+    assert first.settings["linear-backend"] == "humming" and "attention-backend" not in first.settings
+
+
+def test_an_import_that_was_over_before_the_first_boot_is_not_taken_for_a_part_of_it():
+    search, uncompiled = replayed("sliding-context", 1), replayed("sliding-context").history.boots[2]
+    assert search.costs.boots.of(uncompiled.proposal.booted, plain=False).likely > 0.7 * uncompiled.boot_seconds
+
+
+def test_a_smaller_cache_type_is_tried_first_and_no_sequence_is_given_up_for_a_quicker_boot():
+    search = replayed("hybrid-coding", 2)
+    first = best_candidates(search)[0]
+    shape = search.problem.deployment.shape(first.settings)
+    assert shape.kv_dtype == "fp8" and shape.seqs == shape.decode_batch == 128
+
+
+def test_admitting_fewer_agents_is_not_expected_to_keep_their_conversations_cached():
+    search = replayed("hybrid-coding", 1)
+    own, fewer = (search.posterior.features({"max-num-seqs": seqs}).guesses[-1] for seqs in (128, 1))
+    assert own == fewer < -0.3
+
+
+def test_an_fp8_cache_has_no_more_blocks_for_recurrent_states():
+    search = replayed("hybrid-coding", 3)
+    failed = replayed("hybrid-coding").history.boots[4].proposal.settings
+    shape = search.problem.deployment.shape(failed)
+    assert "would fail" in search.rules.why_not(failed, shape) and search.rules.allow(failed, shape._replace(seqs=128))
+    assert search.rules.allow(failed, shape._replace(tensor_parallel=2, model_shards=2))
+
+
+def test_the_blocks_for_recurrent_states_are_known_before_vllm_refuses_the_sequences():
+    search, failed = replayed("hybrid-coding", 3), replayed("hybrid-coding").history.boots[4]
+    shape = search.problem.deployment.shape(failed.proposal.settings)
+    assert int(search.memory.blocks(shape)) == failed.facts.max_num_seqs_limit
+    chances = [search.rules.chance({}, shape._replace(seqs=seqs)) for seqs in (128, 256)]
+    assert chances[1] < chances[0] / 3
+
+
+def test_prefix_caching_that_is_on_by_default_is_no_change():
+    search = replayed("hybrid-coding", 3)
+    deployment = search.problem.deployment
+    told = search.problem.but(deployment=deployment.but(dry_run=deployment.dry_run.but(caches_prefixes=True)))
+    features = Search(told, search.history).update(search.workload, Pace()).posterior.features
+    default, on, off = (features({"enable-prefix-caching": value}).key for value in (None, True, False))
+    assert default == on != off
+
+
+def test_a_twofold_gain_keeps_the_time_for_its_proof_from_a_smaller_hope():
+    search = replayed("hybrid-coding", 6)
+    hope, held = best_candidates(search)[0], reserve(search, Budget(731, 243))
+    left = hope.cost.likely + held.safe.high + held.baseline / 2 + 30
+    assert held.baseline > 60
+    small, great = (dataclasses.replace(hope, gain=gain) for gain in (2 * LARGE_GAIN, 1))
+    assert may_boot(search, Budget(731, left), held, great) and not may_boot(search, Budget(731, left), held, small)
+
+
+def test_a_launch_that_leaves_no_cache_promises_nothing():
+    search = replayed("sliding-context", 1)
+    point = search.posterior.features({"max-num-batched-tokens": 16384, "max-cudagraph-capture-size": 2048})
+    assert search.memory.capacity(point.shape) == 0 and search.posterior.gains([point]).expected[0] < 1e-6
