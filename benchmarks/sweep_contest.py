@@ -1,0 +1,120 @@
+"""autotune against `vllm bench sweep serve` on one machine. Each starts with only the baseline compiled.
+
+The sweep runs first, and the study gets half of its time. Their launches are then booted and measured alike.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import fmean
+
+from autotune.engine.environment import QUIET_AND_LOCAL
+from autotune.search.history import History
+from autotune.search.search import Search
+from autotune.search.space import describe_settings
+from autotune.study.storage.store import Store
+from autotune.units import format_seconds
+from benchmarks.servers import serving
+from benchmarks.shared_card import SharedCard
+
+GRID = {"kv-cache-dtype": ["auto", "fp8"], "max-num-seqs": [128, 256], "max-num-batched-tokens": [2048, 8192]}
+CACHES = "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE"
+LOADS = 4
+
+
+def timed(command, log):
+    began = time.monotonic()
+    with log.open("w") as file:
+        subprocess.run(command, stdout=file, stderr=file, env=os.environ | QUIET_AND_LOCAL, check=True)
+    return time.monotonic() - began
+
+
+def run_sweep(options):
+    """Its seconds, and the settings of its best point."""
+    requests, prompt, output, users = re.findall(r"\d+", options.shape)
+    points = [dict(zip(options.grid, values, strict=True)) for values in itertools.product(*options.grid.values())]
+    (params := options.out / "points.json").write_text(json.dumps(points))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"--host 127.0.0.1 --port {free.getsockname()[1]}"
+    bench = (
+        f"{options.vllm} bench serve --model {options.model} {address} --dataset-name random --num-prompts {requests} "
+        f"--random-input-len {prompt} --random-output-len {output} --max-concurrency {users} --ignore-eos"
+    )
+    command = [options.vllm, "bench", "sweep", "serve", "--bench-cmd", bench, "--serve-params", str(params)]
+    command += ["--serve-cmd", f"{options.vllm} serve {options.model} {address} {options.flags}"]
+    command += ["--num-runs", str(options.runs), "--output-dir", str(options.out / "sweep")]
+    seconds = timed(command, options.out / "sweep.log")
+    results = (json.loads(path.read_text()) for path in (options.out / "sweep").rglob("summary.json"))
+    best = max(results, key=lambda runs: fmean(run["output_throughput"] for run in runs))
+    return seconds, {name: best[0][name] for name in options.grid}
+
+
+def run_study(options, budget):
+    """Its seconds, and its state."""
+    names = "--requests", "--prompt-tokens", "--output-tokens", "--concurrency"
+    command = [sys.executable, "-m", "autotune", "run", options.model, "--vllm", options.vllm]
+    command += itertools.chain(*zip(names, re.findall(r"\d+", options.shape), strict=True))
+    command += ["--pin", "kv-cache-memory-bytes", "--budget", f"{budget:.0f}s", "--out", str(options.out / "study")]
+    seconds = timed([*command, "--", *shlex.split(options.flags)], options.out / "study.log")
+    return seconds, Store.open(options.out / "study").load()
+
+
+def leader_at(state, seconds):
+    """The settings that led among the boots that had ended by then."""
+    history, boots = History(), state.history.boots.values()
+    ended = {boot.number: boot for boot in boots if boot.started + (boot.seconds or 0) <= seconds}
+    for trial in itertools.takewhile(lambda trial: trial.boot is None or trial.boot in ended, state.history.trials):
+        history.add_trial(trial)
+    for boot in ended.values():
+        history.put_boot(boot)
+    search = Search(state.problem, history).update(state.search_workload, state.pace)
+    return search.posterior.ranked[0].settings if history.reference else {}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--flags", required=True, help="with a fixed cache, since the last servers share the card")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--vllm", default="vllm")
+    parser.add_argument("--shape", default="192x512/128@192", help="requests x prompt / output @ concurrency")
+    parser.add_argument("--grid", type=json.loads, default=GRID, help="the values of each flag of the sweep, as JSON")
+    parser.add_argument("--runs", type=int, default=1, help="the sweep's measurements of each point")
+    options = parser.parse_args()
+    options.out = options.out.absolute()
+    caches, saved = options.out / "caches", options.out / "caches-of-the-baseline"
+    caches.mkdir(parents=True)
+    os.environ |= {name: str(caches / name.lower()) for name in CACHES}
+    with serving(options.vllm, options.model, options.flags):
+        pass
+    shutil.copytree(caches, saved)
+
+    theirs, their_best = run_sweep(options)
+    print(f"The sweep took {format_seconds(theirs)}, and found {describe_settings(their_best)}.", flush=True)
+    # Compiled code refers to its own paths, so the baseline's caches go back to the same place.
+    swept = caches.rename(options.out / "caches-of-the-sweep")
+    saved.rename(caches)
+    ours, state = run_study(options, theirs / 2)
+    print(f"The study took {ours / theirs:.2f} of that time: {state.progress.verdict.status}.", flush=True)
+
+    shutil.copytree(swept, caches, dirs_exist_ok=True)
+    launches = {"The sweep's best": their_best, "The leader at a quarter of its time": leader_at(state, theirs / 4)}
+    launches["The export"] = state.best.settings if state.best else {}
+    with contextlib.closing(SharedCard(state.problem, len(launches))) as card, card.serving(launches.values()) as up:
+        speeds = [fmean(each) for each in zip(*([*map(card.speed, up)] for _ in range(LOADS)), strict=True)]
+    for (name, settings), speed in zip(launches.items(), speeds, strict=True):
+        print(f"{name}: {speed:,.0f} tok/s, {speed / speeds[0]:.2f}x, with {describe_settings(settings)}.")
+
+
+if __name__ == "__main__":
+    main()
