@@ -82,9 +82,9 @@ def _find_capacity(
 
     def told(load: Workload) -> Measurement:
         nonlocal stopped
-        if load.ramp:
-            warn(f"Trying {f'{load.rate:g} requests a second' if load.rate else f'{load.concurrency} at once'}.")
         try:
+            if load.ramp:
+                warn(f"Trying {f'{load.rate:g} requests a second' if load.rate else f'{load.concurrency} at once'}.")
             sent.append(measurement := send(load))
             # A server may turn requests away under load, which is a miss. One that serves nothing at all has died.
             if measurement.failed_requests or measurement.stalled:

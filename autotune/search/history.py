@@ -199,6 +199,8 @@ class History:
             trial = trial.but(
                 settings=boot.proposal.settings, context=boot.context, score=score, violations=boot.violations
             )
+        elif boot.measurements and not boot.failure:
+            trial = trial.but(settings=boot.proposal.settings)  # It may spell its limits so that nothing is compiled.
         elif boot.failure and boot.overrules and not boot.retry and not self._is_served_reference(trial):
             self.overruled.setdefault(boot.number, trial)
             trial = trial.but(**failed)

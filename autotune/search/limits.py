@@ -97,8 +97,9 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
     screened = []
     for (settings, point), shown in zip(options, posterior.gains([at for _, at in options]).priority, strict=True):
         if (gain := shown + search.bonus(settings) + credit) > 0:
-            screened.append(Candidate(settings, posterior.identity(point), gain, load, boot.gpus, context, gain))
-    return sorted(screened, key=lambda candidate: -candidate.priority * CHANGE_PENALTY ** len(candidate.settings))
+            priority = gain * CHANGE_PENALTY ** len(settings)
+            screened.append(Candidate(settings, posterior.identity(point), gain, load, boot.gpus, context, priority))
+    return sorted(screened, key=lambda candidate: -candidate.priority)
 
 
 def _grid(search: Search, boot: Boot) -> Iterator[Settings]:

@@ -46,11 +46,6 @@ class Rules:
         self._needs_async = not any(trial.settings.get(knobs.ASYNC) is False for trial in late)
         self._working_shapes = {self._deployment.shape(settings) for settings in self._working[-200:]}
         self._proven = {(name, value_text(value)) for settings in self._working for name, value in settings.items()}
-        self._blocks = {
-            self._deployment.shape(boot.proposal.booted).kv_dtype: boot.facts.block_size
-            for boot in history.boots.values()
-            if boot.facts.block_size
-        }
         self._ran_on_slice: set[tuple[str, str]] = set()
         self._learned: dict[str, Rule] = {}
         self._taught_by: dict[str, str] = {}
@@ -58,7 +53,7 @@ class Rules:
         """For each value that failed beside other new ones, the chance that it was not the cause."""
         for trial in late if of_soaks else (trial for trial in history.judged() if trial not in late):
             if trial.failure and trial.boot is not None:
-                self._suspect(trial.settings, trial.failure)
+                self._suspect(trial, trial.failure)
                 self._learn(trial.settings, trial.failure, history.facts(trial))
             elif trial.violations.get("headroom", 0) > 0:
                 self._learn(trial.settings, Failure(cause=Cause.RUNTIME_OOM), Facts())
@@ -130,7 +125,7 @@ class Rules:
         deployment = self._deployment
         # Before vLLM 0.29, a hybrid model that caches prefixes cannot read less than a block of a prompt in a step.
         aligned = deployment.value(settings, knobs.PREFIX_CACHING) and not deployment.install.is_from(29)
-        block = block_size(self._blocks, shape) if aligned else 0
+        block = block_size(self._memory.block_sizes, shape) if aligned else 0
         if shape.tokens < max(shape.seqs, block) or shape.seqs < self._problem.objective.streams:
             return False
         if shape.seqs < shape.lower_limits[0] or shape.tokens < shape.lower_limits[1]:
@@ -168,13 +163,13 @@ class Rules:
     def _unproven(self, settings: Settings) -> set[tuple[str, str]]:
         return {(name, value_text(value)) for name, value in settings.items()} - self._proven
 
-    def _suspect(self, settings: Settings, failure: Failure) -> None:
+    def _suspect(self, trial: Trial, failure: Failure) -> None:
         """Make each new value of a failed launch less likely to serve. Its rule bars them only together."""
         if failure.suspects or failure.cause is Cause.KV_CACHE_TOO_SMALL:
             return
-        new, oom = self._unproven(settings), failure.cause in OUT_OF_MEMORY
-        if oom and self._share_is_too_high(settings):
-            new.add((knobs.SHARE, value_text(self._deployment.shape(settings).share)))
+        new, oom = self._unproven(trial.settings), failure.cause in OUT_OF_MEMORY
+        if self.blames_share(trial):
+            new.add((knobs.SHARE, value_text(self._deployment.shape(trial.settings).share)))
         suspects = [(n, v) for n, v in new if knobs.spec_of(n).may_fail or (n == knobs.SHARE and oom)]
         for value in suspects:
             self._innocence[value] = self._innocence.get(value, 1) * (1 - 1 / len(suspects))

@@ -86,7 +86,7 @@ def test_a_context_that_does_not_fit_is_repaired_and_then_kept(rig):
 
 @pytest.mark.slow
 def test_a_variable_that_the_winner_needs_goes_into_the_script(rig):
-    rig.env["FAKE_STEP"] = "0.01"
+    rig.env["FAKE_STEP"] = "0.02"
     output = rig.run("--tune", "linear-backend=auto,marlin").stdout
     assert "bash study/best.sh" in output
     assert "VLLM_TEST_FORCE_FP8_MARLIN=1" in (rig.folder / "study/best.yaml").read_text()

@@ -29,6 +29,8 @@ STRESS_SECONDS = 20
 _MOST_RESCALING = 1.5
 """A first boot that is slower than that is slow for its weights or its cold caches."""
 _RECENT = 100
+_ONE_STEP = 256
+"""The first token of a prompt up to this length tells the least that a step which reads a prompt takes."""
 
 
 class _Parts(NamedTuple):
@@ -260,11 +262,13 @@ class Costs:
         self._stress += self.examining + (soaking if asked is None else Seconds(1, 1, 1.1) * asked)
         prompts = [m for of in (*history.trials[-_RECENT:], *boots) for m in [of.proof] if m]
         self._prompts = prompts + [m for boot in boots for m in boot.by_depth.values() if m.prompt_tokens]
+        short = (prompt.ttft_ms.p50 / 1000 for prompt in self._prompts if prompt.prompt_tokens <= _ONE_STEP)
+        self._least_step = min(short, default=0)
 
     def trial(self, settings: Settings, context: int = 0) -> Seconds:
         """A boot of the search. `context` is the prompt that the trial has to serve, if any."""
         boot = self.boots.of(settings, plain=not self._problem.can_import_ahead)
-        return boot + self._around + self._unmeasured(self._quickest_load) + self.long_prompt(context)
+        return boot + self._around + self._unmeasured(self._quickest_load) + self._long_prompt_with(settings, context)
 
     def plain_boot(self, of: Trial | Settings, stress_context: int = 0, after_trial: bool = False) -> Seconds:
         """A confirming boot. With `stress_context` it is stressed too, and serves a prompt of that length."""
@@ -280,7 +284,8 @@ class Costs:
         if not stress_context:
             return seconds
         own = trial and trial.proof
-        return seconds + self._stress + (Seconds.about(own.seconds, 1.1) if own else self.long_prompt(stress_context))
+        prompt = Seconds.about(own.seconds, 1.1) if own else self._long_prompt_with(settings, stress_context)
+        return seconds + self._stress + prompt
 
     def plain_settings(self, trial: Trial) -> Settings:
         """The settings of a trial's plain boot. A screened one keeps its boot's limits, if that saves compiling."""
@@ -310,6 +315,11 @@ class Costs:
         doublings = abs(math.log2(tokens / max(nearest.prompt_tokens, 1)))
         length = nearest.prompt_tokens / self._problem.objective.streams
         return self._extrapolated(nearest, length, context, min(1.25 + 0.1 * doublings, 3))
+
+    def _long_prompt_with(self, settings: Settings, context: int) -> Seconds:
+        """The same for a launch whose steps may be so small that the host, and not the GPU, sets the pace."""
+        steps = context * self._problem.objective.streams / self._problem.deployment.shape(settings).scheduled
+        return max(self.long_prompt(context), Seconds.about(steps * self._least_step, 1.6), key=lambda s: s.likely)
 
     def _extrapolated(self, seen: Measurement, length: float, context: int, factor: float) -> Seconds:
         """Attention grows with the square of the length, and matches the other layers' work at `crossover` tokens."""

@@ -17,7 +17,7 @@ from autotune.engine.speculation import SCHEDULE
 from autotune.measure.workload import Workload
 from autotune.search.history import Boot, History, Trial
 from autotune.search.models.drafts import DraftTerms, draft_terms, pooled_acceptance
-from autotune.search.models.host_limit import profiles, prompt_share, waiting_share
+from autotune.search.models.host_limit import profiles, prompt_share, reading_share, waiting_share
 from autotune.search.models.kernel_times import KernelTimes
 from autotune.search.models.memory import block_size, recurrent_groups
 from autotune.search.problem import Problem
@@ -228,13 +228,8 @@ class Encoder:
         )
         # The cache drops the conversation that has waited longest, which is due next. So a small lack costs much.
         lost = 1 if not caches else 0 if offloads else math.sqrt(1 - kept)
-        return -math.log1p(
-            lost * self._reading_share(workload.in_flight) * (workload.mean_prompt / workload.mean_read - 1)
-        )
-
-    def _reading_share(self, batch: float) -> float:
-        """The share of the time that goes to reading prompts. It grows with the batch, which shares the decoding."""
-        return self._prompt_share * batch / (batch + priors.HALF_BATCH)
+        again = lost * (workload.mean_prompt / workload.mean_read - 1)
+        return -math.log1p(again * reading_share(workload, workload.in_flight))
 
     def _draft_terms(self, shape: Shape, sizes: Sizes) -> DraftTerms:
         if not shape.drafter:
@@ -243,7 +238,8 @@ class Encoder:
         host_factor = self.working.get("", 1) / self.working.get(shape.drafter, 1)
         terms = draft_terms(shape.drafter, shape.draft_depth, accepted, sizes.running, priors.HALF_BATCH, host_factor)
         # Drafts do nothing for reading a prompt.
-        return DraftTerms(*(term * (1 - self._reading_share(sizes.running)) for term in terms))
+        decoding = 1 - reading_share(self._workload, sizes.running)
+        return DraftTerms(*(term * decoding for term in terms))
 
     def _cache_per_request(self, shape: Shape) -> float:
         """The cache's tokens that a request takes. A hybrid's recurrent layers take blocks too, more with drafts."""

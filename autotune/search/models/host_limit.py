@@ -28,11 +28,16 @@ def prompt_share(workload: Workload) -> float:
     return read / (read + priors.OUTPUT_TOKEN_COST * workload.mean_output)
 
 
+def reading_share(workload: Workload, batch: float) -> float:
+    """The share of the time that goes to reading prompts. It grows with the batch, which shares the decoding."""
+    return prompt_share(workload) * batch / (batch + priors.HALF_BATCH)
+
+
 def ungraphed_share(shape: Shape, workload: Workload) -> float:
     batch = min(shape.seqs, workload.in_flight)
     if not shape.decode_graphs or shape.prefill_graphs >= min(shape.tokens, workload.largest_step(batch)):
         return 0
-    return prompt_share(workload) * batch / (batch + priors.HALF_BATCH)
+    return reading_share(workload, batch)
 
 
 def speed_gain(profile: Profile | None, gpu_time: float) -> float:

@@ -56,6 +56,10 @@ class MemoryModel:
             ):
                 anchors.setdefault(anchor.shape, anchor)
         self._anchors = list(anchors.values())
+        self.block_sizes = {
+            deployment.shape(boot.proposal.booted).kv_dtype: size for boot in newest if (size := boot.facts.block_size)
+        }
+        """The tokens of a hybrid model's cache block, for each KV dtype that has been booted."""
         in_first_run = any(boot.facts.compiled_in_first_run for boot in newest)
         self._leaves_compiling_out = deployment.install.is_from(36) and not in_first_run
         self._nearest_to: dict[Shape, _Anchor] = {}
@@ -101,10 +105,9 @@ class MemoryModel:
 
     def blocks(self, shape: Shape) -> float:
         """The blocks of a hybrid model's cache. With CUDA graphs, vLLM refuses more sequences than that."""
-        seen = {anchor.shape.kv_dtype: size for anchor in self._anchors if (size := anchor.facts.block_size)}
-        if not seen or self._checkpoint.attention != "hybrid":
+        if not (self.block_sizes and self._anchors) or self._checkpoint.attention != "hybrid":
             return math.inf
-        return self._cache_bytes(shape) / block_size(seen, shape) / self.token_bytes_of(shape)
+        return self._cache_bytes(shape) / block_size(self.block_sizes, shape) / self.token_bytes_of(shape)
 
     def upper_bound(self, shape: Shape) -> float:
         """A number of tokens that cannot be exceeded, known before any boot."""

@@ -52,9 +52,9 @@ class Reserve:
     lead: float = 0
     """The leader's gain, as a logarithm."""
 
-    def kept_from(self, candidate: Candidate) -> float:
-        """The part of `sure` that a candidate may not use. Only a greater gain is worth leaving this one unproved."""
-        return self.sure if candidate.gain < LARGE_GAIN else self.baseline * (candidate.gain < self.lead)
+    def for_proof(self, candidate: Candidate) -> float:
+        """The seconds that even a large hope may not use. Only a greater gain is worth leaving this one unproved."""
+        return self.baseline if candidate.gain < self.lead else 0
 
 
 def reserve(search: Search, budget: Budget) -> Reserve:
@@ -103,7 +103,8 @@ def may_boot(search: Search, budget: Budget, held: Reserve, candidate: Candidate
         # A first build that is cut off leaves nothing behind, so it is not begun on hope.
         hoped = needed.likely if search.costs.boots.builds_flashinfer(candidate.settings) else needed.low
         return (candidate.cost.high if held.out_of_reach else hoped) <= budget.left
-    return max(needed.likely, candidate.cost.likely + held.safe.high) + held.kept_from(candidate) <= budget.left
+    kept = held.sure if candidate.gain < LARGE_GAIN else held.for_proof(candidate)
+    return max(needed.likely, candidate.cost.likely + held.safe.high) + kept <= budget.left
 
 
 def may_screen(
@@ -114,9 +115,7 @@ def may_screen(
     plain = search.costs.plain_boot(search.costs.without_compiling(candidate.settings, booted), candidate.context or 1)
     cheap = candidate.cost.likely <= _CHEAP_SHARE * budget.total and screened <= 4
     if cheap or not held.has_gain or candidate.gain >= LARGE_GAIN:
-        after = min(plain.low, held.safe.low if held.has_gain else math.inf) + held.baseline * (
-            candidate.gain < held.lead
-        )
+        after = min(plain.low, held.safe.low if held.has_gain else math.inf) + held.for_proof(candidate)
         return candidate.cost.likely + after <= budget.deadline
     return 2 * candidate.cost.likely + max(plain.likely, held.safe.high) + held.sure <= budget.left
 

@@ -61,7 +61,7 @@ class Booter:
         """Make one plain boot of a trial. One that is only `for_noise` may be forked from a vLLM imported ahead."""
         reason, ahead = f"confirming trial {trial.number}", for_noise and imports_ahead(self._view.search)
         with self._view.now() as now:
-            settings = now.search.costs.plain_settings(trial) if stress else trial.settings
+            settings = now.search.costs.plain_settings(trial)
         proposal = Proposal(settings=settings, booted=settings, reason=reason, import_ahead=ahead)
         return self._with_retries(proposal, trial.number, stress)
 

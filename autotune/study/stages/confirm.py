@@ -2,7 +2,7 @@
 
 import functools
 
-from autotune.measure.statistics import Gain
+from autotune.measure.statistics import NEGLIGIBLE_GAIN, Gain
 from autotune.study.decisions.findings import Contender, baseline_of, find_out, findings_of
 from autotune.study.stages.alternate import Entrant, alternate
 from autotune.study.stages.booter import Booter
@@ -56,16 +56,25 @@ def _undecided(view: StudyView, booter: Booter, finalist: Finalist) -> list[Entr
     lost = (n for n, gain in gains.items() if _is_decided(gain, "no_gain"))
     if any(number != baseline.trial or baseline.misses_limit == "no" for number in lost):
         return []
-    opponents = []
-    for number, gain in gains.items():
-        if not _is_decided(gain, "proved"):
-            other = Contender(state, number, finalist.since)
-            # A launch is stressed only while it may still be what is exported.
-            stress = gain.low <= 1 and not any(boot.stressed for boot in state.history.proofs(other.trial))
-            opponents.append(Entrant(other, booter, stress))
+    ours = Contender(state, finalist.trial, finalist.since)
+    others = [Contender(state, n, finalist.since) for n, gain in gains.items() if not _is_decided(gain, "proved")]
+    two_rounds = 2 * sum(booter.seconds(each.trial, stress=False).likely for each in (ours, *others))
+
+    def is_stressed(other: Contender) -> bool:
+        """Whether it may still be exported. A soak now then saves a boot later, but must not cost the proof."""
+        gain = gains[other.number]
+        if any(boot.stressed for boot in state.history.proofs(other.trial)):
+            return False
+        if other.number == baseline.trial and baseline.is_own:
+            return gain.ratio < 1 + NEGLIGIBLE_GAIN  # The user's own launch can stay without one.
+        has_time = booter.seconds(other.trial, stress=True).likely + two_rounds <= booter.budget().left
+        # The best lossless launch is exported beside a lossy winner.
+        return gain.status not in ("proved", "likely") or (other.number in finalist.rivals and has_time)
+
+    opponents = [Entrant(other, booter, is_stressed(other)) for other in others]
     # Where time runs out, an export that is safe counts for more than a sure gain.
     opponents.sort(key=lambda opponent: not opponent.stress)
-    return [Entrant(Contender(state, finalist.trial, finalist.since), booter), *opponents] if opponents else []
+    return [Entrant(ours, booter), *opponents] if opponents else []
 
 
 def _is_decided(gain: Gain, status: str) -> bool:
