@@ -91,6 +91,8 @@ INTERACTION_SPREAD = Prior(0.018, _LOG, _SIMULATION)
 GUESSES_FAIL = Prior(0.1, "chance", _SIMULATION)
 SURPRISE = Prior(0.005, _LOG, _SIMULATION)
 """The gain expected of any value that no trial has had, whatever the guess at it."""
+HALF_THE_BATCH = Prior(0.0004, _LOG, _JUDGEMENT)
+"""The same for screening half of the leader's batch, where no trial ran fewer requests. It takes a long budget."""
 BATCH_CLIFF = Prior(0.2, "chance", _SIMULATION)
 """The chance that the guesses hold, but a kernel slows down past some batch."""
 CHOICES_SURPRISE = Prior(0.1, "chance", _SIMULATION)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
+from autotune import priors
 from autotune.engine import knobs, speculation
 from autotune.engine.knobs import Settings
 from autotune.engine.live_limits import Limits
@@ -94,9 +95,10 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
     leading = posterior.ranked[0].measurements[0]
     seconds = method_for(problem).seconds_to_measure(leading, confirms=False) or leading.seconds
     load, context = Seconds.about(seconds, 1.5), boot.facts.max_model_len or 0
-    screened = []
+    batches, screened = [posterior.features_of(trial).sizes.running for trial in posterior.ranked], []
     for (settings, point), shown in zip(options, posterior.gains([at for _, at in options]).priority, strict=True):
-        if (gain := shown + search.bonus(settings) + credit) > 0:
+        is_next_lower = batches[0] / 2.5 <= point.sizes.running <= min(batches) / 1.5
+        if (gain := shown + search.bonus(settings) + priors.HALF_THE_BATCH * is_next_lower + credit) > 0:
             priority = gain * CHANGE_PENALTY ** len(settings)
             screened.append(Candidate(settings, posterior.identity(point), gain, load, boot.gpus, context, priority))
     return sorted(screened, key=lambda candidate: -candidate.priority)

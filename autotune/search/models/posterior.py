@@ -53,7 +53,9 @@ class Posterior:
         self.memory = memory
         self._catch_up()
         usable = self._usable_trials()
-        begun = [*map(self.features_of, self.history.judged()), *map(self.features, pending), *self._earlier.points()]
+        # A launch that failed has shown nothing of its other values, and the rules keep it from being repeated.
+        measured = (trial for trial in self.history.judged() if trial.measurements)
+        begun = [*map(self.features_of, measured), *map(self.features, pending), *self._earlier.points()]
         self.seen_choices = {choice for point in begun for choice in enumerate(point.choices)}
         self._graphed = [point for point in begun if point.shape.decode_graphs]
         observations = [*self._observations(usable), *self._earlier_observations()]
