@@ -80,10 +80,13 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
     graphs = problem.deployment.shape(boot.proposal.booted).decode_graphs
     as_good = (t for t in search.history.judged() if problem.deployment.shape(t.settings).decode_graphs > graphs)
     with_more_graphs = {_key_without_graphs(trial.settings) for trial in as_good}
+    batches = [posterior.features_of(trial).sizes.running for trial in posterior.ranked]
     for settings in _grid(search, boot):
         point = posterior.features(settings, boot.facts.capacity)
         within = point.shape.seqs <= booted.seqs and point.shape.tokens <= booted.tokens
-        new = posterior.identity(point) not in posterior.tried or search.bonus(settings)
+        # The batch goes down by halves, and only while that wins. The model's doubt would favour the most remote.
+        near = point.sizes.running >= batches[0] / 2.5
+        new = (near and posterior.identity(point) not in posterior.tried) or search.bonus(settings)
         new = new and _key_without_graphs(settings) not in with_more_graphs
         if not (within and new) or settings_key(settings) in search.tried:
             continue
@@ -95,10 +98,10 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
     leading = posterior.ranked[0].measurements[0]
     seconds = method_for(problem).seconds_to_measure(leading, confirms=False) or leading.seconds
     load, context = Seconds.about(seconds, 1.5), boot.facts.max_model_len or 0
-    batches, screened = [posterior.features_of(trial).sizes.running for trial in posterior.ranked], []
+    screened = []
     for (settings, point), shown in zip(options, posterior.gains([at for _, at in options]).priority, strict=True):
-        is_next_lower = batches[0] / 2.5 <= point.sizes.running <= min(batches) / 1.5
-        if (gain := shown + search.bonus(settings) + priors.HALF_THE_BATCH * is_next_lower + credit) > 0:
+        lowest_yet = priors.HALF_THE_BATCH * (point.sizes.running <= min(batches) / 1.5)
+        if (gain := shown + search.bonus(settings) + lowest_yet + credit) > 0:
             priority = gain * CHANGE_PENALTY ** len(settings)
             screened.append(Candidate(settings, posterior.identity(point), gain, load, boot.gpus, context, priority))
     return sorted(screened, key=lambda candidate: -candidate.priority)

@@ -17,7 +17,7 @@ from autotune.search.models.costs import Pace
 from autotune.search.models.host_limit import profiles
 from autotune.search.problem import Problem
 from autotune.search.samplers.base import Sampler
-from autotune.search.search import Candidate
+from autotune.search.search import Candidate, Search
 from autotune.study.decisions.budget import least_study, may_boot, may_screen, reserve, worth_trying
 from autotune.study.decisions.situation import Situation
 
@@ -29,6 +29,8 @@ _FEWEST_SCREENED = 3
 _FEW_TRIALS, _SCREENING_SHARE = 20, 0.3
 """With fewer trials left, a screened one must promise this share of the gain of another boot."""
 _SPARE_MEASUREMENTS = 8
+_NEW_PACE = 0.1
+"""The gain from which the GPU may wait for the host where it did not, or the reverse."""
 _MATTERS_SHARE, _PROBE_SHARE = 0.05, 0.015
 """Shares of the budget: from which a full-length prompt's time matters, and for timing a shorter one."""
 
@@ -107,14 +109,23 @@ def limits_to_set(problem: Problem, settings: Settings, boot: Boot, started_with
 def trial_to_profile(now: Situation, boot: Boot) -> Trial | None:
     """The leader, if this boot measured it and a profile takes little of what time is left."""
     leader = now.search.posterior.ranked[0] if now.history.reference and boot.proposal.profile else None
-    # A context study needs one only for its survey.
-    has_enough = not now.problem.objective.scores_workload and profiles(now.history)
-    if leader is None or leader.boot != boot.number or has_enough:
+    if leader is None or leader.boot != boot.number:
+        return None
+    if any(_stands_in(now.search, now.history.trials[profile.trial], leader) for profile in profiles(now.history)):
         return None
     # Until there is a gain, the time for a trial and its plain boot comes first.
     held = reserve(now.search, now.budget)
     spare = now.budget.left - (held.safe.high if held.has_gain else least_study(now.search).low)
     return leader if spare > _SPARE_MEASUREMENTS * target_seconds(now.budget.total) else None
+
+
+def _stands_in(search: Search, profiled: Trial, leader: Trial) -> bool:
+    """Whether one trial's profile does for another, whose GPU does the same work at about the same pace."""
+    if not search.problem.objective.scores_workload:
+        return True  # A context study needs one only for its survey.
+    posterior = search.posterior
+    changed = posterior.differences(posterior.features_of(leader), posterior.features_of(profiled))
+    return changed.keys() <= search.rules.only_for_host and posterior.lead(leader, profiled) < _NEW_PACE
 
 
 def is_worth_timing(now: Situation, depth: int, context: int) -> bool:
