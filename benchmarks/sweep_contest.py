@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
+from autotune.engine.causes import Failure
 from autotune.engine.environment import QUIET_AND_LOCAL
 from autotune.search.history import History
 from autotune.search.search import Search
@@ -33,9 +34,10 @@ LOADS = 4
 
 
 def timed(command, log):
+    """The exit code says little: a study may export nothing, and the sweep's closing table needs pandas."""
     began = time.monotonic()
     with log.open("w") as file:
-        subprocess.run(command, stdout=file, stderr=file, env=os.environ | QUIET_AND_LOCAL, check=True)
+        subprocess.run(command, stdout=file, stderr=file, env=os.environ | QUIET_AND_LOCAL, check=False)
     return time.monotonic() - began
 
 
@@ -54,7 +56,9 @@ def run_sweep(options):
     command += ["--serve-cmd", f"{options.vllm} serve {options.model} {address} {options.flags}"]
     command += ["--num-runs", str(options.runs), "--output-dir", str(options.out / "sweep")]
     seconds = timed(command, options.out / "sweep.log")
-    results = (json.loads(path.read_text()) for path in (options.out / "sweep").rglob("summary.json"))
+    results = [json.loads(path.read_text()) for path in (options.out / "sweep").rglob("summary.json")]
+    if len(results) < len(points):
+        raise SystemExit(f"The sweep measured {len(results)} of {len(points)} points. See {options.out}/sweep.log.")
     best = max(results, key=lambda runs: fmean(run["output_throughput"] for run in runs))
     return seconds, {name: best[0][name] for name in options.grid}
 
@@ -73,7 +77,8 @@ def leader_at(state, seconds):
     """The settings that led among the boots that had ended by then."""
     history, boots = History(), state.history.boots.values()
     ended = {boot.number: boot for boot in boots if boot.started + (boot.seconds or 0) <= seconds}
-    for trial in itertools.takewhile(lambda trial: trial.boot is None or trial.boot in ended, state.history.trials):
+    as_first_seen = {trial.number: trial for trial in (*state.history.trials, *state.history.overruled.values())}
+    for trial in itertools.takewhile(lambda trial: trial.boot is None or trial.boot in ended, as_first_seen.values()):
         history.add_trial(trial)
     for boot in ended.values():
         history.put_boot(boot)
@@ -84,7 +89,9 @@ def leader_at(state, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--flags", required=True, help="with a fixed cache, since the last servers share the card")
+    parser.add_argument(
+        "--flags", required=True, help="with a fixed cache and a memory share that three servers can have"
+    )
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--vllm", default="vllm")
     parser.add_argument("--shape", default="192x512/128@192", help="requests x prompt / output @ concurrency")
@@ -111,6 +118,8 @@ def main():
     launches = {"The sweep's best": their_best, "The leader at a quarter of its time": leader_at(state, theirs / 4)}
     launches["The export"] = state.best.settings if state.best else {}
     with contextlib.closing(SharedCard(state.problem, len(launches))) as card, card.serving(launches.values()) as up:
+        if failure := next((server for server in up if isinstance(server, Failure)), None):
+            raise SystemExit(f"These launches did not boot side by side: {launches}. {failure.evidence}")
         speeds = [fmean(each) for each in zip(*([*map(card.speed, up)] for _ in range(LOADS)), strict=True)]
     for (name, settings), speed in zip(launches.items(), speeds, strict=True):
         print(f"{name}: {speed:,.0f} tok/s, {speed / speeds[0]:.2f}x, with {describe_settings(settings)}.")

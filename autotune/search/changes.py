@@ -153,7 +153,7 @@ def _is_idle(
         # It changes how clients are served, and has had only one look, so a small lead is taken for luck.
         return bool(ours - theirs < NEGLIGIBLE_GAIN)
     # What goes must bring little, and so must all that goes together.
-    modelled_idle = (lost := max(ours, at_start) - theirs) < least
+    modelled_idle = (lost := max(ours, at_start) - theirs) < least or ours <= theirs
     pair = next((c for c in contributions(problem, search.history, settings) if c.knobs == (name,)), None)
     if pair is None:
         return points[0].key == points[1].key or (modelled_idle and not sure)

@@ -206,6 +206,9 @@ class Search:
         # Where the merit is the context, no surprise in speed makes up for a shorter one.
         if not (alone and alike) or posterior.identity(point).merit < posterior.identity(own).merit:
             return 0
+        # Nor does its short request say anything of attention at depth.
+        if knobs.ATTENTION in changed and not self.problem.objective.scores_workload:
+            return 0
         # A leader stays without CUDA graphs only if they lost on their own, and not beside a change that was to blame.
         if point.shape.decode_graphs and not own.shape.decode_graphs and not posterior.had_graphs_like(point):
             return priors.SURPRISE

@@ -262,8 +262,9 @@ class Costs:
         self._stress += self.examining + (soaking if asked is None else Seconds(1, 1, 1.1) * asked)
         prompts = [m for of in (*history.trials[-_RECENT:], *boots) for m in [of.proof] if m]
         self._prompts = prompts + [m for boot in boots for m in boot.by_depth.values() if m.prompt_tokens]
-        short = (prompt.ttft_ms.p50 / 1000 for prompt in self._prompts if prompt.prompt_tokens <= _ONE_STEP)
-        self._least_step = min(short, default=0)
+        # The quickest counts, since the shortest may have met a hitch.
+        has_short = any(prompt.prompt_tokens <= _ONE_STEP for prompt in self._prompts)
+        self._least_step = min(prompt.ttft_ms.p50 for prompt in self._prompts) / 1000 if has_short else 0
 
     def trial(self, settings: Settings, context: int = 0) -> Seconds:
         """A boot of the search. `context` is the prompt that the trial has to serve, if any."""

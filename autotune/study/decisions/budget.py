@@ -71,7 +71,8 @@ def reserve(search: Search, budget: Budget) -> Reserve:
     if leader is reference or not needs_comparing(search, leader):
         return Reserve(safe, beside, has_gain=True)
     ours, theirs = (search.costs.plain_boot(trial).likely for trial in (leader, reference))
-    lead, booted = search.posterior.lead(leader, reference), len(history.proofs(reference))
+    # The baseline's boots count only if they can have alternated with the leader's.
+    lead, booted = search.posterior.lead(leader, reference), len(history.proofs(reference, since=leader.boot or 0))
     wanted = boots_to_settle(math.exp(lead), search.posterior.boot_noise)
     pairs = max(min(wanted, _MOST_PAIRS_HELD, int(_CONFIRMING_SHARE * budget.total / (ours + theirs))), 1)
     sure = ours * max(pairs - max(len(history.proofs(leader)), 1), 0) + beside

@@ -65,7 +65,7 @@ def _undecided(view: StudyView, booter: Booter, finalist: Finalist) -> list[Entr
         gain = gains[other.number]
         if any(boot.stressed for boot in state.history.proofs(other.trial)):
             return False
-        if other.number == baseline.trial and baseline.is_own:
+        if other.number == baseline.trial and baseline.is_own and baseline.misses_limit == "no":
             return gain.ratio < 1 + NEGLIGIBLE_GAIN  # The user's own launch can stay without one.
         has_time = booter.seconds(other.trial, stress=True).likely + two_rounds <= booter.budget().left
         # The best lossless launch is exported beside a lossy winner.
