@@ -15,8 +15,9 @@ from autotune.search.search import CHANGE_PENALTY, Candidate, Search
 
 _MOST_VALUES = 16
 """The most values of a batch limit that are weighed. More are sampled, so that a proposal stays quick."""
-_CACHE_TO_SPARE = 0.95
-"""Higher limits may leave no less than this of a cache that the load fills."""
+_CACHE_TO_SPARE, _SAME_FOR_CONVERSATIONS = 0.95, 0.995
+"""Higher limits may leave no less than this of a cache that the load fills. Conversations need all of it, since a
+small lack makes them be read again."""
 _USUAL_STEP = 8192
 
 
@@ -32,13 +33,14 @@ def with_screening_limits(search: Search, settings: Settings) -> Settings:
         # The baseline must be measured as it is. Higher limits leave it so if they change no cache and no graph.
         harmless = shape.kv_bytes and not shape.decode_graphs and not settings and own.seqs <= own.tokens
         return problem.moved_to(settings, Limits(min(seqs, tokens), tokens)) if harmless else settings
+    least = _SAME_FOR_CONVERSATIONS if workload.converses else _CACHE_TO_SPARE
     for limits in dict.fromkeys([Limits(seqs, tokens), Limits(seqs, own.tokens)]):
         after = search.posterior.features(raised := problem.moved_to(settings, limits))
         kept = (memory.capacity(after.shape) or 1) / (memory.capacity(shape) or 1)
         boots = (
             search.rules.allow(raised, after.shape) and memory.chance_to_hold(after.shape, after.shape.length) > 0.95
         )
-        if boots and (kept >= _CACHE_TO_SPARE or not after.cache_bound):
+        if boots and (kept >= least or not after.cache_bound):
             return raised
     return settings
 

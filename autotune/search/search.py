@@ -133,13 +133,14 @@ class Search:
                 3 * min(sum(point.guesses) - sum(at_leader.guesses), 0.1)
             )
             context, chance = posterior.context(point.shape), self.rules.chance(settings, point.shape)
-            credit = (needed + self._surprise(point)) * chance + self.bonus(settings)
+            credit, bonus = needed + self._surprise(point), self.bonus(settings)
             candidates.append(
                 Candidate(
                     settings=settings,
                     identity=posterior.identity(point),
-                    gain=gain * chance + credit,
-                    priority=(priority * chance + credit) * _plainness(settings, point, at_leader),
+                    # A value that is owed a try gets it however risky it is, but in the safest company.
+                    gain=(gain + credit) * chance + bonus,
+                    priority=(priority + credit + bonus) * chance * _plainness(settings, point, at_leader),
                     cost=self.costs.trial(settings, 0 if objective.scores_workload else context),
                     gpus=self.problem.gpus(settings),
                     context=context,
