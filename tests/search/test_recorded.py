@@ -8,7 +8,7 @@ import math
 import pytest
 
 from autotune.search.acquisition import best_candidates
-from autotune.search.history import Boot, History, Trial
+from autotune.search.history import Boot, History, Proposal, Trial
 from autotune.search.models.costs import Pace
 from autotune.search.problem import Problem
 from autotune.search.search import Search
@@ -100,3 +100,40 @@ def test_a_launch_that_leaves_no_cache_promises_nothing():
     search = replayed("sliding-context", 1)
     point = search.posterior.features({"max-num-batched-tokens": 16384, "max-cudagraph-capture-size": 2048})
     assert search.memory.capacity(point.shape) == 0 and search.posterior.gains([point]).expected[0] < 1e-6
+
+
+@pytest.mark.parametrize("hitch_ms", [0, 3000])
+def test_a_long_prompt_in_small_steps_is_priced_by_their_number(hitch_ms):
+    search = replayed("sliding-context", 1)
+    baseline = search.history.boots[0]
+    short = baseline.by_depth[256]
+    short = short.but(ttft_ms=short.ttft_ms.but(p50=short.ttft_ms.p50 + hitch_ms))
+    search.history.put_boot(baseline.but(by_depth=baseline.by_depth | {256: short}))
+    costs, small = search.update(search.workload, Pace()).costs, {"max-num-batched-tokens": 256, "max-num-seqs": 16}
+    # Such a prompt took 21 s for half that length, without compiling.
+    assert 12 < costs.trial(small, 131_072).likely - costs.trial(small).likely < 44
+
+
+def test_an_attention_kernel_is_not_booted_for_its_speed_on_the_short_request():
+    search = replayed("sliding-context", 4)
+    deployment, leader = search.problem.deployment, search.posterior.ranked[0]
+    reached = deployment.but(checkpoint=deployment.checkpoint.but(max_length=leader.context))
+    search = Search(search.problem.but(deployment=reached), search.history).update(search.workload, Pace())
+    (triton,) = search.weigh([search.one_change(leader.settings, "attention-backend", "TRITON_ATTN")])
+    assert triton.gain < 1e-3
+
+
+def test_a_boot_of_the_baseline_from_before_the_leader_does_not_count_towards_its_proof():
+    search = replayed("hybrid-coding", 6)
+    history, reference = search.history, search.history.reference
+    proposal = Proposal(settings=reference.settings, booted=reference.settings)
+    history.put_boot(Boot(number=2, proposal=proposal, confirms=reference.number, measurements=reference.measurements))
+    assert reserve(search.update(search.workload, Pace()), Budget(731, 400)).baseline > 0
+
+
+def test_a_value_that_failed_beside_a_refused_batch_has_not_had_its_look():
+    search = replayed("hybrid-coding", 4)
+    posterior, failed = search.posterior, search.history.trials[-1]
+    point = posterior.features_of(failed)
+    index = posterior.differences(point, posterior.features_of(posterior.ranked[0]))["kv-offloading-size"]
+    assert failed.failure and (index, point.choices[index]) not in posterior.seen_choices

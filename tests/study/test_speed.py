@@ -1,10 +1,14 @@
 """What a study does to need few GPU minutes, in simulation."""
 
+import itertools
+
 import pytest
 
 from autotune.engine.dry_run import DryRun
+from autotune.search.limits import with_screening_limits
 from autotune.search.models.host_limit import is_host_bound, profiles
-from benchmarks.simulation.scenarios import SCENARIOS, pose
+from autotune.search.search import Search
+from benchmarks.simulation.scenarios import MOE_35B, RTX_5090, SCENARIOS, V036, Scenario, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
 from tests.engine.test_todays_vllm import INSTALL
@@ -57,3 +61,65 @@ def test_the_hosts_knobs_come_first_where_it_is_the_limit_and_else_not_at_all(wo
     assert is_host_bound(profiles(state.history)[0]) == host_bound
     boots = [boot.proposal.settings for boot in state.history.boots.values() if boot.searches]
     assert any(OF_HOST & settings.keys() for settings in (boots[:3] if host_bound else boots)) == host_bound
+
+
+def on_036(name, seed, budget, **options):
+    scenario = SCENARIOS[name]._replace(release=V036)
+    return simulate_study(*pose(scenario, seed, **options), SimulatedWorker(World(scenario, seed), seed), budget)
+
+
+def test_a_lossless_rival_that_only_lowers_batch_limits_compiles_nothing_even_before_its_soak():
+    state = on_036("tight cache", 1, 850)
+    (rival,) = state.progress.finalists[0].rivals
+    first = state.history.proofs(state.history.trials[rival])[0]
+    assert not first.stressed and first.facts.compile_cache_hit
+    assert state.history.trials[rival].settings == {"max-num-active-seqs": 64}
+
+
+def test_with_time_to_spare_a_rival_is_soaked_on_its_first_boot_and_a_beaten_baseline_never():
+    state = on_036("tight cache", 1, 2400)
+    history, (rival,) = state.history, state.progress.finalists[0].rivals
+    assert state.progress.verdict.status == "proved" and history.proofs(history.trials[rival])[0].stressed
+    assert not any(boot.stressed for boot in history.proofs(history.reference))
+
+
+class SlowAboveEight(World):
+    def seconds(self, config, capacity, load, limits=None):
+        return super().seconds(config, capacity, load, limits) * max((limits or config).seqs / 8, 1) ** 1.3
+
+
+def test_a_long_study_follows_a_slowdown_in_the_batch_down_by_halves():
+    scenario = SCENARIOS["defaults are best"]._replace(flags="--max-model-len 8192 --max-num-seqs 16")
+    state = simulate_study(*pose(scenario, 0), SimulatedWorker(SlowAboveEight(scenario, 0), 0), 3600)
+    assert state.problem.limits(state.best.settings).seqs == 8
+
+
+@pytest.mark.slow
+def test_a_knob_of_the_host_that_changes_little_costs_no_second_profile():
+    state = study(SlowFrontend, "32 GB, NVFP4 MoE")
+    history, taken = state.history, profiles(state.history)
+    profiled = [history.trials[profile.trial] for profile in taken]
+    for earlier, later in itertools.pairwise(profiled):
+        changed = {
+            name
+            for name in (*earlier.settings, *later.settings)
+            if earlier.settings.get(name) != later.settings.get(name)
+        }
+        assert changed - OF_HOST or later.score > 1.05 * earlier.score
+    assert any(OF_HOST & trial.settings.keys() for trial in history.trials)
+
+
+def test_screening_takes_no_cache_from_conversations_that_nearly_fill_it():
+    scenario = Scenario(RTX_5090, 1, MOE_35B, "--max-model-len 90112 --gpu-memory-utilization 0.95", (), release=V036)
+    definition, problem = pose(scenario, 1, workload="coding")
+    state = simulate_study(definition, problem, SimulatedWorker(World(scenario, 1), 1), 3600, trials=1)
+    search = Search(state.problem, state.history).update(state.search_workload, state.pace)
+    settings = {"kv-cache-dtype": "fp8", "max-num-seqs": 16}
+    assert search.posterior.features(settings).cache_bound and with_screening_limits(search, settings) == settings
+
+
+def test_a_baseline_that_missed_a_limit_by_chance_is_soaked_and_so_cleared():
+    state = on_036("tight cache", 2, 850, slo=["e2e_p50<=6380ms"])
+    reference = state.history.reference
+    assert reference.measurements[0].e2e_ms.p50 > 6380 and not reference.miss
+    assert state.progress.verdict.reason != "limit"
