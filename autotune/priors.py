@@ -121,7 +121,7 @@ HOST_LIMIT_GAIN = Prior(0.03, _LOG, _JUDGEMENT)
 """The gain of BEST_KERNEL_TIME below which the host counts as the limit."""
 SPREAD_AT_THE_LIMIT = Prior(0.25, "share of a knob's spread", _JUDGEMENT)
 """What is left to a kernel where the host is the limit, and to a knob for the host where the GPU is."""
-SLICE_BOOT = Prior(20, "seconds", _H100_SLICES)
+SLICE_BOOT = Prior(40, "seconds", "two surveys on an H200 with vLLM 0.36, in tests/data/studies")
 SLICE_LOAD = Prior(2, "seconds", _H100_SLICES)
 SLICE_OVERHEAD = Prior(2 * 2**30, "bytes", _JUDGEMENT)
 """What a slice takes for its CUDA context, activations and graphs."""

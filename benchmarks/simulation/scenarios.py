@@ -31,14 +31,17 @@ class Release(NamedTuple):
     """Capturing graphs for up to 512 tokens."""
     cached_compile: float
     compile: float
+    slices: float
+    """Booting and warming up the slices of a survey, side by side."""
 
 
-V026 = Release(INSTALL, imports=39, eager=10, graphs=9, cached_compile=15, compile=105)
+V026 = Release(INSTALL, imports=39, eager=10, graphs=9, cached_compile=15, compile=105, slices=15)
 """From the recorded boots of the 8B model."""
 V036 = Release(
     INSTALL.but(version="0.36.0", flags=INSTALL.flags | {"max-num-active-seqs": Flag()}),
-    imports=35, eager=10, graphs=9, cached_compile=5, compile=40,
+    imports=33, eager=10, graphs=8, cached_compile=0.5, compile=35, slices=43,
 )  # fmt: skip
+"""The middle of what short studies took on H200s."""
 
 
 class Card(NamedTuple):

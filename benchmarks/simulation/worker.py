@@ -27,7 +27,7 @@ from benchmarks.simulation.world import World, lower_limits
 FORKED, FIRST_JIT = 3.5, 150
 READ_GIB_PER_SECOND = 1.5
 # From surveys on the H100: seconds, and the error of a prediction for the model that had the largest.
-SLICE_BOOT, SLICE_LOAD, PROFILING, SURVEY_ERROR = 15, 2, 3, 0.022
+SLICE_LOAD, PROFILING, SURVEY_ERROR = 2, 3, 0.022
 HOST_CORES = 8
 _FAMILIES = {"linear": ["linear"], "experts": ["moe"], "attention": ["attention", "fp8_cache", "cache_bytes_each"]}
 
@@ -158,7 +158,7 @@ class SimulatedWorker:
         own, self._config, self._replicas = configs[0], configs[0], 1
         builds = set().union(*map(_flashinfer_builds, configs)) - self._cached
         at_once = min(max(int(world.card.gib * 2**30 / order.gpu_bytes), 1), HOST_CORES)
-        booting = SLICE_BOOT + (0 if order.boots[0].import_ahead else self._release.imports)
+        booting = self._release.slices + (0 if order.boots[0].import_ahead else self._release.imports)
         # A spare begins when its slice has failed, which is about halfway through the boot.
         waves = math.ceil(len(configs) / at_once) + any(world.refusal(configs[place]) for place in order.spares) / 2
         self._spend(booting * waves + SLICE_LOAD * len(configs) + FIRST_JIT * len(builds), order.time_left)

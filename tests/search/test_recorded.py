@@ -7,13 +7,17 @@ import math
 
 import pytest
 
+from autotune.execution.pool import Availability
 from autotune.search.acquisition import best_candidates
 from autotune.search.history import Boot, History, Proposal, Trial
 from autotune.search.models.costs import Pace
 from autotune.search.problem import Problem
 from autotune.search.search import Search
 from autotune.study.decisions.budget import LARGE_GAIN, Budget, may_boot, reserve
-from autotune.study.state import Calibration
+from autotune.study.decisions.next_survey import next_survey
+from autotune.study.decisions.situation import Situation
+from autotune.study.setup.definition import Allowance
+from autotune.study.state import Calibration, Progress
 from tests.rig import DATA
 
 
@@ -137,3 +141,11 @@ def test_a_value_that_failed_beside_a_refused_batch_has_not_had_its_look():
     point = posterior.features_of(failed)
     index = posterior.differences(point, posterior.features_of(posterior.ranked[0]))["kv-offloading-size"]
     assert failed.failure and (index, point.choices[index]) not in posterior.seen_choices
+
+
+def test_a_survey_is_priced_near_what_it_took_and_still_fits_the_short_study():
+    search, real = replayed("sliding-context", 0), replayed("sliding-context").history.boots[1]
+    now = Situation(search, Budget(450, 450 - real.started), Progress(allowance=Allowance()), Calibration(), (), 0)
+    survey = next_survey(now, Availability(1, 1, 1, parallel=False), best_candidates(search)[0])
+    assert {"linear-backend": "humming"} in survey.slices
+    assert search.costs.boots.of_slice(plain=False) == pytest.approx(real.seconds, rel=0.2)

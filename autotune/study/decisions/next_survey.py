@@ -67,7 +67,7 @@ def next_survey(now: Situation, gpus: Availability, next_up: Candidate) -> Propo
     # What it finds needs one boot at least. That can be the plain one, unless it must first tell the context.
     after = search.costs.plain_boot(next_up.settings, next_up.context) if for_speed else time_needed(search, next_up)
     held = reserve(search, now.budget)
-    spare = now.budget.left - max(after.high, held.safe.high) - held.for_proof(next_up)
+    spare = now.budget.deadline - max(after.high, held.safe.high) - held.for_proof(next_up)
     return proposal if slices and _seconds(search, proposal) < min(worth, spare) else None
 
 

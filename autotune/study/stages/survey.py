@@ -18,8 +18,9 @@ from autotune.study.decisions.situation import Situation
 from autotune.study.recorder import Recorder
 from autotune.study.view import StudyView
 
-_PATIENCE, _LEAST_PATIENCE_SECONDS = 3, 180
+_PATIENCE, _LEAST_PATIENCE_SECONDS = 2, 180
 """How long a slice may take before the others go on without it: a multiple of its estimate, and a floor."""
+_BUILD_PATIENCE = 3
 _SHARE_OF_TIME_LEFT = 0.3
 """The floor is lower in a short study, where one slow slice would take the time for booting what the others found."""
 
@@ -58,7 +59,7 @@ def _order(now: Situation, lease: Lease, boot: Boot, host_share: float) -> Surve
     workload, memory = slice_workload(search.workload, proposal.slice_batch), slice_bytes(search, proposal)
     usual = search.costs.boots.of_slice(not proposal.import_ahead)
     patience = max(_PATIENCE * usual, min(_LEAST_PATIENCE_SECONDS, _SHARE_OF_TIME_LEFT * now.budget.left))
-    patience += _PATIENCE * priors.BOOT_FLASHINFER_BUILD * builds_flashinfer(search, proposal)
+    patience += _BUILD_PATIENCE * priors.BOOT_FLASHINFER_BUILD * builds_flashinfer(search, proposal)
 
     def boot_of(changes: Settings) -> BootOrder:
         settings, ahead = proposal.settings | changes, proposal.import_ahead
