@@ -149,12 +149,12 @@ def _is_idle(
         return False
     least = _least_worth(problem, settings, name)
     (ours, theirs, at_start), (_, doubt, _) = posterior.ahead([*points, start], of=trial)
+    pair = next((c for c in contributions(problem, search.history, settings) if c.knobs == (name,)), None)
     if name in search.rules.only_for_host:
         # It changes how clients are served, and has had only one look, so a small lead is taken for luck.
-        return bool(ours - theirs < NEGLIGIBLE_GAIN)
+        return bool(min(ours - theirs, math.log(pair.speed) if pair else math.inf) < NEGLIGIBLE_GAIN)
     # What goes must bring little, and so must all that goes together.
     modelled_idle = (lost := max(ours, at_start) - theirs) < least or ours <= theirs
-    pair = next((c for c in contributions(problem, search.history, settings) if c.knobs == (name,)), None)
     if pair is None:
         return points[0].key == points[1].key or (modelled_idle and not sure)
     # Where the pair shows nothing, a gain that the model cannot tell from nothing is what is left of its guess.

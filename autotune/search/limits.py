@@ -83,13 +83,14 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
     as_good = (t for t in search.history.judged() if problem.deployment.shape(t.settings).decode_graphs > graphs)
     with_more_graphs = {_key_without_graphs(trial.settings) for trial in as_good}
     batches = [posterior.features_of(trial).sizes.running for trial in posterior.ranked]
+    # The model's doubt would favour the most remote batch. So it goes down by halves, unless all are to be tried.
+    listed = credit or ((knob := problem.space.knobs.get(knobs.SEQS)) and knob.asked)
+    least_batch = 0 if listed else batches[0] / 2.5
     for settings in _grid(search, boot):
         point = posterior.features(settings, boot.facts.capacity)
         within = point.shape.seqs <= booted.seqs and point.shape.tokens <= booted.tokens
-        # The batch goes down by halves, and only while that wins. The model's doubt would favour the most remote.
-        near = point.sizes.running >= batches[0] / 2.5
-        new = (near and posterior.identity(point) not in posterior.tried) or search.bonus(settings)
-        new = new and _key_without_graphs(settings) not in with_more_graphs
+        untried = posterior.identity(point) not in posterior.tried and point.sizes.running >= least_batch
+        new = (untried or search.bonus(settings)) and _key_without_graphs(settings) not in with_more_graphs
         if not (within and new) or settings_key(settings) in search.tried:
             continue
         allowed = search.rules.allow(settings, point.shape) and search.is_due(settings, point.shape)

@@ -102,9 +102,10 @@ def test_a_kernel_whose_package_was_missing_is_tried_again():
 def test_a_flag_that_is_new_in_the_release_comes_early():
     scenario = SCENARIOS["defaults are best"]
     older = INSTALL.but(flags={name: flag for name, flag in INSTALL.flags.items() if name != "kv-cache-dtype"})
-    state = study(scenario, World(scenario, 0), study(scenario, World(scenario, 0), install=older), NEWER)
+    earlier = study(scenario, World(scenario, 0), install=older)
+    state = study(scenario, World(scenario, 0), earlier, NEWER, boot_each=True)  # Or a survey would be its look.
     searched = [boot.proposal.settings for boot in state.history.boots.values() if boot.searches]
-    assert any("kv-cache-dtype" in settings for settings in searched[:4])
+    assert any("kv-cache-dtype" in settings for settings in searched[:3])
 
 
 def test_each_option_replaces_its_part_of_the_earlier_study():
