@@ -15,9 +15,11 @@ from benchmarks.simulation.physics import Setup, load_seconds
 GIB = 2**30
 _WEIGHT_ONLY = ("marlin", "humming")
 _COPYING = ("ngram", "suffix")
+_INT8 = "int8_per_token_head"
+"""Only Triton attention reads this type of cache."""
 _CACHE_BYTES = {
     "fp8": 1,
-    "int8_per_token_head": 1.03,
+    _INT8: 1.03,
     "turboquant_k8v4": 0.85,
     "nvfp4": 0.57,
     "turboquant_4bit_nc": 0.64,
@@ -84,10 +86,12 @@ class World:
         drafting = args.get("speculative-config") or {}
         depth = drafting.get("num_speculative_tokens", 0)
         native = "flashinfer_cutlass" if self.card.sm >= 100 else "marlin"
+        attention = "FLASHINFER" if fp8_cache and self.card.sm != 90 else "FLASH_ATTN"
+        attention = "TRITON_ATTN" if args.get("kv-cache-dtype") == _INT8 else attention
         return Config(
             linear=args.get("linear-backend", "cutlass" if self.checkpoint.format == "fp8" else native),
             moe=args.get("moe-backend", native) if self.checkpoint.moe else "",
-            attention=args.get("attention-backend", "FLASHINFER" if fp8_cache and self.card.sm != 90 else "FLASH_ATTN"),
+            attention=args.get("attention-backend", attention),
             fp8_cache=fp8_cache,
             compiled=graphed and compilation.get("mode") != 0,
             mode=compilation.get("cudagraph_mode", "FULL_AND_PIECEWISE") if graphed else "NONE",
@@ -169,7 +173,8 @@ class World:
         return int(GIB * (8 if config.cache_bytes else self.card.gib * (1 - config.share) - self._spare_gib))
 
     def refusal(self, config):
-        if config.fp8_cache and config.attention == "FLASH_ATTN" and self.card.sm != 90:
+        int8_unread = config.cache_bytes_each == _CACHE_BYTES[_INT8] and config.attention != "TRITON_ATTN"
+        if int8_unread or (config.fp8_cache and config.attention == "FLASH_ATTN" and self.card.sm != 90):
             return _failure(Cause.UNSUPPORTED_BACKEND, "attention-backend", "kv-cache-dtype")
         for layer in ("linear", "moe"):
             if (flaw := self._flaw(layer, getattr(config, layer))) in (Cause.UNSUPPORTED_BACKEND, Cause.TOOLCHAIN):
