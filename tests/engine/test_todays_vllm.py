@@ -148,7 +148,7 @@ def test_an_extensible_cache_stops_short_of_the_free_memory():
 def test_a_step_must_reach_a_hybrids_block_only_where_old_releases_cache_prefixes(version, flags, allowed):
     problem, history = plan(install=INSTALL.but(version=version), args=flags), History()
     history.put_boot(Boot(number=0, proposal=Proposal(settings={}, booted={}), facts={"block_size": 2144}))
-    rules = Rules(problem, history, MemoryModel(problem.deployment, []))
+    rules = Rules(problem, history, MemoryModel(problem.deployment, history.boots.values()))
     assert rules.is_valid({}, problem.deployment.shape({})) == allowed
 
 
