@@ -3,15 +3,19 @@
 import json
 import os
 import select
+import shutil
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from autotune.engine.environment import HOOKS, READ_AFTER_IMPORTING
 from autotune.engine.process_group import ProcessGroup
 from autotune.launch.launch import Launch
+
+NUMA_NODES = Path("/sys/devices/system/node")
 
 
 class Launcher:
@@ -85,7 +89,7 @@ class Launchers:
         on_ray = "ray" in map(launch.args.get, ("distributed-executor-backend", "data-parallel-backend"))
         if self._python and not on_ray:
             env.setdefault("TRITON_CACHE_MANAGER", "autotune_triton:SharedCache")
-        if ahead:
+        if ahead and not _may_bind_to_a_socket(env):
             # Or the engine would import everything again. vLLM overrides this where forking is unsafe.
             env.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
         with self._lock:
@@ -99,3 +103,8 @@ class Launchers:
     def close(self) -> None:
         while self._launchers:
             self._launchers.popitem()[1].close()
+
+
+def _may_bind_to_a_socket(env: dict[str, str]) -> bool:
+    """Whether vLLM may bind its engine to the GPU's NUMA node. It does so only for an engine that it spawns."""
+    return len(list(NUMA_NODES.glob("node[0-9]*"))) > 1 and bool(shutil.which("numactl", path=env.get("PATH")))

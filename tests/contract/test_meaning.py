@@ -136,3 +136,8 @@ def test_a_gate_that_changes_in_a_copy_of_vllm_changes_the_plan(rig):
     gate.unlink()
     gate.write_text(f"{text}\nTritonAttentionBackend.supports_head_size = classmethod(lambda *_: False)\n")
     assert backends() == ["FLASH_ATTN"]
+
+
+def test_flashinfer_still_has_the_private_generator_of_the_module_that_a_server_loads():
+    (source,) = INSTALL.glob("lib/*/site-packages/flashinfer/jit/attention/modules.py")
+    assert "def _gen_batch_prefill_primary_module(" in source.read_text()

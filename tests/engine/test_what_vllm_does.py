@@ -1,7 +1,10 @@
 """Behaviour of today's vLLM that would lose a winner or flatter one, if it were not known."""
 
 import contextlib
+import re
+import runpy
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +14,7 @@ from autotune.engine.kernels import is_kernel
 from autotune.engine.launcher import Launchers
 from autotune.engine.log import read_log
 from autotune.execution.pool import Availability
+from autotune.hardware import gpus
 from autotune.launch.launch import Launch
 from autotune.measure.prompts import request_body
 from autotune.measure.workload import Span, Workload
@@ -31,7 +35,7 @@ from autotune.study.setup.definition import Allowance
 from autotune.study.state import Calibration, Progress
 from benchmarks.simulation.scenarios import DENSE_8B
 from tests.engine.test_todays_vllm import AWQ, gpu, plan
-from tests.rig import CONFIG, DATA
+from tests.rig import CONFIG, DATA, ROOT
 
 
 def reading(name):
@@ -156,3 +160,36 @@ def test_workers_of_a_running_ray_are_not_sent_to_a_triton_cache_that_they_canno
     with contextlib.closing(Launchers(sys.executable)) as launchers:
         launcher = launchers.for_launch(Launch(model="model", args=args), {}, import_ahead=False, hooked=False)
         assert ("TRITON_CACHE_MANAGER" in launcher.env) == shares
+
+
+@pytest.mark.parametrize(("nodes", "numactl", "forked"), [(1, True, True), (2, False, True), (2, True, False)])
+def test_an_engine_is_spawned_where_a_plain_boot_would_bind_it(tmp_path, monkeypatch, nodes, numactl, forked):
+    for node in range(nodes):
+        (tmp_path / f"node{node}").mkdir()
+    (tmp_path / "numactl").touch(0o755 if numactl else 0o644)
+    monkeypatch.setattr("autotune.engine.launcher.NUMA_NODES", tmp_path)
+    monkeypatch.setattr("autotune.engine.launcher.Launcher", lambda env, _: SimpleNamespace(env=env))
+    env = Launchers(sys.executable).for_launch(Launch(model="model"), {"PATH": str(tmp_path)}, True, False).env
+    assert (env.get("VLLM_WORKER_MULTIPROC_METHOD") == "fork") == forked
+
+
+@pytest.mark.parametrize(("reasons", "throttled"), [(0x01, False), (0x40, True)])
+def test_throttling_is_read_by_the_name_that_later_drivers_keep(monkeypatch, reasons, throttled):
+    monkeypatch.delattr(gpus.pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons")
+    monkeypatch.setattr(gpus.pynvml, "nvmlDeviceGetCurrentClocksEventReasons", lambda _: reasons)
+    for limit in ("nvmlDeviceGetEnforcedPowerLimit", "nvmlDeviceGetPowerManagementDefaultLimit"):
+        monkeypatch.setattr(gpus.pynvml, limit, lambda _: 450_000)
+    assert gpus._throttled(0) == throttled
+
+
+def test_the_image_is_built_on_a_release_that_the_readme_names():
+    (release,) = re.findall(r"vllm-openai:v(\d+\.\d+)", (ROOT / "Dockerfile").read_text())
+    assert release in (ROOT / "README.md").read_text()
+
+
+def test_the_scheduler_of_live_limits_does_not_replace_that_of_a_diffusion_model(monkeypatch):
+    for module, name in (("scheduler", "Scheduler"), ("async_scheduler", "AsyncScheduler")):
+        monkeypatch.setitem(sys.modules, f"vllm.v1.core.sched.{module}", SimpleNamespace(**{name: type(name, (), {})}))
+    live_limits = runpy.run_path(str(ROOT / "autotune/engine/hooks/autotune_limits.py"))["LiveLimits"]
+    with pytest.raises(RuntimeError, match="diffusion model"):
+        live_limits(SimpleNamespace(diffusion_config=True))
