@@ -101,9 +101,9 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
     leading = posterior.ranked[0].measurements[0]
     seconds = method_for(problem).seconds_to_measure(leading, confirms=False) or leading.seconds
     load, context = Seconds.about(seconds, 1.5), boot.facts.max_model_len or 0
-    screened = []
+    screened, below_all = [], min(batches) / 1.5
     for (settings, point), shown in zip(options, posterior.gains([at for _, at in options]).priority, strict=True):
-        lowest_yet = priors.HALF_THE_BATCH * (point.sizes.running <= min(batches) / 1.5)
+        lowest_yet = priors.HALF_THE_BATCH * (point.sizes.running <= below_all)
         if (gain := shown + search.bonus(settings) + lowest_yet + credit) > 0:
             priority = gain * CHANGE_PENALTY ** len(settings)
             screened.append(Candidate(settings, posterior.identity(point), gain, load, boot.gpus, context, priority))

@@ -82,14 +82,17 @@ class Rules:
                 self._learned[key], self._taught_by[key] = self._rule_for_values(found.kernel), "its slice"
         self._doubted: list[Rule] = []
         """Rules for settings that may serve, but are unlikely to."""
-        if all(shape.seqs <= memory.blocks(shape) for shape in self._working_shapes if shape.decode_graphs):
-            self._doubted.append(lambda _, shape: shape.decode_graphs > 0 and shape.seqs > memory.blocks(shape))
+        if not any(map(self._lacks_blocks, self._working_shapes)):
+            self._doubted.append(lambda _, shape: self._lacks_blocks(shape))
         own = self._deployment.shape({}).share
         ran_out = any(not t.settings and t.failure and t.failure.cause in OUT_OF_MEMORY for t in history.trials)
         if ran_out and self._only_lower_served(own):
             self._doubted.append(lambda _, shape: shape.share >= own)
         if any(trial.failure for trial in problem.earlier.trials):
             self._take_over(Rules(problem.but(earlier=Earlier()), problem.earlier.history, memory))
+
+    def _lacks_blocks(self, shape: Shape) -> bool:
+        return shape.decode_graphs > 0 and shape.seqs > self._memory.blocks(shape)
 
     def _take_over(self, earlier: "Rules") -> None:
         """Adopt an earlier study's rules, but for those in spite of which a trial has served."""

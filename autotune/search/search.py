@@ -127,11 +127,10 @@ class Search:
         if not kept:
             return []
         at_leader, candidates = posterior.features(posterior.ranked[0].settings), []
+        leading = sum(at_leader.guesses)
         for (settings, point), gain, priority in zip(kept, *posterior.gains([point for _, point in kept]), strict=True):
             # Of the settings that may keep a limit, the quickest to boot is often far from the quickest to serve.
-            needed = self._may_keep_limit(settings) * math.exp(
-                3 * min(sum(point.guesses) - sum(at_leader.guesses), 0.1)
-            )
+            needed = self._may_keep_limit(settings) * math.exp(3 * min(sum(point.guesses) - leading, 0.1))
             context, chance = posterior.context(point.shape), self.rules.chance(settings, point.shape)
             credit, bonus = needed + self._surprise(point), self.bonus(settings)
             candidates.append(

@@ -15,7 +15,7 @@ Ending = Literal["budget", "trials", "exhausted"]
 """Why a search stopped."""
 Reason = Literal["gain", "limit", "failure", "choice"]
 """Why a finalist replaces the baseline: it is better, the baseline misses a limit or fails, or the user chose it."""
-_GAINS = ("proved", "likely")
+GAINS = ("proved", "likely")
 
 
 class Baseline(Record):
@@ -133,13 +133,13 @@ def is_open(finding: Finding) -> bool:
 
 def _case_for(finding: Finding, over_rivals: list[Status], baseline: Baseline) -> tuple[Status, Reason] | None:
     """How surely a finalist qualifies, and why. None if it does not."""
-    if finding.safety != "safe" or finding.gain is None or not all(status in _GAINS for status in over_rivals):
+    if finding.safety != "safe" or finding.gain is None or not all(status in GAINS for status in over_rivals):
         return None
     if finding.chosen:
         return finding.gain.status, "choice"
     if baseline.misses_limit == "surely":
         return "likely" if "likely" in over_rivals else "proved", "limit"
-    if finding.gain.status in _GAINS:
+    if finding.gain.status in GAINS:
         return "likely" if "likely" in (finding.gain.status, *over_rivals) else "proved", "gain"
     if baseline.misses_limit == "maybe":
         return "likely", "limit"

@@ -119,8 +119,7 @@ def _hypotheses(choice_knobs: Sequence[str]) -> list[_Hypothesis]:
             0,
             wide_choices**2,
             sizes**2,
-            0,
-            priors.SURPRISING_LOCAL_SPREAD**2,
+            local_variance=priors.SURPRISING_LOCAL_SPREAD**2,
         ),
         _Hypothesis(priors.BATCH_CLIFF, 1, priors.GUESS_SPREAD, 0, choices**2, np.r_[wide_sizes[:1], sizes[1:]] ** 2),
         _Hypothesis(

@@ -184,11 +184,13 @@ def _speed(search: Search, trial: Trial) -> float:
 
 def _can_tell_apart(search: Search, budget: Budget, lossy: Trial, lossless: Trial) -> bool:
     """Whether the time left can show that the lossy trial is the better one, and otherwise confirm the lossless."""
+    if _is_clearly_better(search, lossy, lossless):
+        return True
     both = _time_to_make_safe(search, lossy) + _time_to_make_safe(search, lossless)
     # Where most of the gain is the lossless one's, proving that comes first.
     held = reserve(search, budget)
     proving = held.baseline * (search.posterior.lead(lossy, lossless) < held.lead / 2)
-    return _is_clearly_better(search, lossy, lossless) or both.likely + proving <= budget.left
+    return both.likely + proving <= budget.left
 
 
 def _is_clearly_better(search: Search, trial: Trial, other: Trial) -> bool:

@@ -6,7 +6,7 @@ from autotune.measure.statistics import NEGLIGIBLE_GAIN, Gain
 from autotune.study.decisions.findings import Contender, baseline_of, find_out, findings_of
 from autotune.study.stages.alternate import Entrant, alternate
 from autotune.study.stages.booter import Booter
-from autotune.study.verdict import Finalist, Verdict, name_winner
+from autotune.study.verdict import GAINS, Finalist, Verdict, name_winner
 from autotune.study.view import StudyView
 
 _MOST_PAIRS, _MORE_PAIRS_TO_SETTLE = 6, 24
@@ -69,7 +69,7 @@ def _undecided(view: StudyView, booter: Booter, finalist: Finalist) -> list[Entr
             return gain.ratio < 1 + NEGLIGIBLE_GAIN  # The user's own launch can stay without one.
         has_time = booter.seconds(other.trial, stress=True).likely + two_rounds <= booter.budget().left
         # The best lossless launch is exported beside a lossy winner.
-        return gain.status not in ("proved", "likely") or (other.number in finalist.rivals and has_time)
+        return gain.status not in GAINS or (other.number in finalist.rivals and has_time)
 
     opponents = [Entrant(other, booter, is_stressed(other)) for other in others]
     # Where time runs out, an export that is safe counts for more than a sure gain.
