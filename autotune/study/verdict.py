@@ -58,6 +58,10 @@ class Finding(Finalist):
     def gains(self) -> list[Gain]:
         return [*filter(None, [self.gain]), *self.over_rivals.values()]
 
+    def wins_by(self, gain: Gain) -> bool:
+        """Whether one of its gains is sure enough to export. A loss of precision needs its whole interval above 1."""
+        return gain.status in GAINS and (gain.low > 1 or self.exported or not self.lossy)
+
 
 class Verdict(Record):
     """The result of a study, with trials by their numbers."""
@@ -107,7 +111,7 @@ def name_winner(baseline: Baseline, findings: Sequence[Finding], searched_out: b
     for finding in findings:
         # A rival stands in the way only if it could be exported itself, except that new losses of precision must pay.
         rivals = beat_baseline | (lossless if finding.lossy and not finding.exported else set())
-        over_rivals = [gain.status for trial, gain in finding.over_rivals.items() if trial in rivals]
+        over_rivals = [gain for trial, gain in finding.over_rivals.items() if trial in rivals]
         if case := _case_for(finding, over_rivals, baseline):
             status, reason = case
             return Verdict(winner=finding.trial, status=status, reason=reason, candidate=candidate, findings=findings)
@@ -131,16 +135,17 @@ def is_open(finding: Finding) -> bool:
     return finding.safety != "failed" and not is_beaten(finding)
 
 
-def _case_for(finding: Finding, over_rivals: list[Status], baseline: Baseline) -> tuple[Status, Reason] | None:
+def _case_for(finding: Finding, over_rivals: list[Gain], baseline: Baseline) -> tuple[Status, Reason] | None:
     """How surely a finalist qualifies, and why. None if it does not."""
-    if finding.safety != "safe" or finding.gain is None or not all(status in GAINS for status in over_rivals):
+    if finding.safety != "safe" or finding.gain is None or not all(map(finding.wins_by, over_rivals)):
         return None
+    unsure = any(gain.status == "likely" for gain in over_rivals)
     if finding.chosen:
         return finding.gain.status, "choice"
     if baseline.misses_limit == "surely":
-        return "likely" if "likely" in over_rivals else "proved", "limit"
-    if finding.gain.status in GAINS:
-        return "likely" if "likely" in (finding.gain.status, *over_rivals) else "proved", "gain"
+        return "likely" if unsure else "proved", "limit"
+    if finding.wins_by(finding.gain):
+        return "likely" if unsure else finding.gain.status, "gain"
     if baseline.misses_limit == "maybe":
         return "likely", "limit"
     if baseline.safety == "failed":

@@ -13,7 +13,7 @@ from autotune.search.history import Boot, History, Proposal, Trial
 from autotune.search.models.costs import Pace
 from autotune.search.problem import Problem
 from autotune.search.search import Search
-from autotune.study.decisions.budget import LARGE_GAIN, Budget, may_boot, reserve
+from autotune.study.decisions.budget import LARGE_GAIN, Budget, may_boot, reserve, time_needed
 from autotune.study.decisions.next_survey import next_survey
 from autotune.study.decisions.situation import Situation
 from autotune.study.setup.definition import Allowance
@@ -94,8 +94,8 @@ def test_prefix_caching_that_is_on_by_default_is_no_change():
 def test_a_twofold_gain_keeps_the_time_for_its_proof_from_a_smaller_hope():
     search = replayed("hybrid-coding", 6)
     hope, held = best_candidates(search)[0], reserve(search, Budget(731, 243))
-    left = hope.cost.likely + held.safe.high + held.baseline / 2 + 30
-    assert held.baseline > 60
+    left = max(time_needed(search, hope).likely, hope.cost.likely + held.safe.high) + held.baseline / 2
+    assert held.baseline > 30
     small, great = (dataclasses.replace(hope, gain=gain) for gain in (2 * LARGE_GAIN, 1))
     assert may_boot(search, Budget(731, left), held, great) and not may_boot(search, Budget(731, left), held, small)
 

@@ -39,7 +39,10 @@ def safe(trial, gain, **over_rivals):
         (OWN, [safe(1, NONE)], (0, "no_gain", None, None)),
         (OWN, [Finding(trial=1, safety="unchecked")], (0, "inconclusive", None, None)),
         (OWN, [Finding(trial=1, safety="failed"), safe(2, PROVED)], (2, "proved", "gain", None)),
-        (OWN, [safe(1, PROVED, t2=LIKELY), safe(2, PROVED)], (1, "likely", "gain", None)),
+        (OWN, [safe(1, LIKELY).but(lossy=True)], (0, "inconclusive", None, 1)),
+        (OWN, [safe(1, LIKELY).but(lossy=True, exported=True)], (1, "likely", "gain", None)),
+        (OWN, [safe(1, PROVED, t2=LIKELY), safe(2, PROVED)], (2, "proved", "gain", 1)),
+        (OWN, [safe(1, PROVED, t2=LIKELY.but(low=1.005)), safe(2, PROVED)], (1, "likely", "gain", None)),
         (OWN, [safe(1, PROVED, t2=UNSURE), safe(2, PROVED)], (2, "proved", "gain", 1)),
         (OWN, [safe(1, PROVED, t2=NONE), safe(2, UNSURE)], (0, "inconclusive", None, 2)),
         (OWN, [safe(1, PROVED, t2=UNSURE), Finding(trial=2, safety="unchecked")], (0, "inconclusive", None, 1)),
@@ -141,7 +144,7 @@ def test_a_lossy_launch_is_not_exported_beside_a_faster_lossless_one(budget):
     worker = LuckyFp8(1.5)
     state = simulate_study(*pose(SCENARIO, 0, tune=MARLIN | {"kv-cache-dtype": ["auto", "fp8"]}), worker, budget)
     had_time_for_lossless = state.history.find({"linear-backend": "marlin"}) is not None
-    assert had_time_for_lossless == (budget > 900) == ("kv-cache-dtype" not in state.best.settings)
+    assert had_time_for_lossless == (budget > 900) and "kv-cache-dtype" not in state.best.settings
     assert resume_simulated(state, worker, 14_400).best.settings == {"linear-backend": "marlin"}
 
 

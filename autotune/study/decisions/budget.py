@@ -70,13 +70,14 @@ def reserve(search: Search, budget: Budget) -> Reserve:
     beside = first_plain_boot(search, lossless).likely if lossless and lossless.number not in history.confirmed() else 0
     if leader is reference or not needs_comparing(search, leader):
         return Reserve(safe, beside, has_gain=True)
-    ours, theirs = (search.costs.plain_boot(trial).likely for trial in (leader, reference))
+    ours, theirs = (search.costs.plain_boot(trial) for trial in (leader, reference))
     # The baseline's boots count only if they can have alternated with the leader's.
     lead, booted = search.posterior.lead(leader, reference), len(history.proofs(reference, since=leader.boot or 0))
     wanted = boots_to_settle(math.exp(lead), search.posterior.boot_noise)
-    pairs = max(min(wanted, _MOST_PAIRS_HELD, int(_CONFIRMING_SHARE * budget.total / (ours + theirs))), 1)
-    sure = ours * max(pairs - max(len(history.proofs(leader)), 1), 0) + beside
-    return Reserve(safe, sure + theirs * max(pairs - booted, 0), True, baseline=theirs * (not booted), lead=lead)
+    pairs = max(min(wanted, _MOST_PAIRS_HELD, int(_CONFIRMING_SHARE * budget.total / (ours + theirs).likely)), 1)
+    first = theirs.high * (not booted)
+    later = ours * max(pairs - max(len(history.proofs(leader)), 1), 0) + theirs * max(pairs - max(booted, 1), 0)
+    return Reserve(safe, first + later.likely + beside, has_gain=True, baseline=first, lead=lead)
 
 
 def first_plain_boot(search: Search, trial: Trial) -> Seconds:

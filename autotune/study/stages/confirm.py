@@ -9,8 +9,10 @@ from autotune.study.stages.booter import Booter
 from autotune.study.verdict import GAINS, Finalist, Verdict, name_winner
 from autotune.study.view import StudyView
 
-_MOST_PAIRS, _MORE_PAIRS_TO_SETTLE = 6, 24
-"""The most pairs of boots for a finalist in a round, and the most that a resume adds to settle an unsure verdict."""
+_MOST_PAIRS = 24
+"""The most pairs of boots that a round adds for a finalist."""
+_PAIRS_ON_HOPE = 6
+"""The pairs after which a finalist gets more only while its gain is likely, or if a resume is to settle it."""
 
 
 def confirm(view: StudyView, booter: Booter, settles: bool) -> None:
@@ -22,8 +24,7 @@ def confirm(view: StudyView, booter: Booter, settles: bool) -> None:
         if finalist.chosen and history.reference and finalist.trial == history.reference.number:
             return
         so_far = len(Contender(view.state, finalist.trial, finalist.since).boots)
-        most_pairs = so_far + _MORE_PAIRS_TO_SETTLE if settles else _MOST_PAIRS
-        alternate(functools.partial(_undecided, view, booter, finalist), most_pairs)
+        alternate(functools.partial(_undecided, view, booter, finalist, settles), so_far + _MOST_PAIRS)
         if history.reference and (verdict := _verdict(view)).winner == finalist.trial and verdict.reason != "failure":
             # The best lossless launch is exported beside a lossy winner, so it should be safe too.
             repair = [history.reference.number] * bool(finalist.lossy and history.reference.settings)
@@ -32,7 +33,7 @@ def confirm(view: StudyView, booter: Booter, settles: bool) -> None:
             return
     # Where all finalists have failed, the next round may find a better use for the time.
     if history.reference and not (finalists and all(history.trials[f.trial].failure for f in finalists)):
-        booter.make_safe(history.reference)
+        booter.make_safe(history.reference, needed=bool(history.reference.settings))
 
 
 def _verdict(view: StudyView) -> Verdict:
@@ -40,7 +41,7 @@ def _verdict(view: StudyView) -> Verdict:
         return name_winner(baseline_of(view.state, now.search), findings_of(view.state, now.search), searched_out=False)
 
 
-def _undecided(view: StudyView, booter: Booter, finalist: Finalist) -> list[Entrant]:
+def _undecided(view: StudyView, booter: Booter, finalist: Finalist, settles: bool) -> list[Entrant]:
     """The finalist, and each launch that it is not yet known to beat. Empty once it has won or lost."""
     state, reference = view.state, view.state.history.reference
     if reference is None or finalist.chosen or finalist.trial == reference.number or finalist.trial in booter.given_up:
@@ -56,6 +57,8 @@ def _undecided(view: StudyView, booter: Booter, finalist: Finalist) -> list[Entr
     lost = (n for n, gain in gains.items() if _is_decided(gain, "no_gain"))
     if any(number != baseline.trial or baseline.misses_limit == "no" for number in lost):
         return []
+    if not settles and any(gain.boots >= _PAIRS_ON_HOPE and gain.status not in GAINS for gain in gains.values()):
+        return []
     ours = Contender(state, finalist.trial, finalist.since)
     others = [Contender(state, n, finalist.since) for n, gain in gains.items() if not _is_decided(gain, "proved")]
     two_rounds = 2 * sum(booter.seconds(each.trial, stress=False).likely for each in (ours, *others))
@@ -69,7 +72,7 @@ def _undecided(view: StudyView, booter: Booter, finalist: Finalist) -> list[Entr
             return gain.ratio < 1 + NEGLIGIBLE_GAIN  # The user's own launch can stay without one.
         has_time = booter.seconds(other.trial, stress=True).likely + two_rounds <= booter.budget().left
         # The best lossless launch is exported beside a lossy winner.
-        return gain.status not in GAINS or (other.number in finalist.rivals and has_time)
+        return not finding.wins_by(gain) or (other.number in finalist.rivals and has_time)
 
     opponents = [Entrant(other, booter, is_stressed(other)) for other in others]
     # Where time runs out, an export that is safe counts for more than a sure gain.
