@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
+from autotune import priors
 from autotune.engine import knobs, speculation
 from autotune.engine.dry_run import DryRun, key_of
 from autotune.engine.inherited import Inherited
@@ -227,7 +228,8 @@ class Deployment(Record):
     def _most_share(self) -> float:
         """The highest share that makes a difference. An extensible cache stops short of the free memory."""
         gpus = self.gpus if self.extensible_cache else ()
-        return min((round((gpu.free_bytes - _EXTENSIBLE_MARGIN) / gpu.total_bytes, 3) for gpu in gpus), default=1)
+        outside = _EXTENSIBLE_MARGIN + priors.OUTSIDE_THE_SHARE
+        return min((round((gpu.free_bytes - outside) / gpu.total_bytes, 3) for gpu in gpus), default=1)
 
     @functools.cached_property
     def extensible_cache(self) -> bool:

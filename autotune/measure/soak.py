@@ -103,6 +103,8 @@ class Soak(Record):
     unreached: dict[Kind, str] = Field(default_factory=dict)
     free_bytes: int | None = None
     """The least GPU memory that was free."""
+    first_pass_free_bytes: int | None = None
+    """The same until each kind had been sent once."""
     pattern: Pattern = Pattern()
     failure: Failure | None = None
 
@@ -119,6 +121,8 @@ class Plan(Record):
     """The kinds to send: usually all plain text, and the features that the launch offers."""
     baseline: Soak | None = None
     """The soak that decides which features count. None if this is that soak, in which only a death does."""
+    free_bytes: int | None = None
+    """The least GPU memory that was free under the loads before it."""
     least_seconds: float = 0
     most_seconds: float = LONGEST_DEFAULT
 
@@ -135,7 +139,8 @@ class _Soaking:
     def __init__(self, plan: Plan, send: Callable[[Round], Sent], clock: Callable[[], float]) -> None:
         self._plan, self._send, self._clock, self._began = plan, send, clock, clock()
         theirs = plan.baseline.pattern if plan.baseline else Pattern()
-        self._soak, self._round = Soak(), plan.first.but(sure_depth=0 if theirs.missed else theirs.longest)
+        self._soak = Soak(free_bytes=plan.free_bytes)
+        self._round = plan.first.but(sure_depth=0 if theirs.missed else theirs.longest)
         self._growing: dict[Kind, list[int]] = defaultdict(list)
         """For each kind, the memory that each of its latest rounds took, as long as each took some."""
         self._seeds: dict[Kind, int] = {}
@@ -150,7 +155,9 @@ class _Soaking:
                 break
             self._run_round(kind, number)
             if number < len(kinds):
-                self._soak = self._soak.but(first_pass_seconds=self._elapsed())
+                self._soak = self._soak.but(
+                    first_pass_seconds=self._elapsed(), first_pass_free_bytes=self._soak.free_bytes
+                )
         unsent = (kind for kind in offered if kind not in self._soak.handled and not self._soak.failure)
         why = {k: "the time ran out" if k in kinds else "the baseline has not been seen to handle them" for k in unsent}
         return self._soak.but(seconds=self._elapsed(), unreached=self._soak.unreached | why)

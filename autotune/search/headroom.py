@@ -3,6 +3,7 @@
 import math
 
 from autotune import priors
+from autotune.measure.soak import Soak
 from autotune.search.history import History
 from autotune.search.problem import Problem
 from autotune.units import GIB
@@ -16,6 +17,16 @@ def kept_free(problem: Problem, history: History) -> int:
     if problem.objective.headroom is not None:
         return problem.objective.headroom
     return min(max((_left_by_baseline(history) or 0) - _SLACK, 0), GIB)
+
+
+def left_free(problem: Problem, soak: Soak) -> int | None:
+    """The free bytes that are set against `kept_free`.
+
+    PyTorch keeps more memory the longer traffic varies, and the baseline is sent each kind only once. So unless the
+    user has set a limit, only the same part of another launch's soak counts.
+    """
+    whole = problem.objective.headroom is not None or soak.first_pass_free_bytes is None
+    return soak.free_bytes if whole else soak.first_pass_free_bytes
 
 
 def highest_share(problem: Problem) -> float:

@@ -137,7 +137,7 @@ def test_a_boot_that_starves_a_host_with_unified_memory_is_stopped(rig, monkeypa
 
 def test_an_extensible_cache_stops_short_of_the_free_memory():
     deployment = plan().deployment
-    assert deployment.shape({}).share == deployment.shape({"gpu-memory-utilization": 0.99}).share == 0.969
+    assert deployment.shape({}).share == deployment.shape({"gpu-memory-utilization": 0.99}).share == 0.95
     assert plan(args="--disable-extensible-kv-cache").deployment.shape({}).share == 0.92
 
 

@@ -1,4 +1,4 @@
-"""The search's decisions, replayed on two studies that were recorded on an H200 with vLLM 0.36."""
+"""The search's decisions, replayed on studies that were recorded on an H200 with vLLM 0.36."""
 
 import dataclasses
 import gzip
@@ -12,9 +12,13 @@ from autotune.search.acquisition import best_candidates
 from autotune.search.history import Boot, History, Proposal, Trial
 from autotune.search.models.costs import Pace
 from autotune.search.problem import Problem
+from autotune.search.samplers.guided import GuidedSampler
 from autotune.search.search import Search
 from autotune.study.decisions.budget import LARGE_GAIN, Budget, may_boot, reserve, time_needed
+from autotune.study.decisions.finalists import closing_settings
+from autotune.study.decisions.next_boot import Stop, next_search_boot
 from autotune.study.decisions.next_survey import next_survey
+from autotune.study.decisions.retries import headroom_retry
 from autotune.study.decisions.situation import Situation
 from autotune.study.setup.definition import Allowance
 from autotune.study.state import Calibration, Progress
@@ -95,7 +99,7 @@ def test_a_twofold_gain_keeps_the_time_for_its_proof_from_a_smaller_hope():
     search = replayed("hybrid-coding", 6)
     hope, held = best_candidates(search)[0], reserve(search, Budget(731, 243))
     left = max(time_needed(search, hope).likely, hope.cost.likely + held.safe.high) + held.baseline / 2
-    assert held.baseline > 30
+    assert held.baseline > 60
     small, great = (dataclasses.replace(hope, gain=gain) for gain in (2 * LARGE_GAIN, 1))
     assert may_boot(search, Budget(731, left), held, great) and not may_boot(search, Budget(731, left), held, small)
 
@@ -149,3 +153,20 @@ def test_a_survey_is_priced_near_what_it_took_and_still_fits_the_short_study():
     survey = next_survey(now, Availability(1, 1, 1, parallel=False), best_candidates(search)[0])
     assert {"linear-backend": "humming"} in survey.slices
     assert search.costs.boots.of_slice(plain=False) == pytest.approx(real.seconds, rel=0.2)
+
+
+@pytest.mark.parametrize(("name", "last_boot"), [("sliding-context", 1), ("sliding-context-slow-host", 0)])
+def test_the_last_candidate_of_a_short_context_study_is_compiled_and_skips_the_search_boot(name, last_boot):
+    search, spent = replayed(name, last_boot), replayed(name).history.boots[last_boot + 1].started
+    now = Situation(search, Budget(450, 450 - spent), Progress(allowance=Allowance()), Calibration(), (), 0)
+    assert next_search_boot(now, GuidedSampler(search), Availability(1, 1, 1, parallel=False)) == Stop("budget")
+    shape = search.problem.deployment.shape(closing_settings(now))
+    assert shape.length == 131_072 and shape.compiled
+
+
+def test_a_share_that_is_lowered_for_headroom_takes_memory_from_an_extensible_cache():
+    search = replayed("host-bound", 3)
+    now = Situation(search, Budget(420, 90), Progress(allowance=Allowance()), Calibration(), (), 0)
+    boot = search.history.boots[3]
+    taken = boot.facts.weights_gib + boot.facts.activation_gib + boot.facts.graph_gib + boot.facts.kv_available_gib
+    assert headroom_retry(now, boot).settings["gpu-memory-utilization"] * boot.facts.gpu_total_gib < taken - 0.2

@@ -16,6 +16,7 @@ from autotune.units import GIB
 from benchmarks.simulation.scenarios import DENSE_8B, RTX_4090, SCENARIOS, Scenario, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
+from tests.flat_world import FlatWorld
 from tests.rig import CONFIG, SMALL_LOAD
 from tests.study.test_released import restore
 from tests.study.test_winner import LONG_24GB
@@ -188,3 +189,28 @@ def test_what_the_context_did_not_need_is_put_back(seed):
     state, _ = simulated(scenario, budget=1500, seed=seed, world=CompilingPays, objective="context")
     shape = state.problem.deployment.shape(state.best.settings)
     assert state.best.context == 65_536 and shape.compiled and shape.seqs >= 16
+
+
+def test_the_only_candidate_for_the_whole_context_goes_straight_to_its_plain_boot():
+    model = DENSE_8B._replace(checkpoint=DENSE_8B.checkpoint.but(max_length=65_536))
+    state, _ = simulated(Scenario(RTX_4090, 1, model, "--max-model-len 8192", ()), budget=500, objective="context")
+    (boot,) = [boot for boot in state.history.boots.values() if boot.facts.max_model_len == 65_536]
+    assert boot.stressed and boot.proposal.booted["max-model-len"] == state.best.context == 65_536
+    assert state.progress.verdict.status == "proved" and boot.proof.prompt_tokens > 65_000
+
+
+@pytest.mark.parametrize(
+    ("from_round", "headroom", "is_lowered"), [(9, None, False), (0, None, True), (9, "1GiB", True)]
+)
+def test_free_memory_is_compared_with_the_baseline_s_over_the_same_traffic(from_round, headroom, is_lowered):
+    class Hoarding(SimulatedWorker):
+        def soak(self, order, time_left):
+            sent, late = super().soak(order, time_left), order.seed % 10_000 >= from_round
+            hoards = late and self._config.linear == "marlin" and self._config.share > 0.9
+            return sent.but(free_bytes=GIB // 4) if hoards else sent
+
+    scenario = SCENARIOS["defaults are best"]
+    posed = pose(scenario, 0, tune={"linear-backend": ["auto", "marlin"]}, soak="2m", headroom=headroom)
+    state = simulate_study(*posed, Hoarding(FlatWorld(scenario, 0, 1.5), 0), 3600)
+    missed = [boot for boot in state.history.boots.values() if boot.violations.get("headroom", 0) > 0]
+    assert bool(missed) == is_lowered and (is_lowered or state.best.settings == {"linear-backend": "marlin"})

@@ -182,8 +182,3 @@ def test_a_likely_gain_is_confirmed_past_six_pairs_while_there_is_time_and_a_dou
     likely, doubtful = (study(gain, 14_400, {"marlin": shaky, "cutlass": shaky})[0] for gain in (1.065, 1.05))
     assert likely.progress.verdict.status == "proved" and likely.progress.verdict.gain.boots > 6
     assert doubtful.progress.verdict.status == "inconclusive" and doubtful.progress.verdict.gain.boots == 6
-
-
-def test_only_a_boot_with_the_soak_imports_vllm_anew():
-    confirming = [boot for boot in study(1.3, 3600)[0].history.boots.values() if boot.confirms is not None]
-    assert {(boot.stressed, boot.proposal.import_ahead) for boot in confirming} == {(True, False), (False, True)}

@@ -280,7 +280,7 @@ class Costs:
             measuring = Seconds.about(self._repeated(load * slowdown), 1.1 if slowdown == 1 else 1.5)
         else:
             measuring = self._unmeasured(self._quickest_confirming)
-        plain = bool(stress_context) or not self._problem.can_import_ahead
+        plain = bool(stress_context) or not earlier or not self._problem.can_import_ahead
         seconds = self.boots.of(settings, plain, after_trial) + self._around + measuring
         if not stress_context:
             return seconds

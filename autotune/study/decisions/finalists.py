@@ -8,14 +8,13 @@ import numpy as np
 from autotune.engine import knobs
 from autotune.engine.knobs import Settings
 from autotune.measure.statistics import NEGLIGIBLE_GAIN, boots_to_settle
-from autotune.search.acquisition import best_candidates
 from autotune.search.changes import best_lossless, lossy_changes, undone, with_own_context, without_idle_changes
 from autotune.search.history import Trial, settings_key
 from autotune.search.models.costs import Seconds
 from autotune.search.models.surrogate import TIE, chance_above_zero
-from autotune.search.samplers.choice import SAMPLERS
-from autotune.search.search import Candidate, Search
-from autotune.study.decisions.budget import LARGE_GAIN, Budget, first_plain_boot, reserve
+from autotune.search.search import Search
+from autotune.study.decisions.budget import Budget, first_plain_boot, reserve
+from autotune.study.decisions.long_shot import for_plain_boot, long_shot
 from autotune.study.decisions.situation import Situation
 from autotune.study.verdict import Finalist
 
@@ -57,7 +56,7 @@ def closing_settings(now: Situation) -> Settings | None:
     """
     search, budget, history = now.search, now.budget, now.history
     if (leader := _leader(search, budget)) is None:
-        return shot.settings if (shot := long_shot(search, budget)) else None
+        return for_plain_boot(search, shot) if (shot := long_shot(search, budget)) else None
     assert history.reference
     best = _tidiest(search, budget, leader)
     going_back = _time_to_make_safe(search, best).likely
@@ -225,20 +224,3 @@ def _open_rival(search: Search, ranked: list[Trial]) -> Trial | None:
     ahead, doubt = search.posterior.ahead([search.posterior.features_of(trial) for trial in rivals], of=reference)
     chances = chance_above_zero(ahead - math.log1p(NEGLIGIBLE_GAIN), doubt)
     return rivals[int(chances.argmax())] if chances.max() > _OPEN_CHANCE else None
-
-
-def long_shot(search: Search, budget: Budget) -> Candidate | None:
-    """The untried candidate with the likeliest large gain, where there is time for one plain boot only."""
-    reference, builds = search.history.reference, search.costs.boots.builds_flashinfer
-    assert reference
-    # An objective that finds a knob's value itself needs a boot for that before the plain one.
-    at_once = SAMPLERS[search.problem.sampler].follows_model and not search.problem.objective.own_knobs
-    if reference.settings or budget.trials_left <= 0 or not at_once:
-        return None
-    large = [c for c in best_candidates(search) if c.gain >= LARGE_GAIN and not builds(c.settings)]
-    if not large:
-        return None
-    # There is no second try, so a wide doubt is no merit here.
-    ahead = search.posterior.ahead([search.posterior.features(c.settings) for c in large], of=reference).mean
-    hopeful = (large[index] for index in np.argsort(-ahead))
-    return next((c for c in hopeful if search.costs.plain_boot(c.settings, c.context).low <= budget.left), None)

@@ -13,8 +13,8 @@ from autotune.search.history import Proposal, settings_key
 from autotune.search.samplers.base import Sampler
 from autotune.search.search import Candidate
 from autotune.study.decisions.breakdown import alike_failures, control_for, is_hopeless
-from autotune.study.decisions.budget import Reserve, least_study, may_boot, reserve, time_needed, worth_a_boot
-from autotune.study.decisions.finalists import long_shot
+from autotune.study.decisions.budget import Reserve, least_study, may_boot, reserve, worth_a_boot
+from autotune.study.decisions.long_shot import is_last, long_shot
 from autotune.study.decisions.next_survey import next_survey, waits_for_survey
 from autotune.study.decisions.shortcuts import with_shortcuts
 from autotune.study.decisions.situation import Situation
@@ -122,15 +122,14 @@ def _sample_or_stop(now: Situation, sampler: Sampler, gpus: Availability) -> Enq
         if (first := find(search)) and first.gpus <= gpus.widest and may_boot(search, budget, held, first):
             proposal = Proposal(settings=first.settings, booted=first.settings, reason=reason)
             return Enqueue(with_shortcuts(search, proposal))
-    next_up = next(filter(admits, sampler.candidates()), None) if sampler.follows_model else None
+    shot = None if now.running else long_shot(search, budget)
+    last = shot if shot and is_last(search, budget, held, shot) else None
+    next_up = last or (next(filter(admits, sampler.candidates()), None) if sampler.follows_model else None)
     if next_up and (survey := next_survey(now, gpus, next_up)):
         return Enqueue(survey)
     if waits_for_survey(now):
         return Stop("budget")
-    shot = None if held.has_gain or now.running else long_shot(search, budget)
-    # Such a candidate closes the search, on a plain boot after which it can be exported at once.
-    left_to_closing = shot and time_needed(search, shot).likely > budget.left
-    if not left_to_closing and any(map(admits, sampler.candidates())):
+    if not last and any(map(admits, sampler.candidates())):
         return Sample(admits)
     is_open = any(_is_hopeful(now, gpus, held, candidate) for candidate in sampler.candidates())
     return Stop("budget" if is_open or any(now.history.unanswered()) else "exhausted")

@@ -17,6 +17,7 @@ from autotune.search.models.slices import slice_bytes
 from autotune.search.search import Candidate, Search
 from autotune.search.survey import MATRIX_FAMILIES, findings, kernels_in, packed, surveys
 from autotune.study.decisions.budget import reserve, time_needed, worth_trying
+from autotune.study.decisions.long_shot import for_plain_boot
 from autotune.study.decisions.shortcuts import imports_ahead
 from autotune.study.decisions.situation import Situation
 
@@ -65,7 +66,8 @@ def next_survey(now: Situation, gpus: Availability, next_up: Candidate) -> Propo
         reason="a survey of kernels",
     )
     # What it finds needs one boot at least. That can be the plain one, unless it must first tell the context.
-    after = search.costs.plain_boot(next_up.settings, next_up.context) if for_speed else time_needed(search, next_up)
+    plain = for_plain_boot(search, next_up)
+    after = time_needed(search, next_up) if plain is None else search.costs.plain_boot(plain, next_up.context)
     held = reserve(search, now.budget)
     spare = now.budget.deadline - max(after.high, held.safe.high) - held.for_proof(next_up)
     return proposal if slices and _seconds(search, proposal) < min(worth, spare) else None

@@ -5,7 +5,7 @@ from autotune.engine.causes import Cause, Failure
 from autotune.engine.facts import Facts
 from autotune.engine.kernels import is_kernel
 from autotune.engine.knobs import Settings
-from autotune.search.headroom import kept_free, lowered_share
+from autotune.search.headroom import kept_free, left_free, lowered_share
 from autotune.search.history import Boot, Proposal
 from autotune.search.problem import Problem
 from autotune.study.decisions.shortcuts import plainer_retry
@@ -73,7 +73,7 @@ def headroom_retry(now: Situation, boot: Boot) -> Proposal | None:
     shape, missed = problem.deployment.shape(settings), [name for name, miss in boot.violations.items() if miss > 0]
     if missed != ["headroom"] or not (settings and boot.soak and problem.space.may_change(knobs.SHARE)):
         return None
-    share = lowered_share(problem, shape.share, kept_free(problem, now.history) - (boot.soak.free_bytes or 0))
+    share = lowered_share(problem, shape.share, kept_free(problem, now.history) - (left_free(problem, boot.soak) or 0))
     lower = settings | {knobs.SHARE: share}
     if knobs.LENGTH in problem.objective.own_knobs:
         lower[knobs.LENGTH] = now.search.posterior.context(problem.deployment.shape(lower))

@@ -25,7 +25,8 @@ def alternate(undecided: Callable[[], Sequence[Entrant]], most_boots: int) -> No
     """Boot the launches that `undecided` names in the order ABBA, until it names none or time is up."""
     while turn := _next_turn(undecided(), most_boots):
         for entrant in turn:
-            boot = entrant.booter.boot(entrant.contender.trial, entrant.stress)
+            for_noise = entrant.boots > 0 and not entrant.stress
+            boot = entrant.booter.boot(entrant.contender.trial, entrant.stress, for_noise)
             if boot.failure or not boot.measurements:
                 break
 

@@ -57,9 +57,9 @@ class Booter:
             proposal = Proposal(settings=exact, booted=exact, reason=reason, import_ahead=ahead, for_answers=True)
             self._serve(proposal, None, stress=False)
 
-    def boot(self, trial: Trial, stress: bool) -> Boot:
-        """Make one plain boot of a trial. One that only measures its speed may be forked from a vLLM imported ahead."""
-        reason, ahead = f"confirming trial {trial.number}", not stress and imports_ahead(self._view.search)
+    def boot(self, trial: Trial, stress: bool, for_noise: bool = False) -> Boot:
+        """Make one plain boot of a trial. One that is only `for_noise` may be forked from a vLLM imported ahead."""
+        reason, ahead = f"confirming trial {trial.number}", for_noise and imports_ahead(self._view.search)
         with self._view.now() as now:
             settings = now.search.costs.plain_settings(trial)
         proposal = Proposal(settings=settings, booted=settings, reason=reason, import_ahead=ahead)

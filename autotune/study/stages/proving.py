@@ -7,7 +7,7 @@ from autotune.execution.pool import Lease
 from autotune.measure.measurement import Measurement
 from autotune.measure.sizing import target_seconds
 from autotune.measure.workload import Workload
-from autotune.search.headroom import kept_free
+from autotune.search.headroom import kept_free, left_free
 from autotune.search.history import Boot, Outcome, Step, Trial
 from autotune.search.methods import Task, method_for
 from autotune.study.decisions.budget import spare_in_plain_boot
@@ -17,7 +17,7 @@ from autotune.study.recorder import Recorder
 from autotune.study.stages.answers import Examiner
 from autotune.study.stages.calibration import calibrate_workload
 from autotune.study.stages.server import RunningServer
-from autotune.study.stages.soaking import soak_for_export
+from autotune.study.stages.soaking import FULL_CONTEXT, soak_for_export
 from autotune.study.view import StudyView
 
 
@@ -74,7 +74,8 @@ class Proving:
 
     def _violations(self, boot: Boot, trial: Trial) -> dict[str, float]:
         problem, reference = self._state.problem, self._reference_for(trial)
-        violations, free = problem.objective.violations(boot, reference), boot.soak.free_bytes if boot.soak else None
+        violations = problem.objective.violations(boot, reference)
+        free = left_free(problem, boot.soak) if boot.soak else None
         least = kept_free(problem, self._state.history) if reference else problem.objective.headroom
         return violations | ({"headroom": math.log(least / max(free, least / 3))} if least and free is not None else {})
 
@@ -103,9 +104,9 @@ class Proving:
         return measurements
 
     def _add_own_trial(self, measurements: list[Measurement]) -> None:
-        boot, outcome = self._server.boot, Outcome(measurements=measurements, context=self._server.context)
-        if self._state.history.reference is None:
-            outcome = method_for(self._state.problem).finish_trial(self._server, {}, measurements).outcome
+        boot, method = self._server.boot, method_for(self._state.problem)
+        with self._server.under(FULL_CONTEXT):
+            outcome = method.finish_trial(self._server, {}, measurements).outcome
         violations = self._state.problem.objective.violations(outcome, self._state.history.reference)
         trial = self._recorder.end_trial(boot.proposal.settings, outcome.but(violations=violations), boot.number)
         self._server.record(confirms=trial.number)

@@ -1,5 +1,7 @@
 """The soak of one server: a full batch, a prompt of the full context, and then mixed traffic."""
 
+import math
+
 from autotune.engine import knobs
 from autotune.engine.causes import Cause
 from autotune.execution.worker import TrialFailedError
@@ -11,6 +13,8 @@ from autotune.study.stages.depths import time_finalist_depths
 from autotune.study.stages.server import RunningServer
 from autotune.study.view import StudyView
 
+FULL_CONTEXT = "a prompt of the full context"
+_SMALLEST_BLOCK = 16
 _ROUNDS_OF_TIME_LEFT, _ROUNDS_OF_ASKED = 8, 6
 """A round's long prompts take no more than one part in so many of the time that is left, and of --soak."""
 
@@ -32,7 +36,7 @@ def soak_baseline(server: RunningServer, view: StudyView, plain_text: bool) -> S
 def soak_for_export(server: RunningServer, view: StudyView, proof: Measurement | None) -> Soak:
     """The whole soak. `proof` is the prompt of full length, if this boot has already served one."""
     batch = _full_batch(server)
-    with server.under("a prompt of the full context"):
+    with server.under(FULL_CONTEXT):
         server.record(proof=(proof := proof or server.fill_context(server.usable_context)))
     time_finalist_depths(server, view, proof)
     return _mixed_traffic(server, view, _plan(server, view, repeats=True), [batch, proof])
@@ -40,6 +44,9 @@ def soak_for_export(server: RunningServer, view: StudyView, proof: Measurement |
 
 def _full_batch(server: RunningServer) -> Measurement:
     seqs = server.problem.deployment.shape(server.boot.proposal.settings).admitted
+    # Each request that runs takes a block of the cache, and any more would only queue.
+    block = int(server.problem.deployment.given("block-size") or _SMALLEST_BLOCK)
+    seqs = min(seqs, math.ceil((server.boot.facts.capacity or seqs * block) / block))
     crowd = server.workload.crowd(seqs * server.servers, server.usable_context).but(sampled=not server.random_weights)
     with server.under("a full batch"):
         return server.run(Step.STRESSING, crowd, give_up_after=STRESS_SECONDS)
@@ -56,9 +63,8 @@ def _mixed_traffic(server: RunningServer, view: StudyView, plan: Plan, loads: li
                 raise
             return Sent(failure=error.failure)
 
-    soak = run_soak(plan, send, view.clock.elapsed)
-    free = [each for each in (soak.free_bytes, *(load.free_bytes for load in loads)) if each is not None]
-    server.record(soak=(soak := soak.but(free_bytes=min(free, default=None))))
+    free = min((load.free_bytes for load in loads if load.free_bytes is not None), default=None)
+    server.record(soak=(soak := run_soak(plan.but(free_bytes=free), send, view.clock.elapsed)))
     if soak.failure and not (soak.died_of_feature and server.is_baseline):
         raise TrialFailedError(soak.failure)
     return soak

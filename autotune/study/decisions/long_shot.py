@@ -1,0 +1,56 @@
+"""The long shot: a last candidate that skips the search's boot, and can be exported after one plain boot."""
+
+import math
+
+import numpy as np
+
+from autotune.engine import knobs
+from autotune.engine.knobs import Settings
+from autotune.search.acquisition import best_candidates
+from autotune.search.samplers.choice import SAMPLERS
+from autotune.search.search import Candidate, Search
+from autotune.study.decisions.budget import LARGE_GAIN, Budget, Reserve, may_boot, time_needed
+
+_WORTH_A_REPAIR = math.log(2)
+"""The expected gain for which a long shot may take the time that would have made a repaired launch safe."""
+
+
+def long_shot(search: Search, budget: Budget) -> Candidate | None:
+    """The untried candidate with the likeliest large gain whose plain boot fits, while no trial beats the baseline."""
+    reference, costs = search.history.reference, search.costs
+    assert reference
+    has_leader = next(search.posterior.finalists(), reference) is not reference
+    if has_leader or budget.trials_left <= 0 or not SAMPLERS[search.problem.sampler].follows_model:
+        return None
+
+    def qualifies(candidate: Candidate) -> bool:
+        least = _WORTH_A_REPAIR if reference.settings else LARGE_GAIN
+        if candidate.gain < least or (settings := for_plain_boot(search, candidate)) is None:
+            return False
+        seconds = costs.plain_boot(settings, candidate.context)
+        in_time = (seconds.likely if reference.settings else seconds.low) <= budget.left
+        return in_time and not costs.boots.builds_flashinfer(settings)
+
+    shots = list(filter(qualifies, best_candidates(search)))
+    if not (shots and search.problem.objective.scores_workload):
+        return next(iter(shots), None)
+    # There is no second try, so a wide doubt is no merit here.
+    ahead = search.posterior.ahead([search.posterior.features(shot.settings) for shot in shots], of=reference).mean
+    return shots[int(np.argmax(ahead))]
+
+
+def for_plain_boot(search: Search, candidate: Candidate) -> Settings | None:
+    """A candidate as it would be exported. None if only a boot can tell the context that would be written out."""
+    if search.problem.objective.scores_workload:
+        return candidate.settings
+    is_whole = 0 < search.problem.deployment.checkpoint.max_length <= candidate.context
+    return search.problem.tidy(candidate.settings | {knobs.LENGTH: candidate.context}) if is_whole else None
+
+
+def is_last(search: Search, budget: Budget, held: Reserve, shot: Candidate) -> bool:
+    """Whether a boot of the search would be wasted on this candidate.
+
+    In a context study such a boot screens nothing, so it is of use only if another candidate can follow.
+    """
+    candidates = 1 if search.problem.objective.scores_workload else 2
+    return candidates * time_needed(search, shot).likely > budget.left or not may_boot(search, budget, held, shot)
