@@ -15,7 +15,8 @@ TUNE = ["--tune", "max-num-seqs=4,256", "--tune", "enforce-eager=true,false", "-
 
 class SlowAtDepth(World):
     def seconds(self, config, capacity, load, limits=None):
-        return super().seconds(config, capacity, load, limits) * (3 if config.fp8_cache and load[1] > 4000 else 1)
+        with_fp8 = 3 if load[1] > 4000 else 0.8
+        return super().seconds(config, capacity, load, limits) * (with_fp8 if config.fp8_cache else 1)
 
 
 def simulated(name, world=World, **options):
@@ -68,9 +69,8 @@ def test_a_chosen_trial_that_is_not_safe_leaves_the_export_as_it_was(rig):
 def test_a_hitch_halfway_down_is_not_called_slowness_at_depth():
     class Hitch(World):
         def seconds(self, config, capacity, load, limits=None):
-            return super().seconds(config, capacity, load, limits) * (
-                3 if config.fp8_cache and 4000 < load[1] < 4096 else 1
-            )
+            with_fp8 = 3 if 4000 < load[1] < 4096 else 0.8
+            return super().seconds(config, capacity, load, limits) * (with_fp8 if config.fp8_cache else 1)
 
     result = simulated("tight cache", Hitch, tune=["kv-cache-dtype=auto,fp8"])
     ours, theirs = (result.history.by_depth(trial)[4096].ttft_ms.p50 for trial in (result.best, result.reference))

@@ -76,8 +76,8 @@ def reserve(search: Search, budget: Budget) -> Reserve:
     wanted = boots_to_settle(math.exp(lead), search.posterior.boot_noise)
     pairs = max(min(wanted, _MOST_PAIRS_HELD, int(_CONFIRMING_SHARE * budget.total / (ours + theirs).likely)), 1)
     first = theirs.high * (not booted)
-    later = ours * max(pairs - max(len(history.proofs(leader)), 1), 0) + theirs * max(pairs - max(booted, 1), 0)
-    return Reserve(safe, first + later.likely + beside, has_gain=True, baseline=first, lead=lead)
+    more = ours * max(pairs - max(len(history.proofs(leader)), 1), 0) + theirs * max(pairs - booted, 0)
+    return Reserve(safe, max(more.likely + beside, first), has_gain=True, baseline=first, lead=lead)
 
 
 def first_plain_boot(search: Search, trial: Trial) -> Seconds:
