@@ -16,14 +16,14 @@ def kept_free(problem: Problem, history: History) -> int:
     """The bytes of `--headroom`, or else as many as the baseline left free under its soak, up to 1 GiB."""
     if problem.objective.headroom is not None:
         return problem.objective.headroom
-    return min(max((_left_by_baseline(history) or 0) - _SLACK, 0), GIB)
+    return min(max((_left_by_baseline(problem, history) or 0) - _SLACK, 0), GIB)
 
 
 def left_free(problem: Problem, soak: Soak) -> int | None:
     """The free bytes that are set against `kept_free`.
 
-    PyTorch keeps more memory the longer traffic varies, and the baseline is sent each kind only once. So unless the
-    user has set a limit, only the same part of another launch's soak counts.
+    PyTorch keeps more memory the longer traffic varies, and the baseline may be sent each kind only once. So unless
+    the user has set a limit, only the first pass of a soak counts.
     """
     whole = problem.objective.headroom is not None or soak.first_pass_free_bytes is None
     return soak.free_bytes if whole else soak.first_pass_free_bytes
@@ -39,7 +39,7 @@ def highest_share(problem: Problem) -> float:
 
 def highest_safe_share(problem: Problem, history: History) -> float:
     """The highest memory share that should leave enough free, going by what the baseline's left."""
-    free, reference = _left_by_baseline(history), history.reference
+    free, reference = _left_by_baseline(problem, history), history.reference
     if free is None or reference is None or problem.objective.headroom is not None:
         return highest_share(problem)
     spare = (free - kept_free(problem, history)) / problem.deployment.gpus[0].total_bytes
@@ -51,8 +51,9 @@ def lowered_share(problem: Problem, share: float, missing_bytes: float) -> float
     return math.floor(100 * (share - (missing_bytes + _SLACK) / problem.deployment.gpus[0].total_bytes)) / 100
 
 
-def _left_by_baseline(history: History) -> int | None:
+def _left_by_baseline(problem: Problem, history: History) -> int | None:
     if (reference := history.reference) is None:
         return None
-    seen = history.soaks(reference) or reference.measurements
-    return min((each.free_bytes for each in seen if each.free_bytes is not None), default=None)
+    soaked = [left_free(problem, soak) for soak in history.soaks(reference)]
+    seen = soaked or [load.free_bytes for load in reference.measurements]
+    return min((free for free in seen if free is not None), default=None)

@@ -214,3 +214,12 @@ def test_free_memory_is_compared_with_the_baseline_s_over_the_same_traffic(from_
     state = simulate_study(*posed, Hoarding(FlatWorld(scenario, 0, 1.5), 0), 3600)
     missed = [boot for boot in state.history.boots.values() if boot.violations.get("headroom", 0) > 0]
     assert bool(missed) == is_lowered and (is_lowered or state.best.settings == {"linear-backend": "marlin"})
+
+
+@pytest.mark.parametrize("options", [{"slo": ["ttft_p50<=400ms"]}, {"concurrency": 2}])
+def test_a_context_that_may_have_to_be_shortened_gets_a_search_boot_first(options):
+    model = DENSE_8B._replace(checkpoint=DENSE_8B.checkpoint.but(max_length=65_536))
+    scenario = Scenario(RTX_4090, 1, model, "--max-model-len 8192", ())
+    state, _ = simulated(scenario, budget=580, objective="context", **options)
+    assert state.history.boots[state.best.boot].searches and state.best.context > 8192
+    assert state.best.settings["max-model-len"] == state.best.context

@@ -12,7 +12,7 @@ from autotune.search.search import Candidate, Search
 from autotune.study.decisions.budget import LARGE_GAIN, Budget, Reserve, may_boot, time_needed
 
 _WORTH_A_REPAIR = math.log(2)
-"""The expected gain for which a long shot may take the time that would have made a repaired launch safe."""
+"""The gain in context for which a long shot may take the time that would have made a repaired launch safe."""
 
 
 def long_shot(search: Search, budget: Budget) -> Candidate | None:
@@ -21,6 +21,9 @@ def long_shot(search: Search, budget: Budget) -> Candidate | None:
     assert reference
     has_leader = next(search.posterior.finalists(), reference) is not reference
     if has_leader or budget.trials_left <= 0 or not SAMPLERS[search.problem.sampler].follows_model:
+        return None
+    for_speed = search.problem.objective.scores_workload
+    if reference.settings and for_speed:
         return None
 
     def qualifies(candidate: Candidate) -> bool:
@@ -32,7 +35,7 @@ def long_shot(search: Search, budget: Budget) -> Candidate | None:
         return in_time and not costs.boots.builds_flashinfer(settings)
 
     shots = list(filter(qualifies, best_candidates(search)))
-    if not (shots and search.problem.objective.scores_workload):
+    if not (shots and for_speed):
         return next(iter(shots), None)
     # There is no second try, so a wide doubt is no merit here.
     ahead = search.posterior.ahead([search.posterior.features(shot.settings) for shot in shots], of=reference).mean
@@ -41,10 +44,13 @@ def long_shot(search: Search, budget: Budget) -> Candidate | None:
 
 def for_plain_boot(search: Search, candidate: Candidate) -> Settings | None:
     """A candidate as it would be exported. None if only a boot can tell the context that would be written out."""
-    if search.problem.objective.scores_workload:
+    problem, objective = search.problem, search.problem.objective
+    if objective.scores_workload:
         return candidate.settings
-    is_whole = 0 < search.problem.deployment.checkpoint.max_length <= candidate.context
-    return search.problem.tidy(candidate.settings | {knobs.LENGTH: candidate.context}) if is_whole else None
+    # A latency limit, or room for several requests, may shorten a context that vLLM itself accepts.
+    if objective.slos or objective.streams > 1 or not 0 < problem.deployment.checkpoint.max_length <= candidate.context:
+        return None
+    return problem.tidy(candidate.settings | {knobs.LENGTH: candidate.context})
 
 
 def is_last(search: Search, budget: Budget, held: Reserve, shot: Candidate) -> bool:

@@ -57,10 +57,11 @@ def _undecided(view: StudyView, booter: Booter, finalist: Finalist, settles: boo
     lost = (n for n, gain in gains.items() if _is_decided(gain, "no_gain"))
     if any(number != baseline.trial or baseline.misses_limit == "no" for number in lost):
         return []
-    if not settles and any(gain.boots >= _PAIRS_ON_HOPE and gain.status not in GAINS for gain in gains.values()):
-        return []
     ours = Contender(state, finalist.trial, finalist.since)
     others = [Contender(state, n, finalist.since) for n, gain in gains.items() if not _is_decided(gain, "proved")]
+    doubtful = (other for other in others if gains[other.number].status not in GAINS)
+    if not settles and any(min(len(ours.boots), len(other.boots)) >= _PAIRS_ON_HOPE for other in doubtful):
+        return []
     two_rounds = 2 * sum(booter.seconds(each.trial, stress=False).likely for each in (ours, *others))
 
     def is_stressed(other: Contender) -> bool:
