@@ -90,7 +90,7 @@ INTERACTION_SPREAD = Prior(0.018, _LOG, _SIMULATION)
 # What holds instead, once the trials fit the guesses worse than they fit no guesses at all.
 GUESSES_FAIL = Prior(0.1, "chance", _SIMULATION)
 SURPRISE = Prior(0.005, _LOG, _SIMULATION)
-"""The gain expected of any value that no trial has had, whatever the guess at it."""
+"""The gain expected of any value that has not had a look on its own, whatever the guess at it."""
 HALF_THE_BATCH = Prior(0.0004, _LOG, _JUDGEMENT)
 """The same for screening half of the leader's batch, where no trial ran fewer requests. It takes a long budget."""
 BATCH_CLIFF = Prior(0.2, "chance", _SIMULATION)

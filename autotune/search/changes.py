@@ -92,7 +92,7 @@ def without_idle_changes(search: Search, trial: Trial, measured_only: bool = Fal
     # The trial may have been chosen for its few changes over one that is a little faster, and that loss counts too.
     best, ties = search.posterior.ranked[0], search.problem.objective.scores_workload
     start = search.posterior.features_of(best if ties and 0 < search.posterior.lead(best, trial) <= TIE else trial)
-    of_host = search.rules.only_for_host
+    of_host = search.problem.only_for_host
     # Knobs of the host come first. The graph size comes last, because its default follows the batch limits.
     changed.sort(
         key=lambda name: (name not in of_host, name == knobs.GRAPH_SIZE, -_least_worth(problem, settings, name))
@@ -150,7 +150,7 @@ def _is_idle(
     least = _least_worth(problem, settings, name)
     (ours, theirs, at_start), (_, doubt, _) = posterior.ahead([*points, start], of=trial)
     pair = next((c for c in contributions(problem, search.history, settings) if c.knobs == (name,)), None)
-    if name in search.rules.only_for_host:
+    if name in search.problem.only_for_host:
         # It changes how clients are served, and has had only one look, so a small lead is taken for luck.
         return bool(min(ours - theirs, math.log(pair.speed) if pair else math.inf) < NEGLIGIBLE_GAIN)
     # What goes must bring little, and so must all that goes together.

@@ -19,6 +19,8 @@ _CACHE_TO_SPARE, _SAME_FOR_CONVERSATIONS = 0.95, 0.995
 """Higher limits may leave no less than this of a cache that the load fills. Conversations need all of it, since a
 small lack makes them be read again."""
 _USUAL_STEP = 8192
+_SMALL_LAG = 0.1
+"""The lag behind the leader within which a batch has not shown that smaller ones lose."""
 
 
 def with_screening_limits(search: Search, settings: Settings) -> Settings:
@@ -85,7 +87,10 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
     batches = [posterior.features_of(trial).sizes.running for trial in posterior.ranked]
     # The model's doubt would favour the most remote batch. So it goes down by halves, unless all are to be tried.
     listed = credit or ((knob := problem.space.knobs.get(knobs.SEQS)) and knob.asked)
-    least_batch = 0 if listed else batches[0] / 2.5
+    close = (
+        b for b, t in zip(batches, posterior.ranked, strict=True) if posterior.lead(posterior.ranked[0], t) < _SMALL_LAG
+    )
+    least_batch = 0 if listed else min(close) / 2.5
     for settings in _grid(search, boot):
         point = posterior.features(settings, boot.facts.capacity)
         within = point.shape.seqs <= booted.seqs and point.shape.tokens <= booted.tokens

@@ -26,6 +26,11 @@ class Problem(Record):
     sampler: str = "guided"
     earlier: Earlier = Earlier()
 
+    @functools.cached_property
+    def only_for_host(self) -> frozenset[str]:
+        """The knobs that can only relieve the host, unless the user has listed them."""
+        return frozenset(n for n, knob in self.space.knobs.items() if knobs.spec_of(n).only_host and not knob.asked)
+
     def tidy(self, settings: Settings) -> Settings:
         """The settings without those that change nothing, and those whose condition does not hold."""
         value, kept = self.deployment.value, {}

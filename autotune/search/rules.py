@@ -32,9 +32,6 @@ class Rules:
         self._problem, self._deployment, self._memory = problem, problem.deployment, memory
         self._floor = problem.objective.context_floor(history.reference)
         self._highest_share = highest_safe_share(problem, history)
-        self.only_for_host = {
-            n for n, knob in problem.space.knobs.items() if knobs.spec_of(n).only_host and not knob.asked
-        }
         self._host_may_limit = any(
             is_host_bound(profile) and problem.deployment.shape(history.trials[profile.trial].settings).decode_graphs
             for profile in profiles(history)
@@ -117,7 +114,7 @@ class Rules:
             return "does not go together with the other settings on this machine"
         if self._problem.space.lossless and is_lossy(settings, self._problem.space.knobs, self._deployment):
             return "is lossy, and the answers cannot be measured"
-        if not self._host_may_limit and not self.only_for_host.isdisjoint(settings):
+        if not self._host_may_limit and not self._problem.only_for_host.isdisjoint(settings):
             return "helps only where the GPU waits for the host, which it was not seen to do"
         if not self.fits(shape):
             return "leaves too little memory for the context"

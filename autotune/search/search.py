@@ -91,7 +91,7 @@ class Search:
             shape = problem.deployment.shape(trial.settings)
             self._depths_served[shape.drafter].add(shape.draft_depth * bool(trial.measurements))
         begun = [*(trial.settings for trial in judged), *(proposal.settings for proposal in pending)]
-        self._had_look = self.rules.only_for_host.intersection(name for settings in begun for name in settings)
+        self._had_look = self.problem.only_for_host.intersection(name for settings in begun for name in settings)
         self._drafters = self._known_drafters(begun) if knobs.SPECULATION in problem.space.knobs else None
         self._degrees = (
             {problem.deployment.shape(s).tensor_parallel for s in begun} if problem.objective.compares_layouts else None
@@ -196,7 +196,7 @@ class Search:
         return max(_ASKED_BONUS * max((max(wait, 1) for wait in waits), default=unknown), turned_off)
 
     def _surprise(self, point: Features) -> float:
-        """A guess may be wrong by more than a Gaussian allows. So a value that none has had earns one look, alone."""
+        """A guess may be wrong by more than a Gaussian allows. So each value earns one look, alone."""
         posterior = self.posterior
         own = posterior.features_of(posterior.ranked[0])
         changed = posterior.differences(point, own)
@@ -209,19 +209,15 @@ class Search:
         # Nor does its short request say anything of attention at depth.
         if knobs.ATTENTION in changed and not self.problem.objective.scores_workload:
             return 0
-        # A leader stays without CUDA graphs only if they lost on their own, and not beside a change that was to blame.
-        if point.shape.decode_graphs and not own.shape.decode_graphs and not posterior.had_graphs_like(point):
-            return priors.SURPRISE
-        unseen = [index for index in changed.values() if (index, point.choices[index]) not in posterior.seen_choices]
+        unseen = [index for index in changed.values() if not posterior.had_look(point, index)]
         if any(posterior.is_new_in_release(point, index) for index in unseen):
             return priors.NEW_IN_RELEASE
-        # A survey has been a kernel's look, and where the host is the limit, none can surprise.
-        return priors.SURPRISE * any(not posterior.is_kernel(index) or point.doubts[index] == 1 for index in unseen)
+        return priors.SURPRISE * bool(unseen)
 
     def _may_relieve_host(self, settings: Settings, point: Features) -> bool:
         """Until it has paid, a knob of the host gets one look, beside no other choice whose credit it could share."""
         posterior, leader = self.posterior, self.posterior.ranked[0]
-        if not (added := (self.rules.only_for_host & settings.keys()) - leader.settings.keys()):
+        if not (added := (self.problem.only_for_host & settings.keys()) - leader.settings.keys()):
             return True
         if added - self._had_look and len(posterior.differences(point, posterior.features_of(leader))) == 1:
             return True

@@ -144,7 +144,7 @@ def test_a_value_that_failed_beside_a_refused_batch_has_not_had_its_look():
     posterior, failed = search.posterior, search.history.trials[-1]
     point = posterior.features_of(failed)
     index = posterior.differences(point, posterior.features_of(posterior.ranked[0]))["kv-offloading-size"]
-    assert failed.failure and (index, point.choices[index]) not in posterior.seen_choices
+    assert failed.failure and not posterior.had_look(point, index)
 
 
 def test_a_survey_is_priced_near_what_it_took_and_still_fits_the_short_study():

@@ -74,6 +74,8 @@ class Features:
     """How much the point says about this study. It is below 1 for a trial of an earlier one."""
     room: float = 1
     """The share of all conversations that the cache still holds when they are longer than usual. Otherwise it is 1."""
+    timed: frozenset[str] = frozenset()
+    """The knobs whose values a survey has timed."""
 
     @property
     def cache_bound(self) -> bool:
@@ -199,7 +201,9 @@ class Encoder:
         engines = shape.engines if objective.chooses_load else shape.engines // shape.replicas
         arithmetic = math.log(engines) * objective.compares_layouts + self._draft_terms(shape, sizes).measured_tokens
         room = min(fitting / offered / self._margin, 1) if self._workload.converses else 1
-        return Features(shape, sizes, key.choices, guesses, key, known.gain, known.doubts, arithmetic, room=room)
+        return Features(
+            shape, sizes, key.choices, guesses, key, known.gain, known.doubts, arithmetic, room=room, timed=known.knobs
+        )
 
     def guesses(
         self, shape: Shape, sizes: Sizes, chosen: dict[str, str], host_bound: bool, kept: float

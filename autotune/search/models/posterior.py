@@ -10,7 +10,7 @@ from autotune.engine import knobs
 from autotune.engine.knobs import Settings
 from autotune.engine.shape import Shape
 from autotune.measure.measurement import Measurement
-from autotune.measure.statistics import Noise
+from autotune.measure.statistics import NEGLIGIBLE_GAIN, Noise
 from autotune.measure.workload import Workload
 from autotune.search.history import History, Trial
 from autotune.search.models.earlier_results import EarlierResults
@@ -55,9 +55,7 @@ class Posterior:
         usable = self._usable_trials()
         # A launch that failed has shown nothing of its other values, and the rules keep it from being repeated.
         measured = (trial for trial in self.history.judged() if trial.measurements)
-        begun = [*map(self.features_of, measured), *map(self.features, pending), *self._earlier.points()]
-        self.seen_choices = {choice for point in begun for choice in enumerate(point.choices)}
-        self._graphed = [point for point in begun if point.shape.decode_graphs]
+        self._begun = [*map(self.features_of, measured), *map(self.features, pending), *self._earlier.points()]
         observations = [*self._observations(usable), *self._earlier_observations()]
         self._fit(observations)
         means = self._surrogate.predict([self.features_of(trial) for trial in usable]).mean
@@ -81,37 +79,44 @@ class Posterior:
         return self._encoder.accepted.get(drafter, ())
 
     def is_new_in_release(self, point: Features, choice: int) -> bool:
-        """Whether the earlier study could not have this value, and no survey has timed it since."""
-        value = self._encoder.choice_knobs[choice], point.choices[choice]
-        return value in self.problem.earlier.new_values and point.doubts[choice] == 1
+        """Whether the earlier study could not have this value."""
+        return (self._encoder.choice_knobs[choice], point.choices[choice]) in self.problem.earlier.new_values
 
-    def had_graphs_like(self, point: Features) -> bool:
-        """Whether a trial had CUDA graphs with the point's choices, kernels aside, and with about its batch limits."""
+    def had_look(self, point: Features, choice: int) -> bool:
+        """Whether the point's value for this choice was measured where nothing else can have been to blame.
+
+        For what a survey can time, that or any trial will do. For another value, a trial must have had the point's
+        choices, but for kernels and knobs of the host, and about its batch limits.
+        """
+        names = self._encoder.choice_knobs
+        with_value = (other for other in self._begun if other.choices[choice] == point.choices[choice])
+        if knobs.spec_of(names[choice]).family:
+            return names[choice] in point.timed or any(with_value)
 
         def is_like(other: Features) -> bool:
             limits = (point.sizes.admitted, other.sizes.admitted), (point.sizes.step, other.sizes.step)
-            choices = enumerate(zip(point.choices, other.choices, strict=True))
-            same = all(ours == theirs or self.is_kernel(index) for index, (ours, theirs) in choices)
+            differing = self.differences(point, other).keys() - self.problem.only_for_host
+            same = all(knobs.spec_of(name).family and name != knobs.KV_DTYPE for name in differing)
             return same and all(max(pair) <= 2 * min(pair) for pair in limits)
 
-        return any(map(is_like, self._graphed))
+        return any(map(is_like, with_value))
 
     def differences(self, point: Features, other: Features) -> dict[str, int]:
         """The knobs in which two points choose differently, each with its place among the choices."""
         names = enumerate(self._encoder.choice_knobs)
         return {name: index for index, name in names if point.choices[index] != other.choices[index]}
 
-    def is_kernel(self, choice: int) -> bool:
-        return bool(knobs.spec_of(self._encoder.choice_knobs[choice]).family)
-
     def identity(self, point: Features) -> Identity:
         return Identity(point.key, round(self._expected_merit(point.shape) / _MERIT_STEP))
 
     def speed(self, trial: Trial) -> float:
-        """The logarithm of the trial's speed, with the luck of its own measurements discounted."""
+        """The logarithm of the trial's speed, with the luck of its own measurements discounted.
+
+        Each knob of the host counts only with what it brings beyond a negligible gain, or a lucky one would lead.
+        """
         if trial.number not in self._means:  # Of very many trials, only some are fitted.
             self._means[trial.number] = float(self._surrogate.predict([self.features_of(trial)]).mean[0])
-        return self._means[trial.number]
+        return self._means[trial.number] - NEGLIGIBLE_GAIN * len(self.problem.only_for_host & trial.settings.keys())
 
     def ahead(self, points: Sequence[Features], of: Trial) -> Prediction:
         """How much faster than the trial each point is, as a logarithm."""

@@ -20,6 +20,8 @@ _CONFIRMING_SHARE = 0.35
 _MOST_PAIRS_HELD = 3
 LARGE_GAIN = 0.05
 """The expected gain from which a candidate may use the time that was held for making a smaller gain sure."""
+_PRICE_OF_THE_BUDGET = 0.05
+"""The gain that would be worth the whole budget. A candidate must promise its share of that."""
 _CHEAP_SHARE = 0.04
 """The share of the budget below which a measurement is taken anyway, on a server that already runs."""
 
@@ -154,14 +156,16 @@ def worth_trying(budget: Budget, candidate: Candidate) -> bool:
     """Whether a candidate's gain is worth its time. A longer budget accepts smaller gains, and --trials any."""
     if budget.trials_left < math.inf:
         return True
-    return candidate.gain >= min(max(0.1 * candidate.cost.likely / budget.total, 1e-4), 0.005)
+    return candidate.gain >= min(max(_PRICE_OF_THE_BUDGET * candidate.cost.likely / budget.total, 1e-4), 0.005)
 
 
 def worth_a_boot(search: Search, budget: Budget, held: Reserve, candidate: Candidate) -> bool:
     """Whether a candidate is worth a boot. Once a gain has been found, it must also pay for its own plain boot."""
     if not (worth_trying(budget, candidate) and held.has_gain) or budget.trials_left < math.inf:
         return worth_trying(budget, candidate)
-    return candidate.gain >= min(0.1 * time_needed(search, candidate).likely / budget.total, SMALLEST_GAIN)
+    return candidate.gain >= min(
+        _PRICE_OF_THE_BUDGET * time_needed(search, candidate).likely / budget.total, SMALLEST_GAIN
+    )
 
 
 def least_study(search: Search, candidate: Candidate | None = None) -> Seconds:

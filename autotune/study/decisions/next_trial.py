@@ -125,7 +125,7 @@ def _stands_in(search: Search, profiled: Trial, leader: Trial) -> bool:
         return True  # A context study needs one only for its survey.
     posterior = search.posterior
     changed = posterior.differences(posterior.features_of(leader), posterior.features_of(profiled))
-    return changed.keys() <= search.rules.only_for_host and posterior.lead(leader, profiled) < _NEW_PACE
+    return changed.keys() <= search.problem.only_for_host and posterior.lead(leader, profiled) < _NEW_PACE
 
 
 def is_worth_timing(now: Situation, depth: int, context: int) -> bool:
