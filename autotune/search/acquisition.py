@@ -37,15 +37,7 @@ def _around_the_leader(search: Search) -> list[Settings]:
     problem = search.problem
     leader = problem.snap(search.posterior.ranked[0].settings)
     starts = [start for start in starting_points(problem, leader) if is_free_move(search, leader, start)]
-    return [leader, *map(problem.snap, [with_screening_limits(search, leader), *starts, *_closest_rival(search)])]
-
-
-def _closest_rival(search: Search) -> list[Settings]:
-    """The trial of other choices that is the likeliest to trail by bad luck alone. Its neighbours can show that."""
-    posterior = search.posterior
-    leader, *others = ((trial.settings, posterior.features_of(trial)) for trial in posterior.ranked)
-    rivals = [(settings, point) for settings, point in others if point.choices != leader[1].choices]
-    return [rivals[posterior.gains([point for _, point in rivals]).priority.argmax()][0]] if rivals else []
+    return [leader, *map(problem.snap, [with_screening_limits(search, leader), *starts])]
 
 
 def _elsewhere(search: Search, leader: Settings) -> list[Settings]:
