@@ -10,12 +10,13 @@ from pathlib import Path
 
 import psutil
 
+from autotune.launch.variables import is_setting
 from tests.forked import call_forked, prepare
 from tests.processes import kill_group
 
 ROOT = Path(__file__).parents[1]
 DATA, FAKES = ROOT / "tests/data", ROOT / "tests/fakes"
-NOT_INHERITED = ("CUDA_", "XDG_", "OMP_", "VLLM_", "PYTHONDONTWRITEBYTECODE")
+NOT_INHERITED = ("CUDA_", "XDG_", "PYTHONDONTWRITEBYTECODE")
 SMALL_LOAD = ["--prompt-tokens", "16", "--output-tokens", "16", "--concurrency", "8", "--requests", "8"]
 CONFIG = {
     "max_position_embeddings": 4096,
@@ -40,7 +41,9 @@ class Rig:
         script = folder / "bin/vllm"
         script.write_text(f"#!{sys.executable}\nfrom vllm.entrypoints.cli.main import main\nmain()\n")
         script.chmod(0o755)
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)} | {
+        # A setting in the shell that runs the tests would become part of every launch.
+        inherited = (name for name in os.environ if not (is_setting(name) or name.startswith(NOT_INHERITED)))
+        self.env = {name: os.environ[name] for name in inherited} | {
             "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
             "PYTHONPATH": f"{FAKES}:{ROOT}",
             "HOME": str(folder / "home"),

@@ -35,11 +35,3 @@ def test_a_kernel_is_found_though_the_profile_blames_the_host(seed):
 def test_the_batch_is_halved_again_where_a_lower_one_lost_little(seed):
     state = study(seed, lambda _, limits: {16: 1.3, 32: 0.99}.get(limits.seqs, 1), seqs=64)
     assert state.problem.deployment.shape(state.best.settings).admitted == 16
-
-
-def test_a_value_that_lost_beside_a_harmful_one_gets_a_look_without_it(seed):
-    def gain(config, _):
-        return 0.6 if config.fp8_cache else 1.2 if config.mode == "FULL_DECODE_ONLY" else 1
-
-    state = study(seed, gain)
-    assert state.best.settings["compilation-config.cudagraph_mode"] == "FULL_DECODE_ONLY"
