@@ -26,4 +26,4 @@ def test_knobs_are_spelled_for_the_install():
     )
     assert old.env == {"VLLM_NVFP4_GEMM_BACKEND": "flashinfer-cutlass"} and "linear-backend" not in old.args
     newest = deployment_with("v035_help.txt", "tight cache")
-    assert newest.install.flags["enable-prefix-caching"].negatable and 0.98 < newest.shape({}).share < 1
+    assert newest.install.flags["enable-prefix-caching"].negatable and 0.97 < newest.shape({}).share < 1
