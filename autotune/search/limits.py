@@ -87,10 +87,8 @@ def other_limits(search: Search, boot: Boot, booted: Limits, credit: float = 0) 
     batches = [posterior.features_of(trial).sizes.running for trial in posterior.ranked]
     # The model's doubt would favour the most remote batch. So it goes down by halves, unless all are to be tried.
     listed = credit or ((knob := problem.space.knobs.get(knobs.SEQS)) and knob.asked)
-    close = (
-        b for b, t in zip(batches, posterior.ranked, strict=True) if posterior.lead(posterior.ranked[0], t) < _SMALL_LAG
-    )
-    least_batch = 0 if listed else min(close) / 2.5
+    close = (trial for trial in posterior.ranked if posterior.lead(posterior.ranked[0], trial) < _SMALL_LAG)
+    least_batch = 0 if listed else min(posterior.features_of(trial).sizes.running for trial in close) / 2.5
     for settings in _grid(search, boot):
         point = posterior.features(settings, boot.facts.capacity)
         within = point.shape.seqs <= booted.seqs and point.shape.tokens <= booted.tokens

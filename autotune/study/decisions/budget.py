@@ -37,6 +37,10 @@ class Budget:
         """The seconds until everything is cut off, which is a little after the budget's end."""
         return self.left + _GRACE * self.total
 
+    def price(self, seconds: Seconds) -> float:
+        """The gain that is worth this time, as a logarithm."""
+        return _PRICE_OF_THE_BUDGET * seconds.likely / self.total
+
 
 @dataclass(frozen=True)
 class Reserve:
@@ -156,16 +160,14 @@ def worth_trying(budget: Budget, candidate: Candidate) -> bool:
     """Whether a candidate's gain is worth its time. A longer budget accepts smaller gains, and --trials any."""
     if budget.trials_left < math.inf:
         return True
-    return candidate.gain >= min(max(_PRICE_OF_THE_BUDGET * candidate.cost.likely / budget.total, 1e-4), 0.005)
+    return candidate.gain >= min(max(budget.price(candidate.cost), 1e-4), 0.005)
 
 
 def worth_a_boot(search: Search, budget: Budget, held: Reserve, candidate: Candidate) -> bool:
     """Whether a candidate is worth a boot. Once a gain has been found, it must also pay for its own plain boot."""
     if not (worth_trying(budget, candidate) and held.has_gain) or budget.trials_left < math.inf:
         return worth_trying(budget, candidate)
-    return candidate.gain >= min(
-        _PRICE_OF_THE_BUDGET * time_needed(search, candidate).likely / budget.total, SMALLEST_GAIN
-    )
+    return candidate.gain >= min(budget.price(time_needed(search, candidate)), SMALLEST_GAIN)
 
 
 def least_study(search: Search, candidate: Candidate | None = None) -> Seconds:
