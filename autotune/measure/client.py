@@ -1,10 +1,14 @@
-"""One process of the load client. It reads a `Share` and a start time, and writes a `Tally`, a line each."""
+"""One process of the load client. It reads a `Share` and a start time, and writes a `Tally`, a line each.
+
+SIGUSR1 makes it give up the load that it is sending.
+"""
 
 import asyncio
 import gc
 import itertools
 import os
 import resource
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -33,6 +37,7 @@ class _Answer(NamedTuple):
 class _Run:
     def __init__(self, share: Share) -> None:
         self.share, self.tally = share, Tally()
+        self._give_up_after = share.give_up_after or float("inf")
         self.last_progress = time.monotonic()
         self.waiting = 0
         """Requests that the server has yet to answer. Without any, its silence is no stall."""
@@ -62,7 +67,7 @@ class _Run:
         while not (await asyncio.wait([load], timeout=0.1))[0]:
             now = time.monotonic()
             self.last_progress = self.last_progress if self.waiting else now
-            self.tally.abandoned = now - start > (self.share.give_up_after or float("inf"))
+            self.tally.abandoned = now - start > self._give_up_after
             self.tally.stalled = now - self.last_progress > self.share.patience
             has_enough = (
                 self.share.workload.ramp and not self.share.filling and (not self._unanswered or self.tally.failed)
@@ -77,6 +82,9 @@ class _Run:
         self.tally.cpu_seconds = time.process_time() - cpu
         await self.client.close()
         return self.tally
+
+    def give_up(self, *_: object) -> None:
+        self._give_up_after = 0
 
     async def _offer(self, start: float) -> None:
         share, workload = self.share, self.share.workload
@@ -180,6 +188,7 @@ class _Run:
 async def _serve() -> None:
     while line := sys.stdin.readline():
         run = _Run(Share.model_validate_json(line))
+        signal.signal(signal.SIGUSR1, run.give_up)
         if not gc.get_freeze_count():
             gc.freeze()  # A full collection of the SDK's types would stall the first measurements.
         print("ready", flush=True)

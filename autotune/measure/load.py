@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import select
+import signal
 import subprocess
 import sys
 import time
@@ -138,6 +139,9 @@ class LoadClient:
                     readings.append(read_gpus(gpus))
                     counters.append(endpoint.counters())
                     polled = time.monotonic()
+                    if share.workload.fills_batch and _admits_no_more(*counters[-2:]):
+                        for each in processes:
+                            each.send_signal(signal.SIGUSR1)
             tallies.append(Tally.model_validate_json(_receive(process)))
         readings.append(read_gpus(gpus))
         counters.append(endpoint.counters())
@@ -153,6 +157,11 @@ def _count_tokens(endpoint: Endpoint, text: str) -> int:
         return len(endpoint.tokenize(text, special_tokens=False))
     except (RefusedError, LookupError, TypeError):
         return len(text) // LETTERS_A_TOKEN  # `bench` may be pointed at a proxy.
+
+
+def _admits_no_more(before: Counters, now: Counters) -> bool:
+    """Whether the server worked from one poll to the next, and left requests waiting without its batch growing."""
+    return min(before.waiting, now.waiting, now.generated - before.generated) > 0 and now.running <= before.running
 
 
 def _await_idle(endpoints: Sequence[Endpoint], tick: Callable[[], None]) -> None:

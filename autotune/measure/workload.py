@@ -68,6 +68,8 @@ class Workload(Record):
     """Whether it is real text, with answers that the model ends. If not, it is random tokens in exact counts."""
     sampled: bool = False
     """Whether requests use top-p sampling, which takes more memory than greedy decoding."""
+    fills_batch: bool = False
+    """Whether it only has to form the server's largest batch, and ends once it has."""
     turns: int = 1
     """The turns of a conversation. With more than one, `requests` counts turns, and the prompt is that of the first."""
     turn_tokens: Span = Span(0, 0)
@@ -232,7 +234,8 @@ class Workload(Record):
 
     def crowd(self, requests: int, context: int) -> "Workload":
         """Short prompts, with answers long enough for all of them to be decoded in one step."""
-        return self.burst(requests, min(8, context // 2), min(max(self.output_tokens.high, 8), 128, context // 2))
+        output = min(max(self.output_tokens.high, 8), 128, context // 2)
+        return self.burst(requests, min(8, context // 2), output).but(fills_batch=True)
 
     def at_concurrency(self, concurrency: int) -> "Workload":
         """One short wave of the same kind of requests."""

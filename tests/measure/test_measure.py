@@ -10,12 +10,14 @@ from autotune.engine.install import Install
 from autotune.execution.local import LocalWorker
 from autotune.execution.worker import BootOrder, Load, OutOfTimeError
 from autotune.launch.launch import Launch
+from autotune.measure.load import LoadClient
 from autotune.measure.prompts import request_body
 from autotune.measure.sizing import size_workload
 from autotune.measure.statistics import Noise, estimate_gain
 from autotune.measure.workload import Span, WorkloadOptions, build_workload
 from benchmarks.servers import serving
 from tests.rig import SMALL_LOAD
+from tests.served import served
 
 
 def preset(name, **given):
@@ -57,6 +59,14 @@ def test_a_load_that_outlasts_the_budget_is_cut_off_and_not_blamed(rig):
         bench.boot(BootOrder(launch=Launch(model=str(rig.folder / "model")), gpus=()))
         with pytest.raises(OutOfTimeError):
             bench.measure(Load(workload=preset("default").burst(4, 16, 16), seed=0, time_left=1))
+
+
+def test_a_full_batch_ends_once_the_server_admits_no_more_and_leaves_the_next_load_whole(rig):
+    crowd = preset("default").crowd(400, 2048)
+    with served(rig, "--max-num-seqs", "2") as endpoint, contextlib.closing(LoadClient()) as client:
+        cut, whole = (client.measure([endpoint], load, 0) for load in (crowd, crowd.burst(6, 8, 8)))
+    assert cut.abandoned and cut.peak_running == 2 and not cut.failed_requests
+    assert (whole.abandoned, whole.completed_requests) == (False, 6)
 
 
 @pytest.mark.parametrize(("fault", "failed"), [("", 0), ("truncate", 8)])

@@ -94,7 +94,9 @@ class FakeServer:
         if path == "/metrics" and self.fault == "nan_metric":
             return "vllm:num_requests_running NaN\nvllm:num_preemptions_total +Inf\nvllm:kv_cache_usage_perc NaN\n"
         if path == "/metrics":
-            return f'vllm:num_requests_running{{engine="0"}} {len(self.scheduler.running)}\n' + self.histograms()
+            queues = {"running": self.scheduler.running, "waiting": self.scheduler.waiting}
+            gauges = (f'vllm:num_requests_{name}{{engine="0"}} {len(queue)}\n' for name, queue in queues.items())
+            return "".join(gauges) + self.histograms()
         if path == "/tokenize":
             tokens = tokenize(str(body.get("messages") or body["prompt"]))
             return {"tokens": tokens, "count": len(tokens)}
@@ -169,6 +171,8 @@ class FakeServer:
             writer.write(b': hello\n\ndata: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}\n\n')
             await writer.drain()
         async with self.admitted():
+            if reader.at_eof() and not in_soak:
+                return
             # Several tokens to a chunk, as speculation sends them.
             ending = "stop" if body.keys() & {"tools", "response_format"} and self.fault != "thinks" else "length"
             text = self.model.text(body["prompt"], count, garbled) if in_soak and not chat else "a b"
