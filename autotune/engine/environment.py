@@ -45,6 +45,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autotune"
 
 
+def flash_attention_cache() -> dict[str, str]:
+    """The variables that make FlashAttention 4 keep its kernels on disk. Otherwise every boot builds them again."""
+    folder = cache_folder() / "flash-attention"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    variables = {"FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1", "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": str(folder)}
+    return variables if os.access(folder, os.W_OK) else {}
+
+
 def trial_key(launch: Launch, secrets: dict[str, str]) -> str:
     """A trial's API key, or empty. It has one if the launch does, and whenever it listens on a container's network."""
     key = secrets.get(API_KEY, "")

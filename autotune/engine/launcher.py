@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from autotune.engine.environment import HOOKS, READ_AFTER_IMPORTING
+from autotune.engine.environment import HOOKS, READ_AFTER_IMPORTING, flash_attention_cache
 from autotune.engine.process_group import ProcessGroup
 from autotune.launch.launch import Launch
 
@@ -89,6 +89,7 @@ class Launchers:
         on_ray = "ray" in map(launch.args.get, ("distributed-executor-backend", "data-parallel-backend"))
         if self._python and not on_ray:
             env.setdefault("TRITON_CACHE_MANAGER", "autotune_triton:SharedCache")
+            env = flash_attention_cache() | env
         if ahead and not _may_bind_to_a_socket(env):
             # Or the engine would import everything again. vLLM overrides this where forking is unsafe.
             env.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")

@@ -162,6 +162,22 @@ def test_workers_of_a_running_ray_are_not_sent_to_a_triton_cache_that_they_canno
         assert ("TRITON_CACHE_MANAGER" in launcher.env) == shares
 
 
+def test_flash_attention_keeps_its_kernels_where_it_can_write_and_the_user_has_not_said_otherwise(
+    tmp_path, monkeypatch
+):
+    def variables(env):
+        given = Launchers(sys.executable).for_launch(Launch(model="model"), env, False, False).env
+        return [given.get(f"FLASH_ATTENTION_CUTE_DSL_CACHE_{name}") for name in ("ENABLED", "DIR")]
+
+    monkeypatch.setattr("autotune.engine.launcher.Launcher", lambda env, _: SimpleNamespace(env=env))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert variables({}) == ["1", str(tmp_path / "autotune/flash-attention")]
+    assert variables({"FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "0"})[0] == "0"
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert variables({}) == [None, None]
+
+
 @pytest.mark.parametrize(("nodes", "numactl", "forked"), [(1, True, True), (2, False, True), (2, True, False)])
 def test_an_engine_is_spawned_where_a_plain_boot_would_bind_it(tmp_path, monkeypatch, nodes, numactl, forked):
     for node in range(nodes):
