@@ -3,8 +3,9 @@
 import math
 
 from autotune import priors
+from autotune.engine.knobs import Settings
 from autotune.measure.soak import Soak
-from autotune.search.history import History
+from autotune.search.history import History, Trial
 from autotune.search.problem import Problem
 from autotune.units import GIB
 
@@ -27,6 +28,23 @@ def left_free(problem: Problem, soak: Soak) -> int | None:
     """
     whole = problem.objective.headroom is not None or soak.first_pass_free_bytes is None
     return soak.free_bytes if whole else soak.first_pass_free_bytes
+
+
+def most_left_free(problem: Problem, history: History, trial: Trial, settings: Settings) -> int | None:
+    """The most that a trial's plain boot with these settings should leave free. None if its own boot does not tell.
+
+    A soak takes more memory than the workload: as much more as the baseline's did, if its batches are as large.
+    """
+    if history.reference is None or trial.boot is None:
+        return None
+    shape, reference, boot = problem.deployment.shape, history.reference, history.boots[trial.boot]
+    ours, theirs = (_left_by_workload(history, each) for each in (trial, reference))
+    plain, booted, own = shape(settings), shape(boot.proposal.booted), shape(reference.settings)
+    if ours is None or theirs is None or plain._replace(lower_limits=booted.lower_limits) != booted:
+        return None
+    # A boot that measures a loss of quality does so before the workload, and so has taken a part of that already.
+    takes_as_much = plain.admitted >= own.admitted and plain.scheduled >= own.scheduled and not boot.quality
+    return ours - takes_as_much * (theirs - (_left_by_baseline(problem, history) or theirs))
 
 
 def highest_share(problem: Problem) -> float:
@@ -54,6 +72,11 @@ def lowered_share(problem: Problem, share: float, missing_bytes: float) -> float
 def _left_by_baseline(problem: Problem, history: History) -> int | None:
     if (reference := history.reference) is None:
         return None
-    soaked = [left_free(problem, soak) for soak in history.soaks(reference)]
-    seen = soaked or [load.free_bytes for load in reference.measurements]
-    return min((free for free in seen if free is not None), default=None)
+    soaked = (left_free(problem, soak) for soak in history.soaks(reference))
+    return min((free for free in soaked if free is not None), default=_left_by_workload(history, reference))
+
+
+def _left_by_workload(history: History, trial: Trial) -> int | None:
+    """The free bytes under the first trial of this one's boot, since PyTorch keeps what any later traffic took."""
+    first = next((other for other in history.trials if other.boot == trial.boot and other.measurements), trial)
+    return min((load.free_bytes for load in first.measurements if load.free_bytes is not None), default=None)

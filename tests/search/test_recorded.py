@@ -9,6 +9,7 @@ import pytest
 
 from autotune.execution.pool import Availability
 from autotune.search.acquisition import best_candidates
+from autotune.search.headroom import most_left_free
 from autotune.search.history import Boot, History, Proposal, Trial
 from autotune.search.models.costs import Pace
 from autotune.search.problem import Problem
@@ -170,3 +171,16 @@ def test_a_share_that_is_lowered_for_headroom_takes_memory_from_an_extensible_ca
     boot = search.history.boots[3]
     taken = boot.facts.weights_gib + boot.facts.activation_gib + boot.facts.graph_gib + boot.facts.kv_available_gib
     assert headroom_retry(now, boot).settings["gpu-memory-utilization"] * boot.facts.gpu_total_gib < taken - 0.2
+
+
+def test_the_memory_that_a_finalist_leaves_under_its_soak_is_known_from_its_trial():
+    search, plain = replayed("host-bound", 2), replayed("host-bound").history.boots[3]
+    expected = most_left_free(search.problem, search.history, search.history.trials[5], plain.proposal.settings)
+    assert expected == pytest.approx(plain.soak.free_bytes, rel=0.02)
+
+
+def test_a_lean_launch_is_not_expected_to_take_as_much_in_its_soak_as_the_baseline():
+    search = replayed("sliding-context", 3)
+    trial, booted = search.history.trials[3], search.history.boots[3].proposal.booted
+    assert most_left_free(search.problem, search.history, trial, booted) == trial.measurements[0].free_bytes
+    assert most_left_free(search.problem, search.history, trial, booted | {"max-num-seqs": 1}) is None

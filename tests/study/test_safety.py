@@ -216,6 +216,26 @@ def test_free_memory_is_compared_with_the_baseline_s_over_the_same_traffic(from_
     assert bool(missed) == is_lowered and (is_lowered or state.best.settings == {"linear-backend": "marlin"})
 
 
+def test_a_finalist_whose_trial_left_too_little_memory_free_gets_a_lower_share_without_a_second_boot():
+    class Hoarding(SimulatedWorker):
+        def free(self, taken):
+            return self.world.free_bytes(self._config) - taken - GIB * (self._config.linear == "marlin")
+
+        def measure(self, load):
+            return super().measure(load).but(free_bytes=self.free(0))
+
+        def soak(self, order, time_left):
+            return super().soak(order, time_left).but(free_bytes=self.free(self.world.free_bytes(own) - GIB))
+
+    scenario = SCENARIOS["defaults are best"]
+    world, posed = FlatWorld(scenario, 0, 1.5), pose(scenario, 0, tune={"linear-backend": ["auto", "marlin"]})
+    own = world.resolve(posed[1].deployment.launch.args)
+    state = simulate_study(*posed, Hoarding(world, 0), 3600)
+    assert state.best.settings["linear-backend"] == "marlin"
+    assert state.best.settings["gpu-memory-utilization"] < own.share
+    assert not any(boot.violations.get("headroom", 0) > 0 for boot in state.history.boots.values())
+
+
 @pytest.mark.parametrize("options", [{"slo": ["ttft_p50<=400ms"]}, {"concurrency": 2}])
 def test_a_context_that_may_have_to_be_shortened_gets_a_search_boot_first(options):
     model = DENSE_8B._replace(checkpoint=DENSE_8B.checkpoint.but(max_length=65_536))

@@ -69,13 +69,18 @@ def plain_retry(now: Situation, boot: Boot, failure: Failure, is_first: bool) ->
 
 def headroom_retry(now: Situation, boot: Boot) -> Proposal | None:
     """The same launch with a lower memory share, if all that it missed in its soak was the memory to leave free."""
-    problem, settings = now.problem, boot.proposal.settings
-    shape, missed = problem.deployment.shape(settings), [name for name, miss in boot.violations.items() if miss > 0]
-    if missed != ["headroom"] or not (settings and boot.soak and problem.space.may_change(knobs.SHARE)):
+    if [name for name, miss in boot.violations.items() if miss > 0] != ["headroom"] or not boot.soak:
         return None
-    share = lowered_share(problem, shape.share, kept_free(problem, now.history) - (left_free(problem, boot.soak) or 0))
-    lower = settings | {knobs.SHARE: share}
+    lower = with_headroom(now, boot.proposal.settings, left_free(now.problem, boot.soak))
+    return boot.proposal.but(settings=lower, booted=lower, stressed=False, faults=0) if lower else None
+
+
+def with_headroom(now: Situation, settings: Settings, free: int | None) -> Settings | None:
+    """The settings with a lower memory share, if these free bytes are too few and a lower share still fits."""
+    problem, shape, kept = now.problem, now.problem.deployment.shape(settings), kept_free(now.problem, now.history)
+    if free is None or free >= kept or shape.kv_bytes or not (settings and problem.space.may_change(knobs.SHARE)):
+        return None
+    lower = settings | {knobs.SHARE: lowered_share(problem, shape.share, kept - free)}
     if knobs.LENGTH in problem.objective.own_knobs:
         lower[knobs.LENGTH] = now.search.posterior.context(problem.deployment.shape(lower))
-    fits = share > 0 and not shape.kv_bytes and now.search.rules.fits(problem.deployment.shape(lower))
-    return boot.proposal.but(settings=lower, booted=lower, stressed=False, faults=0) if fits else None
+    return lower if lower[knobs.SHARE] > 0 and now.search.rules.fits(problem.deployment.shape(lower)) else None

@@ -4,10 +4,11 @@ from autotune.engine.knobs import AUTO, LENGTH, Settings
 from autotune.errors import StudyError
 from autotune.execution.pool import Lease, Pool
 from autotune.search.cut import is_lossy
+from autotune.search.headroom import most_left_free
 from autotune.search.history import Boot, Proposal, Trial
 from autotune.search.models.costs import Seconds
 from autotune.study.decisions.budget import Budget, first_plain_boot
-from autotune.study.decisions.retries import headroom_retry
+from autotune.study.decisions.retries import headroom_retry, with_headroom
 from autotune.study.decisions.shortcuts import imports_ahead
 from autotune.study.recorder import Recorder
 from autotune.study.stages.control import run_for_answers
@@ -62,6 +63,9 @@ class Booter:
         reason, ahead = f"confirming trial {trial.number}", for_noise and imports_ahead(self._view.search)
         with self._view.now() as now:
             settings = now.search.costs.plain_settings(trial)
+            if not now.history.proofs(trial):
+                free = most_left_free(now.problem, now.history, trial, settings)
+                settings = with_headroom(now, settings, free) or settings
         proposal = Proposal(settings=settings, booted=settings, reason=reason, import_ahead=ahead)
         return self._with_retries(proposal, trial.number, stress)
 
