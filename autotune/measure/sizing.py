@@ -108,6 +108,9 @@ def _time_one_wave(workload: Workload, run: Callable[[Workload], float], target:
     while True:
         pilot = _scaled(wave, scale, ("prompt", "output", "turn"))
         seconds = run(pilot)
+        # A kernel that is built on first use stalls one pilot, which would pass for a machine too slow for the rest.
+        if scale < 1 and seconds * 2 > target * 1.5:
+            seconds = min(seconds, run(pilot))
         if scale == 1 or seconds * 2 > target * 1.5:
             return seconds * work(wave) / work(pilot), scale
         scale = min(1.0, scale * 2 ** math.floor(math.log2(target * 1.5 / seconds)))

@@ -60,10 +60,13 @@ def workload_doubts(state: State) -> list[str]:
         return []
     objective = state.problem.objective
     doubts = [] if objective.chooses_load else percentile_doubts((slo.statistic for slo in objective.slos), sent)
-    if asked.named and not asked.rows and sent.longest < asked.longest:
+    if not asked.rows and sent.longest < asked.longest:
         doubts.append(
             f"The workload's {asked.lengths} do not fit the context, so {sent.lengths} were sent. "
             "Raise --max-model-len to measure the real ones."
+            if asked.named
+            else f"The usual {asked.lengths} were too long for this server, so {sent.lengths} were sent. "
+            "To tune for your own lengths, give --prompt-tokens and --output-tokens."
         )
     drafting = state.problem.deployment.drafting({})
     if sent.rows and drafting.get("method") == "suffix" and 0 not in drafting.values():

@@ -40,6 +40,22 @@ def test_a_workload_is_sized_to_seconds_on_any_machine(tokens_a_second):
     assert size_workload(preset(None, prompt_tokens=Span(99, 99)), seconds, 600).workload.prompt_tokens == (99, 99)
 
 
+@pytest.mark.parametrize("name", [None, "chat"])
+@pytest.mark.parametrize("stall", [3.3, 40])
+def test_a_kernel_that_is_built_during_a_pilot_shortens_no_request(name, stall):
+    seen = set()
+
+    def seconds(workload):
+        return 0.4 + workload.requests * workload.longest / 40_000
+
+    def with_builds(workload):
+        is_new = workload.longest not in seen and workload.longest < preset(name).longest
+        seen.add(workload.longest)
+        return seconds(workload) + stall * is_new
+
+    assert size_workload(preset(name), with_builds, 810) == size_workload(preset(name), seconds, 810)
+
+
 @pytest.mark.parametrize("boots", [1, 2, 4])
 def test_the_interval_holds_the_true_gain_95_times_in_100(boots):
     draw = random.Random(boots)

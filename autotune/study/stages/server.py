@@ -209,7 +209,7 @@ class RunningServer:
         """
         self._loads[step] += 1
         seed = hash((self.problem.seed, self.boot.number, list(Step).index(step), self._loads[step])) % 2**32
-        scored = step in (Step.MEASURING, Step.PROFILING)
+        scored = step in (Step.SIZING, Step.MEASURING, Step.PROFILING)
         return Load(workload=workload, seed=seed, limits=limits, time_left=self.time_left(step), scored=scored)
 
     def _start(self) -> None:
