@@ -166,6 +166,8 @@ BOOT_SCATTER = Prior(0.08, "share of a boot", _JUDGEMENT)
 FIRST_BOOT_ONLY = Prior(0.3, "share of the first boot", _JUDGEMENT)
 """What is paid for only once: downloads, byte code and the disk's cache."""
 CACHED_COMPILE = Prior(0.2, "share of a compile", _H100_BOOTS)
+RETRACED_COMPILE = Prior(0.65, "share of a compile", "SmolLM2 on two H200 hosts with vLLM 0.36")
+"""The same for a model of Transformers, which is traced again at every boot."""
 
 # Memory. The nearest boot's log gives the level, so these only shape the differences.
 ENCODER_BYTES = Prior(2**30, "bytes", _JUDGEMENT)

@@ -44,6 +44,8 @@ class Facts(Record):
     compiled_in_first_run: bool | None = None
     """Whether the model compiled during its first run, as those of Transformers do, and not ahead of it."""
     capture_seconds: int | None = None
+    engine_seconds: float | None = None
+    """The time from the loaded weights to a ready engine, which holds the three times above."""
     compile_cache_hit: bool | None = None
 
     fell_back: str | None = None
@@ -64,6 +66,12 @@ class Facts(Record):
     def weights_fill_the_share(self) -> bool:
         budget = (self.gpu_total_gib or 0) * (self.gpu_memory_utilization or 0.92)
         return 0 < budget <= (self.weights_gib or 0)
+
+    @property
+    def warm_up_seconds(self) -> float:
+        """The engine's time outside compiling and graphs. It is a few seconds, unless kernels have to be built."""
+        named = self.compile_seconds, self.first_run_seconds, self.capture_seconds
+        return max((self.engine_seconds or 0) - sum(filter(None, named)), 0)
 
     @property
     def capacity(self) -> int | None:
@@ -104,6 +112,7 @@ FACT_PATTERNS = [
     rf"Estimated CUDA graph memory: (?P<graph_reserved_gib>{_X}) GiB",
     rf"GiB \(actual\), (?P<graph_reserved_gib>{_X}) GiB \(estimated\)",
     rf"Graph capturing finished in (?P<capture_seconds>{_N}) secs, took (?P<graph_gib>{_X}) GiB",
+    rf"init engine \(profile, create kv cache, warmup model\) took (?P<engine_seconds>{_X}) s",
     rf", (?P<activation_gib>{_X}) GiB for peak activation",
     rf"and (?P<graph_gib>{_X}) GiB for CUDAGraph memory",
     rf"Available KV cache memory: (?P<kv_available_gib>{_X}) GiB",

@@ -49,9 +49,13 @@ class SimulatedWorker:
         """Of a boot that gets as far as its weights, without any first build of a kernel."""
         release = self._release
         compiling = (release.cached_compile if cached else release.compile) * config.compiled
-        capturing = release.graphs * max(config.graphs / 512, 0.2) ** 0.7 * bool(config.graphs) * (1 + config.scheduled)
         reading = self.world.checkpoint.weight_bytes / 2**30 / READ_GIB_PER_SECOND + self.world.scenario.slow_reading
-        return (FORKED if ahead else release.imports) + release.eager + reading + compiling + capturing
+        return (FORKED if ahead else release.imports) + release.eager + reading + compiling + self._capturing(config)
+
+    def _capturing(self, config):
+        return (
+            self._release.graphs * max(config.graphs / 512, 0.2) ** 0.7 * bool(config.graphs) * (1 + config.scheduled)
+        )
 
     def boot(self, order):
         world, release = self.world, self._release
@@ -70,6 +74,7 @@ class SimulatedWorker:
             seconds = self.boot_seconds(config, ahead, cached) + FIRST_JIT * len(built - self._cached - {key})
             compiling = (release.cached_compile if cached else release.compile) * self._slowness * config.compiled
             self._facts = facts.but(compile_seconds=compiling or None, compile_cache_hit=(key and cached) or None)
+            self._facts = self._facts.but(capture_seconds=round(self._capturing(config) * self._slowness) or None)
         seconds, self._slowness = seconds * self._slowness, 1
         self._spend(seconds, order.time_left)
         self._cached |= built

@@ -17,7 +17,7 @@ from autotune.search.samplers.guided import GuidedSampler
 from autotune.search.search import Search
 from autotune.study.decisions.budget import LARGE_GAIN, Budget, may_boot, reserve, time_needed
 from autotune.study.decisions.finalists import closing_settings
-from autotune.study.decisions.next_boot import Stop, next_search_boot
+from autotune.study.decisions.next_boot import Sample, Stop, next_search_boot
 from autotune.study.decisions.next_survey import next_survey
 from autotune.study.decisions.retries import headroom_retry
 from autotune.study.decisions.situation import Situation
@@ -62,7 +62,7 @@ def test_a_smaller_cache_type_is_tried_first_and_no_sequence_is_given_up_for_a_q
     search = replayed("hybrid-coding", 2)
     first = best_candidates(search)[0]
     shape = search.problem.deployment.shape(first.settings)
-    assert shape.kv_dtype == "fp8" and shape.seqs == shape.decode_batch == 128
+    assert shape.kv_dtype == "fp8" and shape.decode_batch >= shape.seqs == 128
 
 
 def test_admitting_fewer_agents_is_not_expected_to_keep_their_conversations_cached():
@@ -184,3 +184,17 @@ def test_a_lean_launch_is_not_expected_to_take_as_much_in_its_soak_as_the_baseli
     trial, booted = search.history.trials[3], search.history.boots[3].proposal.booted
     assert most_left_free(search.problem, search.history, trial, booted) == trial.measurements[0].free_bytes
     assert most_left_free(search.problem, search.history, trial, booted | {"max-num-seqs": 1}) is None
+
+
+def test_the_kernels_that_a_cold_first_boot_built_are_not_charged_to_later_boots():
+    search, (first, *later) = replayed("big-hybrid", 0), replayed("big-hybrid").history.boots.values()
+    for boot in later:
+        expected = search.costs.boots.of(boot.proposal.booted, plain=not boot.proposal.import_ahead)
+        assert expected.low < boot.boot_seconds < expected.high < first.boot_seconds
+    now = Situation(search, Budget(810, 810 - later[0].started), Progress(allowance=Allowance()), Calibration(), (), 0)
+    assert isinstance(next_search_boot(now, GuidedSampler(search), Availability(1, 1, 1, parallel=False)), Sample)
+
+
+def test_a_model_that_is_traced_at_every_boot_saves_only_a_part_of_its_compilation():
+    boots, again = replayed("host-bound", 0).costs.boots, replayed("host-bound").history.boots[1]
+    assert boots.of(again.proposal.booted, plain=False).likely > again.facts.compile_seconds

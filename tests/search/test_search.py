@@ -209,6 +209,15 @@ def test_the_kernels_of_a_first_run_are_priced_only_for_boots_that_build_them_ag
     assert after_a_boot({"linear-backend": "marlin"})(new, plain=False).likely > 130
 
 
+@pytest.mark.parametrize(("log", "built"), [("v026_ctx_eager_default", 84), ("v026_ctx_eager_lean_fp8", 6)])
+def test_an_eager_first_boot_that_built_kernels_does_not_make_later_ones_dear(log, built):
+    problem, history, eager = pose(SCENARIOS["tight cache"], 0)[1], History(), {"enforce-eager": True}
+    facts, proposal = read_log((CAPTURED / f"{log}.log").read_text()).facts, Proposal(settings=eager, booted=eager)
+    history.put_boot(Boot(number=0, proposal=proposal, facts=facts, served=True, boot_seconds=45 + built))
+    assert facts.warm_up_seconds == pytest.approx(built, abs=1)
+    assert 35 < BootTimes(problem.deployment, history).of(eager, plain=True).likely < 50
+
+
 def test_behind_a_wrapper_a_new_compilation_pays_for_gated_delta_net_though_the_baseline_was_cached():
     dense, history = pose(SCENARIOS["tight cache"], 0)[1].deployment, History()
     warm = read_log((CAPTURED / "v026_default_warm_plain.log").read_text()).facts

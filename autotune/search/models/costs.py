@@ -38,7 +38,6 @@ class _Parts(NamedTuple):
 
     start: float
     imports: float
-    graphs: float
     new_kernels: float
     flashinfer_builds: float
     first_boot: float
@@ -85,7 +84,7 @@ class Pace:
 
 
 class BootTimes:
-    """A Bayesian linear regression of a boot's time on its parts. The log gives the times of compiling."""
+    """A Bayesian linear regression of a boot's time on its parts. The log tells compiling, graphs and builds."""
 
     def __init__(self, deployment: Deployment, history: History) -> None:
         self._deployment = deployment
@@ -114,12 +113,11 @@ class BootTimes:
                 self._built |= builds
                 if rows and boot.seconds:
                     # Beside a build, the slices' own boots hardly count.
-                    rows.append(np.array(_Parts(0, 0, 0, 0, len(builds), 0), dtype=float))
+                    rows.append(np.array(_Parts(0, 0, 0, len(builds), 0), dtype=float))
                     seconds.append(boot.seconds)
             if boot.served:
                 rows.append(self._parts(settings, imports, self._compiled_anew(boot), first=not served))
-                logged = (boot.facts.compile_seconds or 0) + self._first_run_of(boot)
-                seconds.append(max(boot.boot_seconds - logged, 0.01))
+                seconds.append(self._unlogged(boot, first=not served))
                 served.append(boot)
                 self._built |= self._flashinfer(settings)
                 if "flashinfer" in boot.facts.kernels.get("attention", "").lower():
@@ -127,7 +125,7 @@ class BootTimes:
                 self.compiled.add(deployment.compile_key(settings))
         self._fit(np.array(rows), np.array(seconds))
         self._compile, self._load_compiled = self._compile_times(list(history.boots.values()))
-        self._first_run = self._first_run_time(served)
+        self._first_run, self._capture = self._first_run_time(served), self._capture_time(served)
 
     def of(self, settings: Settings, plain: bool, after_trial: bool = False) -> Seconds:
         """The time to boot these settings. `after_trial` takes it that a search boot has just compiled them."""
@@ -138,6 +136,7 @@ class BootTimes:
         likely = max(float(parts @ self._mean), 0.01)
         spread = math.hypot(math.sqrt(max(parts @ self._covariance @ parts, 0)), priors.BOOT_SCATTER * likely)
         booting = Seconds(max(likely - 1.5 * spread, likely / 4), likely, likely + spread)
+        booting += self._capture * self._graphs(settings)
         return booting + (self._compile + self._first_run if fresh else self._load_compiled) * bool(key)
 
     def of_slice(self, plain: bool) -> float:
@@ -147,15 +146,28 @@ class BootTimes:
         return bool(self._flashinfer(settings) - self._built)
 
     def _parts(self, settings: Settings, imports: float, fresh: bool, first: bool = False) -> Array:
-        graphs = (self._deployment.shape(settings).decode_graphs / 512) ** 0.5
         builds = 0 if first else len(self._flashinfer(settings) - self._built)
-        return np.array(_Parts(1, imports, graphs, fresh, builds, first), dtype=float)
+        return np.array(_Parts(1, imports, fresh, builds, first), dtype=float)
+
+    def _unlogged(self, boot: Boot, first: bool) -> float:
+        """The seconds of a boot that are left to the regression."""
+        facts = boot.facts
+        rest = (
+            boot.boot_seconds - (facts.compile_seconds or 0) - (facts.capture_seconds or 0) - self._first_run_of(boot)
+        )
+        # A long first warm-up has built kernels. It shows that more was paid only once than the guess allows.
+        most = (rest - facts.warm_up_seconds) / (1 - priors.FIRST_BOOT_ONLY) if first else rest
+        return max(min(rest, most), 0.01)
+
+    def _graphs(self, settings: Settings) -> float:
+        """The work of capturing graphs, as a multiple of that for both kinds up to 512 tokens. Any take some time."""
+        shape = self._deployment.shape(settings)
+        decoding = min(shape.decode_graphs, shape.seqs * (1 + shape.draft_depth))
+        return (bool(decoding) + math.sqrt(shape.prefill_graphs / 512) + math.sqrt(decoding / 512)) / 3
 
     def _fit(self, rows: Array, seconds: Array) -> None:
         start = priors.BOOT_START + priors.BOOT_WEIGHTS * self._deployment.checkpoint.weight_bytes / GIB
-        guessed = _Parts(
-            start, priors.BOOT_IMPORTS, priors.BOOT_GRAPHS, priors.BOOT_NEW_KERNELS, priors.BOOT_FLASHINFER_BUILD, 0
-        )
+        guessed = _Parts(start, priors.BOOT_IMPORTS, priors.BOOT_NEW_KERNELS, priors.BOOT_FLASHINFER_BUILD, 0)
         mean = np.array(guessed, dtype=float)
         self._scale = 1.0
         if len(rows):
@@ -182,16 +194,20 @@ class BootTimes:
         compiling = [boot for boot in timed[-_RECENT:] if self._deployment.compile_key(boot.proposal.booted)]
 
         def observed(cached: bool) -> Seconds | None:
-            boots = [boot for boot in compiling if (boot.number in self._cached) == cached]
-            if later := [boot.facts.compile_seconds or 0 for boot in boots if boot is not timed[0]]:
-                return Seconds.about(median(later), 1.15)
-            return Seconds(0.3, 0.8, 1.1) * (boots[0].facts.compile_seconds or 0) if boots else None
+            alike = (boot for boot in compiling if (boot.number in self._cached) == cached)
+            return _as_logged({boot.number: boot.facts.compile_seconds or 0 for boot in alike}, timed)
 
         fresh, cached = observed(cached=False), observed(cached=True)
-        fresh = fresh or (
-            cached * (1 / priors.CACHED_COMPILE) if cached else Seconds.about(priors.BOOT_COMPILE * self._scale, 1.7)
-        )
-        return fresh, cached or fresh * priors.CACHED_COMPILE
+        retraces = any(boot.facts.compiled_in_first_run for boot in compiling)
+        share = priors.RETRACED_COMPILE if retraces else priors.CACHED_COMPILE
+        fresh = fresh or (cached * (1 / share) if cached else Seconds.about(priors.BOOT_COMPILE * self._scale, 1.7))
+        return fresh, cached or fresh * share
+
+    def _capture_time(self, served: list[Boot]) -> Seconds:
+        """The time to capture graphs of both kinds up to 512 tokens."""
+        graphs = ((boot, self._graphs(boot.proposal.booted)) for boot in served[-_RECENT:])
+        seen = {boot.number: (boot.facts.capture_seconds or 0) / amount for boot, amount in graphs if amount}
+        return _as_logged(seen, served) or Seconds.about(priors.BOOT_GRAPHS * self._scale, 1.7)
 
     def _first_run_time(self, served: list[Boot]) -> Seconds:
         """What the run after a new compilation takes. Most boots copy the kernels that earlier ones have built."""
@@ -344,6 +360,13 @@ class Costs:
     def _unmeasured(self, quickest: float) -> Seconds:
         """A setting is worth a second boot only if it is as quick as the leader, and perhaps much quicker."""
         return Seconds(quickest / 2, self._repeated(quickest), 1.5 * self._repeated(quickest))
+
+
+def _as_logged(seconds: dict[int, float], boots: list[Boot]) -> Seconds | None:
+    """A time, from what some of these boots logged, by their numbers. The first boot's caches may have been cold."""
+    if later := [own for number, own in seconds.items() if number != boots[0].number]:
+        return Seconds.about(median(later), 1.15)
+    return Seconds(0.3, 0.8, 1.1) * seconds[boots[0].number] if seconds else None
 
 
 def _attention_build(quantized: bool) -> tuple[str, str]:
