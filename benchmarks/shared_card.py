@@ -16,9 +16,11 @@ _WARM_UP_SECONDS, _MEMORY_RETURNS_SECONDS = 60, 2
 class SharedCard:
     def __init__(self, problem, slots, profile=False):
         self._problem, self.slots, self._profile = problem, slots, profile
-        self.worker = LocalWorker(problem.deployment.install, {}, DEFAULT_PATIENCE)
+        # Each slot imports vLLM for itself, since launches that differ in a variable cannot share an import.
+        self._importers = [LocalWorker(problem.deployment.install, {}, DEFAULT_PATIENCE) for _ in range(slots)]
+        self.worker = self._importers[0]
         """It has the card to itself, while none of the others serves."""
-        self._workers = [self.worker.beside() for _ in range(slots)]
+        self._workers = [importer.beside() for importer in self._importers]
         self._threads, self._seeds = ThreadPoolExecutor(slots), itertools.count()
 
     @contextlib.contextmanager
@@ -41,7 +43,7 @@ class SharedCard:
     def close(self):
         with ThreadPoolExecutor(self.slots) as threads:
             list(threads.map(LocalWorker.close, self._workers))
-        self.worker.close()
+            list(threads.map(LocalWorker.close, self._importers))
 
     def _boot(self, worker, settings):
         deployment, warm_up = self._problem.deployment, self._problem.workload.warm_up()

@@ -32,7 +32,7 @@ def main():
         print(f"| {phase} | {count[phase]} | {format_seconds(seconds)} | {format_seconds(booting[phase])} |")
     searched = [boot.seconds for boot in boots if phase_of(boot, state) == "Search"]
     own = state.best and state.history.boots[state.best.boot]
-    winning = own.seconds if own and own.searches else min(searched, default=0)
+    winning = own.seconds if own and phase_of(own, state) == "Search" else min(searched, default=0)
     least = whole["Baseline"] + winning + whole["Confirmation"]
     print(f"| All | {len(boots)} | {format_seconds(state.progress.spent)} | |")
     print(f"| The least: baseline, one boot of the winner, confirmation | | {format_seconds(least)} | |")

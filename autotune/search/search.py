@@ -91,7 +91,9 @@ class Search:
             shape = problem.deployment.shape(trial.settings)
             self._depths_served[shape.drafter].add(shape.draft_depth * bool(trial.measurements))
         begun = [*(trial.settings for trial in judged), *(proposal.settings for proposal in pending)]
-        self._had_look = self.problem.only_for_host.intersection(name for settings in begun for name in settings)
+        self._host_knobs_tried = self.problem.only_for_host.intersection(
+            name for settings in begun for name in settings
+        )
         self._drafters = self._known_drafters(begun) if knobs.SPECULATION in problem.space.knobs else None
         self._degrees = (
             {problem.deployment.shape(s).tensor_parallel for s in begun} if problem.objective.compares_layouts else None
@@ -219,7 +221,7 @@ class Search:
         posterior, leader = self.posterior, self.posterior.ranked[0]
         if not (added := (self.problem.only_for_host & settings.keys()) - leader.settings.keys()):
             return True
-        if added - self._had_look and len(posterior.differences(point, posterior.features_of(leader))) == 1:
+        if added - self._host_knobs_tried and len(posterior.differences(point, posterior.features_of(leader))) == 1:
             return True
         alone = [posterior.features(leader.settings | {name: settings[name]}) for name in added]
         return bool(posterior.ahead(alone, of=leader).mean.min() >= NEGLIGIBLE_GAIN)

@@ -71,10 +71,16 @@ class SimulatedWorker:
             key = world.compile_key(config)
             built = {key, *_flashinfer_builds(config)}
             cached = key in self._cached
-            seconds = self.boot_seconds(config, ahead, cached) + FIRST_JIT * len(built - self._cached - {key})
+            building = FIRST_JIT * len(built - self._cached - {key})
+            seconds = self.boot_seconds(config, ahead, cached) + building
             compiling = (release.cached_compile if cached else release.compile) * self._slowness * config.compiled
-            self._facts = facts.but(compile_seconds=compiling or None, compile_cache_hit=(key and cached) or None)
-            self._facts = self._facts.but(capture_seconds=round(self._capturing(config) * self._slowness) or None)
+            capturing = round(self._capturing(config) * self._slowness)
+            self._facts = facts.but(
+                compile_seconds=compiling or None,
+                compile_cache_hit=(key and cached) or None,
+                capture_seconds=capturing or None,
+                engine_seconds=compiling + capturing + building * self._slowness,
+            )
         seconds, self._slowness = seconds * self._slowness, 1
         self._spend(seconds, order.time_left)
         self._cached |= built
