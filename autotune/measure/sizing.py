@@ -109,7 +109,8 @@ def _time_one_wave(workload: Workload, run: Callable[[Workload], float], target:
         pilot = _scaled(wave, scale, ("prompt", "output", "turn"))
         seconds = run(pilot)
         # A kernel that is built on first use stalls one pilot, which would pass for a machine too slow for the rest.
-        if scale < 1 and seconds * 2 > target * 1.5:
+        # The full lengths follow a pilot that promised them within this time, so they are seldom sent twice.
+        if not workload.rows and seconds * (1 + (scale < 1)) > target * 1.5:
             seconds = min(seconds, run(pilot))
         if scale == 1 or seconds * 2 > target * 1.5:
             return seconds * work(wave) / work(pilot), scale

@@ -61,13 +61,7 @@ def workload_doubts(state: State) -> list[str]:
     objective = state.problem.objective
     doubts = [] if objective.chooses_load else percentile_doubts((slo.statistic for slo in objective.slos), sent)
     if not asked.rows and sent.longest < asked.longest:
-        doubts.append(
-            f"The workload's {asked.lengths} do not fit the context, so {sent.lengths} were sent. "
-            "Raise --max-model-len to measure the real ones."
-            if asked.named
-            else f"The usual {asked.lengths} were too long for this server, so {sent.lengths} were sent. "
-            "To tune for your own lengths, give --prompt-tokens and --output-tokens."
-        )
+        doubts.append(_why_shorter(asked, sent, in_sweep=bool(state.calibration.text_tokens)))
     drafting = state.problem.deployment.drafting({})
     if sent.rows and drafting.get("method") == "suffix" and 0 not in drafting.values():
         doubts.append(
@@ -80,6 +74,23 @@ def workload_doubts(state: State) -> list[str]:
             f"{shortened.lengths}. The confirming boots sent the real ones. A larger budget avoids this."
         )
     return doubts
+
+
+def _why_shorter(asked: Workload, sent: Workload, in_sweep: bool) -> str:
+    if in_sweep:
+        return (
+            f"This study sent {sent.lengths}, and not the workload's {asked.lengths}. A sweep sizes its workload on "
+            "the first server that runs, and sends the others as much text, which may be fewer of their tokens."
+        )
+    if asked.named:
+        return (
+            f"The workload's {asked.lengths} do not fit the context, so {sent.lengths} were sent. "
+            "Raise --max-model-len to measure the real ones."
+        )
+    return (
+        f"The usual {asked.lengths} were too long for this server, so {sent.lengths} were sent. "
+        "To tune for your own lengths, give --prompt-tokens and --output-tokens."
+    )
 
 
 def result_doubts(result: Result) -> list[str]:

@@ -49,7 +49,7 @@ def test_a_kernel_that_is_built_during_a_pilot_shortens_no_request(name, stall):
         return 0.4 + workload.requests * workload.longest / 40_000
 
     def with_builds(workload):
-        is_new = workload.longest not in seen and workload.longest < preset(name).longest
+        is_new = workload.longest not in seen and (stall > 10 or workload.longest < preset(name).longest)
         seen.add(workload.longest)
         return seconds(workload) + stall * is_new
 

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from autotune.engine.causes import Cause, Failure
+from autotune.measure.sizing import for_tokenizer
 from autotune.measure.soak import Kind
+from autotune.report.doubts import workload_doubts
 from autotune.report.result import Result
 from autotune.report.sacrifices import headroom_text
 from autotune.report.tables import as_json
@@ -243,3 +245,12 @@ def test_a_context_that_may_have_to_be_shortened_gets_a_search_boot_first(option
     state, _ = simulated(scenario, budget=580, objective="context", **options)
     assert state.history.boots[state.best.boot].searches and state.best.context > 8192
     assert state.best.settings["max-model-len"] == state.best.context
+
+
+def test_lengths_that_were_shortened_are_named_with_their_true_cause():
+    state, _ = simulated(SCENARIOS["defaults are best"], budget=600)
+    assert not workload_doubts(state)
+    state.calibration = state.calibration.but(workload=for_tokenizer(state.workload, 0.8))
+    assert "too long for this server" in workload_doubts(state)[0]
+    state.calibration = state.calibration.but(text_tokens=1200)
+    assert "as much text" in workload_doubts(state)[0]
