@@ -11,6 +11,7 @@ import importlib
 import json
 import multiprocessing.util
 import os
+import resource
 import socket
 import sys
 from collections.abc import Sequence
@@ -30,11 +31,13 @@ def fork_spare() -> None:
 
     def spawn_or_wake(path: Any, args: Sequence[Any], passfds: Sequence[int]) -> int:
         torch = sys.modules.get("torch")
-        # Whatever else makes vLLM spawn, such as a library to preload, needs a new interpreter.
+        # Whatever else makes vLLM spawn, such as a library to preload or numactl, needs a new interpreter.
         is_for_cuda = "--multiprocessing-fork" in args and torch and torch.cuda.is_initialized()
-        if not is_for_cuda or os.getpid() != server:
+        if not is_for_cuda or os.getpid() != server or os.fsdecode(path) != sys.executable:
             return spawn(path, args, passfds)
         multiprocessing.util.spawnv_passfds = spawn
+        # vLLM has raised its own limit on open files since the fork.
+        resource.prlimit(spare, resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE))
         with ours:
             socket.send_fds(ours, [b" "], passfds)
             ours.sendall(json.dumps([args[-2], list(passfds), dict(os.environ)]).encode())
@@ -61,7 +64,7 @@ def _become_spawned(channel: socket.socket) -> NoReturn:
     os.environ.clear()
     os.environ.update(env)
     # PyTorch has read this variable at its import, and vLLM sets it only now.
-    if (threads := env.get("OMP_NUM_THREADS", "")).isdigit():
+    if (threads := env.get("OMP_NUM_THREADS", "")).isdigit() and int(threads):
         importlib.import_module("torch").set_num_threads(int(threads))
     sys.argv = ["-c", "--multiprocessing-fork"]
     exec(program, {})
