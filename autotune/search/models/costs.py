@@ -155,12 +155,17 @@ class BootTimes:
         rest = (
             boot.boot_seconds - (facts.compile_seconds or 0) - (facts.capture_seconds or 0) - self._first_run_of(boot)
         )
-        # A long first warm-up has built kernels. It shows that more was paid only once than the guess allows.
-        most = (rest - facts.warm_up_seconds) / (1 - priors.FIRST_BOOT_ONLY) if first else rest
-        return max(min(rest, most), 0.01)
+        if first and self._deployment.install.python:
+            # A long first warm-up has built kernels, which later boots copy. The fit takes FIRST_BOOT_ONLY off a
+            # first boot, so this keeps what it leaves for later boots within the time that was not warm-up.
+            rest = min(rest, (rest - facts.warm_up_seconds) / (1 - priors.FIRST_BOOT_ONLY))
+        return max(rest, 0.01)
 
     def _graphs(self, settings: Settings) -> float:
-        """The work of capturing graphs, as a multiple of that for both kinds up to 512 tokens. Any take some time."""
+        """The work of capturing CUDA graphs, where 1 is that of prefill and decode graphs up to 512 tokens.
+
+        A third of it is fixed, and the rest grows with the root of the largest graph.
+        """
         shape = self._deployment.shape(settings)
         decoding = min(shape.decode_graphs, shape.seqs * (1 + shape.draft_depth))
         return (bool(decoding) + math.sqrt(shape.prefill_graphs / 512) + math.sqrt(decoding / 512)) / 3
