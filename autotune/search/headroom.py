@@ -3,7 +3,7 @@
 import math
 
 from autotune import priors
-from autotune.engine.knobs import Settings
+from autotune.engine.knobs import TEXT_ONLY, Settings
 from autotune.measure.soak import Soak
 from autotune.search.history import History, Trial
 from autotune.search.problem import Problem
@@ -33,7 +33,8 @@ def left_free(problem: Problem, soak: Soak) -> int | None:
 def most_left_free(problem: Problem, history: History, trial: Trial, settings: Settings) -> int | None:
     """The most that a trial's plain boot with these settings should leave free. None if its own boot does not tell.
 
-    A soak takes more memory than the workload: as much more as the baseline's did, if its batches are as large.
+    A soak takes more memory than the workload: as much more as the baseline's did, if it has the same images
+    and batches as large.
     """
     if history.reference is None or trial.boot is None:
         return None
@@ -42,8 +43,12 @@ def most_left_free(problem: Problem, history: History, trial: Trial, settings: S
     plain, booted, own = shape(settings), shape(boot.proposal.booted), shape(reference.settings)
     if ours is None or theirs is None or plain._replace(lower_limits=booted.lower_limits) != booted:
         return None
+    # Another process's memory may be gone by the next boot.
+    if boot.neighbours or trial.measurements[0].gpu_processes > reference.measurements[0].gpu_processes:
+        return None
     # A boot that measures a loss of quality does so before the workload, and so has taken a part of that already.
     takes_as_much = plain.admitted >= own.admitted and plain.scheduled >= own.scheduled and not boot.quality
+    takes_as_much &= settings.get(TEXT_ONLY) == reference.settings.get(TEXT_ONLY)
     return ours - takes_as_much * (theirs - (_left_by_baseline(problem, history) or theirs))
 
 

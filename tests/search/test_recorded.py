@@ -198,3 +198,11 @@ def test_the_kernels_that_a_cold_first_boot_built_are_not_charged_to_later_boots
 def test_a_model_that_is_traced_at_every_boot_saves_only_a_part_of_its_compilation():
     boots, again = replayed("host-bound", 0).costs.boots, replayed("host-bound").history.boots[1]
     assert boots.of(again.proposal.booted, plain=False).likely > again.facts.compile_seconds
+
+
+def test_memory_that_another_process_held_during_a_trial_lowers_no_share():
+    search = replayed("host-bound", 2)
+    history, trial = search.history, search.history.trials[5]
+    boot = history.boots[trial.boot]
+    history.put_boot(boot.but(neighbours=1))
+    assert most_left_free(search.problem, history, trial, boot.proposal.booted) is None

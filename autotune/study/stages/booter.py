@@ -63,7 +63,7 @@ class Booter:
         reason, ahead = f"confirming trial {trial.number}", for_noise and imports_ahead(self._view.search)
         with self._view.now() as now:
             settings = now.search.costs.plain_settings(trial)
-            if not now.history.proofs(trial):
+            if stress and not now.history.proofs(trial):
                 free = most_left_free(now.problem, now.history, trial, settings)
                 settings = with_headroom(now, settings, free) or settings
         proposal = Proposal(settings=settings, booted=settings, reason=reason, import_ahead=ahead)
