@@ -251,6 +251,8 @@ def test_lengths_that_were_shortened_are_named_with_their_true_cause():
     state, _ = simulated(SCENARIOS["defaults are best"], budget=600)
     assert not workload_doubts(state)
     state.calibration = state.calibration.but(workload=for_tokenizer(state.workload, 0.8))
+    assert "do not fit the context" in workload_doubts(state)[0]
+    state.problem = state.problem.but(workload=state.problem.workload.but(named=False))
     assert "too long for this server" in workload_doubts(state)[0]
     state.calibration = state.calibration.but(text_tokens=1200)
     assert "as much text" in workload_doubts(state)[0]
