@@ -155,6 +155,8 @@ BOOT_START = Prior(10, "seconds", _H100_BOOTS)
 BOOT_WEIGHTS = Prior(0.7, "seconds a GiB", _H100_BOOTS)
 BOOT_IMPORTS = Prior(35, "seconds", _H100_BOOTS)
 BOOT_GRAPHS = Prior(10, "seconds for graphs up to 512 tokens", _H100_BOOTS)
+FORKED_GRAPHS = Prior(0.6, "share of that time", "a 35B hybrid on an H200 with vLLM 0.36")
+"""What is left of it on a forked boot, which warms up fewer graphs."""
 BOOT_COMPILE = Prior(80, "seconds", _H100_BOOTS)
 BOOT_NEW_KERNELS = Prior(10, "seconds", _H100_BOOTS)
 BOOT_GATED_DELTA_NET = Prior(90, "seconds", _H100_BOOTS)

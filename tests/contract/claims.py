@@ -29,6 +29,12 @@ _HOOKED = {
     ],
     ("v1/core/sched/async_scheduler.py", "AsyncScheduler"): [r"\(Scheduler\)"],
     ("config/scheduler.py", "SchedulerConfig"): ["async_scheduling:", "scheduler_cls:"],
+    ("v1/worker/gpu_worker.py", "Worker"): [r"def determine_available_memory\(self\)"],
+    ("model_executor/layers/mamba/gdn/qwen_gdn_linear_attn.py", "QwenGatedDeltaNetAttention"): [
+        r"def _warmup_prefill_kernels\(",
+        r"self\._prefill_kernels_warmed_up = True",
+        r"self\.gdn_prefill_backend = ",
+    ],
 }
 
 

@@ -107,6 +107,7 @@ def become_server(order: dict[str, Any], import_ahead: bool) -> None:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execvp(order["argv"][0], order["argv"])
     sys.argv = order["argv"]
+    importlib.import_module("autotune_warm_up").shorten()
     if os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") == "fork":
         importlib.import_module("autotune_spare").fork_spare()
     importlib.import_module("vllm.entrypoints.cli.main").main()

@@ -136,7 +136,7 @@ class BootTimes:
         likely = max(float(parts @ self._mean), 0.01)
         spread = math.hypot(math.sqrt(max(parts @ self._covariance @ parts, 0)), priors.BOOT_SCATTER * likely)
         booting = Seconds(max(likely - 1.5 * spread, likely / 4), likely, likely + spread)
-        booting += self._capture * self._graphs(settings)
+        booting += self._capture * self._graphs(settings, forked=not plain)
         return booting + (self._compile + self._first_run if fresh else self._load_compiled) * bool(key)
 
     def of_slice(self, plain: bool) -> float:
@@ -161,14 +161,15 @@ class BootTimes:
             rest = min(rest, (rest - facts.warm_up_seconds) / (1 - priors.FIRST_BOOT_ONLY))
         return max(rest, 0.01)
 
-    def _graphs(self, settings: Settings) -> float:
+    def _graphs(self, settings: Settings, forked: bool) -> float:
         """The work of capturing CUDA graphs, where 1 is that of prefill and decode graphs up to 512 tokens.
 
         A third of it is fixed, and the rest grows with the root of the largest graph.
         """
         shape = self._deployment.shape(settings)
         decoding = min(shape.decode_graphs, shape.seqs * (1 + shape.draft_depth))
-        return (bool(decoding) + math.sqrt(shape.prefill_graphs / 512) + math.sqrt(decoding / 512)) / 3
+        work = (bool(decoding) + math.sqrt(shape.prefill_graphs / 512) + math.sqrt(decoding / 512)) / 3
+        return work * (priors.FORKED_GRAPHS if forked and self._deployment.install.is_from(36) else 1)
 
     def _fit(self, rows: Array, seconds: Array) -> None:
         start = priors.BOOT_START + priors.BOOT_WEIGHTS * self._deployment.checkpoint.weight_bytes / GIB
@@ -210,7 +211,9 @@ class BootTimes:
 
     def _capture_time(self, served: list[Boot]) -> Seconds:
         """The time to capture graphs of both kinds up to 512 tokens."""
-        graphs = ((boot, self._graphs(boot.proposal.booted)) for boot in served[-_RECENT:])
+        # What a first boot saves by being forked, it spends on building kernels.
+        forked = {boot.number for boot in served[1:] if boot.proposal.import_ahead}
+        graphs = ((boot, self._graphs(boot.proposal.booted, boot.number in forked)) for boot in served[-_RECENT:])
         seen = {boot.number: (boot.facts.capture_seconds or 0) / amount for boot, amount in graphs if amount}
         return _as_logged(seen, served) or Seconds.about(priors.BOOT_GRAPHS * self._scale, 1.7)
 

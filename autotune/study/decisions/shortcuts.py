@@ -53,7 +53,9 @@ def plainer_retry(history: History, boot: Boot, failure: Failure, log: str) -> P
     if proposal.booted != proposal.settings and failure.cause in _ABOUT_LIMITS and not untested:
         return retry.but(booted=proposal.settings)
     if failure.cause in _MAYBE_OURS and not failure.kernel_flag:
-        if proposal.import_ahead and not any(boot.served and boot.proposal.import_ahead for boot in boots):
+        # A forked boot warms up fewer graphs, and a kernel that is first built during a capture fails it.
+        in_capture = "stream is capturing" in log or "error during capture" in log
+        if proposal.import_ahead and (in_capture or not any(b.served and b.proposal.import_ahead for b in boots)):
             # While nothing has served, vLLM itself is the likelier cause, and one plain boot shows that.
             without_hooks = {"live_limits": False, "profile": False, "booted": proposal.settings}
             plain = {} if any(boot.served for boot in boots) else without_hooks
