@@ -11,6 +11,8 @@ from autotune.units import GIB
 
 _SLACK = 64 * 2**20
 """The free memory of one launch varies by about this much from boot to boot."""
+_DOUBT = GIB // 2
+"""A launch's soak may leave this much less free than the boots before it suggest."""
 
 
 def kept_free(problem: Problem, history: History) -> int:
@@ -50,6 +52,16 @@ def most_left_free(problem: Problem, history: History, trial: Trial, settings: S
     takes_as_much = plain.admitted >= own.admitted and plain.scheduled >= own.scheduled and not boot.quality
     takes_as_much &= settings.get(TEXT_ONLY) == reference.settings.get(TEXT_ONLY)
     return ours - takes_as_much * (theirs - (_left_by_baseline(problem, history) or theirs))
+
+
+def least_left_free(problem: Problem, history: History, settings: Settings, most: int | None) -> int | None:
+    """The least that these settings should leave free, going by the baseline and by `most_left_free`, if known."""
+    free, reference, deployment = _left_by_baseline(problem, history), history.reference, problem.deployment
+    if free is None or reference is None or settings == reference.settings:
+        return None
+    more = deployment.shape(settings).share - deployment.shape(reference.settings).share
+    free -= round(more * deployment.gpus[0].total_bytes)
+    return min(free, free if most is None else most) - _DOUBT
 
 
 def highest_share(problem: Problem) -> float:

@@ -7,6 +7,7 @@ import math
 
 import pytest
 
+from autotune.engine.causes import Cause, Failure
 from autotune.execution.pool import Availability
 from autotune.search.acquisition import best_candidates
 from autotune.search.headroom import most_left_free
@@ -17,9 +18,10 @@ from autotune.search.samplers.guided import GuidedSampler
 from autotune.search.search import Search
 from autotune.study.decisions.budget import LARGE_GAIN, Budget, may_boot, reserve, time_needed
 from autotune.study.decisions.finalists import closing_settings
+from autotune.study.decisions.lower_share import for_first_soak, headroom_retry
 from autotune.study.decisions.next_boot import Sample, Stop, next_search_boot
 from autotune.study.decisions.next_survey import next_survey
-from autotune.study.decisions.retries import headroom_retry
+from autotune.study.decisions.shortcuts import plainer_retry
 from autotune.study.decisions.situation import Situation
 from autotune.study.setup.definition import Allowance
 from autotune.study.state import Calibration, Progress
@@ -167,16 +169,33 @@ def test_the_last_candidate_of_a_short_context_study_is_compiled_and_skips_the_s
 
 def test_a_share_that_is_lowered_for_headroom_takes_memory_from_an_extensible_cache():
     search = replayed("host-bound", 3)
-    now = Situation(search, Budget(420, 90), Progress(allowance=Allowance()), Calibration(), (), 0)
     boot = search.history.boots[3]
     taken = boot.facts.weights_gib + boot.facts.activation_gib + boot.facts.graph_gib + boot.facts.kv_available_gib
-    assert headroom_retry(now, boot).settings["gpu-memory-utilization"] * boot.facts.gpu_total_gib < taken - 0.2
+    assert headroom_retry(search, boot).settings["gpu-memory-utilization"] * boot.facts.gpu_total_gib < taken - 0.2
 
 
 def test_the_memory_that_a_finalist_leaves_under_its_soak_is_known_from_its_trial():
     search, plain = replayed("host-bound", 2), replayed("host-bound").history.boots[3]
     expected = most_left_free(search.problem, search.history, search.history.trials[5], plain.proposal.settings)
     assert expected == pytest.approx(plain.soak.free_bytes, rel=0.02)
+
+
+@pytest.mark.parametrize(("name", "missed"), [("big-hybrid", 1), ("host-bound", 3)])
+@pytest.mark.parametrize("has_trial", [True, False])
+def test_a_large_cache_gives_up_a_little_so_that_no_second_boot_is_needed_for_headroom(name, missed, has_trial):
+    search, boot = replayed(name, missed - 1), replayed(name).history.boots[missed]
+    settings = for_first_soak(search, boot.proposal.settings, has_trial and search.history.trials[boot.confirms])
+    assert 0.97 <= settings["gpu-memory-utilization"] <= headroom_retry(search, boot).settings["gpu-memory-utilization"]
+    assert for_first_soak(search, settings) == settings and for_first_soak(search, {}) == {}
+
+
+def test_a_small_cache_gives_up_nothing_for_a_mere_doubt_about_headroom():
+    search = replayed("big-hybrid", 0)
+    first = search.history.boots[0]
+    small = {"kv_available_gib": 10.2, "kv_cache_tokens": first.facts.kv_cache_tokens // 10}
+    search.history.put_boot(first.but(facts=first.facts.but(**small, weights_gib=124.4, max_concurrency=None)))
+    settings = {"max-num-seqs": 32}
+    assert for_first_soak(search.update(search.workload, Pace()), settings) == settings
 
 
 def test_a_lean_launch_is_not_expected_to_take_as_much_in_its_soak_as_the_baseline():
@@ -206,3 +225,12 @@ def test_memory_that_another_process_held_during_a_trial_lowers_no_share():
     boot = history.boots[trial.boot]
     history.put_boot(boot.but(neighbours=1))
     assert most_left_free(search.problem, history, trial, boot.proposal.booted) is None
+
+
+@pytest.mark.parametrize(
+    ("error", "is_retried"), [("operation not permitted when stream is capturing", True), ("unspecified launch", False)]
+)
+def test_a_forked_boot_whose_graph_capture_fails_is_repeated_with_the_whole_warm_up(error, is_retried):
+    history, log = replayed("host-bound", 1).history, f"torch.AcceleratorError: CUDA error: {error}"
+    retry = plainer_retry(history, history.boots[1], Failure(cause=Cause.UNKNOWN, evidence=log), log)
+    assert (retry is not None and not retry.import_ahead) == is_retried

@@ -15,6 +15,7 @@ from autotune.search.models.surrogate import TIE, chance_above_zero
 from autotune.search.search import Search
 from autotune.study.decisions.budget import Budget, first_plain_boot, reserve
 from autotune.study.decisions.long_shot import for_plain_boot, long_shot
+from autotune.study.decisions.lower_share import for_first_soak
 from autotune.study.decisions.situation import Situation
 from autotune.study.verdict import Finalist
 
@@ -71,8 +72,10 @@ def closing_settings(now: Situation) -> Settings | None:
         (_as_one_server(search, best), going_back + 2 * pair.likely),
         (_lossless_twin(search, best), going_back + pair.likely),
     ]
-    for settings, seconds_after in wanted:
-        if settings is not None and _is_unmeasured(search, settings, best):
+    for asked, seconds_after in wanted:
+        if asked is None or not _is_unmeasured(search, asked, best):
+            continue
+        if _is_unmeasured(search, settings := for_first_soak(search, asked), best):
             own = search.costs.plain_boot(settings, leader.context or 1)
             # Where it cannot be worse than the leader, it may take the place of the leader's own plain boot.
             in_its_place = not seconds_after and own.likely <= going_back

@@ -7,9 +7,11 @@ import numpy as np
 from autotune.engine import knobs
 from autotune.engine.knobs import Settings
 from autotune.search.acquisition import best_candidates
+from autotune.search.history import settings_key
 from autotune.search.samplers.choice import SAMPLERS
 from autotune.search.search import Candidate, Search
 from autotune.study.decisions.budget import LARGE_GAIN, Budget, Reserve, may_boot, time_needed
+from autotune.study.decisions.lower_share import for_first_soak
 
 _WORTH_A_REPAIR = math.log(2)
 """The gain in context for which a long shot may take the time that would have made a repaired launch safe."""
@@ -43,10 +45,11 @@ def long_shot(search: Search, budget: Budget) -> Candidate | None:
 
 
 def for_plain_boot(search: Search, candidate: Candidate) -> Settings | None:
-    """A candidate as it would be exported. None if only a boot can tell the context that would be written out."""
+    """A candidate as it would be exported. None if that has been booted, or if only a boot can tell its context."""
     problem, objective = search.problem, search.problem.objective
     if objective.scores_workload:
-        return candidate.settings
+        settings = for_first_soak(search, candidate.settings)
+        return None if settings_key(settings) in search.booted else settings
     # A latency limit, or room for several requests, may shorten a context that vLLM itself accepts.
     if objective.slos or objective.streams > 1 or not 0 < problem.deployment.checkpoint.max_length <= candidate.context:
         return None

@@ -5,7 +5,6 @@ from autotune.engine.causes import Cause, Failure
 from autotune.engine.facts import Facts
 from autotune.engine.kernels import is_kernel
 from autotune.engine.knobs import Settings
-from autotune.search.headroom import kept_free, left_free, lowered_share
 from autotune.search.history import Boot, Proposal
 from autotune.search.problem import Problem
 from autotune.study.decisions.shortcuts import plainer_retry
@@ -65,22 +64,3 @@ def plain_retry(now: Situation, boot: Boot, failure: Failure, is_first: bool) ->
         shorter = proposal.settings | {knobs.LENGTH: now.problem.objective.usable_length(estimate, estimate)}
         return proposal.but(settings=shorter, booted=shorter)
     return None
-
-
-def headroom_retry(now: Situation, boot: Boot) -> Proposal | None:
-    """The same launch with a lower memory share, if all that it missed in its soak was the memory to leave free."""
-    if [name for name, miss in boot.violations.items() if miss > 0] != ["headroom"] or not boot.soak:
-        return None
-    lower = with_headroom(now, boot.proposal.settings, left_free(now.problem, boot.soak))
-    return boot.proposal.but(settings=lower, booted=lower, stressed=False, faults=0) if lower else None
-
-
-def with_headroom(now: Situation, settings: Settings, free: int | None) -> Settings | None:
-    """The settings with a lower memory share, if these free bytes are too few and a lower share still fits."""
-    problem, shape, kept = now.problem, now.problem.deployment.shape(settings), kept_free(now.problem, now.history)
-    if free is None or free >= kept or shape.kv_bytes or not (settings and problem.space.may_change(knobs.SHARE)):
-        return None
-    lower = settings | {knobs.SHARE: lowered_share(problem, shape.share, kept - free)}
-    if knobs.LENGTH in problem.objective.own_knobs:
-        lower[knobs.LENGTH] = now.search.posterior.context(problem.deployment.shape(lower))
-    return lower if lower[knobs.SHARE] > 0 and now.search.rules.fits(problem.deployment.shape(lower)) else None

@@ -4,11 +4,10 @@ from autotune.engine.knobs import AUTO, LENGTH, Settings
 from autotune.errors import StudyError
 from autotune.execution.pool import Lease, Pool
 from autotune.search.cut import is_lossy
-from autotune.search.headroom import most_left_free
 from autotune.search.history import Boot, Proposal, Trial
 from autotune.search.models.costs import Seconds
 from autotune.study.decisions.budget import Budget, first_plain_boot
-from autotune.study.decisions.retries import headroom_retry, with_headroom
+from autotune.study.decisions.lower_share import for_first_soak, headroom_retry
 from autotune.study.decisions.shortcuts import imports_ahead
 from autotune.study.recorder import Recorder
 from autotune.study.stages.control import run_for_answers
@@ -64,8 +63,7 @@ class Booter:
         with self._view.now() as now:
             settings = now.search.costs.plain_settings(trial)
             if stress and not now.history.proofs(trial):
-                free = most_left_free(now.problem, now.history, trial, settings)
-                settings = with_headroom(now, settings, free) or settings
+                settings = for_first_soak(now.search, settings, trial)
         proposal = Proposal(settings=settings, booted=settings, reason=reason, import_ahead=ahead)
         return self._with_retries(proposal, trial.number, stress)
 
@@ -77,7 +75,7 @@ class Booter:
     def _with_retries(self, proposal: Proposal, confirms: int | None, stress: bool) -> Boot:
         boot = self._until_no_fault(proposal, confirms, stress)
         with self._view.now() as now:
-            lower = headroom_retry(now, boot)
+            lower = headroom_retry(now.search, boot)
         return self._until_no_fault(lower, boot.confirms, stress) if lower else boot
 
     def _until_no_fault(self, proposal: Proposal, confirms: int | None, stress: bool) -> Boot:
