@@ -50,12 +50,12 @@ class SimulatedWorker:
         release = self._release
         compiling = (release.cached_compile if cached else release.compile) * config.compiled
         reading = self.world.checkpoint.weight_bytes / 2**30 / READ_GIB_PER_SECOND + self.world.scenario.slow_reading
-        return (FORKED if ahead else release.imports) + release.eager + reading + compiling + self._capturing(config)
+        starting = (FORKED if ahead else release.imports) + release.eager
+        return starting + reading + compiling + self._capturing(config, ahead)
 
-    def _capturing(self, config):
-        return (
-            self._release.graphs * max(config.graphs / 512, 0.2) ** 0.7 * bool(config.graphs) * (1 + config.scheduled)
-        )
+    def _capturing(self, config, ahead):
+        work = max(config.graphs / 512, 0.2) ** 0.7 * bool(config.graphs) * (1 + config.scheduled)
+        return work * self._release.graphs * (self._release.forked_graphs if ahead else 1)
 
     def boot(self, order):
         world, release = self.world, self._release
@@ -74,7 +74,7 @@ class SimulatedWorker:
             building = FIRST_JIT * len(built - self._cached - {key})
             seconds = self.boot_seconds(config, ahead, cached) + building
             compiling = (release.cached_compile if cached else release.compile) * self._slowness * config.compiled
-            capturing = round(self._capturing(config) * self._slowness)
+            capturing = round(self._capturing(config, ahead) * self._slowness)
             self._facts = facts.but(
                 compile_seconds=compiling or None,
                 compile_cache_hit=(key and cached) or None,
@@ -109,10 +109,12 @@ class SimulatedWorker:
             self._spend(filling, load.time_left)
         seconds = self.world.layout_seconds(self._config, capacity, shape, load.limits, self._replicas)
         seconds *= self._luck * self._noise.lognormvariate(0, self._repeat_noise)
-        self._spend(spent := min(seconds, load.give_up_after or 1e9), load.time_left)
         request_ms = seconds * 1000 * workload.in_flight / workload.requests
         fitting = self._requests_in_cache(shape[0], shape[1] + sum(shape[4:]), shape[2])
         admitted = min((load.limits or self._config).seqs, workload.in_flight)
+        # A full batch ends two polls after the cache has run out.
+        longest = seconds * fitting / admitted + 2 if workload.fills_batch else math.inf
+        self._spend(spent := min(seconds, longest, load.give_up_after or 1e9), load.time_left)
         return Measurement(
             peak_running=int(min(admitted, fitting)),
             peak_cache_use=min(admitted / fitting, 1),
