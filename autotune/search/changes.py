@@ -128,6 +128,18 @@ def best_lossless(search: Search) -> Trial | None:
     return None if best is search.history.reference else best
 
 
+def lossless_rival(search: Search, trial: Trial) -> Trial | None:
+    """The lossless trial that a lossy one must beat besides the baseline.
+
+    There is none where the best gains next to nothing and is far behind, since the baseline then stands for it.
+    """
+    reference, lead = search.history.reference, search.posterior.lead
+    if not (reference and lossy_changes(search, trial.settings) and (best := best_lossless(search))):
+        return None
+    is_like_baseline = not reference.miss and lead(best, reference) < NEGLIGIBLE_GAIN
+    return None if is_like_baseline and lead(trial, best) > 2 * NEGLIGIBLE_GAIN else best
+
+
 def with_own_context(search: Search, settings: Settings) -> Settings:
     """The settings with the user's own context, where a repair has shortened that and these settings have the room."""
     deployment = search.problem.deployment

@@ -5,9 +5,11 @@ import itertools
 import pytest
 
 from autotune.engine.dry_run import DryRun
+from autotune.search import changes
 from autotune.search.limits import with_screening_limits
 from autotune.search.models.host_limit import is_host_bound, profiles
 from autotune.search.search import Search
+from benchmarks.simulated_search import Contest
 from benchmarks.simulation.scenarios import MOE_35B, RTX_5090, SCENARIOS, V036, Scenario, pose
 from benchmarks.simulation.worker import SimulatedWorker, simulate_study
 from benchmarks.simulation.world import World
@@ -68,8 +70,9 @@ def on_036(name, seed, budget, **options):
     return simulate_study(*pose(scenario, seed, **options), SimulatedWorker(World(scenario, seed), seed), budget)
 
 
-def test_a_lossless_rival_that_only_lowers_batch_limits_compiles_nothing_even_before_its_soak():
-    state = on_036("tight cache", 1, 850)
+def test_a_lossless_rival_that_only_lowers_batch_limits_compiles_nothing_even_before_its_soak(monkeypatch):
+    monkeypatch.setattr(changes, "NEGLIGIBLE_GAIN", 0)  # Its small lead then makes it a finalist.
+    state = on_036("tight cache", 3, 700)
     (rival,) = state.progress.finalists[0].rivals
     first = state.history.proofs(state.history.trials[rival])[0]
     assert not first.stressed and first.facts.compile_cache_hit
@@ -77,10 +80,33 @@ def test_a_lossless_rival_that_only_lowers_batch_limits_compiles_nothing_even_be
 
 
 def test_with_time_to_spare_a_rival_is_soaked_on_its_first_boot_and_a_beaten_baseline_never():
-    state = on_036("tight cache", 1, 2400)
+    state = on_036("tight cache", 9, 2400)
     history, (rival,) = state.history, state.progress.finalists[0].rivals
     assert state.progress.verdict.status == "proved" and history.proofs(history.trials[rival])[0].stressed
     assert not any(boot.stressed for boot in history.proofs(history.reference))
+
+
+def test_a_lossless_trial_that_is_like_the_baseline_costs_a_clear_lossy_leader_no_boot():
+    state = on_036("tight cache", 1, 850)
+    history, (finalist,) = state.history, state.progress.finalists
+    assert history.trials[1].settings["max-num-seqs"] == 64 and not history.proofs(history.trials[1])
+    assert finalist.lossy and state.progress.verdict.status == "proved"
+
+
+@pytest.mark.parametrize("seed", [21, 26, 30])
+def test_neither_lower_limits_nor_a_survey_take_the_time_for_a_large_gain(seed):
+    state = on_036("hybrid", seed, 420)
+    assert all(state.problem.limits(trial.settings).seqs >= 16 for trial in state.history.trials)
+    assert state.best.settings and state.progress.verdict.gain.ratio > 2
+
+
+@pytest.mark.parametrize(("seed", "budget"), [(42, 750), (33, 550), (43, 750)])
+def test_a_slight_lossy_lead_does_not_leave_a_launch_that_cannot_boot_without_an_export(seed, budget):
+    contest = Contest("cannot boot", seed)
+    worker = SimulatedWorker(contest.world, seed)
+    if seed % 2:
+        worker.warm_caches(contest.arguments({}))
+    assert simulate_study(contest.definition, contest.problem, worker, budget).best
 
 
 class SlowAboveEight(World):
@@ -119,7 +145,7 @@ def test_screening_takes_no_cache_from_conversations_that_nearly_fill_it():
 
 
 def test_a_baseline_that_missed_a_limit_by_chance_is_soaked_and_so_cleared():
-    state = on_036("tight cache", 2, 850, slo=["e2e_p50<=6380ms"])
+    state = on_036("tight cache", 2, 850, slo=["e2e_p50<=6450ms"])
     reference = state.history.reference
-    assert reference.measurements[0].e2e_ms.p50 > 6380 and not reference.miss
+    assert reference.measurements[0].e2e_ms.p50 > 6450 and not reference.miss
     assert state.progress.verdict.reason != "limit"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from autotune.engine.knobs import Settings
 from autotune.measure.statistics import SMALLEST_GAIN, boots_to_settle
-from autotune.search.changes import best_lossless, lossy_changes
+from autotune.search.changes import lossless_rival
 from autotune.search.history import Trial
 from autotune.search.models.costs import Seconds
 from autotune.search.search import Candidate, Search
@@ -72,7 +72,7 @@ def reserve(search: Search, budget: Budget) -> Reserve:
     # A repair of a launch that does not boot is a gain too.
     if not leader.settings or safe.low > budget.deadline:
         return Reserve(out_of_reach=safe.low > budget.deadline)
-    lossless = best_lossless(search) if lossy_changes(search, leader.settings) else None
+    lossless = lossless_rival(search, leader)
     beside = first_plain_boot(search, lossless).likely if lossless and lossless.number not in history.confirmed() else 0
     if leader is reference or not needs_comparing(search, leader):
         return Reserve(safe, beside, has_gain=True)
@@ -88,6 +88,12 @@ def reserve(search: Search, budget: Budget) -> Reserve:
 
 def first_plain_boot(search: Search, trial: Trial) -> Seconds:
     return search.costs.plain_boot(trial, stress_context=trial.context or 1)
+
+
+def baseline_boot(search: Search) -> Seconds:
+    """The time for one plain boot of the baseline, without which no gain in speed is proved."""
+    assert search.history.reference
+    return search.costs.plain_boot(search.history.reference) * search.problem.objective.scores_workload
 
 
 def needs_comparing(search: Search, finalist: Trial) -> bool:

@@ -8,7 +8,14 @@ import numpy as np
 from autotune.engine import knobs
 from autotune.engine.knobs import Settings
 from autotune.measure.statistics import NEGLIGIBLE_GAIN, boots_to_settle
-from autotune.search.changes import best_lossless, lossy_changes, undone, with_own_context, without_idle_changes
+from autotune.search.changes import (
+    best_lossless,
+    lossless_rival,
+    lossy_changes,
+    undone,
+    with_own_context,
+    without_idle_changes,
+)
 from autotune.search.history import Trial, settings_key
 from autotune.search.models.costs import Seconds
 from autotune.search.models.surrogate import TIE, chance_above_zero
@@ -32,9 +39,12 @@ def choose_finalists(now: Situation) -> tuple[Finalist, ...]:
     leader = _leader(search, now.budget)
     exported = history.trials[standing.winner] if standing and standing.winner is not None else None
     trials = [_tidiest(search, now.budget, leader)] if leader else []
-    if trials and lossy_changes(search, trials[0].settings) and (lossless := best_lossless(search)):
+    if trials and (lossless := lossless_rival(search, trials[0])):
         lossless = _tidiest(search, now.budget, lossless)
         trials = [*trials * _can_tell_apart(search, now.budget, trials[0], lossless), lossless]
+    elif trials and lossy_changes(search, trials[0].settings) and history.reference and history.reference.settings:
+        # If the loss does not pay, the repair is exported, and that needs a plain boot too.
+        trials *= _can_tell_apart(search, now.budget, trials[0], history.reference)
     trials += [exported] if exported and exported is not history.reference else []
     # A lossy trial has to beat the lossless ones, and never the other way round, so it comes before them.
     lossy = {trial.number: bool(lossy_changes(search, trial.settings)) for trial in trials}

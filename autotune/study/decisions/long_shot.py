@@ -10,7 +10,7 @@ from autotune.search.acquisition import best_candidates
 from autotune.search.history import settings_key
 from autotune.search.samplers.choice import SAMPLERS
 from autotune.search.search import Candidate, Search
-from autotune.study.decisions.budget import LARGE_GAIN, Budget, Reserve, may_boot, time_needed
+from autotune.study.decisions.budget import LARGE_GAIN, Budget, Reserve, baseline_boot, may_boot, time_needed
 from autotune.study.decisions.lower_share import for_first_soak
 
 _WORTH_A_REPAIR = math.log(2)
@@ -59,7 +59,9 @@ def for_plain_boot(search: Search, candidate: Candidate) -> Settings | None:
 def is_last(search: Search, budget: Budget, held: Reserve, shot: Candidate) -> bool:
     """Whether a boot of the search would be wasted on this candidate.
 
-    In a context study such a boot screens nothing, so it is of use only if another candidate can follow.
+    It must leave the time to prove a gain in speed. In a context study such a boot screens nothing, so it is of use
+    only if another candidate can follow.
     """
     candidates = 1 if search.problem.objective.scores_workload else 2
-    return candidates * time_needed(search, shot).likely > budget.left or not may_boot(search, budget, held, shot)
+    needed = time_needed(search, shot) * candidates + baseline_boot(search)
+    return needed.likely > budget.left or not may_boot(search, budget, held, shot)

@@ -16,7 +16,7 @@ from autotune.search.models.host_limit import is_host_bound, profiles
 from autotune.search.models.slices import slice_bytes
 from autotune.search.search import Candidate, Search
 from autotune.search.survey import MATRIX_FAMILIES, findings, kernels_in, packed, surveys
-from autotune.study.decisions.budget import reserve, time_needed, worth_trying
+from autotune.study.decisions.budget import LARGE_GAIN, baseline_boot, reserve, time_needed, worth_trying
 from autotune.study.decisions.long_shot import for_plain_boot
 from autotune.study.decisions.shortcuts import imports_ahead
 from autotune.study.decisions.situation import Situation
@@ -69,7 +69,9 @@ def next_survey(now: Situation, gpus: Availability, next_up: Candidate) -> Propo
     plain = for_plain_boot(search, next_up)
     after = time_needed(search, next_up) if plain is None else search.costs.plain_boot(plain, next_up.context)
     held = reserve(search, now.budget)
-    spare = now.budget.deadline - max(after.high, held.safe.high) - held.for_proof(next_up)
+    # A survey seldom finds as much as a large gain, so it leaves the time to prove one.
+    proof = baseline_boot(search).likely * (next_up.gain >= LARGE_GAIN)
+    spare = now.budget.deadline - max(after.high, held.safe.high) - max(proof, held.for_proof(next_up))
     return proposal if slices and _seconds(search, proposal) < min(worth, spare) else None
 
 

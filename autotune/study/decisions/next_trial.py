@@ -26,6 +26,8 @@ _LOSING = 1.5
 """The multiple of the leader's time after which a measurement is abandoned."""
 _FEWEST_SCREENED = 3
 """The number of trials in the study up to which a batch limit may be screened however small its expected gain."""
+_CANNOT_WAIT = 0.1
+"""The expected gain of another boot from which it does not wait for those."""
 _FEW_TRIALS, _SCREENING_SHARE = 20, 0.3
 """With fewer trials left, a screened one must promise this share of the gain of another boot."""
 _SPARE_MEASUREMENTS = 8
@@ -80,6 +82,7 @@ def next_limits(now: Situation, sampler: Sampler, boot: Boot, limits: Limits, sc
     if budget.trials_left <= 0 or not now.history.reference:
         return None
     held, owed = reserve(search, budget), len(now.history.trials) <= _FEWEST_SCREENED
+    owed = owed and not (sampler.follows_model and any(c.gain >= _CANNOT_WAIT for c in sampler.candidates()[:3]))
     options = other_limits(search, boot, limits, sampler.screening_credit)
     if search.problem.earlier.correlation and (winner := earlier_winner(search)):
         same = next((option for option in options if option.identity == winner.identity), None)
@@ -116,6 +119,8 @@ def trial_to_profile(now: Situation, boot: Boot) -> Trial | None:
     # Until there is a gain, the time for a trial and its plain boot comes first.
     held = reserve(now.search, now.budget)
     spare = now.budget.left - (held.safe.high if held.has_gain else least_study(now.search).low)
+    if held.has_gain and profiles(now.history):  # Another profile only guides a further boot of the search.
+        spare -= held.sure + now.search.costs.trial(leader.settings).low
     return leader if spare > _SPARE_MEASUREMENTS * target_seconds(now.budget.total) else None
 
 
