@@ -161,5 +161,5 @@ def test_a_proposal_weighs_a_bounded_share_of_a_huge_space(monkeypatch):
 
 
 def test_a_lossy_leader_that_has_nearly_all_of_the_gain_is_confirmed_even_if_time_is_short():
-    row, state = run_one(50058)
+    row, state = run_one(50102)
     assert state.progress.verdict.finalist.lossy and row["exported"] > 1.1
