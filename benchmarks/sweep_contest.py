@@ -1,6 +1,6 @@
 """autotune against `vllm bench sweep serve` on one machine. Each starts with only the baseline compiled.
 
-The sweep runs first, and the study gets half of its time. Their launches are then booted and measured alike.
+The sweep runs first, and the study must end in half of its time. Their launches are then booted and measured alike.
 """
 
 import argparse
@@ -15,12 +15,14 @@ import socket
 import subprocess
 import sys
 import time
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 
+from autotune.engine import knobs
 from autotune.engine.causes import Failure
 from autotune.engine.environment import QUIET_AND_LOCAL
-from autotune.search.history import History
+from autotune.search.history import History, settings_key
 from autotune.search.search import Search
 from autotune.search.space import describe_settings
 from autotune.study.storage.store import Store
@@ -29,8 +31,10 @@ from benchmarks.servers import serving
 from benchmarks.shared_card import SharedCard
 
 GRID = {"kv-cache-dtype": ["auto", "fp8"], "max-num-seqs": [128, 256], "max-num-batched-tokens": [2048, 8192]}
-CACHES = "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE"
+CACHES = "VLLM_CACHE_ROOT TRITON_CACHE_DIR TORCHINDUCTOR_CACHE_DIR FLASHINFER_WORKSPACE_BASE CUDA_CACHE_PATH"
 LOADS = 4
+MOST_OVERRUN = 1.1
+"""A study ends within this multiple of its budget."""
 
 
 def timed(command, log):
@@ -59,8 +63,11 @@ def run_sweep(options):
     results = [json.loads(path.read_text()) for path in (options.out / "sweep").rglob("summary.json")]
     if len(results) < len(points):
         raise SystemExit(f"The sweep measured {len(results)} of {len(points)} points. See {options.out}/sweep.log.")
-    best = max(results, key=lambda runs: fmean(run["output_throughput"] for run in runs))
-    return seconds, {name: best[0][name] for name in options.grid}
+    speeds = [(fmean(run["output_throughput"] for run in runs), runs[0]) for runs in results]
+    ranked = [(speed, {name: run[name] for name in options.grid}) for speed, run in sorted(speeds, key=itemgetter(0))]
+    for speed, settings in ranked:
+        print(f"The sweep measured {speed:,.0f} tok/s with {describe_settings(settings)}.")
+    return seconds, ranked[-1][1]
 
 
 def run_study(options, budget):
@@ -73,25 +80,43 @@ def run_study(options, budget):
     return seconds, Store.open(options.out / "study").load()
 
 
-def leader_at(state, seconds):
-    """The settings that led among the boots that had ended by then."""
-    history, boots = History(), state.history.boots.values()
-    ended = {boot.number: boot for boot in boots if boot.started + (boot.seconds or 0) <= seconds}
+def leaders(state, seconds):
+    """Each new leader's settings, by when its trial ended in a study on one GPU that took `seconds` in all."""
+    history, boots, found = History(), list(state.history.boots.values()), {}
     as_first_seen = {trial.number: trial for trial in (*state.history.trials, *state.history.overruled.values())}
-    for trial in itertools.takewhile(lambda trial: trial.boot is None or trial.boot in ended, as_first_seen.values()):
+    costs = Search(state.problem, state.history).update(state.search_workload, state.pace).costs
+    for trial in as_first_seen.values():
         history.add_trial(trial)
-    for boot in ended.values():
-        history.put_boot(boot)
-    search = Search(state.problem, history).update(state.search_workload, state.pace)
-    return search.posterior.ranked[0].settings if history.reference else {}
+        if trial.boot is None or not history.reference:
+            continue
+        for boot in boots[: trial.boot + 1]:
+            history.put_boot(boot)
+        leader = Search(state.problem, history).update(state.search_workload, state.pace).posterior.ranked[0]
+        into_boot = trial.gpu_seconds - sum(boot.seconds or 0 for boot in boots[: trial.boot])
+        # Python's start and end are not on the study's clock. Both count against it here.
+        found.setdefault(leader.number, seconds - state.progress.spent + boots[trial.boot].started + into_boot)
+    return {at: costs.plain_settings(state.history.trials[number]) for number, at in found.items()}
+
+
+def side_by_side(problem, launches):
+    """The tokens a second of each launch, from loads that alternate between them."""
+    distinct = {settings_key(settings): settings for settings in launches}
+    shared = [settings | {knobs.SHARE: round(0.75 / len(distinct), 2)} for settings in distinct.values()]
+    with contextlib.closing(SharedCard(problem, len(shared))) as card, card.serving(shared) as up:
+        if failure := next((server for server in up if isinstance(server, Failure)), None):
+            raise SystemExit(f"These launches did not boot side by side: {shared}. {failure.evidence}")
+        servers, speeds = list(zip(distinct, up, strict=True)), {key: [] for key in distinct}
+        for turn in range(LOADS):
+            for key, server in servers[:: -1 if turn % 2 else 1]:
+                speeds[key].append(card.speed(server))
+                print(f"  {speeds[key][-1]:,.0f} tok/s with {describe_settings(distinct[key])}")
+    return [fmean(speeds[settings_key(settings)]) for settings in launches]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument(
-        "--flags", required=True, help="with a fixed cache and a memory share that three servers can have"
-    )
+    parser.add_argument("--flags", required=True, help="with a fixed cache, and so that a quarter of the GPU is enough")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--vllm", default="vllm")
     parser.add_argument("--shape", default="192x512/128@192", help="requests x prompt / output @ concurrency")
@@ -99,28 +124,30 @@ def main():
     parser.add_argument("--runs", type=int, default=1, help="the sweep's measurements of each point")
     options = parser.parse_args()
     options.out = options.out.absolute()
+    sys.stdout.reconfigure(line_buffering=True)
     caches, saved = options.out / "caches", options.out / "caches-of-the-baseline"
     caches.mkdir(parents=True)
-    os.environ |= {name: str(caches / name.lower()) for name in CACHES}
+    os.environ |= {name: str(caches / name.lower()) for name in CACHES.split()}
     with serving(options.vllm, options.model, options.flags):
         pass
     shutil.copytree(caches, saved)
 
     theirs, their_best = run_sweep(options)
-    print(f"The sweep took {format_seconds(theirs)}, and found {describe_settings(their_best)}.", flush=True)
+    print(f"The sweep took {format_seconds(theirs)}.")
     # Compiled code refers to its own paths, so the baseline's caches go back to the same place.
     swept = caches.rename(options.out / "caches-of-the-sweep")
     saved.rename(caches)
-    ours, state = run_study(options, theirs / 2)
-    print(f"The study took {ours / theirs:.2f} of that time: {state.progress.verdict.status}.", flush=True)
+    ours, state = run_study(options, theirs / 2 / MOST_OVERRUN)
+    print(f"The study took {ours / theirs:.2f} of that time, and ended {state.progress.verdict.status}.")
+    in_time = {}
+    for at, settings in leaders(state, ours).items():
+        print(f"From {at / theirs:.2f} of that time, it was led by {describe_settings(settings)}.")
+        in_time = settings if at <= theirs / 4 else in_time
 
     shutil.copytree(swept, caches, dirs_exist_ok=True)
-    launches = {"The sweep's best": their_best, "The leader at a quarter of its time": leader_at(state, theirs / 4)}
+    launches = {"The sweep's best": their_best, "The leader at a quarter of its time": in_time}
     launches["The export"] = state.best.settings if state.best else {}
-    with contextlib.closing(SharedCard(state.problem, len(launches))) as card, card.serving(launches.values()) as up:
-        if failure := next((server for server in up if isinstance(server, Failure)), None):
-            raise SystemExit(f"These launches did not boot side by side: {launches}. {failure.evidence}")
-        speeds = [fmean(each) for each in zip(*([*map(card.speed, up)] for _ in range(LOADS)), strict=True)]
+    speeds = side_by_side(state.problem, launches.values())
     for (name, settings), speed in zip(launches.items(), speeds, strict=True):
         print(f"{name}: {speed:,.0f} tok/s, {speed / speeds[0]:.2f}x, with {describe_settings(settings)}.")
 
