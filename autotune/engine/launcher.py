@@ -16,6 +16,7 @@ from autotune.engine.process_group import ProcessGroup
 from autotune.launch.launch import Launch
 
 NUMA_NODES = Path("/sys/devices/system/node")
+_SHARED_CACHE = "autotune_triton:SharedCache"
 
 
 class Launcher:
@@ -39,6 +40,10 @@ class Launcher:
         )
         os.close(watched)
         os.close(answering)
+
+    @property
+    def shares_kernels(self) -> bool:
+        return self.env.get("TRITON_CACHE_MANAGER") == _SHARED_CACHE
 
     def alive(self) -> bool:
         return self._process.poll() is None
@@ -88,7 +93,7 @@ class Launchers:
         # Triton builds nothing if it cannot find the class, as behind a wrapper, or in the workers of a running Ray.
         on_ray = "ray" in map(launch.args.get, ("distributed-executor-backend", "data-parallel-backend"))
         if self._python and not on_ray:
-            env.setdefault("TRITON_CACHE_MANAGER", "autotune_triton:SharedCache")
+            env.setdefault("TRITON_CACHE_MANAGER", _SHARED_CACHE)
             env = flash_attention_cache() | env
         if ahead and not _may_bind_to_a_socket(env):
             # Or the engine would import everything again. vLLM overrides this where forking is unsafe.

@@ -21,6 +21,7 @@ from autotune.engine.endpoint import Endpoint, EndpointError
 from autotune.engine.environment import API_KEY, READ_AFTER_IMPORTING, trial_key
 from autotune.engine.facts import Facts
 from autotune.engine.gpu_time import EXTENSION_CLASS, layer_kernels
+from autotune.engine.late_builds import count_builds
 from autotune.engine.launcher import Launcher
 from autotune.engine.live_limits import SCHEDULER_CLASS, LiveLimits
 from autotune.engine.log import READY, LogReading, read_log
@@ -67,12 +68,13 @@ class Server:
         self._hooks = hooks
         self._ready_at: int | None = None
         self._followed = 0
+        self._shares_kernels = False
         of_shell = {name: v for name, v in os.environ.items() if is_secret(name, v) or _is_unstored(name, v)}
         self._hidden = of_shell | secrets | {API_KEY: self.endpoint.api_key}
 
     def boot(self, launcher: Launcher, patience: float, tick: Callable[[], None]) -> Failure | None:
         """Start, and wait for health as long as there is progress. `tick` may raise to stop the wait."""
-        started = time.monotonic()
+        started, self._shares_kernels = time.monotonic(), launcher.shares_kernels
 
         def importing() -> None:
             tick()
@@ -138,10 +140,7 @@ class Server:
         return read_log(log).phase + (f" {bar[1]}" if bar else "")
 
     def kernels_built(self) -> int:
-        """How many kernels Triton has found in no cache. Only a server that shares its kernels counts them."""
-        with contextlib.suppress(FileNotFoundError):
-            return (self.control / "builds").stat().st_size
-        return 0
+        return count_builds(self._folder / "log", self.control / "builds" if self._shares_kernels else None)
 
     def reading(self) -> LogReading:
         """What the log says. It is told when the server became ready, which the Rust frontend does not log."""

@@ -14,6 +14,7 @@ from autotune.engine.environment import server_env
 from autotune.engine.flashinfer_build import BuildOrder, BuildState, FlashInferBuild, builds_resting
 from autotune.engine.gpu_time import GpuSeconds, by_family, start_profile, stop_profile
 from autotune.engine.install import Install
+from autotune.engine.late_builds import logging_each_build
 from autotune.engine.launcher import Launchers
 from autotune.engine.server import Hooks, Server
 from autotune.execution.slices import profile_slices
@@ -98,8 +99,8 @@ class LocalWorker:
 
     def _start(self, order: BootOrder) -> Booted:
         self._allow(order.time_left)
-        hooks = Hooks(order.live_limits, order.profile)
-        self._server = server = Server(order.launch, order.gpus, self._secrets, hooks, self._install.image_id)
+        launch, hooks = logging_each_build(order.launch, self._install), Hooks(order.live_limits, order.profile)
+        self._server = server = Server(launch, order.gpus, self._secrets, hooks, self._install.image_id)
         env = server_env(order.launch, order.gpus, self._secrets)
         if failure := server.boot(
             self._launchers.for_launch(order.launch, env, order.import_ahead, any(hooks)), self._patience, self._tick

@@ -137,7 +137,7 @@ class Measurement(Record):
     abandoned: bool = False
     stalled: bool = False
     built_kernels: bool = Field(default=False, exclude=True)
-    """Whether the server stopped to build a Triton kernel during this load."""
+    """Whether the server stopped to build a kernel during this load."""
 
     queue_growth: float = 0
     """The seconds by which the latency rose for each second of a load with a ramp, where that was beyond chance."""

@@ -67,10 +67,11 @@ def test_a_triton_kernel_is_built_once_for_all_compilations_and_their_plain_boot
 
 
 @pytest.mark.slow
-def test_a_load_in_which_a_kernel_was_built_is_measured_again(rig):
-    rig.fault("late_kernel", when={"linear-backend": "marlin"})
-    rig.run("--tune", "linear-backend=auto,marlin", "--output-tokens", "32")
-    assert "Triton builds packed_decode" in (rig.folder / "study/logs/boot-1.log").read_text()
+@pytest.mark.parametrize(("fault", "sign"), [("late_kernel", "Triton builds packed_"), ("late_variants", "CuTeDSL")])
+def test_a_load_in_which_a_kernel_was_built_is_measured_again(rig, fault, sign):
+    rig.fault(fault, when={"linear-backend": "marlin"})
+    rig.run("--tune", "linear-backend=auto,marlin", "--output-tokens", "32", "--requests", "8", "--concurrency", "8")
+    assert sign in (rig.folder / "study/logs/boot-1.log").read_text()
     trial = Store.open(rig.folder / "study").load().history.trials[1]
     assert trial.status == "complete" and all(load.seconds < 2 for load in trial.measurements)
 

@@ -28,6 +28,8 @@ from autotune.search.problem import Problem
 from autotune.study.recorder import Recorder
 from autotune.study.view import StudyView
 
+_MOST_REPEATS_FOR_BUILDS = 2
+
 TimeLeft = Callable[[Step], float]
 """A function that gives the seconds after which a step is cut off."""
 
@@ -122,11 +124,13 @@ class RunningServer:
     ) -> Measurement:
         with self._doing(step):
             load = self._load(step, workload, limits).but(give_up_after=give_up_after)
-            first = self._lease.worker.measure(load)
+            measured = self._lease.worker.measure(load)
             # A shape that the warm-up did not reach stalls the server for seconds, and only once.
-            if first.built_kernels and load.scored and (left := self.time_left(step)) > 2 * first.seconds:
-                return self._lease.worker.measure(load.but(seed=hash((load.seed,)) % 2**32, time_left=left))
-            return first
+            for _ in range(_MOST_REPEATS_FOR_BUILDS * load.scored):
+                if measured.built_kernels and (left := self.time_left(step)) > 2 * measured.seconds:
+                    load = load.but(seed=hash((load.seed,)) % 2**32, time_left=left)
+                    measured = self._lease.worker.measure(load)
+            return measured
 
     def measure(self, task: Task, limits: Limits | None = None) -> Measurement:
         """Take one measurement. The search runs one replica of a layout, on its share of the load."""

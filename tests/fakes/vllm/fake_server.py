@@ -23,7 +23,7 @@ class FakeServer:
         self.step *= 0.75 if args.get("linear-backend") == "marlin" else 1
         self.step /= args.get("tensor-parallel-size", 1) ** 0.5
         self.accepted = [0] * (args.get("speculative-config") or {}).get("num_speculative_tokens", 0)
-        self.streamed, self.served, self.salts = 0, [], set()
+        self.streamed, self.long_answers, self.served, self.salts = 0, 0, [], set()
         self.model, self.traffic = FakeModel(args, fault, own.get("fake_kl", 0)), Traffic(args, length, capacity, fault)
 
     def draft(self, tokens):
@@ -34,6 +34,14 @@ class FakeServer:
         for position, share in enumerate(shares):
             self.accepted[position] += share * tokens / (1 + sum(shares))
         return self.step * (1 + 0.15 * depth) / (1 + sum(shares))
+
+    def build_variant(self):
+        """Stall at the first request of each of two loads of eight. vLLM logs the second only if it is verbose."""
+        self.long_answers += 1
+        if self.long_answers in (1, 9):
+            if self.long_answers == 1 or self.args.get("jit-monitor-verbose"):
+                print("WARNING CuTeDSL JIT compilation during inference: FlashAttentionForwardSm90.", flush=True)
+            time.sleep(2)
 
     async def serve(self):
         server = await asyncio.start_server(self.connection, self.args["host"], self.args["port"], backlog=2048)
@@ -157,6 +165,8 @@ class FakeServer:
         await asyncio.sleep(3600 * (self.fault == "hang_request"))
         if self.fault == "late_kernel" and body["max_tokens"] > 24 and not in_soak:  # A warm-up asks for no more.
             triton_kernels.load_kernel("packed_decode", build_seconds=2)
+        if self.fault == "late_variants" and body["max_tokens"] > 24 and not in_soak:
+            self.build_variant()
         while self.fault == "keep_alive":
             writer.write(b": ping\n\n")
             await writer.drain()

@@ -2,8 +2,8 @@
 
 Boot faults: the name of a log in tests/data, hang_boot, steal_port, disk_full, sigkill, unknown.
 Serving faults: crash, crash_long, hang_request, keep_alive, truncate, garbage, garbage_after_load, bad_tool, flood,
-hang_check, refuse_check, crash_check, no_id, nan_metric, null_usage, no_profile, late_kernel, thinks,
-rust_frontend, deaf_drafter, and those of the model (short_window, garbage_decode, better) and of `late_faults`.
+hang_check, refuse_check, crash_check, no_id, nan_metric, null_usage, no_profile, late_kernel, late_variants,
+thinks, rust_frontend, deaf_drafter, and those of the model (short_window, garbage_decode, better) and of `late_faults`.
 """
 
 import json

@@ -16,6 +16,7 @@ def use_cache_of_compilation(args):
 def load_kernel(name, build_seconds=0):
     module, _, manager = os.environ.get("TRITON_CACHE_MANAGER", "triton.runtime.cache:FileCacheManager").partition(":")
     cache = getattr(importlib.import_module(module), manager)(name)
+    print(f"WARNING Triton kernel JIT compilation during inference: {name}.", flush=True)
     if group := cache.get_group(f"{name}.json"):
         assert all(path.startswith(cache.cache_dir) and os.path.exists(path) for path in group.values())
         return
