@@ -122,6 +122,7 @@ HOST_LIMIT_GAIN = Prior(0.03, _LOG, _JUDGEMENT)
 SPREAD_AT_THE_LIMIT = Prior(0.25, "share of a knob's spread", _JUDGEMENT)
 """What is left to a kernel where the host is the limit, and to a knob for the host where the GPU is."""
 SLICE_BOOT = Prior(40, "seconds", "two surveys on an H200 with vLLM 0.36, in tests/data/studies")
+HUMMING_BUILD = Prior(50, "seconds", "four slices on an H200 with 16 cores, which it delayed by 16 to 93 s")
 SLICE_LOAD = Prior(2, "seconds", _H100_SLICES)
 SLICE_OVERHEAD = Prior(2 * 2**30, "bytes", _JUDGEMENT)
 """What a slice takes for its CUDA context, activations and graphs."""
@@ -158,6 +159,7 @@ BOOT_GRAPHS = Prior(10, "seconds for graphs up to 512 tokens", _H100_BOOTS)
 FORKED_GRAPHS = Prior(0.6, "share of that time", "a 35B hybrid on an H200 with vLLM 0.36")
 """What is left of it on a forked boot, which warms up fewer graphs."""
 BOOT_COMPILE = Prior(80, "seconds", _H100_BOOTS)
+BOOT_COMPILE_TODAY = Prior(35, "seconds", "four models on an H200 with vLLM 0.36, which took 14 to 55 s")
 BOOT_NEW_KERNELS = Prior(10, "seconds", _H100_BOOTS)
 BOOT_GATED_DELTA_NET = Prior(90, "seconds", _H100_BOOTS)
 """The time in which Triton builds and tunes the kernels of such layers, for each new compilation."""

@@ -4,7 +4,7 @@ import functools
 import math
 import random
 
-from autotune.engine.causes import Cause
+from autotune.engine.causes import Cause, Failure
 from autotune.engine.flashinfer_build import BuildState, builds_fp8_ahead
 from autotune.engine.live_limits import Limits
 from autotune.execution.pool import Pool, Slot
@@ -57,6 +57,10 @@ class SimulatedWorker:
         work = max(config.graphs / 512, 0.2) ** 0.7 * bool(config.graphs) * (1 + config.scheduled)
         return work * self._release.graphs * (self._release.forked_graphs if ahead else 1)
 
+    def _building(self, builds):
+        new = (name for _, name, _ in builds - self._cached)
+        return sum(self._release.humming_build if name == "humming" else FIRST_JIT for name in new)
+
     def boot(self, order):
         world, release = self.world, self._release
         config = self._config = world.resolve(order.launch.args)
@@ -69,9 +73,8 @@ class SimulatedWorker:
         seconds, built = (FORKED if ahead else release.imports) + release.eager, set()
         if facts.weights_gib or (failure and failure.cause is Cause.TOOLCHAIN):
             key = world.compile_key(config)
-            built = {key, *_flashinfer_builds(config)}
-            cached = key in self._cached
-            building = FIRST_JIT * len(built - self._cached - {key})
+            built = {key, *_first_builds(config)}
+            cached, building = key in self._cached, self._building(built - {key})
             seconds = self.boot_seconds(config, ahead, cached) + building
             compiling = (release.cached_compile if cached else release.compile) * self._slowness * config.compiled
             capturing = round(self._capturing(config, ahead) * self._slowness)
@@ -91,7 +94,7 @@ class SimulatedWorker:
     def warm_caches(self, args):
         """As if the user had booted this launch before."""
         config = self.world.resolve(args)
-        self._cached |= {self.world.compile_key(config), *_flashinfer_builds(config)}
+        self._cached |= {self.world.compile_key(config), *_first_builds(config)}
 
     def measure(self, load):
         workload, load = load.workload, load if load.limits else load.but(limits=self._lower)
@@ -169,17 +172,21 @@ class SimulatedWorker:
         world, shape = self.world, load_shape(order.workload)
         configs = [world.resolve(boot.launch.args) for boot in order.boots]
         own, self._config, self._replicas = configs[0], configs[0], 1
-        builds = set().union(*map(_flashinfer_builds, configs)) - self._cached
         at_once = min(max(int(world.card.gib * 2**30 / order.gpu_bytes), 1), HOST_CORES)
         booting = self._release.slices + (0 if order.boots[0].import_ahead else self._release.imports)
         # A spare begins when its slice has failed, which is about halfway through the boot.
         waves = math.ceil(len(configs) / at_once) + any(world.refusal(configs[place]) for place in order.spares) / 2
-        self._spend(booting * waves + SLICE_LOAD * len(configs) + FIRST_JIT * len(builds), order.time_left)
-        self._cached |= builds
+        # The slices wait for the slowest one's builds, as long as their patience lasts.
+        patience = order.boots[0].time_left - booting
+        building = {config: self._building(_first_builds(config)) for config in configs}
+        waiting = max(min(max(building.values()), patience), 0)
+        self._spend(booting * waves + SLICE_LOAD * len(configs) + waiting, order.time_left)
+        self._cached.update(*(_first_builds(config) for config in configs if building[config] <= waiting))
         depth, whole = world.checkpoint.layers / world.checkpoint.slice.layers, world.gpu_seconds(own, 1e9, shape)
 
         def outcome(config, spare=None):
-            if failure := world.refusal(config):
+            late = Failure(cause=Cause.TIMEOUT, evidence="The slice is late.")
+            if failure := world.refusal(config) or (building.get(config, 0) > waiting and late):
                 return SliceOutcome(failure=failure, spare=spare and outcome(world.resolve(spare.launch.args)))
             seconds = {}
             for family, fields in _FAMILIES.items():
@@ -278,9 +285,9 @@ def _passage(kind, depth, garbage, kl):
     return Passage(kind=kind, text=(1, 2), questions=[Question(cut=1, steps=depth - 1)] * 8, replies=[(step,)] * 8)
 
 
-def _flashinfer_builds(config):
+def _first_builds(config):
     kernels = {"linear": config.linear, "moe": config.moe, "attention": config.attention}
-    named = ((layer, name) for layer, name in kernels.items() if "flashinfer" in name.lower())
+    named = ((layer, name) for layer, name in kernels.items() if "flashinfer" in name.lower() or name == "humming")
     return {(layer, name, layer == "attention" and config.fp8_cache) for layer, name in named}
 
 

@@ -234,3 +234,30 @@ def test_a_forked_boot_whose_graph_capture_fails_is_repeated_with_the_whole_warm
     history, log = replayed("host-bound", 1).history, f"torch.AcceleratorError: CUDA error: {error}"
     retry = plainer_retry(history, history.boots[1], Failure(cause=Cause.UNKNOWN, evidence=log), log)
     assert (retry is not None and not retry.import_ahead) == is_retried
+
+
+def test_a_compilation_that_loaded_at_once_does_not_make_a_new_one_cheap():
+    search, compiling = replayed("tight-cache", 0), replayed("tight-cache").history.boots[2]
+    expected = search.costs.boots.of(compiling.proposal.booted, plain=False)
+    assert search.history.boots[0].facts.compile_seconds < 1
+    assert expected.low < compiling.boot_seconds < expected.high
+
+
+def test_a_plain_boot_that_changes_only_screened_limits_found_its_compilation():
+    search, plain = replayed("tight-cache", 2), replayed("tight-cache").history.boots[3]
+    booted = search.history.boots[2].proposal.booted
+    assert (
+        search.costs.without_compiling({"kv-cache-dtype": "fp8", "max-num-seqs": 128}, booted) == plain.proposal.booted
+    )
+    assert plain.facts.compile_cache_hit
+
+
+@pytest.mark.parametrize(("budget", "is_surveyed"), [(446, False), (3600, True)])
+def test_a_short_survey_does_not_wait_for_the_build_of_a_kernel_that_is_expected_to_lose(budget, is_surveyed):
+    search, real = replayed("tight-cache", 0), replayed("tight-cache").history.boots[1]
+    now = Situation(
+        search, Budget(budget, budget - real.started), Progress(allowance=Allowance()), Calibration(), (), 0
+    )
+    survey = next_survey(now, Availability(1, 1, 1, parallel=False), best_candidates(search)[0])
+    kernels = {changes.get("linear-backend") for changes in survey.slices}
+    assert "marlin" in kernels and ("humming" in kernels) == is_surveyed

@@ -72,7 +72,7 @@ def on_036(name, seed, budget, **options):
 
 def test_a_lossless_rival_that_only_lowers_batch_limits_compiles_nothing_even_before_its_soak(monkeypatch):
     monkeypatch.setattr(changes, "NEGLIGIBLE_GAIN", 0)  # Its small lead then makes it a finalist.
-    state = on_036("tight cache", 3, 700)
+    state = on_036("tight cache", 3, 670)
     (rival,) = state.progress.finalists[0].rivals
     first = state.history.proofs(state.history.trials[rival])[0]
     assert not first.stressed and first.facts.compile_cache_hit

@@ -29,6 +29,8 @@ STRESS_SECONDS = 20
 _MOST_RESCALING = 1.5
 """A first boot that is slower than that is slow for its weights or its cold caches."""
 _RECENT = 100
+_AT_ONCE = 1.5
+"""The seconds within which a cached compilation is loaded whole, without tracing the model."""
 _ONE_STEP = 256
 """The first token of a prompt up to this length tells the least that a step which reads a prompt takes."""
 
@@ -205,6 +207,9 @@ class BootTimes:
 
         fresh, cached = observed(cached=False), observed(cached=True)
         retraces = any(boot.facts.compiled_in_first_run for boot in compiling)
+        if not retraces and (cached.likely < _AT_ONCE if cached else self._deployment.install.is_from(36)):
+            # Such a vLLM loads a compilation at once, so its time tells nothing of a new one.
+            return fresh or Seconds.about(priors.BOOT_COMPILE_TODAY, 1.7), cached or Seconds()
         share = priors.RETRACED_COMPILE if retraces else priors.CACHED_COMPILE
         fresh = fresh or (cached * (1 / share) if cached else Seconds.about(priors.BOOT_COMPILE * self._scale, 1.7))
         return fresh, cached or fresh * share

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from autotune import priors
 from autotune.engine import knobs
@@ -12,6 +13,7 @@ from autotune.engine.knobs import Settings
 from autotune.execution.pool import Availability
 from autotune.search.history import Proposal, settings_key
 from autotune.search.limits import with_screening_limits
+from autotune.search.models.costs import Seconds
 from autotune.search.models.host_limit import is_host_bound, profiles
 from autotune.search.models.slices import slice_bytes
 from autotune.search.search import Candidate, Search
@@ -33,25 +35,23 @@ CROWDED = (*OUT_OF_MEMORY, Cause.WEIGHTS_OOM, Cause.GPU_BUSY, Cause.HOST_OOM, Ca
 
 
 def next_survey(now: Situation, gpus: Availability, next_up: Candidate) -> Proposal | None:
-    """A survey to run before `next_up`, if one pays.
-
-    A kernel that must first be built is surveyed only in its place.
-    """
+    """A survey to run before `next_up`, if one pays."""
     search = now.search
     if not (now.problem.deployment.checkpoint.slice and profiles(now.history)) or why_broken(search):
         return None
     around = _starting_point(search)
     if _host_is_the_limit(search, around) or now.problem.gpus(around) > gpus.free:
         return None
-    builds = search.costs.boots.builds_flashinfer
-    waiting = [
-        k for k in _unsurveyed(search, around, now.running) if not builds(around | k) or _is_part_of(search, k, next_up)
-    ]
     # No kernel lengthens the context, so there it gains only as part of the next step.
     for_speed = now.problem.objective.scores_workload
-    leader = search.posterior.ranked[0].settings if for_speed else next_up.settings
+    leader = _with_graphs(search, search.posterior.ranked[0].settings if for_speed else next_up.settings)
+    waiting = [
+        kernel
+        for kernel in _unsurveyed(search, around, now.running)
+        if _is_part_of(search, kernel, next_up) or not _holds_up(now, kernel, around, leader)
+    ]
     unasked = (kernel for kernel in waiting if not any(now.problem.space.knobs[name].asked for name in kernel))
-    rivals = search.weigh(now.problem.tidy(_with_graphs(search, leader) | kernel) for kernel in unasked)
+    rivals = search.weigh(now.problem.tidy(leader | kernel) for kernel in unasked)
     saved = sum(rival.cost.likely for rival in rivals if worth_trying(now.budget, rival))
     worth = max(_SHARE_OF_SAVINGS * saved, _SHARE_OF_BUDGET * now.budget.total * bool(rivals))
     slices = _packed(search, waiting)[:_MOST_SLICES]
@@ -73,6 +73,18 @@ def next_survey(now: Situation, gpus: Availability, next_up: Candidate) -> Propo
     proof = baseline_boot(search).likely * (next_up.gain >= LARGE_GAIN)
     spare = now.budget.deadline - max(after.high, held.safe.high) - max(proof, held.for_proof(next_up))
     return proposal if slices and _seconds(search, proposal) < min(worth, spare) else None
+
+
+def _holds_up(now: Situation, kernel: Settings, around: Settings, leader: Settings) -> bool:
+    """Whether all slices would wait for a first build that this kernel's promise does not pay for.
+
+    FlashInfer's takes minutes, and is never begun on mere promise.
+    """
+    if "humming" not in kernel.values():
+        return now.search.costs.boots.builds_flashinfer(around | kernel)
+    build = Seconds.about(priors.HUMMING_BUILD, 2)
+    rivals = now.search.weigh([now.problem.tidy(leader | kernel)])
+    return not all(worth_trying(now.budget, replace(rival, cost=rival.cost + build)) for rival in rivals)
 
 
 def _seconds(search: Search, proposal: Proposal) -> float:
