@@ -122,7 +122,7 @@ HOST_LIMIT_GAIN = Prior(0.03, _LOG, _JUDGEMENT)
 SPREAD_AT_THE_LIMIT = Prior(0.25, "share of a knob's spread", _JUDGEMENT)
 """What is left to a kernel where the host is the limit, and to a knob for the host where the GPU is."""
 SLICE_BOOT = Prior(40, "seconds", "two surveys on an H200 with vLLM 0.36, in tests/data/studies")
-HUMMING_BUILD = Prior(50, "seconds", "four slices on an H200 with 16 cores, which it delayed by 16 to 93 s")
+HUMMING_BUILD = Prior(50, "seconds", "three slices on an H200 with 16 cores, which it delayed by 16 to 93 s")
 SLICE_LOAD = Prior(2, "seconds", _H100_SLICES)
 SLICE_OVERHEAD = Prior(2 * 2**30, "bytes", _JUDGEMENT)
 """What a slice takes for its CUDA context, activations and graphs."""

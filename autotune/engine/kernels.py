@@ -16,6 +16,8 @@ SCHEMES = {
 """Each format's key in `linear_backend_per_quant`."""
 WEIGHT_ONLY = ("marlin", "humming")
 """The kernels that read quantized weights and compute in 16 bits."""
+BUILT_IN_A_MINUTE = ("humming",)
+"""The kernels that are built for each shape of layer on first use, in about a minute."""
 NVFP4_BY_VARIABLE = ("cutlass", "marlin", "flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_cudnn")
 """The NVFP4 kernels that releases without --linear-backend select by an environment variable."""
 KERNEL_KNOBS = {"linear-backend": "linear", "moe-backend": "moe", "attention-backend": "attention"}

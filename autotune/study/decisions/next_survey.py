@@ -9,6 +9,7 @@ from dataclasses import replace
 from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.causes import OUT_OF_MEMORY, Cause
+from autotune.engine.kernels import BUILT_IN_A_MINUTE
 from autotune.engine.knobs import Settings
 from autotune.execution.pool import Availability
 from autotune.search.history import Proposal, settings_key
@@ -80,7 +81,7 @@ def _holds_up(now: Situation, kernel: Settings, around: Settings, leader: Settin
 
     FlashInfer's takes minutes, and is never begun on mere promise.
     """
-    if "humming" not in kernel.values():
+    if not any(value in BUILT_IN_A_MINUTE for value in kernel.values()):
         return now.search.costs.boots.builds_flashinfer(around | kernel)
     build = Seconds.about(priors.HUMMING_BUILD, 2)
     rivals = now.search.weigh([now.problem.tidy(leader | kernel)])
