@@ -43,6 +43,7 @@ def test_each_format_gives_vllm_what_was_proved_from_another_folder_in_an_empty_
     best = rig.show()["best"]
     plain = (boot for boot in rig.boots() if not boot["args"].keys() & {"enforce-eager", "worker-extension-cls"})
     proved = received(next(boot for boot in plain if "linear-backend" in boot["args"]))
+    assert proved[0].pop("jit-monitor-verbose")  # It only logs, and no export may have it.
     assert proved[1]["VLLM_USE_DEEP_GEMM"] == "0" and proved[2] == ["1"]
     assert best["variables"] == {"VLLM_TEST_FORCE_FP8_MARLIN": "1"} and "env.VLLM_TEST_FORCE_FP8_MARLIN" in done.stdout
     assert "bash study/best.sh" in done.stdout and re.search("GPU 1.*VLLM_USE_DEEP_GEMM=0", rig.in_full())
