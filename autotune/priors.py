@@ -122,7 +122,6 @@ HOST_LIMIT_GAIN = Prior(0.03, _LOG, _JUDGEMENT)
 SPREAD_AT_THE_LIMIT = Prior(0.25, "share of a knob's spread", _JUDGEMENT)
 """What is left to a kernel where the host is the limit, and to a knob for the host where the GPU is."""
 SLICE_BOOT = Prior(40, "seconds", "two surveys on an H200 with vLLM 0.36, in tests/data/studies")
-HUMMING_BUILD = Prior(50, "seconds", "three slices on an H200 with 16 cores, which it delayed by 16 to 93 s")
 SLICE_LOAD = Prior(2, "seconds", _H100_SLICES)
 SLICE_OVERHEAD = Prior(2 * 2**30, "bytes", _JUDGEMENT)
 """What a slice takes for its CUDA context, activations and graphs."""
@@ -164,6 +163,7 @@ BOOT_NEW_KERNELS = Prior(10, "seconds", _H100_BOOTS)
 BOOT_GATED_DELTA_NET = Prior(90, "seconds", _H100_BOOTS)
 """The time in which Triton builds and tunes the kernels of such layers, for each new compilation."""
 BOOT_FLASHINFER_BUILD = Prior(300, "seconds", _H100_BOOTS)
+BOOT_SHORT_BUILD = Prior(50, "seconds", "Humming on an H200 with 16 cores, which delayed three slices by 16 to 93 s")
 BOOT_PART_SPREAD = Prior(0.7, "share of each of those", _JUDGEMENT)
 FIRST_BOOT_SPREAD = Prior(2, "times FIRST_BOOT_ONLY", _JUDGEMENT)
 BOOT_SCATTER = Prior(0.08, "share of a boot", _JUDGEMENT)

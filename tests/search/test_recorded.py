@@ -150,6 +150,15 @@ def test_a_value_that_failed_beside_a_refused_batch_has_not_had_its_look():
     assert failed.failure and not posterior.had_look(point, index)
 
 
+def test_a_boot_waits_for_hummings_build_until_a_slice_has_run_it():
+    def extra_seconds(last_boot):
+        boots = replayed("sliding-context", last_boot).costs.boots
+        humming, triton = (boots.of({"linear-backend": name}, plain=True).likely for name in ("humming", "triton"))
+        return humming - triton
+
+    assert 16 < extra_seconds(0) < 93 and extra_seconds(1) == 0
+
+
 def test_a_survey_is_priced_near_what_it_took_and_still_fits_the_short_study():
     search, real = replayed("sliding-context", 0), replayed("sliding-context").history.boots[1]
     now = Situation(search, Budget(450, 450 - real.started), Progress(allowance=Allowance()), Calibration(), (), 0)

@@ -12,7 +12,7 @@ from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.deployment import Deployment
 from autotune.engine.flashinfer_build import builds_fp8_ahead
-from autotune.engine.kernels import KERNEL_KNOBS, is_quantized_kv
+from autotune.engine.kernels import BUILT_IN_A_MINUTE, KERNEL_KNOBS, is_quantized_kv
 from autotune.engine.knobs import Settings
 from autotune.measure.measurement import Measurement
 from autotune.measure.soak import default_seconds
@@ -42,10 +42,11 @@ class _Parts(NamedTuple):
     imports: float
     new_kernels: float
     flashinfer_builds: float
+    short_builds: float
     first_boot: float
 
 
-_START, _IMPORTS, _BUILDS, _FIRST = map(_Parts._fields.index, ("start", "imports", "flashinfer_builds", "first_boot"))
+_START, _IMPORTS, _, _BUILDS, _SHORT_BUILDS, _FIRST = range(len(_Parts._fields))
 
 
 @dataclass(frozen=True)
@@ -110,18 +111,19 @@ class BootTimes:
                 boot.facts.compiled_in_first_run and deployment.compile_key(settings) in self.compiled
             ):
                 self._cached.add(boot.number)
-            used = (self._flashinfer(settings | timed.changes) for timed in boot.slices if timed.gpu_seconds)
-            if builds := set().union(*used) - self._built:
+            timed = [settings | each.changes for each in boot.slices if each.gpu_seconds]
+            self._built.update(*map(self._short_builds, timed))
+            if builds := set().union(*map(self._flashinfer, timed)) - self._built:
                 self._built |= builds
                 if rows and boot.seconds:
                     # Beside a build, the slices' own boots hardly count.
-                    rows.append(np.array(_Parts(0, 0, 0, len(builds), 0), dtype=float))
+                    rows.append(np.array(_Parts(0, 0, 0, len(builds), 0, 0), dtype=float))
                     seconds.append(boot.seconds)
             if boot.served:
                 rows.append(self._parts(settings, imports, self._compiled_anew(boot), first=not served))
                 seconds.append(self._unlogged(boot, first=not served))
                 served.append(boot)
-                self._built |= self._flashinfer(settings)
+                self._built |= self._flashinfer(settings) | self._short_builds(settings)
                 if "flashinfer" in boot.facts.kernels.get("attention", "").lower():
                     self._built.add(_attention_build(is_quantized_kv(deployment.shape(settings).kv_dtype)))
                 self.compiled.add(deployment.compile_key(settings))
@@ -134,7 +136,7 @@ class BootTimes:
         key = self._deployment.compile_key(settings)
         fresh = bool(key) and key not in self.compiled and not after_trial
         parts = self._parts(settings, plain or _variables(settings) not in self._imported.values(), fresh)
-        parts[_BUILDS] *= not after_trial
+        parts[[_BUILDS, _SHORT_BUILDS]] *= not after_trial
         likely = max(float(parts @ self._mean), 0.01)
         spread = math.hypot(math.sqrt(max(parts @ self._covariance @ parts, 0)), priors.BOOT_SCATTER * likely)
         booting = Seconds(max(likely - 1.5 * spread, likely / 4), likely, likely + spread)
@@ -144,12 +146,16 @@ class BootTimes:
     def of_slice(self, plain: bool) -> float:
         return self._scale * priors.SLICE_BOOT + plain * float(self._mean[_IMPORTS])
 
+    def has_short_build(self, settings: Settings) -> bool:
+        """Whether these settings wait for kernels such as Humming's, which the study has not yet built."""
+        return bool(self._short_builds(settings) - self._built)
+
     def builds_flashinfer(self, settings: Settings) -> bool:
         return bool(self._flashinfer(settings) - self._built)
 
     def _parts(self, settings: Settings, imports: float, fresh: bool, first: bool = False) -> Array:
-        builds = 0 if first else len(self._flashinfer(settings) - self._built)
-        return np.array(_Parts(1, imports, fresh, builds, first), dtype=float)
+        slow, short = (len(of(settings) - self._built) * (not first) for of in (self._flashinfer, self._short_builds))
+        return np.array(_Parts(1, imports, fresh, slow, short, first), dtype=float)
 
     def _unlogged(self, boot: Boot, first: bool) -> float:
         """The seconds of a boot that are left to the regression."""
@@ -175,8 +181,8 @@ class BootTimes:
 
     def _fit(self, rows: Array, seconds: Array) -> None:
         start = priors.BOOT_START + priors.BOOT_WEIGHTS * self._deployment.checkpoint.weight_bytes / GIB
-        guessed = _Parts(start, priors.BOOT_IMPORTS, priors.BOOT_NEW_KERNELS, priors.BOOT_FLASHINFER_BUILD, 0)
-        mean = np.array(guessed, dtype=float)
+        builds = priors.BOOT_FLASHINFER_BUILD, priors.BOOT_SHORT_BUILD
+        mean = np.array(_Parts(start, priors.BOOT_IMPORTS, priors.BOOT_NEW_KERNELS, *builds, 0), dtype=float)
         self._scale = 1.0
         if len(rows):
             lasting = seconds[0] * (1 - priors.FIRST_BOOT_ONLY)
@@ -207,11 +213,13 @@ class BootTimes:
 
         fresh, cached = observed(cached=False), observed(cached=True)
         retraces = any(boot.facts.compiled_in_first_run for boot in compiling)
-        if not retraces and (cached.likely < _AT_ONCE if cached else self._deployment.install.is_from(36)):
+        today = self._deployment.install.is_from(36)
+        guess = Seconds.about(priors.BOOT_COMPILE_TODAY if today else priors.BOOT_COMPILE * self._scale, 1.7)
+        if not retraces and (cached.likely < _AT_ONCE if cached else today):
             # Such a vLLM loads a compilation at once, so its time tells nothing of a new one.
-            return fresh or Seconds.about(priors.BOOT_COMPILE_TODAY, 1.7), cached or Seconds()
+            return fresh or guess, cached or Seconds()
         share = priors.RETRACED_COMPILE if retraces else priors.CACHED_COMPILE
-        fresh = fresh or (cached * (1 / share) if cached else Seconds.about(priors.BOOT_COMPILE * self._scale, 1.7))
+        fresh = fresh or (cached * (1 / share) if cached else guess)
         return fresh, cached or fresh * share
 
     def _capture_time(self, served: list[Boot]) -> Seconds:
@@ -238,6 +246,10 @@ class BootTimes:
 
     def _first_run_of(self, boot: Boot) -> float:
         return (boot.facts.first_run_seconds or 0) * self._compiled_anew(boot)
+
+    def _short_builds(self, settings: Settings) -> set[tuple[str, str]]:
+        values = {name: self._deployment.value(settings, name) for name in KERNEL_KNOBS} | settings
+        return {(name, value) for name, value in values.items() if value in BUILT_IN_A_MINUTE}
 
     def _flashinfer(self, settings: Settings) -> set[tuple[str, str]]:
         """The kernels that FlashInfer builds on first use. vLLM also turns to it for a cache that others refuse."""

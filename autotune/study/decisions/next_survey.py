@@ -4,17 +4,14 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 from autotune import priors
 from autotune.engine import knobs
 from autotune.engine.causes import OUT_OF_MEMORY, Cause
-from autotune.engine.kernels import BUILT_IN_A_MINUTE
 from autotune.engine.knobs import Settings
 from autotune.execution.pool import Availability
 from autotune.search.history import Proposal, settings_key
 from autotune.search.limits import with_screening_limits
-from autotune.search.models.costs import Seconds
 from autotune.search.models.host_limit import is_host_bound, profiles
 from autotune.search.models.slices import slice_bytes
 from autotune.search.search import Candidate, Search
@@ -81,15 +78,13 @@ def _holds_up(now: Situation, kernel: Settings, around: Settings, leader: Settin
 
     FlashInfer's takes minutes, and is never begun on mere promise.
     """
-    if not any(value in BUILT_IN_A_MINUTE for value in kernel.values()):
-        return now.search.costs.boots.builds_flashinfer(around | kernel)
-    build = Seconds.about(priors.HUMMING_BUILD, 2)
-    rivals = now.search.weigh([now.problem.tidy(leader | kernel)])
-    return not all(worth_trying(now.budget, replace(rival, cost=rival.cost + build)) for rival in rivals)
+    boots = now.search.costs.boots
+    rivals = now.search.weigh([now.problem.tidy(leader | kernel)]) if boots.has_short_build(around | kernel) else []
+    return boots.builds_flashinfer(around | kernel) or not all(worth_trying(now.budget, rival) for rival in rivals)
 
 
 def _seconds(search: Search, proposal: Proposal) -> float:
-    """The time of a survey, without a first build of FlashInfer, which a whole boot would have to wait for too."""
+    """The time of a survey, without the first build of a kernel, which a whole boot would have to wait for too."""
     deployment, count = search.problem.deployment, len(proposal.slices)
     at_once = max(min(gpu.free_bytes for gpu in deployment.gpus) // slice_bytes(search, proposal).whole, 1)
     booting = search.costs.boots.of_slice(plain=not proposal.import_ahead) * math.ceil(count / at_once)
