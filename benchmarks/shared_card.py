@@ -4,13 +4,19 @@ import contextlib
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
 
+from autotune.engine import knobs
+from autotune.engine.causes import Failure
 from autotune.engine.spelling import launch_with
 from autotune.execution.local import LocalWorker
 from autotune.execution.worker import BootOrder, Load, TrialFailedError
+from autotune.search.history import settings_key
+from autotune.search.space import describe_settings
 from autotune.study.setup.machine import DEFAULT_PATIENCE
 
 _WARM_UP_SECONDS, _MEMORY_RETURNS_SECONDS = 60, 2
+_LOADS = 4
 
 
 class SharedCard:
@@ -54,3 +60,25 @@ class SharedCard:
         except TrialFailedError as error:
             return error.failure
         return worker
+
+
+def compare_side_by_side(state, launches):
+    """Print the speed of these named launches against the first, from the study's load on each in alternating order."""
+    share = {knobs.SHARE: round(0.75 / len(launches), 2)}
+    keys = {name: settings_key(settings | share) for name, settings in launches.items()}
+    distinct, speeds = {keys[name]: settings | share for name, settings in launches.items()}, {}
+    card = SharedCard(state.problem.but(workload=state.workload), len(distinct))
+    with contextlib.closing(card), card.serving(distinct.values()) as booted:
+        servers = dict(zip(distinct, booted, strict=True))
+        up = [key for key, server in servers.items() if not isinstance(server, Failure)]
+        for turn in range(_LOADS):
+            for key in up[:: -1 if turn % 2 else 1]:
+                speeds.setdefault(key, []).append(card.speed(servers[key]))
+                print(f"  {speeds[key][-1]:,.0f} tok/s with {describe_settings(distinct[key])}")
+    for name, key in keys.items():
+        if key in up:
+            speed = fmean(speeds[key])
+            ratio = speed / fmean(speeds[up[0]])
+            print(f"{name}: {speed:,.0f} tok/s, {ratio:.2f}x, with {describe_settings(launches[name])}.")
+        else:
+            print(f"{name} did not boot beside the others. {servers[key].evidence}")

@@ -4,7 +4,6 @@ The sweep runs first, and the study must end in half of its time. Their launches
 """
 
 import argparse
-import contextlib
 import itertools
 import json
 import os
@@ -19,20 +18,17 @@ from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 
-from autotune.engine import knobs
-from autotune.engine.causes import Failure
 from autotune.engine.environment import QUIET_AND_LOCAL
-from autotune.search.history import History, settings_key
+from autotune.search.history import History
 from autotune.search.search import Search
 from autotune.search.space import describe_settings
 from autotune.study.storage.store import Store
 from autotune.units import format_seconds
 from benchmarks.servers import serving
-from benchmarks.shared_card import SharedCard
+from benchmarks.shared_card import compare_side_by_side
 
 GRID = {"kv-cache-dtype": ["auto", "fp8"], "max-num-seqs": [128, 256], "max-num-batched-tokens": [2048, 8192]}
 CACHES = "VLLM_CACHE_ROOT TRITON_CACHE_DIR TORCHINDUCTOR_CACHE_DIR FLASHINFER_WORKSPACE_BASE CUDA_CACHE_PATH"
-LOADS = 4
 MOST_OVERRUN = 1.1
 """A study ends within this multiple of its budget."""
 
@@ -98,21 +94,6 @@ def leaders(state, seconds):
     return {at: costs.plain_settings(state.history.trials[number]) for number, at in found.items()}
 
 
-def side_by_side(problem, launches):
-    """The tokens a second of each launch, from loads that alternate between them."""
-    distinct = {settings_key(settings): settings for settings in launches}
-    shared = [settings | {knobs.SHARE: round(0.75 / len(distinct), 2)} for settings in distinct.values()]
-    with contextlib.closing(SharedCard(problem, len(shared))) as card, card.serving(shared) as up:
-        if failure := next((server for server in up if isinstance(server, Failure)), None):
-            raise SystemExit(f"These launches did not boot side by side: {shared}. {failure.evidence}")
-        servers, speeds = list(zip(distinct, up, strict=True)), {key: [] for key in distinct}
-        for turn in range(LOADS):
-            for key, server in servers[:: -1 if turn % 2 else 1]:
-                speeds[key].append(card.speed(server))
-                print(f"  {speeds[key][-1]:,.0f} tok/s with {describe_settings(distinct[key])}")
-    return [fmean(speeds[settings_key(settings)]) for settings in launches]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -147,9 +128,7 @@ def main():
     shutil.copytree(swept, caches, dirs_exist_ok=True)
     launches = {"The sweep's best": their_best, "The leader at a quarter of its time": in_time}
     launches["The export"] = state.best.settings if state.best else {}
-    speeds = side_by_side(state.problem, launches.values())
-    for (name, settings), speed in zip(launches.items(), speeds, strict=True):
-        print(f"{name}: {speed:,.0f} tok/s, {speed / speeds[0]:.2f}x, with {describe_settings(settings)}.")
+    compare_side_by_side(state, launches)
 
 
 if __name__ == "__main__":

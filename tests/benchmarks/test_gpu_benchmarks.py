@@ -33,6 +33,18 @@ def test_the_two_best_kernels_of_a_survey_are_set_against_whole_boots(rig):
     assert compared == ["4", "64"] and done.stdout.count("off by") == 4, done.stdout + done.stderr
 
 
+@pytest.mark.slow
+def test_an_export_is_set_against_launches_made_by_hand(rig):
+    rig.env |= {"FAKE_GPU_GIB": "80", "FAKE_STEP": "0.002"}
+    rig.run("--trials", "1")
+    command = [sys.executable, "-m", "benchmarks.by_hand", "study", "--cache-bytes", "2e9"]
+    command += ["{}", '{"max-num-seqs": 2}', '{"max-model-len": 100000000}']
+    done = subprocess.run(command, cwd=rig.folder, env=rig.env, capture_output=True, text=True)
+    ratios = dict(re.findall(r"^(\w.*): [\d,]+ tok/s, ([\d.]+)x", done.stdout, re.MULTILINE))
+    assert ratios.get("By hand 1") == ratios.get("The export") == "1.00", done.stdout + done.stderr
+    assert float(ratios["By hand 2"]) < 1 and "By hand 3 did not boot" in done.stdout
+
+
 def test_the_ramp_of_vllm_bench_serve_is_left_out():
     report = {"start_times": [1, 0, 3, 2], "ttfts": [0.1, 9, 9, 0.2], "itls": [[0.01, 0.03]] * 4}
     timed = latencies_ms(report | {"output_lens": [3] * 4, "errors": [""] * 4}, left_out=1)

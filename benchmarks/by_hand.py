@@ -1,0 +1,28 @@
+"""A study's export against launches that were written by hand. All stay up on one GPU, and loads alternate."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from autotune.engine import knobs
+from autotune.study.storage.store import Store
+from benchmarks.shared_card import compare_side_by_side
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", type=Path)
+    parser.add_argument("launches", nargs="+", type=json.loads, help="changes to the study's baseline, as JSON")
+    parser.add_argument("--cache-bytes", type=float, required=True, help="each one's cache, which must hold the load")
+    options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    state = Store.open(options.study).load()
+    launches = {"The export": state.best.settings if state.best else {}}
+    launches |= {f"By hand {number}": settings for number, settings in enumerate(options.launches, 1)}
+    cache = {knobs.KV_BYTES: int(options.cache_bytes)}
+    compare_side_by_side(state, {name: settings | cache for name, settings in launches.items()})
+
+
+if __name__ == "__main__":
+    main()
