@@ -1,4 +1,4 @@
-"""A study's export against launches that were written by hand. All stay up on one GPU, and loads alternate."""
+"""A study's export against launches that were written by hand."""
 
 import argparse
 import json
@@ -7,21 +7,21 @@ from pathlib import Path
 
 from autotune.engine import knobs
 from autotune.study.storage.store import Store
-from benchmarks.shared_card import compare_side_by_side
+from benchmarks.shared_card import compare_launches
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", type=Path)
     parser.add_argument("launches", nargs="+", type=json.loads, help="changes to the study's baseline, as JSON")
-    parser.add_argument("--cache-bytes", type=float, required=True, help="each one's cache, which must hold the load")
+    parser.add_argument("--cache-bytes", type=float, help="measure them side by side, each with a cache of this size")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     state = Store.open(options.study).load()
     launches = {"The export": state.best.settings if state.best else {}}
     launches |= {f"By hand {number}": settings for number, settings in enumerate(options.launches, 1)}
-    cache = {knobs.KV_BYTES: int(options.cache_bytes)}
-    compare_side_by_side(state, {name: settings | cache for name, settings in launches.items()})
+    cache = {knobs.KV_BYTES: int(options.cache_bytes)} if options.cache_bytes else {}
+    compare_launches(state, {name: settings | cache for name, settings in launches.items()}, side_by_side=bool(cache))
 
 
 if __name__ == "__main__":

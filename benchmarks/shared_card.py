@@ -62,23 +62,27 @@ class SharedCard:
         return worker
 
 
-def compare_side_by_side(state, launches):
-    """Print the speed of these named launches against the first, from the study's load on each in alternating order."""
-    share = {knobs.SHARE: round(0.75 / len(launches), 2)}
+def compare_launches(state, launches, side_by_side=True):
+    """Print the speed of these named launches against the first, under the study's load.
+
+    Side by side, their loads alternate, which cancels a drift of the host. Otherwise each has the GPU in turn.
+    """
+    share = {knobs.SHARE: round(0.75 / len(launches), 2)} if side_by_side else {}
     keys = {name: settings_key(settings | share) for name, settings in launches.items()}
-    distinct, speeds = {keys[name]: settings | share for name, settings in launches.items()}, {}
-    card = SharedCard(state.problem.but(workload=state.workload), len(distinct))
-    with contextlib.closing(card), card.serving(distinct.values()) as booted:
-        servers = dict(zip(distinct, booted, strict=True))
-        up = [key for key, server in servers.items() if not isinstance(server, Failure)]
-        for turn in range(_LOADS):
-            for key in up[:: -1 if turn % 2 else 1]:
-                speeds.setdefault(key, []).append(card.speed(servers[key]))
-                print(f"  {speeds[key][-1]:,.0f} tok/s with {describe_settings(distinct[key])}")
+    distinct, speeds, failures = {keys[name]: settings | share for name, settings in launches.items()}, {}, {}
+    groups = [list(distinct)] if side_by_side else [[key] for key in distinct]
+    with contextlib.closing(SharedCard(state.problem.but(workload=state.workload), len(groups[0]))) as card:
+        for group in groups:
+            with card.serving([distinct[key] for key in group]) as booted:
+                servers = dict(zip(group, booted, strict=True))
+                failures |= {key: server for key, server in servers.items() if isinstance(server, Failure)}
+                for turn in range(_LOADS):
+                    for key in (key for key in group[:: -1 if turn % 2 else 1] if key not in failures):
+                        speeds.setdefault(key, []).append(card.speed(servers[key]))
+                        print(f"  {speeds[key][-1]:,.0f} tok/s with {describe_settings(distinct[key])}")
     for name, key in keys.items():
-        if key in up:
-            speed = fmean(speeds[key])
-            ratio = speed / fmean(speeds[up[0]])
-            print(f"{name}: {speed:,.0f} tok/s, {ratio:.2f}x, with {describe_settings(launches[name])}.")
+        if key in failures:
+            print(f"{name} did not boot. {failures[key].evidence}")
         else:
-            print(f"{name} did not boot beside the others. {servers[key].evidence}")
+            speed, first = fmean(speeds[key]), fmean(next(iter(speeds.values())))
+            print(f"{name}: {speed:,.0f} tok/s, {speed / first:.2f}x, with {describe_settings(launches[name])}.")

@@ -25,7 +25,7 @@ from autotune.search.space import describe_settings
 from autotune.study.storage.store import Store
 from autotune.units import format_seconds
 from benchmarks.servers import serving
-from benchmarks.shared_card import compare_side_by_side
+from benchmarks.shared_card import compare_launches
 
 GRID = {"kv-cache-dtype": ["auto", "fp8"], "max-num-seqs": [128, 256], "max-num-batched-tokens": [2048, 8192]}
 CACHES = "VLLM_CACHE_ROOT TRITON_CACHE_DIR TORCHINDUCTOR_CACHE_DIR FLASHINFER_WORKSPACE_BASE CUDA_CACHE_PATH"
@@ -128,7 +128,7 @@ def main():
     shutil.copytree(swept, caches, dirs_exist_ok=True)
     launches = {"The sweep's best": their_best, "The leader at a quarter of its time": in_time}
     launches["The export"] = state.best.settings if state.best else {}
-    compare_side_by_side(state, launches)
+    compare_launches(state, launches)
 
 
 if __name__ == "__main__":

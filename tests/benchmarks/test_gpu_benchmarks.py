@@ -34,10 +34,11 @@ def test_the_two_best_kernels_of_a_survey_are_set_against_whole_boots(rig):
 
 
 @pytest.mark.slow
-def test_an_export_is_set_against_launches_made_by_hand(rig):
+@pytest.mark.parametrize("side_by_side", [[], ["--cache-bytes", "2e9"]])
+def test_an_export_is_set_against_launches_made_by_hand(rig, side_by_side):
     rig.env |= {"FAKE_GPU_GIB": "80", "FAKE_STEP": "0.002"}
     rig.run("--trials", "1")
-    command = [sys.executable, "-m", "benchmarks.by_hand", "study", "--cache-bytes", "2e9"]
+    command = [sys.executable, "-m", "benchmarks.by_hand", "study", *side_by_side]
     command += ["{}", '{"max-num-seqs": 2}', '{"max-model-len": 100000000}']
     done = subprocess.run(command, cwd=rig.folder, env=rig.env, capture_output=True, text=True)
     ratios = dict(re.findall(r"^(\w.*): [\d,]+ tok/s, ([\d.]+)x", done.stdout, re.MULTILINE))
