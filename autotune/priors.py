@@ -161,7 +161,7 @@ BOOT_COMPILE = Prior(80, "seconds", _H100_BOOTS)
 BOOT_COMPILE_TODAY = Prior(35, "seconds", "four models on an H200 with vLLM 0.36, which took 14 to 55 s")
 BOOT_NEW_KERNELS = Prior(10, "seconds", _H100_BOOTS)
 BOOT_GATED_DELTA_NET = Prior(90, "seconds", _H100_BOOTS)
-"""The time in which Triton builds and tunes the kernels of such layers, for each new compilation."""
+"""The time in which Triton builds and tunes the kernels of such layers, unless it can copy them."""
 BOOT_FLASHINFER_BUILD = Prior(300, "seconds", _H100_BOOTS)
 BOOT_SHORT_BUILD = Prior(50, "seconds", "Humming on an H200 with 16 cores, which delayed three slices by 16 to 93 s")
 BOOT_PART_SPREAD = Prior(0.7, "share of each of those", _JUDGEMENT)

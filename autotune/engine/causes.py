@@ -47,6 +47,8 @@ MISSING_KERNELS = rf"No module named '(?:{_KERNEL_PACKAGES})"
 """The error of a missing kernel package. These are optional, so it is the cause only if it ended the boot."""
 NO_DOWNLOAD = r"Artifact not found locally|Invalid checksums\.txt"
 """The errors of a FlashInfer kernel whose parts could not be downloaded."""
+IN_CAPTURE = "stream is capturing", "error during capture"
+"""The signs that an error came while a CUDA graph was being captured."""
 ONLY_ENCODER_WEIGHTS = r"checkpoint: \{(?:'(?:\w+\.)?(?:vis|audio|multi_modal)[\w.]*',? ?)+\}"
 
 

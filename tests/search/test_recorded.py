@@ -1,4 +1,4 @@
-"""The search's decisions, replayed on studies that were recorded on an H200 with vLLM 0.36."""
+"""The search's decisions, replayed on studies that were recorded on an H200 or an H100 with vLLM 0.36."""
 
 import dataclasses
 import gzip
@@ -157,6 +157,13 @@ def test_a_boot_waits_for_hummings_build_until_a_slice_has_run_it():
         return humming - triton
 
     assert 16 < extra_seconds(0) < 93 and extra_seconds(1) == 0
+
+
+def test_a_first_boot_with_other_kernels_for_gated_delta_net_is_priced_with_their_build():
+    search, real = replayed("big-hybrid-h100", 2), replayed("big-hybrid-h100").history.boots[3]
+    expected = search.costs.boots.of(real.proposal.booted, plain=False)
+    assert expected.likely == pytest.approx(real.boot_seconds, rel=0.3)
+    assert "gdn-prefill-backend" not in best_candidates(search)[0].settings
 
 
 def test_a_survey_is_priced_near_what_it_took_and_still_fits_the_short_study():

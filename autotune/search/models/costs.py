@@ -43,6 +43,7 @@ class _Parts(NamedTuple):
     new_kernels: float
     flashinfer_builds: float
     short_builds: float
+    """A boot has as much of this as the first guess of its builds, in seconds."""
     first_boot: float
 
 
@@ -123,7 +124,7 @@ class BootTimes:
                 rows.append(self._parts(settings, imports, self._compiled_anew(boot), first=not served))
                 seconds.append(self._unlogged(boot, first=not served))
                 served.append(boot)
-                self._built |= self._flashinfer(settings) | self._short_builds(settings)
+                self._built |= self._flashinfer(settings) | self._short_builds(settings).keys()
                 if "flashinfer" in boot.facts.kernels.get("attention", "").lower():
                     self._built.add(_attention_build(is_quantized_kv(deployment.shape(settings).kv_dtype)))
                 self.compiled.add(deployment.compile_key(settings))
@@ -148,14 +149,15 @@ class BootTimes:
 
     def has_short_build(self, settings: Settings) -> bool:
         """Whether these settings wait for kernels such as Humming's, which the study has not yet built."""
-        return bool(self._short_builds(settings) - self._built)
+        return bool(self._short_builds(settings).keys() - self._built)
 
     def builds_flashinfer(self, settings: Settings) -> bool:
         return bool(self._flashinfer(settings) - self._built)
 
     def _parts(self, settings: Settings, imports: float, fresh: bool, first: bool = False) -> Array:
-        slow, short = (len(of(settings) - self._built) * (not first) for of in (self._flashinfer, self._short_builds))
-        return np.array(_Parts(1, imports, fresh, slow, short, first), dtype=float)
+        slow = len(self._flashinfer(settings) - self._built)
+        short = sum(seconds for kernel, seconds in self._short_builds(settings).items() if kernel not in self._built)
+        return np.array(_Parts(1, imports, fresh, *((0, 0) if first else (slow, short)), first), dtype=float)
 
     def _unlogged(self, boot: Boot, first: bool) -> float:
         """The seconds of a boot that are left to the regression."""
@@ -181,8 +183,8 @@ class BootTimes:
 
     def _fit(self, rows: Array, seconds: Array) -> None:
         start = priors.BOOT_START + priors.BOOT_WEIGHTS * self._deployment.checkpoint.weight_bytes / GIB
-        builds = priors.BOOT_FLASHINFER_BUILD, priors.BOOT_SHORT_BUILD
-        mean = np.array(_Parts(start, priors.BOOT_IMPORTS, priors.BOOT_NEW_KERNELS, *builds, 0), dtype=float)
+        guessed = _Parts(start, priors.BOOT_IMPORTS, priors.BOOT_NEW_KERNELS, priors.BOOT_FLASHINFER_BUILD, 1, 0)
+        mean = np.array(guessed, dtype=float)
         self._scale = 1.0
         if len(rows):
             lasting = seconds[0] * (1 - priors.FIRST_BOOT_ONLY)
@@ -247,9 +249,14 @@ class BootTimes:
     def _first_run_of(self, boot: Boot) -> float:
         return (boot.facts.first_run_seconds or 0) * self._compiled_anew(boot)
 
-    def _short_builds(self, settings: Settings) -> set[tuple[str, str]]:
-        values = {name: self._deployment.value(settings, name) for name in KERNEL_KNOBS} | settings
-        return {(name, value) for name, value in values.items() if value in BUILT_IN_A_MINUTE}
+    def _short_builds(self, settings: Settings) -> dict[tuple[str, str], float]:
+        """The other kernels that are built on first use, each with a first guess of its seconds."""
+        values = {name: self._deployment.value(settings, name) for name in (*KERNEL_KNOBS, knobs.GDN_PREFILL)}
+        named = (kernel for kernel in (values | settings).items() if kernel[1] in BUILT_IN_A_MINUTE)
+        builds: dict[tuple[str, str], float] = dict.fromkeys(named, priors.BOOT_SHORT_BUILD)
+        if self._deployment.checkpoint.gated_delta_net and values[knobs.GDN_PREFILL] not in (None, "flashinfer"):
+            builds[knobs.GDN_PREFILL, values[knobs.GDN_PREFILL]] = priors.BOOT_GATED_DELTA_NET
+        return builds
 
     def _flashinfer(self, settings: Settings) -> set[tuple[str, str]]:
         """The kernels that FlashInfer builds on first use. vLLM also turns to it for a cache that others refuse."""

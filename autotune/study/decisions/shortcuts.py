@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from autotune.engine.causes import OUT_OF_MEMORY, Cause, Failure
+from autotune.engine.causes import IN_CAPTURE, OUT_OF_MEMORY, Cause, Failure
 from autotune.search.history import Boot, History, Proposal
 from autotune.search.limits import with_screening_depths, with_screening_limits
 from autotune.search.problem import Problem
@@ -54,7 +54,7 @@ def plainer_retry(history: History, boot: Boot, failure: Failure, log: str) -> P
         return retry.but(booted=proposal.settings)
     if failure.cause in _MAYBE_OURS and not failure.kernel_flag:
         # A forked boot warms up fewer graphs, and a kernel that is first built during a capture fails it.
-        in_capture = "stream is capturing" in log or "error during capture" in log
+        in_capture = any(sign in log for sign in IN_CAPTURE)
         if proposal.import_ahead and (in_capture or not any(b.served and b.proposal.import_ahead for b in boots)):
             # While nothing has served, vLLM itself is the likelier cause, and one plain boot shows that.
             without_hooks = {"live_limits": False, "profile": False, "booted": proposal.settings}
