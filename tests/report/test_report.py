@@ -8,11 +8,13 @@ from playwright.sync_api import sync_playwright
 import autotune
 from autotune.report.page import render_page
 from autotune.report.result import Result
+from autotune.report.summary import _changes
 from autotune.search.changes import contributions
 from autotune.study.storage.store import Store
 from benchmarks.simulation.scenarios import SCENARIOS
 from tests.rig import DATA
 from tests.search.test_layouts import study
+from tests.search.test_recorded import replayed
 
 FORMAT_1 = DATA / "study-format-1"
 
@@ -38,6 +40,17 @@ def test_changes_that_were_never_measured_apart_are_credited_together(tmp_path):
     result = Result(Store.open(shutil.copytree(FORMAT_1, tmp_path / "study")).load())
     found = {c.knobs: round(c.speed, 2) for c in contributions(result.problem, result.history, result.best.settings)}
     assert found == {("kv-cache-dtype", "max-cudagraph-capture-size", "max-num-seqs"): 1.28}
+
+
+def test_a_share_that_was_lowered_for_headroom_is_credited_with_no_speed(tmp_path):
+    state, search = Store.open(shutil.copytree(FORMAT_1, tmp_path / "study")).load(), replayed("big-hybrid-h100")
+    state.problem, state.history = search.problem, search.history
+    state.progress = state.progress.but(verdict=state.progress.verdict.but(winner=5))
+    _, *rows = _changes(Result(state), {"baseline": state.history.trials[0], "best": state.history.trials[5]})
+    assert [(knob, brought) for knob, *_, brought in rows] == [
+        ("max-num-batched-tokens", "1.12x the speed"),
+        ("gpu-memory-utilization", "leaves memory free"),
+    ]
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
