@@ -166,6 +166,14 @@ def test_a_first_boot_with_other_kernels_for_gated_delta_net_is_priced_with_thei
     assert "gdn-prefill-backend" not in best_candidates(search)[0].settings
 
 
+@pytest.mark.parametrize("path", sorted(DATA.glob("studies/*.json.gz")), ids=lambda path: path.name)
+def test_the_first_plain_boot_is_priced_within_a_third_however_cold_the_baseline_was(path):
+    name = path.name.removesuffix(".json.gz")
+    real = next(b for b in replayed(name).history.boots.values() if b.served and not b.proposal.import_ahead)
+    expected = replayed(name, real.number - 1).costs.boots.of(real.proposal.booted, plain=True)
+    assert expected.likely == pytest.approx(real.boot_seconds, rel=1 / 3) and expected.high > real.boot_seconds
+
+
 def test_a_survey_is_priced_near_what_it_took_and_still_fits_the_short_study():
     search, real = replayed("sliding-context", 0), replayed("sliding-context").history.boots[1]
     now = Situation(search, Budget(450, 450 - real.started), Progress(allowance=Allowance()), Calibration(), (), 0)

@@ -190,6 +190,8 @@ class BootTimes:
             lasting = seconds[0] * (1 - priors.FIRST_BOOT_ONLY)
             self._scale = min(lasting / (rows[0] @ mean), _MOST_RESCALING)
             mean *= self._scale
+            if rows[0][_IMPORTS] < 1:  # A forked boot is slow for the kernels that it builds, and not for imports.
+                mean[_IMPORTS] = min(mean[_IMPORTS], priors.BOOT_IMPORTS)
             mean[_START] += lasting - rows[0] @ mean
             mean[_FIRST] = seconds[0] * priors.FIRST_BOOT_ONLY
         spread = mean * priors.BOOT_PART_SPREAD
