@@ -37,13 +37,16 @@ class Release(NamedTuple):
     """The share of the time for graphs that a forked boot takes."""
     humming_build: float = 0
     """Humming's first use for a kind of layer, which added 16 to 93 s on 16 cores."""
+    flash_attention_build: float = 0
+    """FlashAttention's first use with an fp8 cache, which added 18 to 45 s."""
 
 
 V026 = Release(INSTALL, imports=39, eager=10, graphs=9, cached_compile=15, compile=105, slices=15)
 """From the recorded boots of the 8B model."""
 V036 = Release(
     INSTALL.but(version="0.36.0", flags=INSTALL.flags | {"max-num-active-seqs": Flag()}),
-    imports=33, eager=10, graphs=8, cached_compile=0.5, compile=35, slices=43, forked_graphs=0.6, humming_build=50,
+    imports=33, eager=10, graphs=8, cached_compile=0.5, compile=35, slices=43, forked_graphs=0.6,
+    humming_build=50, flash_attention_build=30,
 )  # fmt: skip
 """The middle of what short studies took on H200s."""
 

@@ -59,7 +59,8 @@ class SimulatedWorker:
 
     def _building(self, builds):
         new = (name for _, name, _ in builds - self._cached)
-        return sum(self._release.humming_build if name == "humming" else FIRST_JIT for name in new)
+        short = {"humming": self._release.humming_build, "FLASH_ATTN": self._release.flash_attention_build}
+        return sum(short.get(name, FIRST_JIT) for name in new)
 
     def boot(self, order):
         world, release = self.world, self._release
@@ -287,7 +288,8 @@ def _passage(kind, depth, garbage, kl):
 
 def _first_builds(config):
     kernels = {"linear": config.linear, "moe": config.moe, "attention": config.attention}
-    named = ((layer, name) for layer, name in kernels.items() if "flashinfer" in name.lower() or name == "humming")
+    short = ("humming", "FLASH_ATTN") if config.fp8_cache else ("humming",)
+    named = ((layer, name) for layer, name in kernels.items() if "flashinfer" in name.lower() or name in short)
     return {(layer, name, layer == "attention" and config.fp8_cache) for layer, name in named}
 
 

@@ -174,6 +174,13 @@ def test_the_first_plain_boot_is_priced_within_a_third_however_cold_the_baseline
     assert expected.likely == pytest.approx(real.boot_seconds, rel=1 / 3) and expected.high > real.boot_seconds
 
 
+@pytest.mark.parametrize(("name", "number"), [("sliding-context", 4), ("sliding-context-slow-host", 1)])
+def test_a_first_boot_with_an_fp8_cache_on_hopper_is_priced_with_flash_attentions_build(name, number):
+    real = replayed(name).history.boots[number]
+    expected = replayed(name, number - 1).costs.boots.of(real.proposal.booted, plain=False)
+    assert expected.likely == pytest.approx(real.boot_seconds, rel=0.4)
+
+
 def test_a_survey_is_priced_near_what_it_took_and_still_fits_the_short_study():
     search, real = replayed("sliding-context", 0), replayed("sliding-context").history.boots[1]
     now = Situation(search, Budget(450, 450 - real.started), Progress(allowance=Allowance()), Calibration(), (), 0)

@@ -253,11 +253,14 @@ class BootTimes:
 
     def _short_builds(self, settings: Settings) -> dict[tuple[str, str], float]:
         """The other kernels that are built on first use, each with a first guess of its seconds."""
-        values = {name: self._deployment.value(settings, name) for name in (*KERNEL_KNOBS, knobs.GDN_PREFILL)}
-        named = (kernel for kernel in (values | settings).items() if kernel[1] in BUILT_IN_A_MINUTE)
+        deployment = self._deployment
+        values = {name: deployment.value(settings, name) for name in (*KERNEL_KNOBS, knobs.GDN_PREFILL)} | settings
+        named = (kernel for kernel in values.items() if kernel[1] in BUILT_IN_A_MINUTE)
         builds: dict[tuple[str, str], float] = dict.fromkeys(named, priors.BOOT_SHORT_BUILD)
-        if self._deployment.checkpoint.gated_delta_net and values[knobs.GDN_PREFILL] not in (None, "flashinfer"):
+        if deployment.checkpoint.gated_delta_net and values[knobs.GDN_PREFILL] not in (None, "flashinfer"):
             builds[knobs.GDN_PREFILL, values[knobs.GDN_PREFILL]] = priors.BOOT_GATED_DELTA_NET
+        if deployment.builds_flash_attention(settings):
+            builds[knobs.ATTENTION, "FLASH_ATTN"] = priors.BOOT_FLASH_ATTENTION_BUILD
         return builds
 
     def _flashinfer(self, settings: Settings) -> set[tuple[str, str]]:
