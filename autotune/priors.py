@@ -164,7 +164,7 @@ BOOT_GATED_DELTA_NET = Prior(90, "seconds", _H100_BOOTS)
 """The time in which Triton builds and tunes the kernels of such layers, unless it can copy them."""
 BOOT_FLASHINFER_BUILD = Prior(300, "seconds", _H100_BOOTS)
 BOOT_SHORT_BUILD = Prior(50, "seconds", "Humming on an H200 with 16 cores, which delayed three slices by 16 to 93 s")
-BOOT_FLASH_ATTENTION_BUILD = Prior(30, "seconds", "three boots with FlashAttention 4, which took 18 to 45 s longer")
+BOOT_ATTENTION_BUILD = Prior(30, "seconds", "three boots with FlashAttention 4, which took 18 to 45 s longer")
 BOOT_PART_SPREAD = Prior(0.7, "share of each of those", _JUDGEMENT)
 FIRST_BOOT_SPREAD = Prior(2, "times FIRST_BOOT_ONLY", _JUDGEMENT)
 BOOT_SCATTER = Prior(0.08, "share of a boot", _JUDGEMENT)

@@ -13,7 +13,9 @@ from benchmarks.shared_card import compare_launches
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", type=Path)
-    parser.add_argument("launches", nargs="+", type=json.loads, help="changes to the study's baseline, as JSON")
+    parser.add_argument(
+        "launches", nargs="+", type=json.loads, help="changes to the study's launch as JSON, with any repair"
+    )
     parser.add_argument("--cache-bytes", type=float, help="measure them side by side, each with a cache of this size")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
@@ -80,9 +81,10 @@ def compare_launches(state, launches, side_by_side=True):
                     for key in (key for key in group[:: -1 if turn % 2 else 1] if key not in failures):
                         speeds.setdefault(key, []).append(card.speed(servers[key]))
                         print(f"  {speeds[key][-1]:,.0f} tok/s with {describe_settings(distinct[key])}")
+    first = speeds.get(next(iter(distinct)), [math.nan])
     for name, key in keys.items():
         if key in failures:
             print(f"{name} did not boot. {failures[key].evidence}")
         else:
-            speed, first = fmean(speeds[key]), fmean(next(iter(speeds.values())))
-            print(f"{name}: {speed:,.0f} tok/s, {speed / first:.2f}x, with {describe_settings(launches[name])}.")
+            speed = fmean(speeds[key])
+            print(f"{name}: {speed:,.0f} tok/s, {speed / fmean(first):.2f}x, with {describe_settings(launches[name])}.")

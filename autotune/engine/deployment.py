@@ -148,13 +148,6 @@ class Deployment(Record):
         found = self.dry_run.kernels.get(self._change_key(name, settings), [])
         return [] if "?" in found else found
 
-    def builds_flash_attention(self, settings: Settings) -> bool:
-        """Whether vLLM turns to FlashAttention 4, which is built on first use. It does for an fp8 cache on Hopper."""
-        if not (self.sm == 90 and self.install.is_from(36) and self.shape(settings).kv_dtype.startswith("fp8")):
-            return False
-        chosen = self.kernels(knobs.ATTENTION, settings) or [self.value(settings, knobs.ATTENTION)]
-        return chosen[0] in ("FLASH_ATTN", knobs.AUTO)
-
     def _change_key(self, name: str, settings: Settings) -> str:
         pair = knobs.ATTENTION, knobs.KV_DTYPE
         values = tuple((each, self.value(settings, each)) for each in (pair if name in pair else (name,)))

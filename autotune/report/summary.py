@@ -120,16 +120,16 @@ def _changes(result: Result, sides: dict[str, Trial]) -> list[Row]:
     reference, other = next(iter(sides.values())), next(reversed(sides.values()))
     changed = result.changes(other) | other.settings
     brought = {name: "a repair" for name, value in reference.settings.items() if other.settings.get(name) == value}
-    shares = [result.deployment.shape(trial.settings).share for trial in (other, reference)]
+    given, repaired, ours = (result.deployment.shape(each).share for each in ({}, reference.settings, other.settings))
+    # A lower share brings no speed, whichever changes it was measured with.
+    frees = {knobs.SHARE} & (other.settings.keys() - brought.keys()) if ours <= min(given, repaired) else set()
     for change in contributions(result.problem, result.history, other.settings) if other is not reference else ():
-        # A lower share brings no speed, whichever changes it was measured with.
-        shown = [name for name in change.knobs if name in changed and (name != knobs.SHARE or shares[0] > shares[1])]
+        shown = [name for name in change.knobs if name in changed and name not in frees]
         if new := [name for name in shown if name not in brought]:
             others = " and ".join(name for name in shown if name in brought)
             text = _contribution_text(result, change) + f", together with {others}" * bool(others)
             brought |= {new[0]: text} | dict.fromkeys(new[1:], "(part of the above)")
-    if shares[0] < shares[1]:
-        brought[knobs.SHARE] = "leaves memory free"
+    brought |= dict.fromkeys(frees, "leaves memory free")
     rows = []
     for name in brought | changed:
         own = 1 if name == knobs.REPLICAS else result.deployment.given(name)

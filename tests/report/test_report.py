@@ -51,6 +51,11 @@ def test_a_share_that_was_lowered_for_headroom_is_credited_with_no_speed(tmp_pat
         ("max-num-batched-tokens", "1.12x the speed"),
         ("gpu-memory-utilization", "leaves memory free"),
     ]
+    # A share that is only lower than a repair's is no lower than the user's.
+    given = state.problem.deployment.launch.but(args={"gpu-memory-utilization": 0.5})
+    state.problem = state.problem.but(deployment=state.problem.deployment.but(launch=given))
+    repaired = state.history.trials[0].but(settings={"gpu-memory-utilization": 0.98})
+    assert "leaves memory free" not in str(_changes(Result(state), {"a": repaired, "b": state.history.trials[5]}))
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")

@@ -181,6 +181,17 @@ def test_a_first_boot_with_an_fp8_cache_on_hopper_is_priced_with_flash_attention
     assert expected.likely == pytest.approx(real.boot_seconds, rel=0.4)
 
 
+@pytest.mark.parametrize(("name", "last_boot"), [("hybrid-coding", 1), ("tight-cache", 0)])
+def test_that_build_does_not_turn_the_search_to_a_slower_kernel_for_the_cache(name, last_boot):
+    first = best_candidates(replayed(name, last_boot))[0].settings
+    assert first["kv-cache-dtype"] == "fp8" and "attention-backend" not in first
+
+
+def test_the_launchs_own_kernels_are_not_built_again_for_its_repair():
+    real = replayed("hybrid-coding").history.boots[1]
+    assert replayed("hybrid-coding", 0).costs.boots.of(real.proposal.booted, plain=False).likely < 2 * real.boot_seconds
+
+
 def test_a_survey_is_priced_near_what_it_took_and_still_fits_the_short_study():
     search, real = replayed("sliding-context", 0), replayed("sliding-context").history.boots[1]
     now = Situation(search, Budget(450, 450 - real.started), Progress(allowance=Allowance()), Calibration(), (), 0)

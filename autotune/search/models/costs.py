@@ -93,9 +93,10 @@ class BootTimes:
     def __init__(self, deployment: Deployment, history: History) -> None:
         self._deployment = deployment
         self.compiled: set[str] = set()
-        self._built: set[tuple[str, str]] = set()
+        self._built = set(self._short_builds({}))
+        """The kernels that are built. The launch's own belong to the first boot, even if that fails."""
         if deployment.flashinfer_built:
-            self._built = {_attention_build(quantized) for quantized in (False, builds_fp8_ahead(deployment.sm))}
+            self._built |= {_attention_build(quantized) for quantized in (False, builds_fp8_ahead(deployment.sm))}
         self._imported: dict[str, Settings] = {}
         self._cached: set[int] = set()
         """The boots that found their compilation cached. Not every model's log says so."""
@@ -253,14 +254,18 @@ class BootTimes:
 
     def _short_builds(self, settings: Settings) -> dict[tuple[str, str], float]:
         """The other kernels that are built on first use, each with a first guess of its seconds."""
-        deployment = self._deployment
+        deployment, shape = self._deployment, self._deployment.shape(settings)
         values = {name: deployment.value(settings, name) for name in (*KERNEL_KNOBS, knobs.GDN_PREFILL)} | settings
         named = (kernel for kernel in values.items() if kernel[1] in BUILT_IN_A_MINUTE)
         builds: dict[tuple[str, str], float] = dict.fromkeys(named, priors.BOOT_SHORT_BUILD)
-        if deployment.checkpoint.gated_delta_net and values[knobs.GDN_PREFILL] not in (None, "flashinfer"):
+        # Where Triton's kernels cannot be copied, they count as part of every new compilation.
+        once = deployment.install.python or not shape.compiled
+        if once and deployment.sm >= 90 and values[knobs.GDN_PREFILL] in ("triton", "cutedsl"):
             builds[knobs.GDN_PREFILL, values[knobs.GDN_PREFILL]] = priors.BOOT_GATED_DELTA_NET
-        if deployment.builds_flash_attention(settings):
-            builds[knobs.ATTENTION, "FLASH_ATTN"] = priors.BOOT_FLASH_ATTENTION_BUILD
+        # On Hopper, vLLM 0.36 reads a quantized cache with FlashAttention 4 or Triton, and neither comes built.
+        if deployment.sm == 90 and deployment.install.is_from(36) and is_quantized_kv(shape.kv_dtype):
+            kernel = str((deployment.kernels(knobs.ATTENTION, settings) or [values[knobs.ATTENTION]])[0]).lower()
+            builds |= {} if "flashinfer" in kernel else {(kernel, shape.kv_dtype): priors.BOOT_ATTENTION_BUILD}
         return builds
 
     def _flashinfer(self, settings: Settings) -> set[tuple[str, str]]:
